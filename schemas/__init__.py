@@ -1,0 +1,1 @@
+"""Frozen records shared by every layer. Data only: no I/O and no torch."""

@@ -1,0 +1,66 @@
+"""The base class and the small types that every record uses."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field
+
+
+class Frozen(BaseModel):
+    # defer_build: a command pays only for the validators it uses.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, use_attribute_docstrings=True
+    )
+
+
+def _refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_refuse_bool)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_refuse_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_bool)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_refuse_bool)]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+
+
+def chosen_by(key: str, default: str) -> Discriminator:
+    """Picks the member of a union that is tagged `key=value`, so that errors speak of that member alone."""
+
+    def tag(section: object) -> str:
+        value = section.get(key, default) if isinstance(section, Mapping) else getattr(section, key, default)
+        return f"{key}={'none' if value is None else value}"
+
+    return Discriminator(tag)
+
+
+DType = Literal["fp32", "bf16"]
+DTYPE_BYTES: dict[DType, int] = {"fp32": 4, "bf16": 2}
+GIB = 2**30
+
+
+class Axis(StrEnum):
+    """An axis of the device mesh. A tensor has dims; a mesh has axes."""
+
+    REPLICATE = "replicate"
+    SHARD = "shard"
+    TENSOR = "tensor"
+    EXPERT_SHARD = "expert_shard"
+    EXPERT = "expert"
+
+
+# Two views of the same devices, outermost axis first.
+DENSE_VIEW = (Axis.REPLICATE, Axis.SHARD, Axis.TENSOR)
+EXPERT_VIEW = (Axis.REPLICATE, Axis.EXPERT_SHARD, Axis.EXPERT)
+# Ranks that differ along these axes see different examples.
+DATA_AXES = (Axis.REPLICATE, Axis.SHARD)
+
+
+class Rule(Frozen):
+    pattern: str
+    """A module or parameter name, with `*` for a layer number."""
+    value: str

@@ -1,0 +1,70 @@
+"""Every diagnostic about a training job. docs/diagnostics.md is generated from these."""
+
+from shardplan.schemas.diagnostic import Code
+
+# Files
+FILE_UNREADABLE = Code("file-unreadable", "error", "A file is missing, too large or not UTF-8 text.")
+FILE_UNWRITABLE = Code("file-unwritable", "error", "A result cannot be written where it was asked for.")
+SYNTAX = Code("syntax", "error", "A file is not valid YAML or JSON, or repeats a key.")
+UNKNOWN_KEY = Code("unknown-key", "error", "A key that shardplan does not know.")
+MISSING_KEY = Code("missing-key", "error", "A required key is absent.")
+INVALID_VALUE = Code("invalid-value", "error", "A value has the wrong type or is out of range.")
+FORMAT_VERSION = Code("format-version", "error", "A plan or lock file comes from a newer shardplan.")
+
+# Models
+MODEL_NOT_FOUND = Code("model-not-found", "error", "The model source is unknown, gated or unreachable.")
+MODEL_UNBUILDABLE = Code("model-unbuildable", "error", "transformers cannot build a language model from the config.")
+REMOTE_CODE = Code("remote-code", "error", "The model needs code from its repository, and the spec does not allow it.")
+MODEL_NOT_CAUSAL = Code("model-not-causal", "error", "The model sees later tokens, so it cannot learn to predict them.")
+MODEL_NOT_PROBED = Code("model-not-probed", "warning", "A shrunken copy did not run, so the plan takes the slow path.")
+NO_WEIGHTS = Code("no-weights", "warning", "The source has a config but no safetensors weights.")
+QUANTIZED_CHECKPOINT = Code("quantized-checkpoint", "error", "The weights are in a format that cannot be trained.")
+DEQUANTIZED = Code("dequantized", "note", "Quantised weights are expanded to full width as they load.")
+TOWER_FROZEN = Code("tower-frozen", "note", "Parts of the model that text does not reach stay frozen.")
+NOT_PACKED = Code("not-packed", "note", "Packing would change this model's results, so it is off.")
+
+# Cluster and mesh
+UNKNOWN_DEVICE = Code("unknown-device", "error", "The device is not in the table and has no `memory_gib`.")
+TOO_MANY_DEVICES = Code("too-many-devices", "error", "The cluster is past the device limit.")
+MESH_SIZE = Code("mesh-size", "error", "replicate x shard x tensor is not the number of devices.")
+EXPERT_MESH = Code("expert-mesh", "error", "The expert degree does not divide shard x tensor.")
+CROSSES_NODES = Code("crosses-nodes", "warning", "Tensor or expert traffic leaves the node.")
+DOES_NOT_FIT = Code("does-not-fit", "error", "Weights, gradients and optimizer state exceed the device's memory.")
+MAY_NOT_FIT = Code("may-not-fit", "warning", "The estimated peak, with activations, exceeds the device's memory.")
+
+# Sharding rules
+UNKNOWN_STRATEGY = Code("unknown-strategy", "error", "A rule names a strategy or style that does not exist.")
+RULE_UNMATCHED = Code("rule-unmatched", "error", "A rule matches nothing in the model.")
+RULE_ON_CONTAINER = Code("rule-on-container", "error", "A rule names a module that the model never calls.")
+UNEVEN_SHARD = Code("uneven-shard", "error", "FSDP cannot cut a parameter along the dim that was asked for.")
+
+# Tensor and expert parallelism
+NO_TENSOR_PLAN = Code("no-tensor-plan", "error", "Nothing says how to split this model's layers.")
+STYLE_MISMATCH = Code("style-mismatch", "error", "A style does not suit its module, or the styles do not pair up.")
+TENSOR_SPLITS_HEAD = Code("tensor-splits-head", "error", "The tensor degree would cut an attention head.")
+TENSOR_SPLITS_WIDTH = Code("tensor-splits-width", "error", "The tensor degree does not divide a layer's width.")
+LEFT_REPLICATED = Code("left-replicated", "warning", "Tensor parallelism leaves large weights whole on every rank.")
+EXPERT_ON_DENSE = Code("expert-on-dense", "error", "Expert parallelism on a model with no experts it can dispatch to.")
+EXPERTS_NOT_DIVISIBLE = Code("experts-not-divisible", "error", "The expert degree does not divide the experts.")
+
+# Adapters and training
+TARGET_UNMATCHED = Code("target-unmatched", "error", "An adapter target matches no layer that it can adapt.")
+ADAPTER_CONFLICT = Code("adapter-conflict", "error", "Two adapter entries cannot be combined.")
+EXPERTS_NOT_ADAPTED = Code("experts-not-adapted", "warning", "The adapter leaves the routed experts as they are.")
+TOO_LONG = Code("too-long", "error", "`max_length` is past the positions that the model has.")
+BEYOND_CONTEXT = Code("beyond-context", "warning", "`max_length` is past the length that the model was made for.")
+NO_ROUTER_LOSS = Code("no-router-loss", "error", "The model has no load-balancing loss that can be taken over ranks.")
+
+# Plans and runs
+PLAN_EDITED = Code("plan-edited", "error", "The plan's content no longer matches its fingerprint.")
+PLAN_INVALID = Code("plan-invalid", "error", "The plan breaks one of its invariants.")
+PLAN_MISMATCH = Code("plan-mismatch", "error", "The live model differs from the plan.")
+NOT_RUNNABLE = Code("not-runnable", "error", "The plan lacks the data, output or weights that a run needs.")
+WORLD_SIZE = Code("world-size", "error", "The job was started on other processes or devices than the plan's.")
+BAD_WEIGHTS = Code("bad-weights", "error", "The weight files do not hold what the model needs.")
+BAD_DATA = Code("bad-data", "error", "The data file is missing, or a row cannot be used.")
+NO_TOKENIZER = Code("no-tokenizer", "error", "Text rows need a tokenizer or chat template that the source lacks.")
+OUTPUT_IN_USE = Code("output-in-use", "error", "The output folder holds another job's results.")
+DIVERGED = Code("diverged", "error", "Gradients stayed non-finite for many steps.")
+RANK_FAILED = Code("rank-failed", "error", "A process of the job was killed or crashed.")
+CANNOT_VERIFY = Code("cannot-verify", "error", "The model cannot be shrunk to a size that `verify` can run.")

@@ -1,0 +1,161 @@
+"""Where each parameter lives: the mesh, the units and the placements of a plan."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from shardplan.schemas.base import Axis, Count, DType, Frozen, Natural, Positive
+
+Box = tuple[range, ...]
+"""The part of a tensor that one rank holds: a range on each dim."""
+
+
+class Mesh(Frozen):
+    replicate: Count
+    shard: Count
+    tensor: Count
+    expert_shard: Count
+    expert: Count
+
+    def size(self, *axes: Axis) -> int:
+        return math.prod(getattr(self, axis) for axis in axes)
+
+    def active(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        return tuple(axis for axis in axes if self.size(axis) > 1)
+
+    @property
+    def devices(self) -> int:
+        return self.replicate * self.shard * self.tensor
+
+    def coordinates(self, rank: int) -> dict[Axis, int]:
+        replica, within = divmod(rank, self.shard * self.tensor)
+        return {
+            Axis.REPLICATE: replica,
+            Axis.SHARD: within // self.tensor,
+            Axis.TENSOR: within % self.tensor,
+            Axis.EXPERT_SHARD: within // self.expert,
+            Axis.EXPERT: within % self.expert,
+        }
+
+
+class Split(Frozen):
+    axis: Axis
+    dim: Natural
+
+
+class Normal(Frozen):
+    kind: Literal["normal"] = "normal"
+    mean: float = 0.0
+    std: float
+
+
+class Uniform(Frozen):
+    kind: Literal["uniform"] = "uniform"
+    low: float
+    high: float
+
+
+class Constant(Frozen):
+    kind: Literal["constant"] = "constant"
+    value: float
+
+
+Draw = Annotated[Normal | Uniform | Constant, Field(discriminator="kind")]
+
+
+class PlannedParameter(Frozen):
+    name: str
+    """Its name in the live model, adapters attached."""
+    shape: tuple[Natural, ...]
+    origin: str | Draw
+    """Its name in the base model or, for a new weight, how it is drawn."""
+    dtype: DType
+    """As stored."""
+    compute_dtype: DType
+    trainable: bool
+    unit: str | None
+    """None: no unit manages it, and it is not sharded."""
+    splits: tuple[Split, ...]
+    """Applied in order. The parameter is replicated along every other axis."""
+    summed_over: tuple[Axis, ...]
+    """Axes over which its gradient is summed once per step, besides what its unit reduces."""
+    norm_group: str | None
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def box(self, mesh: Mesh, coordinates: Mapping[Axis, int]) -> Box:
+        """Each split cuts like `torch.chunk`: equal pieces, then a short one, then empty ones."""
+        ranges = [range(size) for size in self.shape]
+        for split in self.splits:
+            piece = -(-len(ranges[split.dim]) // mesh.size(split.axis))
+            start = piece * coordinates[split.axis]
+            ranges[split.dim] = ranges[split.dim][start : start + piece]
+        return tuple(ranges)
+
+
+class _Unit(Frozen):
+    name: str
+    modules: Annotated[tuple[str, ...], Field(min_length=1)]
+    """The root is the empty name."""
+    axes: tuple[Axis, ...]
+    """The mesh that its gradients are summed over."""
+    gradient_divisor: Positive
+    """Applied to that sum. It is 1, because the loss is already divided by the step's global label count."""
+
+
+class ShardedUnit(_Unit):
+    kind: Literal["fully_shard"] = "fully_shard"
+    reshard_after_forward: bool
+
+
+class ReplicatedUnit(_Unit):
+    kind: Literal["replicate"] = "replicate"
+
+
+Unit = Annotated[ShardedUnit | ReplicatedUnit, Field(discriminator="kind")]
+ROOT_UNIT = "<root>"
+
+TensorStyle = Literal[
+    "colwise",
+    "colwise_gather_output",
+    "rowwise",
+    "rowwise_split_input",
+    "embedding_rowwise",
+    "embedding_colwise",
+    "mla_kv_a_proj",
+    "local_params",
+]
+
+
+class Styled(Frozen):
+    """A tensor-parallel style on one module or parameter."""
+
+    name: str
+    style: TensorStyle
+
+
+class NormGroup(Frozen):
+    name: str
+    kind: Literal["dense", "expert", "replicated"]
+    axes: tuple[Axis, ...]
+    """Ranks that differ along these hold different elements. Along the others they hold copies, which count once."""
+    elements: Natural
+
+
+class Layout(Frozen):
+    mesh: Mesh
+    cpu_offload: bool
+    units: tuple[Unit, ...]
+    """In wrapping order: children before parents, the root last."""
+    ties: tuple[tuple[str, ...], ...]
+    """The names of each shared weight. The first is the one in `parameters`."""
+    tensor_styles: tuple[Styled, ...]
+    dispatched_experts: tuple[str, ...]
+    checkpointed: tuple[str, ...]
+    """Blocks whose activations are recomputed in the backward pass."""
+    norm_groups: tuple[NormGroup, ...]
+    parameters: tuple[PlannedParameter, ...]

@@ -1,0 +1,140 @@
+"""The plan: everything that a run will do, decided."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from shardplan.schemas.adapters import ResolvedAdapter
+from shardplan.schemas.base import Count, DType, Frozen, Natural, Positive
+from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.graph import Batching, LogitTransform, Quantization, Source
+from shardplan.schemas.layout import Layout
+from shardplan.schemas.spec import Clip, Optimizer, Schedule
+
+PLAN_FORMAT_VERSION = 1
+
+
+class Summary(Frozen):
+    base_parameters: Natural
+    """Tied weights once, adapters left out."""
+    trainable_parameters: Natural
+
+
+class PlannedModel(Frozen):
+    source: Source
+    architecture: str
+    init: Literal["pretrained", "random"]
+    remote_code: bool
+    vocab_size: Count
+    quantization: Quantization | None
+    config: str
+
+
+class PlannedCluster(Frozen):
+    nodes: Count
+    devices_per_node: Count
+    device: str
+    device_type: Literal["cpu", "cuda"]
+    memory_bytes: Natural | None
+
+
+class PlannedData(Frozen):
+    path: str
+    shuffle: bool
+
+
+class Steps(Frozen):
+    steps: Count
+
+
+class Epochs(Frozen):
+    epochs: Positive
+
+
+class PlannedRouterLoss(Frozen):
+    coefficient: float
+    top_k: Count
+    batch_size: Count
+
+
+class Training(Frozen):
+    """The maths of a run. None of it depends on the layout."""
+
+    max_length: Count
+    batch_size: Count
+    length: Steps | Epochs
+    seed: Natural
+    optimizer: Optimizer
+    schedule: Schedule
+    clip: Clip
+    router_loss: PlannedRouterLoss | None
+    checkpoint_every: Count | None
+
+
+class ChunkedLoss(Frozen):
+    """Logits only at labelled positions, a chunk at a time, inside the head's one call."""
+
+    kind: Literal["chunked"] = "chunked"
+    head: str
+    transform: LogitTransform
+    chunk_tokens: Count
+
+
+class ModelLoss(Frozen):
+    """Cross-entropy on the logits that the model returns."""
+
+    kind: Literal["model_logits"] = "model_logits"
+
+
+AttentionKernel = Literal["varlen", "sdpa", "eager"]
+
+
+class Forward(Frozen):
+    """How a micro-batch is computed. Every choice here gives the same result."""
+
+    batching: Batching
+    attention: AttentionKernel
+    loss: Annotated[ChunkedLoss | ModelLoss, Field(discriminator="kind")]
+
+
+class Memory(Frozen):
+    """Tensor bytes on the fullest rank's device."""
+
+    parameter_bytes: Natural
+    gradient_bytes: Natural
+    optimizer_bytes: Natural
+    gathered_bytes: Natural
+    activation_bytes: Natural
+    peak_bytes: Natural
+
+
+class Decision(Frozen):
+    """A choice that the compiler made."""
+
+    subject: str
+    choice: str
+    reason: str
+
+
+class Plan(Frozen):
+    kind: Literal["plan"] = "plan"
+    format_version: Literal[1] = 1
+    fingerprint: str
+    """A hash of every other field."""
+    job_id: str
+    """A hash of what fixes the maths: not the cluster, the layout or the length of the run."""
+    summary: Summary
+    memory: Memory
+    decisions: tuple[Decision, ...]
+    diagnostics: Diagnostics
+    """Warnings and notes."""
+    cluster: PlannedCluster
+    precision: DType
+    data: PlannedData | None
+    output: str | None
+    training: Training
+    micro_batch_tokens: Count
+    forward: Forward
+    model: PlannedModel
+    adapters: tuple[ResolvedAdapter, ...]
+    layout: Layout

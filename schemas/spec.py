@@ -1,0 +1,181 @@
+"""The spec: what a user writes."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, PlainSerializer, Tag, model_validator
+
+from shardplan.schemas.adapters import Adapter
+from shardplan.schemas.base import Count, DType, Fraction, Frozen, Natural, NonNegative, Positive, Rule, Text, chosen_by
+
+
+def _rules_from_mapping(value: object) -> object:
+    if isinstance(value, Mapping):
+        return tuple({"pattern": pattern, "value": str(setting)} for pattern, setting in value.items())
+    if isinstance(value, tuple):
+        return value
+    raise ValueError("should map names to settings, as in {model.layers.*: keep_full_weight}")
+
+
+Rules = Annotated[
+    tuple[Rule, ...],
+    BeforeValidator(_rules_from_mapping, json_schema_input_type=dict[str, str | int]),
+    PlainSerializer(lambda rules: {rule.pattern: rule.value for rule in rules}),
+]
+
+
+def _spell_infinity(value: object) -> object:
+    return "inf" if value == math.inf else value
+
+
+class Model(Frozen):
+    source: Text
+    """A hub id, a folder, a config.json, or a lock file from `shardplan inspect`."""
+    revision: Text | None = None
+    """A branch, tag or commit of a hub model."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    trust_remote_code: bool = False
+    """Allow Python files from the model's repository to run."""
+
+
+class Cluster(Frozen):
+    nodes: Count = 1
+    devices_per_node: Count = 1
+    device: Text
+    """cpu, h100-80gb, a100-40gb, ..."""
+    memory_gib: Annotated[Positive, Field(le=2**20)] | None = None
+    """Memory of one device, if it differs from the table."""
+
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
+
+
+class Parallel(Frozen):
+    replicate: Count = 1
+    shard: Count = 1
+    tensor: Count = 1
+    expert: Count = 1
+
+
+class Sharding(Frozen):
+    """Overrides of what the model declares. `*` stands for a layer number."""
+
+    units: Rules = ()
+    """Module name to free_full_weight or keep_full_weight."""
+    tensor: Rules = ()
+    """Module name to a tensor-parallel style, such as colwise or rowwise."""
+    expert: Rules = ()
+    """Experts module name to dispatch or replicate."""
+    dims: Rules = ()
+    """Parameter name to the dim that FSDP cuts."""
+    ignore: tuple[Text, ...] = ()
+    """Parameters or modules that no unit manages: they stay whole on every rank."""
+    cpu_offload: bool = False
+    """Keep shards, gradients and optimizer state in host memory."""
+
+
+class Data(Frozen):
+    path: Text
+    max_length: Annotated[Count, Field(ge=2)] | None = None
+    """Longer examples are cut. Default: 2048, or the model's limit if that is lower."""
+    shuffle: bool = True
+
+
+class AdamW(Frozen):
+    name: Literal["adamw"] = "adamw"
+    lr: NonNegative | None = None
+    """Default: 1e-4 with an adapter, 2e-5 without."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+
+
+class Sgd(Frozen):
+    name: Literal["sgd"]
+    lr: NonNegative | None = None
+    momentum: Fraction = 0.0
+    weight_decay: NonNegative = 0.0
+
+
+Optimizer = Annotated[
+    Annotated[AdamW, Tag("name=adamw")] | Annotated[Sgd, Tag("name=sgd")], chosen_by("name", default="adamw")
+]
+
+
+class Schedule(Frozen):
+    name: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Natural = 0
+
+
+class Clip(Frozen):
+    max_norm: NonNegative = 1.0
+    """0 measures the norm without clipping."""
+    norm_type: Annotated[Positive | Literal["inf"], BeforeValidator(_spell_infinity)] = 2.0
+
+
+class RouterLoss(Frozen):
+    coefficient: Positive | None = None
+    """Default: the model's own."""
+    batch_size: Count | None = None
+    """Examples, over all ranks, whose routing is balanced together. Default: the whole step."""
+
+
+class Train(Frozen):
+    batch_size: Count = 32
+    """Examples per optimizer step, over all ranks."""
+    steps: Count | None = None
+    epochs: Positive | None = None
+    """Default: one epoch, unless `steps` is given."""
+    seed: Natural = 0
+    optimizer: Optimizer = AdamW()
+    schedule: Schedule = Schedule()
+    clip: Clip = Clip()
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    micro_batch_tokens: Count | Literal["auto"] = "auto"
+    """The most tokens that one rank runs at once. It changes memory and speed, not the result."""
+    router_loss: RouterLoss | None = None
+    """Adds a mixture of experts' load-balancing loss."""
+    checkpoint_every: Count | None = None
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("should have steps or epochs, not both")
+        return self
+
+
+ParallelOrAuto = Annotated[
+    Annotated[Parallel, Tag("form=mapping")] | Annotated[Literal["auto"], Tag("form=word")],
+    Discriminator(lambda value: "form=word" if isinstance(value, str) else "form=mapping"),
+]
+Adapters = Annotated[
+    Annotated[Adapter, Tag("form=one")] | Annotated[tuple[Adapter, ...], Tag("form=list")],
+    Discriminator(lambda value: "form=list" if isinstance(value, list | tuple) else "form=one"),
+]
+
+
+class Spec(Frozen):
+    model: Model
+    cluster: Cluster
+    parallel: ParallelOrAuto = "auto"
+    sharding: Sharding = Sharding()
+    precision: DType = "bf16"
+    """bf16 keeps trainable weights, reductions and optimizer state in fp32."""
+    adapter: Adapters | None = None
+    data: Data | None = None
+    train: Train = Train()
+    output: Text | None = None
+
+    @property
+    def adapters(self) -> tuple[tuple[str, Adapter], ...]:
+        """Each adapter with its dotted place in the spec."""
+        if isinstance(self.adapter, tuple):
+            return tuple((f"adapter.{index}", adapter) for index, adapter in enumerate(self.adapter))
+        return () if self.adapter is None else (("adapter", self.adapter),)
+
+    @property
+    def degrees(self) -> Parallel:
+        """The degrees that the user fixed: all 1 where the compiler chooses."""
+        return self.parallel if isinstance(self.parallel, Parallel) else Parallel()

@@ -1,0 +1,1 @@
+"""A typed config compiler for distributed PyTorch."""

@@ -1,0 +1,3 @@
+from shardplan.cli import main
+
+main()

@@ -1,0 +1,23 @@
+"""The command line. Each command is a module here, and a line in `app`."""
+
+import sys
+
+import typer
+
+from shardplan.cli.output import report
+from shardplan.schemas.diagnostic import ShardplanError
+
+app = typer.Typer(
+    help="Compile a training spec to a plan, prove it without a GPU, and run exactly that plan.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="shardplan")
+    except ShardplanError as error:
+        report(error.diagnostics)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""The file boundary: text becomes typed records here, and nowhere else."""

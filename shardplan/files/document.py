@@ -1,0 +1,96 @@
+"""A YAML or JSON document that remembers where each value was written."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from shardplan.files.text import error_in
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.names import enclosing
+
+MAX_CHARACTERS = 2**20
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+Position = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Document:
+    file: Path
+    content: object
+    keys: Mapping[str, Position]
+    values: Mapping[str, Position]
+
+    def locate(self, found: Diagnostic) -> Diagnostic:
+        """Points at the value, or at the nearest section above it if it was never written."""
+        if found.file is not None:
+            return found
+        written = enclosing(found.path, self.values) or ""
+        at_key = found.code in (codes.UNKNOWN_KEY.slug, codes.RULE_UNMATCHED.slug) or written != found.path
+        line, column = (self.keys if at_key else self.values).get(written, (1, 1))
+        return found.model_copy(update={"file": str(self.file), "line": line, "column": column})
+
+
+class _PastLimit(Exception):
+    pass
+
+
+def _walk(path: str, key: Node, value: Node, depth: int) -> Iterator[tuple[str, Node, Node]]:
+    if depth > MAX_DEPTH:
+        raise _PastLimit
+    yield path, key, value
+    prefix = f"{path}." if path else ""
+    if isinstance(value, MappingNode):
+        for inner_key, inner in value.value:
+            if not isinstance(inner_key, ScalarNode):
+                raise MarkedYAMLError(problem="a key must be a plain name", problem_mark=inner_key.start_mark)
+            yield from _walk(f"{prefix}{inner_key.value}", inner_key, inner, depth + 1)
+    elif isinstance(value, SequenceNode):
+        for index, inner in enumerate(value.value):
+            yield from _walk(f"{prefix}{index}", inner, inner, depth + 1)
+
+
+def _position(node: Node) -> Position:
+    return node.start_mark.line + 1, node.start_mark.column + 1
+
+
+def _parse(file: Path, text: str) -> Document:
+    if len(text) > MAX_CHARACTERS:
+        raise _PastLimit
+    yaml = YAML(typ="safe", pure=True)
+    root = yaml.compose(text)
+    if root is None:
+        return Document(file, {}, {}, {})
+    keys, values = {}, {}
+    # Walked before it is built: aliases can make a short text expand without bound.
+    for count, (path, key, value) in enumerate(_walk("", root, root, 0)):
+        if count > MAX_VALUES:
+            raise _PastLimit
+        keys[path] = _position(key)
+        is_block = not isinstance(value, ScalarNode) and not value.flow_style
+        values[path] = _position(key if is_block else value)
+    return Document(file, yaml.constructor.construct_document(root), keys, values)
+
+
+def parse_document(file: Path, text: str) -> Document:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _parse(file, text)
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        message = " ".join(str(error.problem or error.context).split(" with value ")[0].split())
+        hint = "indent with spaces" if "'\\t'" in message else "fix the YAML here, or just before"
+        raise error_in(file, codes.SYNTAX, message, hint, mark.line + 1, mark.column + 1) from None
+    except (YAMLError, ValueError) as error:
+        raise error_in(file, codes.SYNTAX, str(error).splitlines()[0], "save the file as UTF-8 YAML or JSON") from None
+    except (_PastLimit, RecursionError):
+        limits = f"{MAX_CHARACTERS >> 20} MiB, {MAX_VALUES} values or {MAX_DEPTH} levels"
+        message = f"{file} is past the limits of {limits}"
+        raise error_in(file, codes.FILE_UNREADABLE, message, "check that this is the right file") from None

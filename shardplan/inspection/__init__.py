@@ -1,0 +1,1 @@
+"""Turns a real model into a `ModelGraph`. Only `cache` can be imported without torch."""

@@ -1,0 +1,120 @@
+"""Finds a model's config.json, on disk or on the hub. Nothing here imports torch."""
+
+import json
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from shardplan.compiler.identity import digest
+from shardplan.files.text import read_text, write_text
+from shardplan.inspection.cache import cache_folder
+from shardplan.schemas import codes
+from shardplan.schemas.base import Frozen
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph import FolderSource, HubSource, Source
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+# NVIDIA's ModelOpt describes its quantisation here, and not always in config.json.
+_QUANTIZATION_FILE = "hf_quant_config.json"
+
+
+class ModelFiles(Frozen):
+    source: Source
+    config: str
+    """The text of config.json."""
+    quantization_config: str | None
+    """The text of hf_quant_config.json, if there is one."""
+
+
+def _not_found(message: str, hint: str) -> ShardplanError:
+    return ShardplanError(codes.MODEL_NOT_FOUND.at("model.source", message, hint))
+
+
+def _has_weights(files: Collection[str]) -> bool:
+    return any(name in files for name in _WEIGHT_FILES)
+
+
+def _from_disk(written: Path, base: Path) -> ModelFiles:
+    is_folder = (base / written).is_dir()
+    folder = written if is_folder else written.parent
+    config = base / (written / "config.json" if is_folder else written)
+    if not config.is_file():
+        raise _not_found(f"{base / folder} has no config.json", "name the folder that save_pretrained wrote")
+    files = [name for name in (*_WEIGHT_FILES, _QUANTIZATION_FILE) if (base / folder / name).is_file()]
+    return ModelFiles(
+        source=FolderSource(path=folder.as_posix(), has_weights=_has_weights(files)),
+        config=read_text(config),
+        quantization_config=read_text(base / folder / _QUANTIZATION_FILE) if _QUANTIZATION_FILE in files else None,
+    )
+
+
+def _from_hub(repository: str, revision: str | None) -> ModelFiles:
+    from huggingface_hub import errors, file_exists, hf_hub_download, is_offline_mode, try_to_load_from_cache
+
+    def exists(name: str) -> bool:
+        if isinstance(try_to_load_from_cache(repository, name, revision=config.parent.name), str):
+            return True
+        return not is_offline_mode() and file_exists(repository, name, revision=config.parent.name)
+
+    try:
+        config = Path(hf_hub_download(repository, "config.json", revision=revision))
+        files = [name for name in (*_WEIGHT_FILES, _QUANTIZATION_FILE) if exists(name)]
+        quantization = None
+        if _QUANTIZATION_FILE in files:
+            quantization = read_text(Path(hf_hub_download(repository, _QUANTIZATION_FILE, revision=config.parent.name)))
+    except errors.GatedRepoError:
+        hint = f"accept its terms at huggingface.co/{repository}, then run `hf auth login`"
+        raise _not_found(f"{repository} is gated", hint) from None
+    except errors.RevisionNotFoundError:
+        raise _not_found(f"{repository} has no revision {revision}", "name a branch, tag or commit") from None
+    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError, errors.HFValidationError):
+        hint = "check the spelling; for a private model, run `hf auth login`"
+        raise _not_found(f"{repository} is neither a path nor a hub model with a config.json", hint) from None
+    except Exception as error:  # the hub's HTTP client has an exception tree of its own
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        message = f"{repository} is not a path, and the hub is unreachable or refused it: {cause}"
+        raise _not_found(message, "check the name and the network, or use a folder or a lock file") from None
+    source = HubSource(id=repository, revision=config.parent.name, has_weights=_has_weights(files))
+    return ModelFiles(source=source, config=read_text(config), quantization_config=quantization)
+
+
+def _from_hub_or_cache(repository: str, revision: str | None, refresh: bool) -> ModelFiles:
+    entry = cache_folder() / "hub" / f"{digest([repository, revision])}.json"
+    if not refresh:
+        with suppress(ShardplanError, ValidationError):
+            return ModelFiles.model_validate_json(read_text(entry))
+    files = _from_hub(repository, revision)
+    if files.source.has_weights:  # offline, weights that exist look absent; ask again next time
+        with suppress(ShardplanError):
+            write_text(entry, files.model_dump_json())
+    return files
+
+
+def find_model_files(source: str, base: Path, revision: str | None = None, refresh: bool = False) -> ModelFiles:
+    """`source` is a folder or config.json, relative to `base`, or a hub id.
+
+    A hub id keeps meaning the commit that was first seen, until `refresh`.
+    """
+    written = Path(source).expanduser() if source.startswith("~/") else Path(source)
+    with suppress(OSError):
+        if (base / written).exists():
+            return _from_disk(written, base)
+    if source.endswith(".json") or not _HUB_ID.fullmatch(source):
+        raise _not_found(f"{base / written} does not exist", "a relative path starts at the spec's folder")
+    return _from_hub_or_cache(source, revision, refresh)
+
+
+def parse_config(text: str) -> dict[str, object]:
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        message = f"the model's config is not valid JSON: {error}"
+        raise ShardplanError(codes.MODEL_UNBUILDABLE.at("model.source", message, "fix the file")) from None
+    if not isinstance(config, dict):
+        message = "the model's config is not a JSON object"
+        raise ShardplanError(codes.MODEL_UNBUILDABLE.at("model.source", message, "name a model's config.json"))
+    return config

@@ -1,0 +1,1 @@
+"""The loop that `shardplan run` uses: data, packing, attention, loss and metrics."""
