@@ -44,6 +44,7 @@ class Experts(Frozen):
     kind: Literal["experts"] = "experts"
     name: str
     count: int
+    per_token: int
     dispatchable: bool
     """It takes (tokens, expert ids, weights), so the tokens can come from other ranks."""
 

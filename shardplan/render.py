@@ -6,8 +6,11 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from shardplan.compiler.wording import gib
 from shardplan.files.text import read_text
+from shardplan.schemas.base import Axis
 from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
+from shardplan.schemas.plan import Plan
 
 _LONGEST_QUOTE = 160
 
@@ -32,7 +35,7 @@ def _quote(found: Diagnostic) -> list[str]:
     if found.file is None or found.line is None or found.column is None:
         return []
     line = "".join(_lines_of(found.file)[found.line - 1 : found.line])
-    if not line.strip() or len(line) > _LONGEST_QUOTE:
+    if not line.strip(" {") or len(line) > _LONGEST_QUOTE:
         return []
     return [f"  {line}", f"  {' ' * (found.column - 1)}^"]
 
@@ -41,6 +44,16 @@ def as_text(found: Diagnostic) -> str:
     place = ":".join(str(part) for part in (found.file, found.line, found.column) if part is not None)
     headline = f"{place}{': ' if place else ''}{found.severity}[{found.code}]: {found.message}"
     return "\n".join(map(printable, (headline, *_quote(found), f"  hint: {found.hint}")))
+
+
+def summary_of(plan: Plan) -> str:
+    mesh, summary = plan.layout.mesh, plan.summary
+    axes = mesh.active((Axis.REPLICATE, Axis.SHARD, Axis.TENSOR, Axis.EXPERT))
+    degrees = ", ".join(f"{axis} {mesh.size(axis)}" for axis in axes) or "one process"
+    return printable(
+        f"{plan.model.architecture}, {summary.trainable_parameters:,} of {summary.base_parameters:,} parameters "
+        f"trained, {degrees}, about {gib(plan.memory.peak_bytes)} on each {plan.cluster.device}"
+    )
 
 
 def as_json(diagnostics: Iterable[Diagnostic]) -> str:

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from shardplan.cli import check, inspect, run, schema, verify
 from shardplan.cli.output import report
 from shardplan.schemas.diagnostic import ShardplanError
 
@@ -13,6 +14,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(check.compile)
+app.command()(check.check)
+app.command()(run.run)
+app.command()(inspect.inspect)
+app.command()(verify.verify)
+app.command()(schema.schema)
 
 
 def main() -> None:

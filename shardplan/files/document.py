@@ -74,7 +74,7 @@ def _parse(file: Path, text: str) -> Document:
         if count > MAX_VALUES:
             raise _PastLimit
         keys[path] = _position(key)
-        is_block = not isinstance(value, ScalarNode) and not value.flow_style
+        is_block = isinstance(value, MappingNode | SequenceNode) and not value.flow_style
         values[path] = _position(key if is_block else value)
     return Document(file, yaml.constructor.construct_document(root), keys, values)
 

@@ -53,12 +53,15 @@ def _from_disk(written: Path, base: Path) -> ModelFiles:
 
 
 def _from_hub(repository: str, revision: str | None) -> ModelFiles:
-    from huggingface_hub import errors, file_exists, hf_hub_download, is_offline_mode, try_to_load_from_cache
+    from huggingface_hub import errors, file_exists, hf_hub_download, try_to_load_from_cache
 
     def exists(name: str) -> bool:
         if isinstance(try_to_load_from_cache(repository, name, revision=config.parent.name), str):
             return True
-        return not is_offline_mode() and file_exists(repository, name, revision=config.parent.name)
+        # A mirror's 404 is not the error that `file_exists` expects. Offline, only the cache counts.
+        with suppress(Exception):
+            return file_exists(repository, name, revision=config.parent.name)
+        return False
 
     try:
         config = Path(hf_hub_download(repository, "config.json", revision=revision))

@@ -1,0 +1,67 @@
+"""Puts the passes' results together and seals them with the plan's two identities."""
+
+from collections.abc import Iterable
+
+from shardplan.compiler.choices import Choice
+from shardplan.compiler.identity import digest, fingerprint_of
+from shardplan.compiler.model import seen_from
+from shardplan.compiler.placement import Placing
+from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.graph import ModelLock
+from shardplan.schemas.plan import Decision, Forward, Plan, PlannedCluster, PlannedData, PlannedModel, Summary, Training
+from shardplan.schemas.spec import Spec
+
+
+def _job_id(spec: Spec, lock: ModelLock, placing: Placing, training: Training) -> str:
+    """Paths count as the spec wrote them, so the id does not depend on where the plan is saved."""
+    return digest(
+        {
+            "model": [lock.source.model_dump(mode="json"), lock.graph.config, spec.model.init],
+            "precision": spec.precision,
+            "adapters": [adapter.model_dump(mode="json") for adapter in placing.network.adapters],
+            "data": spec.data and [spec.data.path, spec.data.shuffle],
+            "training": training.model_dump(mode="json", exclude={"length", "checkpoint_every"}),
+        }
+    )
+
+
+def sealed(plan: Plan) -> Plan:
+    return plan.model_copy(update={"fingerprint": fingerprint_of(plan.model_dump(mode="json"))})
+
+
+def assemble(
+    spec: Spec,
+    lock: ModelLock,
+    spec_folder: str,
+    *,
+    model: PlannedModel,
+    cluster: PlannedCluster,
+    placing: Placing,
+    training: Training,
+    forward: Forward,
+    choice: Choice,
+    decisions: Iterable[Decision],
+    diagnostics: Iterable[Diagnostic],
+) -> Plan:
+    plan = Plan(
+        fingerprint="",
+        job_id=_job_id(spec, lock, placing, training),
+        summary=Summary(
+            base_parameters=sum(parameter.elements for parameter in lock.graph.parameters),
+            trainable_parameters=sum(weight.elements for weight in placing.network.weights if weight.trainable),
+        ),
+        memory=choice.memory,
+        decisions=tuple(decisions),
+        diagnostics=tuple(diagnostics),
+        cluster=cluster,
+        precision=spec.precision,
+        data=PlannedData(path=seen_from(spec_folder, data.path), shuffle=data.shuffle) if (data := spec.data) else None,
+        output=spec.output and seen_from(spec_folder, spec.output),
+        training=training,
+        micro_batch_tokens=choice.micro_batch_tokens,
+        forward=forward,
+        model=model,
+        adapters=placing.network.adapters,
+        layout=choice.layout,
+    )
+    return sealed(plan)

@@ -1,0 +1,86 @@
+"""The whole compiler, in order."""
+
+from returns.result import Failure, Result, Success
+
+from shardplan.compiler.adapters import attach_adapters, unadapted_experts
+from shardplan.compiler.assemble import assemble
+from shardplan.compiler.choices import choose_layout
+from shardplan.compiler.devices import resolve_cluster
+from shardplan.compiler.experts import resolve_experts
+from shardplan.compiler.forward import choose_forward
+from shardplan.compiler.memory import fit_diagnostics
+from shardplan.compiler.mesh import mesh_errors, node_crossings
+from shardplan.compiler.model import model_advice, resolve_model
+from shardplan.compiler.placement import Placing
+from shardplan.compiler.results import errors_of
+from shardplan.compiler.shard_dims import resolve_shard_dims, uneven_shards
+from shardplan.compiler.tensor import left_replicated, resolve_tensor_plan
+from shardplan.compiler.training import length_advice, resolve_training
+from shardplan.compiler.unit_rules import resolve_unit_rules
+from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.graph import ModelLock
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.spec import Spec
+
+
+def cluster_errors(spec: Spec) -> Diagnostics:
+    """What can be known even if the model cannot be found."""
+    return errors_of(resolve_cluster(spec.cluster)) + tuple(mesh_errors(spec))
+
+
+def compile_plan(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Result[Plan, Diagnostics]:
+    """`spec_folder` is the way from the plan's folder to the spec's, where relative paths start."""
+    graph = lock.graph
+
+    # These passes are independent, so all run and all of their errors are reported.
+    model = resolve_model(spec.model, lock, spec_folder)
+    network = attach_adapters(spec, graph)
+    rules = resolve_unit_rules(spec.sharding, graph)
+    tensor = resolve_tensor_plan(spec, graph)
+    experts = resolve_experts(spec, graph)
+    dims = resolve_shard_dims(spec.sharding, graph)
+    maths = resolve_training(spec, graph)
+    if errors := cluster_errors(spec) + errors_of(model, network, rules, tensor, experts, dims, maths):
+        return Failure(errors)
+
+    cluster, training = resolve_cluster(spec.cluster).unwrap(), maths.unwrap()
+    placing = Placing(
+        graph=graph,
+        network=network.unwrap(),
+        rules=rules.unwrap(),
+        tensor=tensor.unwrap().through_adapters(network.unwrap()),
+        experts=frozenset(experts.unwrap()),
+        shard_dims=dims.unwrap(),
+        precision=spec.precision,
+        cpu_offload=spec.sharding.cpu_offload,
+    )
+    step = choose_forward(graph, placing.network, training, cluster, spec.precision)
+    choice = choose_layout(spec, placing, training, step.forward, cluster)
+
+    found = (
+        *uneven_shards(choice.layout),
+        *fit_diagnostics(choice.memory, cluster),
+        *model_advice(spec.model, lock),
+        *unadapted_experts(placing.network, graph),
+        *left_replicated(choice.layout, graph),
+        *node_crossings(spec.cluster, choice.layout.mesh),
+        *length_advice(training, graph),
+        *step.notes,
+    )
+    if any(each.severity == "error" for each in found):
+        return Failure(found)
+    return Success(
+        assemble(
+            spec,
+            lock,
+            spec_folder,
+            model=model.unwrap(),
+            cluster=cluster,
+            placing=placing,
+            training=training,
+            forward=step.forward,
+            choice=choice,
+            decisions=(*choice.decisions, *placing.rules.decisions, *step.decisions),
+            diagnostics=found,
+        )
+    )

@@ -1,0 +1,83 @@
+"""The fastest way to compute a micro-batch that leaves every example's result unchanged."""
+
+from dataclasses import dataclass
+
+from shardplan.compiler.network import Network
+from shardplan.schemas import codes
+from shardplan.schemas.base import DType
+from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.graph import Attention, Batching, ModelGraph, Probe
+from shardplan.schemas.plan import (
+    AttentionKernel,
+    ChunkedLoss,
+    Decision,
+    Forward,
+    ModelLoss,
+    PlannedCluster,
+    Training,
+)
+
+# Logits in one chunk of the loss: enough rows for a fast matmul, few enough to leave memory alone.
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+_FLASH_MAX_HEAD_DIM = 256
+_UNPROBED = Probe(batching="single", eager_attention=True, logits=None)
+
+
+@dataclass(frozen=True)
+class ChosenForward:
+    forward: Forward
+    decisions: tuple[Decision, ...]
+    notes: Diagnostics
+
+
+def _batching(probe: Probe, graph: ModelGraph, training: Training) -> tuple[Batching, str]:
+    if probe is _UNPROBED:
+        return "single", "the model could not be probed"
+    if graph.rescales_past is not None and training.max_length > graph.rescales_past:
+        return "single", f"past {graph.rescales_past} tokens, positions are rescaled by the batch's longest example"
+    return probe.batching, {
+        "packed": "packed examples give the results of separate ones",
+        "padded": "packed examples would affect each other, or lose their positions or masks",
+        "single": "both packing and padding would change an example's result",
+    }[probe.batching]
+
+
+def _attention(probe: Probe, graph: ModelGraph, packed_bf16_on_cuda: bool) -> tuple[AttentionKernel, str]:
+    if probe.eager_attention:
+        return "eager", "only the model's own formula keeps its soft cap, sinks or other terms"
+    head_dims = {module.head_dim for module in graph.modules if isinstance(module, Attention)}
+    fits_flash = probe.flash_attention and all(dim % 8 == 0 and dim <= _FLASH_MAX_HEAD_DIM for dim in head_dims)
+    if packed_bf16_on_cuda and fits_flash and head_dims:
+        return "varlen", "one flash kernel covers all packed examples"
+    return "sdpa", "the variable-length kernel needs CUDA, bf16, packing, no dropout and heads of at most 256"
+
+
+def _loss(probe: Probe, graph: ModelGraph, network: Network, chunk_logits: int) -> tuple[ChunkedLoss | ModelLoss, str]:
+    if graph.head in network.wrapped:
+        return ModelLoss(), "the head has an adapter"
+    if probe.logits is None or graph.head is None:
+        return ModelLoss(), "the logits are more than a scaled or capped linear layer"
+    chunk_tokens = max(chunk_logits // graph.vocab_size, 1)
+    loss = ChunkedLoss(head=graph.head, transform=probe.logits, chunk_tokens=chunk_tokens)
+    return loss, "logits are needed only at labelled positions, and never all at once"
+
+
+def choose_forward(
+    graph: ModelGraph, network: Network, training: Training, cluster: PlannedCluster, precision: DType
+) -> ChosenForward:
+    probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
+    batching, batching_reason = _batching(probe, graph, training)
+    is_flash_job = batching == "packed" and precision == "bf16" and cluster.device_type == "cuda"
+    attention, attention_reason = _attention(probe, graph, is_flash_job)
+    loss, loss_reason = _loss(probe, graph, network, _CHUNK_LOGITS[cluster.device_type])
+    way = "in padded batches" if batching == "padded" else "one at a time"
+    note = codes.NOT_PACKED.at("model.source", f"examples run {way}: {batching_reason}", "this is exact, but slower")
+    return ChosenForward(
+        Forward(batching=batching, attention=attention, loss=loss),
+        (
+            Decision(subject="batching", choice=batching, reason=batching_reason),
+            Decision(subject="attention", choice=attention, reason=attention_reason),
+            Decision(subject="loss", choice=loss.kind, reason=loss_reason),
+        ),
+        notes=() if batching == "packed" or probe is _UNPROBED else (note,),
+    )

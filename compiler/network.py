@@ -1,0 +1,70 @@
+"""The model as it will be trained: the graph's weights, with adapters attached."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from shardplan.schemas.adapters import ResolvedAdapter
+from shardplan.schemas.graph import ModelGraph, Probe
+from shardplan.schemas.layout import Draw
+from shardplan.schemas.names import enclosing, generalize
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+    origin: str | Draw
+    trainable: bool
+    aliases: tuple[str, ...] = ()
+    keep_fp32: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """The parts of an adapted linear layer, by the side of it that tensor parallelism would cut them on."""
+
+    base: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Network:
+    weights: tuple[Weight, ...]
+    adapters: tuple[ResolvedAdapter, ...] = ()
+    wrapped: Mapping[str, Wrapping] = field(default_factory=dict)
+
+
+def base_network(graph: ModelGraph, trainable: bool) -> Network:
+    return Network(
+        tuple(
+            Weight(
+                name=parameter.name,
+                shape=parameter.shape,
+                origin=parameter.name,
+                trainable=trainable and not parameter.fixed and not in_tower(parameter.name, graph),
+                aliases=parameter.aliases,
+                keep_fp32=parameter.keep_fp32,
+            )
+            for parameter in graph.parameters
+        )
+    )
+
+
+def in_tower(name: str, graph: ModelGraph) -> bool:
+    return bool(graph.towers) and enclosing(name, graph.towers) is not None
+
+
+def is_called(name: str, graph: ModelGraph) -> bool:
+    """Whether a text forward pass calls the module, as far as the probe could tell."""
+    uncalled = graph.probe.uncalled if isinstance(graph.probe, Probe) else ()
+    return not in_tower(name, graph) and not (uncalled and generalize(name) in uncalled)

@@ -1,0 +1,124 @@
+"""Checks a plan's invariants from the plan alone. It shares no logic with the passes, so it catches their bugs."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from shardplan.compiler.identity import fingerprint_of
+from shardplan.schemas import codes
+from shardplan.schemas.base import DATA_AXES, Axis
+from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.layout import Layout, PlannedParameter, ReplicatedUnit, Unit
+from shardplan.schemas.names import enclosing, lineage, parent_of
+from shardplan.schemas.plan import Plan
+
+_HINT = "compile the spec again; change a plan through its spec"
+_FSDP_AXES = (Axis.SHARD, Axis.EXPERT_SHARD)
+
+
+def _mesh(plan: Plan) -> Iterator[str]:
+    mesh = plan.layout.mesh
+    if mesh.devices != plan.cluster.nodes * plan.cluster.devices_per_node:
+        yield "the mesh is not the size of the cluster"
+    if mesh.expert_shard * mesh.expert != mesh.shard * mesh.tensor:
+        yield "the dense and expert views of the mesh differ in size"
+
+
+def _units(layout: Layout) -> Iterator[str]:
+    if not layout.units or layout.units[-1].modules != ("",):
+        yield "the root is not the last unit"
+    if len({unit.kind for unit in layout.units}) > 1:
+        yield "replicate and fully_shard units are mixed"
+    wrapped: set[str] = set()
+    for unit in layout.units:
+        for module in unit.modules:
+            if (earlier := enclosing(module, wrapped)) is not None:
+                yield f"{module} is wrapped after {earlier or 'the root'}, which is or contains it"
+        wrapped.update(unit.modules)
+        if isinstance(unit, ReplicatedUnit):
+            if unit.axes != (Axis.REPLICATE,):
+                yield f"replicate needs a 1-D mesh of replicas, and {unit.name} has another"
+        elif not unit.axes or unit.axes[-1] not in _FSDP_AXES or unit.axes[:-1] not in ((), (Axis.REPLICATE,)):
+            yield f"fully_shard cannot use the mesh of {unit.name}"
+        if unit.gradient_divisor != 1:
+            yield f"{unit.name} would scale its gradients"
+
+
+def _ownership(layout: Layout) -> Iterator[str]:
+    names = Counter([each.name for each in layout.parameters] + [name for tie in layout.ties for name in tie[1:]])
+    yield from (f"{name} is listed more than once" for name, count in names.items() if count > 1)
+    units = {unit.name: unit for unit in layout.units}
+    if len(units) != len(layout.units):
+        yield "two units have one name"
+    unit_of = {module: unit.name for unit in layout.units for module in unit.modules}
+    aliases = {tie[0]: tie for tie in layout.ties if tie}
+    yield from (f"the tied weight {name} is not a parameter" for name in aliases if name not in names)
+    for parameter in (each for each in layout.parameters if each.unit is not None):
+        around = [
+            [unit_of[ancestor] for ancestor in lineage(parent_of(name)) if ancestor in unit_of]
+            for name in aliases.get(parameter.name, (parameter.name,))
+        ]
+        innermost = next((unit for unit in around[0] if all(unit in others for others in around)), None)
+        if parameter.unit != innermost:
+            yield f"{parameter.name} is owned by {parameter.unit}, not by the innermost unit around all of its uses"
+
+
+def _placement(parameter: PlannedParameter, unit: Unit | None, layout: Layout) -> Iterator[str]:
+    mesh, shape = layout.mesh, list(parameter.shape)
+    for split in parameter.splits:
+        degree = mesh.size(split.axis)
+        if split.dim >= len(shape):
+            yield f"{parameter.name} has no dim {split.dim}"
+            return
+        if shape[split.dim] % degree and not (split.axis in _FSDP_AXES and split.dim == 0):
+            yield f"{split.axis} does not divide dim {split.dim} of {parameter.name}"
+        shape[split.dim] //= degree
+    cut = {split.axis for split in parameter.splits}
+    reduced = mesh.active(unit.axes if unit else ())
+    if cut.intersection(_FSDP_AXES) != set(reduced).intersection(_FSDP_AXES):
+        yield f"{parameter.name} is not sharded as its unit is"
+    if parameter.trainable:
+        sources = (Axis.REPLICATE, Axis.EXPERT_SHARD) if Axis.EXPERT in cut else DATA_AXES
+        summed = [axis for axis in (*reduced, *parameter.summed_over) if axis != Axis.TENSOR]
+        if sorted(summed) != sorted(mesh.active(sources)):
+            yield f"the gradient of {parameter.name} is not summed exactly once over the ranks that see other data"
+        if parameter.dtype != "fp32":
+            yield f"{parameter.name} is trained but not stored in fp32"
+
+
+def _norm_groups(layout: Layout) -> Iterator[str]:
+    groups = {group.name: group for group in layout.norm_groups}
+    elements: Counter[str] = Counter()
+    for parameter in layout.parameters:
+        group = groups.get(parameter.norm_group or "")
+        if parameter.trainable != (group is not None):
+            yield f"{parameter.name} must be in a norm group if, and only if, it is trained"
+        elif group is not None:
+            elements[group.name] += parameter.elements
+            if sorted(group.axes) != sorted(split.axis for split in parameter.splits):
+                yield f"norm group {group.name} would miscount {parameter.name}"
+    yield from (f"norm group {name} has another size" for name in groups if groups[name].elements != elements[name])
+
+
+def _summary(plan: Plan) -> Iterator[str]:
+    parameters = plan.layout.parameters
+    if plan.summary.base_parameters != sum(each.elements for each in parameters if isinstance(each.origin, str)):
+        yield "the summary miscounts the base parameters"
+    if plan.summary.trainable_parameters != sum(each.elements for each in parameters if each.trainable):
+        yield "the summary miscounts the trainable parameters"
+
+
+def broken_invariants(plan: Plan) -> Diagnostics:
+    layout = plan.layout
+    units = {unit.name: unit for unit in layout.units}
+    placements = (
+        problem for each in layout.parameters for problem in _placement(each, units.get(each.unit or ""), layout)
+    )
+    problems = (*_mesh(plan), *_units(layout), *_ownership(layout), *placements, *_norm_groups(layout), *_summary(plan))
+    return tuple(codes.PLAN_INVALID.at("", problem, _HINT) for problem in problems)
+
+
+def verify_plan(plan: Plan) -> Diagnostics:
+    """No diagnostics: the plan is as it was compiled, and sound."""
+    if plan.fingerprint != fingerprint_of(plan.model_dump(mode="json")):
+        return (codes.PLAN_EDITED.at("", "the plan was changed after it was compiled", _HINT),)
+    return broken_invariants(plan)

@@ -1,0 +1,75 @@
+"""Holds the live model against the plan."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardplan.runtime.ranks import Ranks
+from shardplan.runtime.tensors import TORCH_DTYPES, local, parameters_by_name
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.layout import Layout
+
+
+def plan_mismatch(difference: str) -> ShardplanError:
+    hint = "the model or a library changed: run `shardplan inspect` on the model, then compile again"
+    return ShardplanError(codes.PLAN_MISMATCH.at("", f"the live model differs from the plan: {difference}", hint))
+
+
+def _stop_on(differences: Iterable[str]) -> None:
+    if found := list(differences):
+        raise plan_mismatch(found[0] + (f", and {len(found) - 1} more" if len(found) > 1 else ""))
+
+
+def _structure(model: nn.Module, layout: Layout) -> Iterator[str]:
+    live = parameters_by_name(model)
+    first_name = {each.name: each.name for each in layout.parameters}
+    first_name |= {alias: tie[0] for tie in layout.ties for alias in tie}
+    if live.keys() != first_name.keys():
+        yield from (f"{name} is missing" for name in first_name if name not in live)
+        yield from (f"{name} is not in the plan" for name in live if name not in first_name)
+        return
+    yield from (f"{name} is not tied to {first}" for name, first in first_name.items() if live[name] is not live[first])
+    if len(set(live.values())) < len(layout.parameters):
+        yield "it has a tie that the plan lacks"
+    for planned in layout.parameters:
+        if (shape := tuple(live[planned.name].shape)) != planned.shape:
+            yield f"{planned.name} has the shape {shape}, not {planned.shape}"
+
+
+def _cuts(parameter: nn.Parameter) -> set[tuple[str, int]]:
+    if not isinstance(parameter, DTensor):
+        return set()
+    mesh = parameter.device_mesh
+    return {
+        (axis, placement.dim % parameter.ndim)  # type: ignore[attr-defined]
+        for axis, size, placement in zip(mesh.mesh_dim_names or (), mesh.shape, parameter.placements, strict=True)
+        if size > 1 and not placement.is_replicate()
+    }
+
+
+def _placements(model: nn.Module, layout: Layout, ranks: Ranks) -> Iterator[str]:
+    live = parameters_by_name(model)
+    for planned in layout.parameters:
+        parameter = live[planned.name]
+        part = tuple(map(len, planned.box(layout.mesh, ranks.coordinates)))
+        if parameter.dtype != TORCH_DTYPES[planned.dtype]:
+            yield f"{planned.name} is {parameter.dtype}, not {planned.dtype}"
+        if parameter.requires_grad != planned.trainable:
+            yield f"{planned.name} is {'frozen' if planned.trainable else 'trainable'}"
+        if _cuts(parameter) != {(split.axis, split.dim) for split in planned.splits}:
+            yield f"{planned.name} is cut along {sorted(_cuts(parameter))}"
+        elif all(part) and tuple(local(parameter).shape) != part:
+            yield f"this rank holds {tuple(local(parameter).shape)} of {planned.name}, not {part}"
+
+
+def require_structure(model: nn.Module, layout: Layout) -> None:
+    """Names, shapes and ties."""
+    _stop_on(_structure(model, layout))
+
+
+def require_placements(model: nn.Module, layout: Layout, ranks: Ranks) -> None:
+    """The structure again, and each parameter's dtype, trainability and part on this rank."""
+    require_structure(model, layout)
+    _stop_on(_placements(model, layout, ranks))

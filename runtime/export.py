@@ -1,0 +1,107 @@
+"""Writes a folder that stock transformers or peft loads. No rank ever holds the whole model."""
+
+import itertools
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from shardplan.runtime.adapters import save_adapters
+from shardplan.runtime.folders import written_whole
+from shardplan.runtime.model import companion_files
+from shardplan.runtime.sharded import ShardedModel
+from shardplan.runtime.tensors import TORCH_DTYPES, persistent_buffers, whole
+from shardplan.runtime.transformers_internals import to_disk_layout
+from shardplan.runtime.weight_files import INDEX_FILE, SINGLE_FILE
+from shardplan.schemas.graph import HubSource
+from shardplan.schemas.plan import Plan
+
+_FILE_BYTES = 2 * 2**30
+
+Tensors = dict[str, torch.Tensor]
+
+
+def _layer_of(name: str) -> str:
+    """The name up to its first number. Weights that share a tensor on disk share a layer."""
+    found = re.match(r".*?\.\d+\.", name)
+    return found[0] if found else ""
+
+
+def _layers(sharded: ShardedModel) -> Iterator[Tensors]:
+    """Every rank takes part in each gather; only the first keeps the result."""
+    tensors = {name: buffer.detach() for name, buffer in persistent_buffers(sharded.module).items()}
+    dtypes = {name: buffer.dtype for name, buffer in tensors.items()}
+    for planned in sharded.plan.layout.parameters:
+        tensors[planned.name] = sharded.parameters[planned.name].detach()
+        dtypes[planned.name] = TORCH_DTYPES[planned.compute_dtype]
+    for _, names in itertools.groupby(sorted(tensors, key=_layer_of), key=_layer_of):
+        layer = {}
+        for name in names:
+            gathered = whole(tensors[name].to(dtypes[name]), sharded.ranks.device)
+            if sharded.ranks.rank == 0:
+                layer[name] = gathered.cpu()
+        if layer:
+            yield to_disk_layout(sharded.module, layer)
+
+
+def _in_files(layers: Iterable[Tensors]) -> Iterator[Tensors]:
+    pending: Tensors = {}
+    for layer in layers:
+        # Copied, because safetensors refuses views of one storage, as the experts of a fused tensor are.
+        pending |= {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in layer.items()}
+        if sum(tensor.nbytes for tensor in pending.values()) >= _FILE_BYTES:
+            yield pending
+            pending = {}
+    if pending:
+        yield pending
+
+
+def _write_weights(files: Iterable[Tensors], folder: Path) -> None:
+    keys: list[list[str]] = []
+    size = 0
+    for tensors in files:
+        save_file(tensors, folder / str(len(keys)), metadata={"format": "pt"})
+        keys.append(list(tensors))
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        tensors.clear()
+    names = [f"model-{index + 1:05}-of-{len(keys):05}.safetensors" for index in range(len(keys))]
+    for index, name in enumerate(names):
+        (folder / str(index)).rename(folder / (name if len(names) > 1 else SINGLE_FILE))
+    if len(names) > 1:
+        weight_map = {key: name for name, held in zip(names, keys, strict=True) for key in held}
+        (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}))
+
+
+def _write_config(plan: Plan, folder: Path) -> None:
+    config = json.loads(plan.model.config)
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        section.pop("quantization_config", None)
+        for key in {"dtype", "torch_dtype"} & section.keys() | ({"dtype"} if section is config else set()):
+            section[key] = str(TORCH_DTYPES[plan.precision]).removeprefix("torch.")
+    config["architectures"] = [plan.model.architecture]
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def export_model(sharded: ShardedModel, folder: Path, plan_folder: Path = Path()) -> None:
+    """A collective. The model is saved in the precision that it computed in; an adapter, in fp32."""
+    plan, is_first = sharded.plan, sharded.ranks.rank == 0
+    source = plan.model.source
+    with written_whole(folder) as partial:
+        if plan.adapters:
+            weights = {name: whole(each, sharded.ranks.device).cpu() for name, each in sharded.trainable.items()}
+            if isinstance(source, HubSource):
+                base, revision = source.id, source.revision
+            else:
+                base, revision = str((plan_folder / Path(source.path).expanduser()).resolve()), None
+            if is_first:
+                save_adapters(sharded.module, weights, base, revision, partial)
+        else:
+            _write_weights(_in_files(_layers(sharded)), partial)
+            if is_first:
+                _write_config(plan, partial)
+        for file in companion_files(plan, plan_folder) if is_first else ():
+            shutil.copyfile(file, partial / file.name)

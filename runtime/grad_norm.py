@@ -1,0 +1,84 @@
+"""The gradient norm over any mix of meshes, with each element counted once."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardplan.runtime.tensors import local
+
+# CPU kernels convert a whole tensor before reducing it, and sum long ones inaccurately. Pieces this size stay in cache.
+_CPU_PIECE = 2**17
+
+
+def _copies(gradient: torch.Tensor, world_size: int) -> int:
+    """How many ranks hold each of the gradient's elements. A plain tensor is on all of them."""
+    if not isinstance(gradient, DTensor):
+        return world_size
+    if any(placement.is_partial() for placement in gradient.placements):
+        raise ValueError("a gradient is still a partial sum; reduce it before taking the norm")
+    cuts = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+    return world_size // math.prod(size for size, placement in cuts if not placement.is_replicate())
+
+
+def _norms(parts: list[torch.Tensor], norm_type: float, foreach: bool) -> torch.Tensor:
+    """Of tensors that share a device and dtype, accumulated in fp32 or better."""
+    dtype = torch.promote_types(parts[0].dtype, torch.float32)
+    if parts[0].device.type == "cpu":
+        parts = [piece for part in parts for piece in part.reshape(-1).split(_CPU_PIECE)]
+    if foreach:
+        return torch.stack(torch._foreach_norm(parts, norm_type, dtype=dtype)).double()
+    return torch.stack([torch.linalg.vector_norm(part, norm_type, dtype=dtype) for part in parts]).double()
+
+
+@torch.no_grad()
+def clip_grad_norm(
+    parameters: nn.Module | torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """Scales all gradients by one coefficient, so that their norm is at most `max_norm`. Returns the norm before.
+
+    Every rank must call it, and gets the same result from one collective. `max_norm` 0 only measures.
+    A non-finite norm is returned as inf and leaves the gradients as they are.
+    """
+    order = float(norm_type)
+    if not (order > 0 and max_norm >= 0):
+        raise ValueError(f"norm_type must be above 0 and max_norm at least 0, not {norm_type} and {max_norm}")
+    if isinstance(parameters, nn.Module):
+        parameters = parameters.parameters()
+    tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    world_size = dist.get_world_size() if dist.is_initialized() else 1
+    groups: dict[tuple[torch.device, torch.dtype, int], list[torch.Tensor]] = defaultdict(list)
+    for gradient in (tensor.grad for tensor in tensors if tensor.grad is not None):
+        if (part := local(gradient)).numel():
+            groups[part.device, part.dtype, _copies(gradient, world_size)].append(part)
+
+    # The mesh's device even where gradients are offloaded, since the collective may work on no other.
+    devices = (each.device_mesh.device_type if isinstance(each, DTensor) else each.device for each in tensors)
+    total = torch.zeros((), dtype=torch.float64, device=next(devices, "cpu"))
+    for (_, _, copies), parts in groups.items():
+        norms = _norms(parts, order, foreach is not False).to(total.device)
+        total = torch.maximum(total, norms.max()) if order == math.inf else total + norms.pow(order).sum() / copies
+    total = total.nan_to_num(nan=math.inf, posinf=math.inf)  # a maximum over ranks may drop a NaN
+    if world_size > 1:
+        dist.all_reduce(total, dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM)
+    norm = (total if order == math.inf else total.pow(1 / order)).float()
+
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(f"the gradients' norm of order {norm_type} is non-finite, so they cannot be clipped")
+    if max_norm > 0:
+        coefficient = torch.where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp(max=1.0), 1.0)
+        for (device, _, _), parts in groups.items():
+            if foreach is not False:
+                torch._foreach_mul_(parts, coefficient.to(device))
+            else:
+                for part in parts:
+                    part.mul_(coefficient.to(device))
+    return norm

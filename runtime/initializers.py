@@ -1,0 +1,81 @@
+"""Runs the model's own initialisers while its large weights are still on the meta device.
+
+That fills the buffers which no checkpoint holds, such as rotary frequencies, and shows how each weight is drawn.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import PreTrainedModel
+
+from shardplan.runtime.tensors import parameters_by_name, set_tensor
+from shardplan.runtime.transformers_internals import run_initializers, stays_fp32
+from shardplan.schemas.layout import Constant, Draw, Normal, Uniform
+
+# Weights up to this size get real memory, since some are computed and not drawn, such as a state-space layer's decay.
+_SMALL = 2**18
+# For a large weight whose initialiser does nothing that can be replayed block by block.
+_FALLBACK = Normal(std=0.02)
+
+Initial = Draw | torch.Tensor
+
+
+def _as_draw(operation: str, numbers: tuple[Any, ...]) -> Draw | None:
+    first, second = (*numbers, *(0.0, 1.0)[len(numbers) :])[:2]
+    if isinstance(first, torch.Tensor):
+        return None
+    draws: dict[str, Draw] = {
+        "normal_": Normal(mean=first, std=second),
+        "uniform_": Uniform(low=first, high=second),
+        "fill_": Constant(value=first),
+        "zero_": Constant(value=0),
+    }
+    return draws[operation]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._parameters = {each.untyped_storage()._cdata: (name, each) for name, each in parameters.items()}
+        self.draws: dict[str, Draw | None] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operation = func.overloadpacket.__name__
+        if operation.endswith("_") and (found := self._parameters.get(args[0].untyped_storage()._cdata)):
+            name, parameter = found
+            is_draw = operation in ("normal_", "uniform_", "fill_", "zero_") and args[0].numel() == parameter.numel()
+            draw = _as_draw(operation, args[1:]) if is_draw else None
+            if draw or not parameter.is_meta:
+                self.draws[name] = draw
+            if parameter.is_meta:
+                return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def initialize_on_meta(model: PreTrainedModel, seed: int, random_weights: bool) -> dict[str, Initial]:
+    """Leaves real buffers on the CPU. With `random_weights`, returns each weight's draw, or else its value."""
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if buffer.is_meta:
+            dtype = torch.float32 if buffer.is_floating_point() and stays_fp32(model, name) else buffer.dtype
+            set_tensor(model, [name], torch.zeros_like(buffer, device="cpu", dtype=dtype))
+    names: dict[nn.Parameter, list[str]] = defaultdict(list)
+    for name, parameter in parameters_by_name(model).items():
+        names[parameter].append(name)
+    small = [parameter for parameter in names if random_weights and parameter.numel() <= _SMALL]
+    for parameter in small:
+        set_tensor(model, names[parameter], nn.Parameter(torch.zeros(parameter.shape)))
+    parameters = dict(model.named_parameters())
+    with torch.random.fork_rng(devices=[]), _Recorder(parameters) as recorder:
+        torch.default_generator.manual_seed(seed)
+        run_initializers(model)
+    for parameter in small:
+        set_tensor(model, names[parameter], parameter)
+    return {
+        name: recorder.draws.get(name) or (_FALLBACK if parameter.is_meta else parameter.detach())
+        for name, parameter in parameters.items()
+        if random_weights
+    }

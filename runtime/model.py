@@ -1,0 +1,75 @@
+"""Builds the model on the meta device, and finds the files of its source."""
+
+import fnmatch
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import accelerate
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from shardplan.runtime.tensors import TORCH_DTYPES
+from shardplan.runtime.transformers_internals import build_on_meta
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph import FolderSource, Source
+from shardplan.schemas.plan import Plan
+
+# What a model folder holds besides its config and weights.
+COMPANION_FILES = (
+    "tokenizer*",
+    "*.model",
+    "*.tiktoken",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "generation_config.json",
+    "*processor_config.json",
+)
+
+
+def fetch_files(source: Source, base: Path, patterns: tuple[str, ...]) -> Path:
+    """The source's folder, holding at least those of its files that match. `base` is where relative paths start."""
+    if isinstance(source, FolderSource):
+        return base / Path(source.path).expanduser()
+    try:
+        return Path(snapshot_download(source.id, revision=source.revision, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's HTTP client has an exception tree of its own
+        message = f"cannot download {source.id}: {str(error).partition(chr(10))[0]}"
+        hint = "check the network, or fetch it first with `hf download`"
+        raise ShardplanError(codes.MODEL_NOT_FOUND.at("model.source", message, hint)) from None
+
+
+def companion_files(plan: Plan, base: Path) -> list[Path]:
+    patterns = (*COMPANION_FILES, "*.py") if plan.model.remote_code else COMPANION_FILES
+    folder = fetch_files(plan.model.source, base, patterns)
+    files = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [file for file in files if file.is_file() and any(fnmatch.fnmatch(file.name, each) for each in patterns)]
+
+
+def load_config(text: str) -> PreTrainedConfig:
+    """Through a file, so that it means exactly what it would to `from_pretrained`."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text, encoding="utf-8")
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return config
+
+
+def build_remote(source: Source, base: Path, dtype: torch.dtype) -> PreTrainedModel:
+    """Runs the repository's code. Buffers are built for real, since such code seldom says how to refill them."""
+    config = AutoConfig.from_pretrained(fetch_files(source, base, ("config.json", "*.py")), trust_remote_code=True)
+    with accelerate.init_empty_weights(include_buffers=False):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=True, dtype=dtype)
+    model.tie_weights()
+    return model
+
+
+def build_model(plan: Plan, base: Path) -> PreTrainedModel:
+    dtype = TORCH_DTYPES[plan.precision]
+    if plan.model.remote_code:
+        return build_remote(plan.model.source, base, dtype)
+    return build_on_meta(getattr(transformers, plan.model.architecture), load_config(plan.model.config), dtype)

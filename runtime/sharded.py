@@ -1,0 +1,78 @@
+"""A model with a plan applied: what a training loop needs from it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from shardplan.runtime.grad_norm import clip_grad_norm
+from shardplan.runtime.optimizer import build_optimizer
+from shardplan.runtime.ranks import Ranks
+from shardplan.runtime.tensors import local, parameters_by_name
+from shardplan.schemas.base import Axis
+from shardplan.schemas.layout import ReplicatedUnit, Unit
+from shardplan.schemas.plan import Plan
+
+
+class ShardedModel:
+    """Gradients are summed over ranks and micro-batches, so divide each loss by the step's global label count."""
+
+    def __init__(self, module: PreTrainedModel, plan: Plan, ranks: Ranks, units: Mapping[Unit, FSDPModule]) -> None:
+        self.module, self.plan, self.ranks, self._units = module, plan, ranks, units
+        # Taken before any forward pass: after one, the module may hold gathered copies instead.
+        live = parameters_by_name(module)
+        self.parameters = {planned.name: live[planned.name] for planned in plan.layout.parameters}
+        self.trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
+        self.optimizer = build_optimizer(self.trainable.values(), plan.training.optimizer)
+
+    @contextmanager
+    def micro_batch(self, last: bool) -> Iterator[None]:
+        """Wraps one forward and backward pass. Replicas talk only in the last of a step."""
+        for unit, wrapped in self._units.items():
+            if isinstance(unit, ReplicatedUnit):
+                wrapped.set_requires_gradient_sync(last, recurse=False)
+                wrapped.set_reshard_after_backward(last, recurse=False)
+            else:
+                wrapped.set_requires_all_reduce(last, recurse=False)
+        yield
+        if last:
+            self._sum_remaining_gradients()
+
+    @torch.no_grad()
+    def _sum_remaining_gradients(self) -> None:
+        """What no unit reduces: weights outside the units, and partial sums along the tensor axis."""
+        buckets: dict[tuple[Axis, ...], list[torch.Tensor]] = defaultdict(list)
+        for planned in self.plan.layout.parameters:
+            if planned.trainable and (planned.summed_over or planned.unit is None):
+                buckets[planned.summed_over].append(local(_settled_gradient(self.parameters[planned.name])))
+        for axes, parts in buckets.items():
+            flat = torch.cat([part.reshape(-1).to(self.ranks.device) for part in parts])
+            self.ranks.sum_over(flat, axes)
+            for part, total in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
+                part.copy_(total.view_as(part))
+
+    def step(self) -> float:
+        """Clips, updates the weights and clears the gradients. Returns the norm before clipping.
+
+        If that is not finite, on any rank, no rank updates anything.
+        """
+        clip = self.plan.training.clip
+        norm = clip_grad_norm(self.trainable.values(), clip.max_norm, clip.norm_type)
+        if norm.isfinite():
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm.item()
+
+
+def _settled_gradient(parameter: nn.Parameter) -> torch.Tensor:
+    """Present on every rank, and placed as the parameter is."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    if isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor):
+        parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+    return parameter.grad

@@ -1,0 +1,113 @@
+"""Wraps the plan's units with `fully_shard` or `replicate`."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import assert_never, cast
+
+import torch
+from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
+
+from shardplan.runtime.ranks import Ranks
+from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name
+from shardplan.schemas.layout import Layout, PlannedParameter, ReplicatedUnit, ShardedUnit, Unit
+from shardplan.schemas.names import leaf_of, parent_of
+from shardplan.schemas.plan import Plan
+
+
+def prepare_parameters(model: nn.Module, layout: Layout) -> None:
+    """Sets dtypes and trainability on the meta device, before sharding fixes them."""
+    live = parameters_by_name(model)
+    for planned in layout.parameters:
+        parameter = live[planned.name]
+        parameter.data = parameter.data.to(TORCH_DTYPES[planned.dtype])
+        parameter.requires_grad_(planned.trainable)
+
+
+def apply_checkpointing(model: nn.Module, layout: Layout) -> None:
+    """Inside `forward`, so that names stay as they are and FSDP's hooks run once."""
+    for name in layout.checkpointed:
+        block = model.get_submodule(name)
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+@contextmanager
+def _made_visible(module: nn.Module, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    """FSDP does not look inside child units, where every use of a tied weight may lie."""
+    module.add_module("_tied", nn.ParameterList(parameters))
+    yield
+    del module._tied
+
+
+def _wrap(
+    unit: Unit, modules: list[nn.Module], owned: Mapping[nn.Parameter, PlannedParameter], plan: Plan, ranks: Ranks
+) -> None:
+    target = modules if len(modules) > 1 else modules[0]
+    mesh = ranks.submesh(*unit.axes, of_experts=unit.modules[0] in plan.layout.dispatched_experts)
+    ignored = {parameter for module in modules for parameter in module.parameters() if parameter not in owned}
+    # Inputs pass as they are, so that a model which keeps some activations in fp32 still does.
+    precision = MixedPrecisionPolicy(TORCH_DTYPES[plan.precision], torch.float32, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if plan.layout.cpu_offload else OffloadPolicy()
+
+    def shard_dim(parameter: nn.Parameter) -> Shard:
+        return Shard(next((split.dim for split in owned[parameter].splits if split.axis in unit.axes), 0))
+
+    match unit:
+        case ShardedUnit():
+            fully_shard(
+                target,
+                mesh=mesh,
+                reshard_after_forward=unit.reshard_after_forward,
+                shard_placement_fn=shard_dim,
+                mp_policy=precision,
+                offload_policy=offload,
+                ignored_params=ignored,
+            )
+        case ReplicatedUnit():
+            replicate(target, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=ignored)
+        case _:
+            assert_never(unit)
+
+
+def apply_units(model: nn.Module, plan: Plan, ranks: Ranks) -> dict[Unit, FSDPModule]:
+    """Returns the units that reduce gradients."""
+    layout, live = plan.layout, parameters_by_name(model)
+    tied = {tie[0] for tie in layout.ties}
+    owned: dict[str | None, dict[nn.Parameter, PlannedParameter]] = defaultdict(dict)
+    for planned in layout.parameters:
+        owned[planned.unit][live[planned.name]] = planned
+    reducing = {}
+    for unit in layout.units:
+        modules = [model.get_submodule(name) for name in unit.modules]
+        with _made_visible(modules[-1], [each for each, planned in owned[unit.name].items() if planned.name in tied]):
+            _wrap(unit, modules, owned[unit.name], plan, ranks)
+        wrapped = cast(FSDPModule, modules[0])
+        # A plain sum is the one reduction that gloo and NCCL both have, at any mesh size.
+        wrapped.set_force_sum_reduction_for_comms(True)
+        wrapped.set_gradient_divide_factor(unit.gradient_divisor)
+        # Ranks that use different weights of a unit must still reduce the same ones. torch 2.11 cannot be told so.
+        if hasattr(wrapped, "set_reduce_scatter_unused_params"):
+            wrapped.set_reduce_scatter_unused_params(True, recurse=False)
+        if any(planned.trainable for planned in owned[unit.name].values()):
+            reducing[unit] = wrapped
+    return reducing
+
+
+def cast_unmanaged_on_use(model: nn.Module, layout: Layout) -> None:
+    """Mixed precision for trained weights outside every unit: stored in fp32, read in the compute dtype."""
+    aliases = {tie[0]: tie for tie in layout.ties}
+    for planned in layout.parameters:
+        if planned.unit is None and planned.dtype != planned.compute_dtype:
+            for name in aliases.get(planned.name, [planned.name]):
+                module = model.get_submodule(parent_of(name))
+                read = partial(_read_as, name=leaf_of(name), dtype=TORCH_DTYPES[planned.compute_dtype])
+                module.__class__ = type(type(module).__name__, (type(module),), {leaf_of(name): property(read)})
+
+
+def _read_as(module: nn.Module, name: str, dtype: torch.dtype) -> torch.Tensor:
+    return cast(torch.Tensor, module._parameters[name]).to(dtype)

@@ -1,0 +1,123 @@
+"""Compiling and checking files. Nothing here imports torch while the model's graph is cached or locked."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from returns.result import Failure, Result, Success
+
+from shardplan.compiler.compile import cluster_errors, compile_plan
+from shardplan.compiler.model import source_seen_from
+from shardplan.compiler.verifier import broken_invariants
+from shardplan.files.document import Document, parse_document
+from shardplan.files.specs import ParsedSpec, parse_spec
+from shardplan.files.stored import as_stored, parse_plan, write_record
+from shardplan.files.text import read_text
+from shardplan.models.locks import load_lock, way_between
+from shardplan.render import has_errors
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
+from shardplan.schemas.graph import ModelLock
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.spec import Model, Spec
+
+
+@dataclass(frozen=True)
+class Report:
+    diagnostics: Diagnostics
+    plan: Plan | None = None
+    """None if any diagnostic is an error."""
+
+    @property
+    def ok(self) -> bool:
+        return not has_errors(self.diagnostics)
+
+    def unwrap(self) -> Plan:
+        """The plan, or a `ShardplanError` with the diagnostics."""
+        if self.plan is None:
+            raise ShardplanError(*self.diagnostics)
+        return self.plan
+
+
+def compile_spec(spec: Spec, spec_folder: Path = Path(), plan_folder: Path | None = None) -> Result[Plan, Diagnostics]:
+    """The spec's relative paths start at `spec_folder`, and the plan's at `plan_folder` (by default the same)."""
+    try:
+        lock = load_lock(spec.model, spec_folder)
+    except ShardplanError as error:
+        return Failure(error.diagnostics + cluster_errors(spec))
+    return compile_plan(spec, lock, way_between(plan_folder or spec_folder, spec_folder))
+
+
+def _compile_what_parsed(parsed: ParsedSpec, spec_folder: Path, plan_folder: Path | None) -> Report:
+    if "model" in parsed.dropped:
+        return Report(cluster_errors(parsed.spec))
+    result = compile_spec(parsed.spec, spec_folder, plan_folder)
+    if isinstance(result, Success):
+        plan: Plan = result.unwrap()
+        return Report(plan.diagnostics + broken_invariants(plan), plan)
+    return Report(result.failure())
+
+
+def _compile_document(document: Document, plan_folder: Path | None) -> Report:
+    parsed = parse_spec(document)
+    report = _compile_what_parsed(parsed, document.file.parent, plan_folder)
+    later = (
+        found
+        for found in report.diagnostics
+        if not parsed.errors or (found.severity == "error" and not parsed.follows_from_errors(found))
+    )
+    located = sorted(
+        map(document.locate, (*parsed.errors, *later)), key=lambda each: (each.line or 0, each.column or 0)
+    )
+    return Report(tuple(located), None if has_errors(located) else report.plan)
+
+
+def _in_plan(file: Path, found: Diagnostic) -> Diagnostic:
+    return found.model_copy(update={"file": str(file), "line": found.line or 1, "column": found.column or 1})
+
+
+def check_file(file: Path | str, plan_folder: Path | None = None) -> Report:
+    """Compiles a spec, or verifies a plan. The plan's paths start at `plan_folder`, or else at the file's folder."""
+    file = Path(file)
+    try:
+        text = read_text(file)
+        if (stored := as_stored(file, text)) is None:
+            return _compile_document(parse_document(file, text), plan_folder)
+        plan = parse_plan(file, stored)
+    except ShardplanError as error:
+        return Report(tuple(_in_plan(file, found) for found in error.diagnostics))
+    errors = broken_invariants(plan)
+    return Report(tuple(_in_plan(file, found) for found in errors + plan.diagnostics), None if errors else plan)
+
+
+def compile_file(spec_file: Path | str, plan_file: Path | str) -> Report:
+    """Writes the plan, unless there are errors."""
+    spec_file, plan_file = Path(spec_file), Path(plan_file)
+    if as_stored(spec_file, read_text(spec_file)) is not None:
+        problem = codes.INVALID_VALUE.at("", f"{spec_file} is not a spec", "compile the spec that it came from")
+        return Report((_in_plan(spec_file, problem),))
+    report = check_file(spec_file, plan_file.parent)
+    if report.plan is not None:
+        write_record(plan_file, report.plan)
+    return report
+
+
+def read_spec(file: Path | str) -> Spec:
+    document = parse_document(Path(file), read_text(Path(file)))
+    parsed = parse_spec(document)
+    if parsed.errors:
+        raise ShardplanError(*map(document.locate, parsed.errors))
+    return parsed.spec
+
+
+def load_plan(file: Path | str) -> Plan:
+    """A verified plan, from a plan file or a spec."""
+    return check_file(file).unwrap()
+
+
+def inspect_model(model: Model, lock_file: Path | None = None) -> ModelLock:
+    """Inspects the model afresh, and updates the cache. A relative source starts at the working folder."""
+    lock = load_lock(model, Path(), refresh=True)
+    if lock_file is not None:
+        source = source_seen_from(way_between(lock_file.parent, Path()), lock.source)
+        write_record(lock_file, lock.model_copy(update={"source": source}))
+    return lock

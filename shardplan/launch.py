@@ -1,0 +1,92 @@
+"""Starts a job's processes on this node, and ends each of them cleanly."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.plan import Plan
+
+_SECONDS_FOR_FIRST_RANK = 3
+
+
+def is_launched() -> bool:
+    """Whether torchrun, or a launcher like it, started this process."""
+    return "WORLD_SIZE" in os.environ
+
+
+def require_runnable(plan: Plan, plan_folder: Path) -> None:
+    """What a run needs beyond a sound plan, checked before torch loads."""
+    errors = [
+        codes.NOT_RUNNABLE.at(key, f"a run needs {key}, and the spec has none", f"add {example}, then compile again")
+        for key, value, example in (
+            ("data", plan.data, "data: {path: train.jsonl}"),
+            ("output", plan.output, "output: runs/demo"),
+        )
+        if value is None
+    ]
+    if plan.model.init == "pretrained" and not plan.model.source.has_weights:
+        hint = "name a source with weights, or set model.init: random"
+        errors.append(codes.NOT_RUNNABLE.at("model.source", "the model's source has no safetensors weights", hint))
+    if plan.data and not (data_file := plan_folder / Path(plan.data.path).expanduser()).is_file():
+        errors.append(codes.BAD_DATA.at("data.path", f"{data_file} is not a file", "check data.path"))
+    if errors:
+        raise ShardplanError(*errors)
+
+
+def launch(processes: int, arguments: Sequence[str]) -> int:
+    """Runs `shardplan ARGUMENTS` under torchrun's agent, and returns the exit code."""
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // processes, 1)))
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=processes,
+        rdzv_backend="c10d",
+        rdzv_endpoint="localhost:0",
+        local_addr="localhost",
+        max_restarts=0,
+        run_id="shardplan",
+    )
+    try:
+        elastic_launch(config, sys.executable)("-m", "shardplan", *arguments)
+    except SignalException as stop:
+        return 128 + stop.sigval
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode > 0:  # it has said why
+            return 1
+        message = f"rank {rank} was ended by {failure.signal_name()}"
+        hint = "SIGKILL usually means that the host ran out of memory"
+        raise ShardplanError(codes.RANK_FAILED.at("", message, hint)) from None
+    return 0
+
+
+@contextmanager
+def as_rank() -> Iterator[None]:
+    """Around the work of one rank."""
+    import torch.distributed as dist
+    import transformers
+    from huggingface_hub.utils import disable_progress_bars
+
+    transformers.logging.set_verbosity_error()
+    disable_progress_bars("huggingface_hub.snapshot_download")
+    try:
+        yield
+    except ShardplanError:
+        # Most errors strike all ranks. The first one's exit ends the others before they repeat its message.
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(_SECONDS_FOR_FIRST_RANK)
+        raise
+    if dist.is_initialized():
+        dist.destroy_process_group()

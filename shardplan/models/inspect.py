@@ -1,0 +1,79 @@
+"""Builds a model to record its graph. This is the part of `check` and `compile` that needs torch."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from shardplan.inspection.architecture import language_model_class, needs_remote_code, unbuildable
+from shardplan.inspection.probe import FastPaths, Rows, take_probe
+from shardplan.inspection.structure import find_quantization, record_structure
+from shardplan.models.sources import ModelFiles, parse_config
+from shardplan.runtime.model import build_remote, load_config
+from shardplan.runtime.transformers_internals import build_on_meta, stays_fp32, swap_attention
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.plan import Forward
+from shardplan.training.examples import Example, collate
+from shardplan.training.forward import LossForward
+from shardplan.training.router_loss import balancing_loss
+
+
+def _backward(model: PreTrainedModel, settings: Forward, rows: Rows) -> None:
+    batches = [[row] for row in rows] if settings.batching == "single" else [rows]
+    for batch in batches:
+        examples = [Example(row, row) for row in batch]
+        with LossForward(model, settings)(collate(examples, settings.batching == "packed", model.device)) as losses:
+            losses.tokens.backward()
+
+
+def _router_loss(router_logits: Sequence[torch.Tensor], top_k: int) -> torch.Tensor:
+    return balancing_loss(router_logits, torch.ones(router_logits[0].shape[:-1].numel()), top_k, lambda _: None)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers has much to say about shrunken configs, none of it about the user's model."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def build_for_inspection(files: ModelFiles, base: Path, trust_remote_code: bool) -> PreTrainedModel:
+    is_remote = needs_remote_code(parse_config(files.config))
+    if is_remote and not trust_remote_code:
+        message = "the model is defined by Python files in its repository, and nothing allows them to run"
+        hint = "read them, then set model.trust_remote_code: true (--trust-remote-code for `inspect`)"
+        raise ShardplanError(codes.REMOTE_CODE.at("model.source", message, hint))
+    if is_remote:
+        return build_remote(files.source, base, torch.bfloat16)
+    config = load_config(files.config)
+    return build_on_meta(language_model_class(config), config, torch.bfloat16)
+
+
+def inspect_files(files: ModelFiles, base: Path, trust_remote_code: bool) -> ModelGraph:
+    with quietly():
+        try:
+            model = build_for_inspection(files, base, trust_remote_code)
+            graph = record_structure(model, files.config, partial(stays_fp32, model))
+            quantization = find_quantization(files.config, files.quantization_config)
+        except ShardplanError:
+            raise
+        except Exception as error:  # a model's own code may raise anything
+            cause = " ".join(str(error).split())[:300]
+            raise unbuildable(f"transformers cannot build the model: {type(error).__name__}: {cause}") from None
+        probe = take_probe(model, graph, FastPaths(_backward, _router_loss, swap_attention))
+    return graph.model_copy(
+        update={"probe": probe, "quantization": quantization, "remote_code": model.is_custom_code()}
+    )

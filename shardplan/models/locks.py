@@ -1,0 +1,53 @@
+"""A model's graph: from a lock file, from the cache, or by inspecting it."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from shardplan.compiler.model import source_seen_from
+from shardplan.files.stored import as_stored, parse_lock
+from shardplan.files.text import read_text, write_text
+from shardplan.inspection.cache import graph_entry
+from shardplan.models.sources import ModelFiles, find_model_files
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph import FolderSource, ModelGraph, ModelLock
+from shardplan.schemas.spec import Model
+
+
+def way_between(start: Path, end: Path) -> str:
+    """Between real folders: through a link, `..` would lead somewhere else."""
+    return Path(os.path.relpath(end.resolve(), start.resolve())).as_posix()
+
+
+def _graph_of(files: ModelFiles, base: Path, trust_remote_code: bool, refresh: bool) -> ModelGraph:
+    entry = graph_entry(files.config, files.quantization_config or "")
+    if not refresh:
+        with suppress(ShardplanError, ValidationError):
+            return ModelGraph.model_validate_json(read_text(entry))
+    from shardplan.models.inspect import inspect_files
+
+    graph = inspect_files(files, base, trust_remote_code)
+    if not graph.remote_code:  # the repository's code is not part of the key
+        with suppress(ShardplanError):
+            write_text(entry, graph.model_dump_json())
+    return graph
+
+
+def load_lock(model: Model, base: Path, refresh: bool = False) -> ModelLock:
+    """`base` is where a relative source starts, and where the returned source's path does."""
+    files = find_model_files(model.source, base, model.revision, refresh)
+    file = base / Path(model.source).expanduser()
+    if isinstance(files.source, FolderSource) and model.revision is not None:
+        message = f"a revision applies to a hub model, and {model.source} is on disk"
+        raise ShardplanError(codes.INVALID_VALUE.at("model.revision", message, "remove it"))
+    if (
+        isinstance(files.source, FolderSource)
+        and (stored := as_stored(file, files.config))
+        and stored.get("kind") == "lock"
+    ):
+        lock = parse_lock(file, stored)
+        return lock.model_copy(update={"source": source_seen_from(files.source.path, lock.source)})
+    return ModelLock(source=files.source, graph=_graph_of(files, base, model.trust_remote_code, refresh))

@@ -1,0 +1,57 @@
+"""Tokenised examples, and the tensors that a micro-batch of them becomes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Example:
+    input_ids: Sequence[int]
+    labels: Sequence[int]
+    """Unshifted, as in transformers: the first is never predicted."""
+
+    @property
+    def label_count(self) -> int:
+        return sum(label != IGNORED for label in self.labels[1:])
+
+
+# Run by a rank that has nothing to do, so that it still joins every collective.
+FILLER = Example(input_ids=(0, 0), labels=(IGNORED, IGNORED))
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor | None
+    lengths: tuple[int, ...]
+    positions: torch.Tensor
+    """Indices, among all tokens in row order, of those whose next token is labelled."""
+    targets: torch.Tensor
+    real: torch.Tensor
+    """For each token in row order, whether it is neither padding nor filler."""
+
+
+def collate(examples: Sequence[Example], packed: bool, device: torch.device) -> MicroBatch:
+    """One row of examples end to end, or a row for each. A causal model needs no mask for padding on the right."""
+
+    def joined(rows: Sequence[Sequence[int]], padding: int) -> torch.Tensor:
+        tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+        return torch.cat(tensors)[None] if packed else pad_sequence(tensors, batch_first=True, padding_value=padding)
+
+    present = examples or [FILLER]
+    lengths = tuple(len(example.input_ids) for example in present)
+    targets = joined([[*example.labels[1:], IGNORED] for example in present], IGNORED).flatten()
+    (positions,) = (targets != IGNORED).nonzero(as_tuple=True)
+    return MicroBatch(
+        input_ids=joined([example.input_ids for example in present], 0).to(device),
+        position_ids=joined([range(length) for length in lengths], 0).to(device) if packed else None,
+        lengths=lengths,
+        positions=positions.to(device),
+        targets=targets[positions].to(device),
+        real=joined([[bool(examples)] * length for length in lengths], 0).flatten().to(device),
+    )

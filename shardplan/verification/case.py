@@ -1,0 +1,82 @@
+"""Turns a job into a case: the same job on a miniature of its model, in fp32."""
+
+import math
+import re
+from pathlib import Path
+
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+
+from shardplan.api import Report, compile_spec
+from shardplan.compiler.rules import Names
+from shardplan.inspection.miniature import build_miniature
+from shardplan.inspection.shrink import Size
+from shardplan.models.inspect import build_for_inspection, quietly
+from shardplan.models.sources import ModelFiles
+from shardplan.runtime.tensors import persistent_buffers
+from shardplan.runtime.transformers_internals import to_disk_layout
+from shardplan.runtime.weight_files import SINGLE_FILE
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.spec import Clip, Cluster, Data, Model, Parallel, RouterLoss, Sgd, Sharding, Spec, Train
+
+MAX_LENGTH = 24
+_MICRO_BATCH_TOKENS = 32
+_LOGIT_CAP = re.compile(r".*soft_?cap(ping)?")
+
+
+def _save_miniature(plan: Plan, plan_folder: Path, parallel: Parallel, folder: Path) -> PreTrainedModel:
+    files = ModelFiles(source=plan.model.source, config=plan.model.config, quantization_config=None)
+    original = build_for_inspection(files, plan_folder, plan.model.remote_code)
+    # Caps of the usual size would never be reached.
+    caps = {key: 1.0 for key, value in original.config.to_dict().items() if _LOGIT_CAP.fullmatch(key) and value}
+    size = Size(layers=None, kv_heads=math.lcm(2, parallel.tensor), experts=math.lcm(8, parallel.expert))
+    try:
+        miniature = build_miniature(original, size, **caps)
+    except ValueError as error:
+        message = f"a shrunken {plan.model.architecture} does not run: {error}"
+        raise ShardplanError(codes.CANNOT_VERIFY.at("model.source", message, "try a short run instead")) from None
+    # Not `save_pretrained`, which writes on the first rank alone. Ranks need not share a disk.
+    miniature.config.architectures = [plan.model.architecture]
+    miniature.config.save_pretrained(folder)
+    tensors = to_disk_layout(miniature, dict(miniature.named_parameters()) | persistent_buffers(miniature))
+    save_file({name: each.detach().contiguous().clone() for name, each in tensors.items()}, folder / SINGLE_FILE)
+    return miniature
+
+
+def _rules_that_remain(sharding: Sharding, miniature: PreTrainedModel) -> Sharding:
+    """Without those for layers that shrinking removed."""
+    parts = (*miniature.named_modules(), *miniature.named_parameters(remove_duplicate=False))
+    names = Names(name for name, _ in parts)
+    sections = {
+        section: tuple(rule for rule in getattr(sharding, section) if names.matching(rule.pattern))
+        for section in ("units", "tensor", "expert", "dims")
+    }
+    return sharding.model_copy(update={**sections, "ignore": tuple(filter(names.matching, sharding.ignore))})
+
+
+def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, cluster: Cluster, folder: Path) -> Plan:
+    """Writes the miniature into `folder`, where the returned plan's paths start. `plan` was compiled from `spec`."""
+    with quietly():
+        miniature = _save_miniature(plan, plan_folder, parallel, folder)
+    router = plan.training.router_loss
+    case = Spec(
+        model=Model(source=".", trust_remote_code=plan.model.remote_code),
+        cluster=cluster,
+        parallel=parallel,
+        sharding=_rules_that_remain(spec.sharding, miniature),
+        precision="fp32",
+        adapter=tuple(adapter.model_copy(update={"dropout": 0.0}) for _, adapter in spec.adapters),
+        data=Data(path="drawn", max_length=MAX_LENGTH),
+        train=Train(
+            # Adam would hide a wrong scale, and turn the rounding in a zero gradient into a full step.
+            optimizer=Sgd(name="sgd", lr=1.0),
+            clip=Clip(max_norm=0.05, norm_type=plan.training.clip.norm_type),
+            activation_checkpointing=bool(plan.layout.checkpointed),
+            micro_batch_tokens=_MICRO_BATCH_TOKENS,
+            router_loss=RouterLoss(coefficient=0.5, batch_size=5) if router else None,
+        ),
+    )
+    result = compile_spec(case, folder)
+    return Report(result.swap().value_or(()), result.value_or(None)).unwrap()

@@ -1,0 +1,64 @@
+"""Compares a sharded run with the oracle, gradient by gradient."""
+
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shardplan.models.inspect import quietly
+from shardplan.schemas.base import DATA_AXES, Frozen
+from shardplan.schemas.plan import Plan
+from shardplan.verification.plain_run import run_plain
+from shardplan.verification.sharded_run import run_sharded
+from shardplan.verification.trace import Trace, draw_steps
+
+TOLERANCE = 1e-4
+# A gradient that is zero but for rounding, such as a key bias's, is held against this share of the total norm.
+_SMALLEST_SHARE = 1e-3
+# Storing an updated weight rounds it by about 1e-7 of its size, however small the update.
+_WEIGHT_ROUNDING = 1e-6
+
+
+class Difference(Frozen):
+    name: str
+    quantity: str
+    """gradient, update, loss or a norm."""
+    error: float
+    """Relative, and the worst over all steps."""
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= TOLERANCE
+
+
+def _relative(found: torch.Tensor | None, expected: torch.Tensor | None, floor: float) -> float:
+    found, expected = (torch.zeros(()) if each is None else each.double() for each in (found, expected))
+    error = (found - expected).norm() / max(expected.norm().item(), floor, 1e-30)
+    return error.nan_to_num(nan=1e30, posinf=1e30).item()
+
+
+def differences(sharded: Trace, plain: Trace) -> list[Difference]:
+    found = []
+    for name, start in plain.start.items():
+        steps = zip(sharded.gradients, plain.gradients, plain.numbers, strict=True)
+        errors = (
+            _relative(ours.get(name), theirs.get(name), _SMALLEST_SHARE * each["2-norm"])
+            for ours, theirs, each in steps
+        )
+        found.append(Difference(name=name, quantity="gradient", error=max(errors)))
+        floor = start.norm().item() * _WEIGHT_ROUNDING / TOLERANCE
+        update_error = _relative(sharded.end[name] - start, plain.end[name] - start, floor)
+        found.append(Difference(name=name, quantity="update", error=update_error))
+    for quantity in plain.numbers[0]:
+        pairs = zip(sharded.numbers, plain.numbers, strict=True)
+        errors = (_relative(torch.tensor(ours[quantity]), torch.tensor(theirs[quantity]), 0) for ours, theirs in pairs)
+        found.append(Difference(name="(all)", quantity=quantity, error=max(errors)))
+    return found
+
+
+def compare_case(plan: Plan, folder: Path) -> list[Difference] | None:
+    """A collective. Only the first rank runs the oracle, and only it gets a result."""
+    steps = draw_steps(plan.layout.mesh.size(*DATA_AXES))
+    with quietly():
+        sharded = run_sharded(plan, folder, steps)
+        return differences(sharded, run_plain(plan, folder, steps, sharded.start)) if dist.get_rank() == 0 else None

@@ -1,0 +1,72 @@
+"""The oracle: stock transformers in one process, an example at a time, with eager attention and experts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import transformers
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from shardplan.runtime.adapters import attach_adapters
+from shardplan.runtime.tensors import set_tensor
+from shardplan.schemas.plan import Plan, PlannedRouterLoss
+from shardplan.training.examples import Example
+from shardplan.verification.trace import NORM_TYPES, Tensors, Trace
+
+
+def _load(plan: Plan, folder: Path, adapter_weights: Tensors) -> PreTrainedModel:
+    loader = getattr(transformers, "AutoModelForCausalLM" if plan.model.remote_code else plan.model.architecture)
+    model: PreTrainedModel = loader.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        trust_remote_code=plan.model.remote_code,
+    )
+    attach_adapters(model, plan.adapters)
+    for planned in plan.layout.parameters:
+        if not isinstance(planned.origin, str):
+            set_tensor(model, [planned.name], nn.Parameter(adapter_weights[planned.name].clone()))
+        model.get_parameter(planned.name).requires_grad_(planned.trainable)
+    model.train()
+    return model
+
+
+def _token_loss(model: PreTrainedModel, example: Example) -> torch.Tensor:
+    logits = model(input_ids=torch.tensor([example.input_ids]), use_cache=False).logits[0]
+    return cross_entropy(logits[:-1], torch.tensor(example.labels[1:]), reduction="sum")
+
+
+def _router_loss(model: PreTrainedModel, examples: Sequence[Example], settings: PlannedRouterLoss) -> torch.Tensor:
+    terms = []
+    for start in range(0, len(examples), settings.batch_size):
+        rows = [torch.tensor(example.input_ids) for example in examples[start : start + settings.batch_size]]
+        ids, mask = (pad_sequence(each, batch_first=True) for each in (rows, list(map(torch.ones_like, rows))))
+        terms.append(model(input_ids=ids, attention_mask=mask, use_cache=False, output_router_logits=True).aux_loss)
+    return settings.coefficient * torch.stack(terms).mean()
+
+
+def run_plain(plan: Plan, folder: Path, steps: Sequence[Sequence[Example]], adapter_weights: Tensors) -> Trace:
+    model, training = _load(plan, folder, adapter_weights), plan.training
+    trained = {each.name: model.get_parameter(each.name) for each in plan.layout.parameters if each.trainable}
+    optimizer = torch.optim.SGD(trained.values(), lr=training.optimizer.lr or 0)
+    trace = Trace(start={name: each.detach().clone() for name, each in trained.items()})
+    for examples in steps:
+        labels = sum(example.label_count for example in examples)
+        loss = torch.stack([_token_loss(model, example) for example in examples]).sum() / labels
+        if training.router_loss:
+            loss = loss + _router_loss(model, examples, training.router_loss)
+        loss.backward()
+        gradients = {name: each.grad.clone() for name, each in trained.items() if each.grad is not None}
+        flat = torch.cat([gradient.flatten() for gradient in gradients.values()]).double()
+        trace.gradients.append(gradients)
+        trace.numbers.append({"loss": loss.item(), **{f"{p}-norm": flat.norm(float(p)).item() for p in NORM_TYPES}})
+        norm = flat.norm(float(training.clip.norm_type)).float()
+        nn.utils.clip_grads_with_norm_(trained.values(), training.clip.max_norm, norm)
+        optimizer.step()
+        optimizer.zero_grad()
+    trace.end = {name: each.detach() for name, each in trained.items()}
+    return trace
