@@ -1,7 +1,7 @@
 """Attaches adapters through peft, and saves them as peft does."""
 
-import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from pathlib import Path
 
 import torch
@@ -10,17 +10,16 @@ from safetensors.torch import save_file
 from torch import nn
 
 from shardplan.schemas.adapters import ResolvedAdapter, ResolvedLora
-from shardplan.schemas.names import generalize, leaf_of
+from shardplan.schemas.names import leaf_of
 
 
-def _shortest_targets(model: nn.Module, modules: Sequence[str]) -> list[str] | str:
-    """Plain leaf names where they select the same modules, since serving engines read no other form."""
-    leaves = sorted({leaf_of(name) for name in modules})
+def _shortest_targets(model: nn.Module, modules: Sequence[str]) -> set[str]:
+    """Plain leaf names, where they select the same modules."""
+    leaves = {leaf_of(name) for name in modules}
     selected = {name for name, _ in model.named_modules() if leaf_of(name) in leaves}
     # peft also takes a leaf name for the fused expert weights that used to go by it.
-    has_fused = any(parameter.ndim == 3 for parameter in model.parameters())
-    is_exact = selected == set(modules) and not (has_fused and any("attn" not in generalize(name) for name in modules))
-    return leaves if is_exact else "|".join(map(re.escape, modules))
+    has_fused_experts = any(parameter.ndim == 3 for parameter in model.parameters())
+    return leaves if selected == set(modules) and not has_fused_experts else set(modules)
 
 
 def _lora_config(model: nn.Module, lora: ResolvedLora) -> LoraConfig:
@@ -29,7 +28,7 @@ def _lora_config(model: nn.Module, lora: ResolvedLora) -> LoraConfig:
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
-        target_modules=_shortest_targets(model, lora.modules),
+        target_modules=sorted(_shortest_targets(model, lora.modules)),
         fan_in_fan_out=not isinstance(model.get_submodule(lora.modules[0]), nn.Linear),
     )
 
@@ -37,7 +36,10 @@ def _lora_config(model: nn.Module, lora: ResolvedLora) -> LoraConfig:
 def attach_adapters(model: nn.Module, adapters: Sequence[ResolvedAdapter]) -> None:
     """The new weights are left on the meta device."""
     for adapter in adapters:
-        inject_adapter_in_model(_lora_config(model, adapter), model, low_cpu_mem_usage=True)
+        config = _lora_config(model, adapter)
+        targets = copy(config.target_modules)
+        inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+        config.target_modules = targets  # peft shortens them, to names that it would read differently
 
 
 def save_adapters(

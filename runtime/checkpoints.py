@@ -17,10 +17,8 @@ _PREFIX = "step-"
 def _state(sharded: ShardedModel) -> dict[str, torch.Tensor]:
     """The live tensors themselves, so that loading fills them in place."""
     state = {f"buffer/{name}": buffer for name, buffer in persistent_buffers(sharded.module).items()}
-    for name, parameter in sharded.trainable.items():
-        state[f"weight/{name}"] = parameter.detach()
-        state |= {f"{key}/{name}": value for key, value in sharded.optimizer.state[parameter].items()}
-    return state
+    state |= {f"weight/{name}": parameter.detach() for name, parameter in sharded.trainable.items()}
+    return state | dict(sharded.optimizer.named_state())
 
 
 def saved_steps(folder: Path) -> list[int]:

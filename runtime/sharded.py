@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from shardplan.runtime.grad_norm import clip_grad_norm
-from shardplan.runtime.optimizer import build_optimizer
+from shardplan.runtime.optimizer import ShardOptimizer
 from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.tensors import local, parameters_by_name
 from shardplan.schemas.base import Axis
@@ -28,7 +28,7 @@ class ShardedModel:
         live = parameters_by_name(module)
         self.parameters = {planned.name: live[planned.name] for planned in plan.layout.parameters}
         self.trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
-        self.optimizer = build_optimizer(self.trainable.values(), plan.training.optimizer)
+        self.optimizer = ShardOptimizer(self.trainable, plan.training.optimizer)
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:

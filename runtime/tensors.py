@@ -1,5 +1,6 @@
 """Small helpers for parameters that may or may not be distributed."""
 
+import logging
 from collections.abc import Iterable
 
 import torch
@@ -11,6 +12,9 @@ from shardplan.schemas.layout import Box
 from shardplan.schemas.names import leaf_of, parent_of
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+# It advises on the speed of gathering a tensor that two axes cut along one dim, which happens only to save it.
+logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

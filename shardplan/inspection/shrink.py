@@ -23,11 +23,15 @@ _OTHER_HEADS = re.compile(r"(linear|index|indexer)_.*heads")
 _HEAD_SIZE = re.compile(r".*(head_?dim|d_head|dim_head|head_size|kv_channels|rotary_dim)")
 _EXPERTS = re.compile(r"(num_local_|num_|n_routed_|moe_num_|zero_)experts?(_num)?")
 _PER_TOKEN = re.compile(r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts")
-_GROUPS = re.compile(r"n_groups?|topk_group|num_expert_group|mamba_n_groups|o_groups")
+_GROUPS = re.compile(
+    r"n_groups?|topk_group|num_expert_group|mamba_n_groups|o_groups|index_topk_blocks|index_block_size"
+)
 _POSITIONS = re.compile(r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions|context_length")
-_WINDOWS = re.compile(r".*(window|window_size|window_len|chunk_size|index_topk|indexer_budget|floor|floor_scale)")
+_WINDOWS = re.compile(
+    r".*(window|window_size|window_len|chunk_size|index_topk|indexer_budget|local_tokens|floor|floor_scale)"
+)
 _WIDTH = re.compile(r".*(size|dim|rank|width|inner|dff|d_ssm|d_state|dim_ff|size_mlp|per_layer_input)")
-_NOT_A_WIDTH = re.compile(r".*(image|patch|pretraining|tp_size|ep_size).*")
+_NOT_A_WIDTH = re.compile(r".*(image|patch|codebook|pretraining|tp_size|ep_size).*")
 _LAYER_NUMBERS = re.compile(r".*(layers|layer_ids|idxs|layer_indices)")
 _NOISE = re.compile(r".*(dropout|pdrop|layerdrop|jitter|drop_path).*")
 
@@ -90,7 +94,7 @@ class _Shrinker:
         if _KV_HEADS.fullmatch(key):
             return self._new_heads if value == self._heads else size.kv_heads
         if _OTHER_HEADS.fullmatch(key):
-            return min(value, self._new_heads)
+            return min(value, self._new_heads if key.startswith("linear") else 2)
         if _HEAD_SIZE.fullmatch(key):
             return 16 if self._is_state_head_size(key) else value
         for pattern, limit in ((_EXPERTS, size.experts), (_PER_TOKEN, 2), (_GROUPS, 2), (_WINDOWS, WINDOW)):

@@ -38,7 +38,7 @@ def _train(sharded: ShardedModel, data: TokenizedData, output: Output, done: int
     assert plan.data is not None
     forward = LossForward(sharded.module, plan.forward)
     name = "constant_with_warmup" if training.schedule.name == "constant" else training.schedule.name
-    schedule = get_scheduler(name, sharded.optimizer, training.schedule.warmup_steps, total)
+    schedule = get_scheduler(name, sharded.optimizer.inner, training.schedule.warmup_steps, total)
     (rate_at, *_), peak_rate = schedule.lr_lambdas, schedule.base_lrs[0]
     skipped = 0
     with show_progress(done, total, visible=ranks.rank == 0) as show:
@@ -47,8 +47,7 @@ def _train(sharded: ShardedModel, data: TokenizedData, output: Output, done: int
             # Dropout follows the step, so a resumed run repeats it; ranks that share examples share their masks.
             torch.manual_seed(seed_for(training.seed, step, ranks.data_rank))
             rate = peak_rate * rate_at(step - 1)
-            for group in sharded.optimizer.param_groups:
-                group["lr"] = rate
+            sharded.optimizer.set_learning_rate(rate)
             batch = data.batch(rows_of_step(step, training, len(data), plan.data.shuffle))
             losses = accumulate_gradients(sharded, forward, batch)
             norm = sharded.step()

@@ -1,0 +1,138 @@
+"""Compiles and verifies every causal-LM type of the installed transformers, and writes docs/architectures.md.
+
+torchrun --standalone --nproc-per-node 2 -m tools.architectures [--output FILE] [TYPE ...]
+"""
+
+import argparse
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import torch.distributed as dist
+import transformers
+from returns.result import Failure
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from shardplan import Spec, compile_spec
+from shardplan.models.inspect import quietly
+from shardplan.verification.case import prepare_case
+from shardplan.verification.compare import compare_case
+
+LAYOUTS = {
+    "shard 2": {"parallel": {"shard": 2}},
+    "shard 2, LoRA": {"parallel": {"shard": 2}, "adapter": {"scheme": "lora", "rank": 4}},
+    "tensor 2": {"parallel": {"tensor": 2}},
+    "expert 2": {"parallel": {"shard": 2, "expert": 2}},
+}
+# The layout does not apply to the model at all.
+NOT_APPLICABLE = ("no-tensor-plan", "expert-on-dense")
+
+INTRODUCTION = """# Architectures
+
+Every causal-LM type of transformers {version}, from its default config, on two CPU ranks with torch {torch}.
+`python -m torch.distributed.run --standalone --nproc-per-node 2 -m tools.architectures` writes this page.
+
+{counts}
+
+"ok" means that `shardplan verify` passes. "refused" means that `check` gives an error, and "-" that the model has no
+tensor plan or no experts. Batching is what the [probe](models.md#the-probe) chose for the default config; a published
+config with other layer types can get another. BERT-like types are taken with `is_decoder`.
+
+| Type | Batching | {columns} | Why not |
+|---|---|{rule}---|
+"""
+
+
+@dataclass
+class Row:
+    name: str
+    batching: str = "-"
+    results: dict[str, str] = field(default_factory=dict)
+    reasons: dict[str, None] = field(default_factory=dict)
+
+
+def one_line(text: object) -> str:
+    return " ".join(str(text).split()).replace("|", "/")[:200]
+
+
+def write_default_config(name: str, folder: Path) -> bool:
+    try:
+        with quietly(), torch.device("meta"):
+            config = AutoConfig.for_model(name)
+            if getattr(config, "is_decoder", None) is False:
+                config.is_decoder = True
+            (folder / "config.json").write_text(config.to_json_string(use_diff=False))
+            AutoModelForCausalLM.from_config(config)
+    except Exception:
+        return False
+    return True
+
+
+def try_layout(row: Row, settings: dict[str, object], folder: Path) -> str:
+    spec = Spec.model_validate(
+        {"model": {"source": "."}, "cluster": {"devices_per_node": 2, "device": "cpu"}} | settings
+    )
+    compiled = compile_spec(spec, folder)
+    if isinstance(compiled, Failure):
+        first = compiled.failure()[0]
+        if first.code in NOT_APPLICABLE:
+            return "-"
+        row.reasons[one_line(first.message)] = None
+        return "refused"
+    plan = compiled.unwrap()
+    row.batching = plan.forward.batching
+    try:
+        with TemporaryDirectory() as case:
+            found = compare_case(prepare_case(spec, plan, folder, spec.degrees, spec.cluster, Path(case)), Path(case))
+    except Exception as error:
+        row.reasons[one_line(error)] = None
+        return "does not run"
+    if worst := max((each for each in found or () if not each.ok), key=lambda each: each.error, default=None):
+        row.reasons[f"the {worst.quantity} of {worst.name} differs by {worst.error:.0e}"] = None
+    return "differs" if worst else "ok"
+
+
+def page(rows: list[Row], unbuildable: list[str]) -> str:
+    compiled = sum(row.results["shard 2"] != "refused" for row in rows)
+    passes = ", ".join(f"{sum(row.results[each] == 'ok' for row in rows)} at {each}" for each in LAYOUTS)
+    introduction = INTRODUCTION.format(
+        version=transformers.__version__,
+        torch=torch.__version__.partition("+")[0],
+        counts=f"Of {len(rows)} types that build, {compiled} compile. Verified: {passes}.",
+        columns=" | ".join(LAYOUTS),
+        rule="---|" * len(LAYOUTS),
+    )
+    lines = (
+        f"| {' | '.join((row.name, row.batching, *row.results.values(), '; '.join(row.reasons)))} |\n" for row in rows
+    )
+    closing = f"\ntransformers itself cannot build these from their default config: {', '.join(unbuildable)}.\n"
+    return introduction + "".join(lines) + closing
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--output", type=Path, default=Path("docs/architectures.md"))
+    arguments = parser.parse_args()
+    dist.init_process_group("gloo")
+    rows, unbuildable = [], []
+    for name in arguments.types:
+        with TemporaryDirectory() as folder:
+            if not write_default_config(name, Path(folder)):
+                unbuildable.append(name)
+                continue
+            row = Row(name)
+            row.results = {layout: try_layout(row, settings, Path(folder)) for layout, settings in LAYOUTS.items()}
+        rows.append(row)
+        if dist.get_rank() == 0:
+            print(name, row.batching, *row.results.values(), *row.reasons, sep=" | ", file=sys.stderr)
+    if dist.get_rank() == 0:
+        arguments.output.write_text(page(rows, unbuildable))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
