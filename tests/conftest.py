@@ -1,0 +1,28 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import ranks
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    os.environ["SHARDPLAN_CACHE"] = cache.name
+    config.addinivalue_line("markers", "ranks(count): run the test on this many ranks, in one launch with its peers")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if ranks.count_of(pyfuncitem) is None:
+        return None
+    if failure := ranks.failure_of(pyfuncitem):
+        pytest.fail(failure, pytrace=False)
+    return True
