@@ -1,0 +1,86 @@
+"""An engine's command-line arguments, edited so that every other word keeps its place."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Flag:
+    spellings: tuple[str, ...]
+    """The first is the one that gets written."""
+    takes_value: bool
+
+    def matches(self, word: str) -> bool:
+        name = word.partition("=")[0].replace("_", "-")
+        return any(f"{name}.".startswith(f"{spelling.replace('_', '-')}.") for spelling in self.spellings)
+
+
+def option(*spellings: str) -> Flag:
+    return Flag(spellings, takes_value=True)
+
+
+def switch(*spellings: str) -> Flag:
+    return Flag(spellings, takes_value=False)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    slots: tuple[str | None, ...] = ()
+    """The original words, None where one was removed, and then the added words."""
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return tuple(word for word in self.slots if word is not None)
+
+    def _uses(self, flag: Flag) -> Iterator[tuple[int, ...]]:
+        """The slots of each use: the flag, and its value if that is a word of its own."""
+        for index, word in enumerate(self.slots):
+            if word is not None and flag.matches(word):
+                following = self.slots[index + 1] if index + 1 < len(self.slots) else None
+                has_value = following is not None and not following.startswith("--")
+                yield (index, index + 1) if flag.takes_value and "=" not in word and has_value else (index,)
+
+    def _with(self, changes: dict[int, str | None]) -> Self:
+        return replace(self, slots=tuple(changes.get(index, word) for index, word in enumerate(self.slots)))
+
+    def has(self, flag: Flag) -> bool:
+        return any(self._uses(flag))
+
+    def value(self, flag: Flag) -> str | None:
+        """The last use counts, as in argparse."""
+        uses = list(self._uses(flag))
+        if not uses:
+            return None
+        last = str(self.slots[uses[-1][-1]])
+        return last if len(uses[-1]) == 2 else last.partition("=")[2]
+
+    def number(self, flag: Flag, default: int) -> int | None:
+        """None if the value is no plain number, such as a shell variable."""
+        value = self.value(flag)
+        return default if value is None else as_number(value)
+
+    def without(self, *flags: Flag) -> Self:
+        return self._with({index: None for flag in flags for use in self._uses(flag) for index in use})
+
+    def adding(self, flag: Flag, *value: object) -> Self:
+        return replace(self, slots=(*self.slots, flag.spellings[0], *map(str, value)))
+
+    def setting(self, flag: Flag, value: object) -> Self:
+        """Changes the first use where it stands and removes the others, or adds the flag."""
+        rest = self.without(flag)
+        for first, *separate in self._uses(flag):
+            name, equals, _ = str(self.slots[first]).partition("=")
+            if separate:
+                return rest._with({first: name, separate[0]: str(value)})
+            if equals:
+                return rest._with({first: f"{name}={value}"})
+        return rest.adding(flag, value)
+
+    def updating(self, flag: Flag, value: object) -> Self:
+        return self.setting(flag, value) if self.has(flag) else self
+
+
+def as_number(value: object) -> int | None:
+    text = str(value)
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None

@@ -1,0 +1,79 @@
+"""`shardplan deploy`"""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardplan.cli import serving_options as shared
+from shardplan.cli.output import refuse_to_overwrite, report
+from shardplan.files.text import read_text, write_text
+from shardplan.render import printable
+from shardplan.schemas.diagnostic import ShardplanError
+
+
+class PhaseName(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+def deploy(
+    model: shared.ModelArgument,
+    mapping: Annotated[str, typer.Option(help="TP=8, TEP=8, DEP=16, ...")],
+    base: Annotated[Path | None, typer.Option(help="The DynamoGraphDeployment to start from.")] = None,
+    phase: Annotated[PhaseName, typer.Option(help="Which worker to edit.")] = PhaseName.DECODE,
+    gpus_per_node: Annotated[int, typer.Option(min=1, help="The most GPUs that one pod can have.")] = 8,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: print. May be the base.")] = None,
+    worker: Annotated[str | None, typer.Option(help="The worker's name, if several serve the phase.")] = None,
+    model_path: Annotated[str | None, typer.Option(help="Also set what the engine loads.")] = None,
+    engine: shared.EngineOption = None,
+    engine_args: shared.EngineArgsOption = "",
+    device: shared.DeviceOption = None,
+    memory_gib: shared.MemoryOption = None,
+    kv_replication: shared.ReplicationOption = True,
+    revision: shared.RevisionOption = None,
+) -> None:
+    """Verify a mapping and write it into a Dynamo deployment. Without --base, print the engine's command line."""
+    from returns.result import Failure
+
+    from shardplan.compiler.serving.deployment import Order, engine_command
+    from shardplan.schemas.serving import parse_mapping
+    from shardplan.serving.deployments import edit_text
+    from shardplan.serving.shapes import load_shape
+
+    try:
+        chosen = parse_mapping(mapping)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--mapping") from None
+    if base is not None and engine_args:
+        raise typer.BadParameter("with --base, write these into the worker's arguments", param_hint="--engine-args")
+    if model_path is not None and (not model_path or model_path.startswith("-")):
+        raise typer.BadParameter("should be a hub id or a path", param_hint="--model-path")
+    if output is not None:
+        refuse_to_overwrite(output, Path(model), Path(model, "config.json"))
+    needs = shared.needs_from(engine, engine_args, device, memory_gib, kv_replication)
+
+    def order(name: str) -> Order:
+        shape = load_shape(model, Path(), revision)
+        return Order(name, shape, chosen, phase.value, gpus_per_node, needs, worker, model_path)
+
+    if base is not None:
+        text, deployed = edit_text(base, read_text(base), order(model))
+        found, edited = deployed.diagnostics, f"the {deployed.engine.title} worker {deployed.worker}"
+    elif needs.engine is not None:
+        # Engines load a folder, and not its config.json.
+        result = engine_command(needs.engine, order(str(Path(model).parent) if model.endswith(".json") else model))
+        if isinstance(result, Failure):
+            raise ShardplanError(*result.failure())
+        line, found = result.unwrap()
+        text, edited = f"{line}\n", f"the {needs.engine.title} command"
+    else:
+        raise typer.BadParameter("give a deployment to edit, or --engine for a command line", param_hint="--base")
+    report(found)
+    if output is None:
+        sys.stdout.write(text)
+    else:
+        write_text(output, text)
+        print(printable(f"{output}: {edited} runs {phase.value} as {chosen.label}"), file=sys.stderr)

@@ -1,0 +1,59 @@
+"""The options that `mappings` and `deploy` share. The serving passes are imported only once a command runs."""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from shardplan.compiler.serving.verdicts import Needs
+
+ModelArgument = Annotated[str, typer.Argument(help="A hub id, a folder, a config.json or a lock file.")]
+RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")]
+EngineOption = Annotated[str | None, typer.Option(help="vllm, sglang or trtllm.")]
+EngineArgsOption = Annotated[
+    str, typer.Option(help="The engine's other arguments, in quotes. Some change how it cuts the model.")
+]
+DeviceOption = Annotated[str | None, typer.Option(help="Check memory on this GPU: h100-80gb, b200-180gb, ...")]
+MemoryOption = Annotated[float | None, typer.Option(help="Memory of one GPU, for a device that is not in the table.")]
+ReplicationOption = Annotated[
+    bool, typer.Option("--kv-replication/--no-kv-replication", help="Allow more GPUs than key/value heads.")
+]
+
+
+def _memory_bytes(device: str | None, memory_gib: float | None) -> int | None:
+    from returns.result import Failure
+
+    from shardplan.compiler.devices import resolve_cluster
+    from shardplan.schemas.spec import Cluster
+
+    if memory_gib is not None and not 0 < memory_gib <= 2**20:
+        raise typer.BadParameter(f"should be above 0 and at most {2**20}", param_hint="--memory-gib")
+    if not device and memory_gib is None:
+        return None
+    cluster = resolve_cluster(Cluster(device=device or "gpu", memory_gib=memory_gib))
+    if isinstance(cluster, Failure):
+        found = cluster.failure()[0]
+        hint = found.hint.replace("memory_gib", "--memory-gib")
+        raise typer.BadParameter(f"{found.message}: {hint}", param_hint="--device")
+    return cluster.unwrap().memory_bytes
+
+
+def needs_from(
+    engine: str | None, engine_args: str, device: str | None, memory_gib: float | None, kv_replication: bool
+) -> "Needs":
+    from shardplan.compiler.serving.arguments import Arguments
+    from shardplan.compiler.serving.engines import ENGINES
+    from shardplan.compiler.serving.verdicts import Needs
+    from shardplan.compiler.wording import either
+
+    if engine is not None and engine.lower() not in ENGINES:
+        raise typer.BadParameter(f"should be {either(ENGINES)}, not {engine}", param_hint="--engine")
+    if engine_args and engine is None:
+        raise typer.BadParameter("needs --engine", param_hint="--engine-args")
+    try:
+        arguments = Arguments(tuple(shlex.split(engine_args)))
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--engine-args") from None
+    chosen = None if engine is None else ENGINES[engine.lower()]
+    return Needs(chosen, arguments, kv_replication, _memory_bytes(device, memory_gib))

@@ -1,0 +1,58 @@
+"""Verdicts as text for people, and as JSON for programs."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from shardplan.compiler.serving.verdicts import MOST_GPUS_SEARCHED, Needs
+from shardplan.compiler.wording import either, gib
+from shardplan.render import printable
+from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.serving import Capacity, Verdict
+
+
+def as_json(verdicts: Sequence[Verdict], smallest: Sequence[Verdict]) -> str:
+    def entry(verdict: Verdict) -> dict[str, object]:
+        mapping = verdict.mapping
+        return {
+            "label": mapping.label,
+            "valid": verdict.valid,
+            "gpus": mapping.devices,
+            "tensor_size": mapping.tensor_size,
+            "expert_split": mapping.expert_split,
+            "attention_dp_size": mapping.attention_dp_size,
+            **verdict.model_dump(exclude={"mapping"}),
+        }
+
+    return json.dumps({"mappings": list(map(entry, verdicts)), "smallest": list(map(entry, smallest))}, indent=2)
+
+
+def describe_capacity(capacity: Capacity) -> str:
+    cache = f"cache {capacity.cache_bytes_per_token:,} B/token"
+    if capacity.cache_bytes_per_request:
+        cache += f" + {capacity.cache_bytes_per_request / 2**20:.1f} MiB/request"
+    fits = ((capacity.tokens, "tokens"), (capacity.requests, "requests"))
+    room = " or ".join(f"{count:,} {what}" for count, what in fits if count is not None)
+    return f"per GPU: weights {gib(capacity.weight_bytes)}, {cache}" + (f"; room for {room}" if room else "")
+
+
+def _lines(verdict: Verdict, general: Diagnostics) -> Iterator[str]:
+    capacity = describe_capacity(verdict.capacity) if verdict.valid and verdict.capacity else ""
+    yield f"{verdict.mapping.label:<8} {'valid' if verdict.valid else 'rejected':<9}{capacity}".rstrip()
+    for found in verdict.diagnostics:
+        if found not in general:
+            yield printable(f"  {found.severity}[{found.code}]: {found.message}")
+            if found.severity != "note":
+                yield printable(f"    hint: {found.hint}")
+
+
+def as_text(verdicts: Sequence[Verdict], general: Diagnostics) -> str:
+    """`general` is left out: it holds for every mapping, and is told once."""
+    return "\n".join(line for verdict in verdicts for line in _lines(verdict, general))
+
+
+def describe_smallest(smallest: Sequence[Verdict], needs: Needs) -> str:
+    load = f"{needs.concurrency} x {needs.context} tokens" if needs.context else "the weights"
+    if not smallest:
+        return f"No mapping of up to {MOST_GPUS_SEARCHED} GPUs holds {load}."
+    labels = either(verdict.mapping.label for verdict in smallest)
+    return f"Fewest GPUs that hold {load}: {smallest[0].mapping.devices}, as {labels}"

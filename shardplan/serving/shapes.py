@@ -1,0 +1,220 @@
+"""Reads a model's serving shape from config.json, by its keys and never by its name."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from shardplan.models.sources import find_model_files, parse_config
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.serving_shape import (
+    Attention,
+    CompressedAttention,
+    DenseMlp,
+    ExpertDesign,
+    Experts,
+    GroupedAttention,
+    Indexer,
+    LatentAttention,
+    Part,
+    Recurrent,
+    ServingShape,
+)
+from shardplan.serving.config import Config, as_list, as_mapping, as_size
+from shardplan.serving.layers import Layers, count_layers
+from shardplan.serving.quantization import weight_format
+
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "ffn_config", "attn_config")
+_HEADS = ("num_attention_heads", "n_head", "n_heads")
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "multi_query_group_num", "num_attention_groups", "kv_n_heads")
+_WIDTH = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner")
+_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_SHARED_WIDTH = (
+    "moe_shared_expert_intermediate_size",
+    "shared_expert_intermediate_size",
+    "shared_intermediate_size",
+    "share_expert_dim",
+)
+_MAMBA_STATE = ("ssm_state_size", "mamba_d_state", "state_size")
+_CONTEXT = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length", "model_max_length")
+
+
+def _language_model(config: Mapping[str, object]) -> dict[str, object]:
+    values = dict(config)
+    for key in _NESTED:
+        values |= {name: value for name, value in as_mapping(values.get(key)).items() if value is not None}
+    return values
+
+
+def _indexer(config: Config) -> Indexer | None:
+    size = config.size("index_head_dim")
+    return None if size is None else Indexer(heads=config.size("index_n_heads") or 1, head_size=size)
+
+
+def _tokens_per_entry(config: Config, layers: int) -> tuple[int, ...]:
+    by_kind = as_mapping(config.get("compress_rates"))
+    listed = as_list(config.get("compress_ratios")) or [
+        by_kind.get(str(kind)) for kind in as_list(config.get("layer_types"))
+    ]
+    if not listed:
+        config.unknown.append("compress_ratios")
+    return tuple(ratio for ratio in map(as_size, listed[:layers]) if ratio)
+
+
+def _attention(config: Config, layers: Layers, hidden: int | None) -> Attention:
+    heads = config.needed(*_HEADS)
+    if output_groups := config.size("o_groups"):
+        return CompressedAttention(
+            heads=heads,
+            head_size=config.needed("head_dim"),
+            query_rank=config.needed("q_lora_rank"),
+            output_groups=output_groups,
+            output_rank=config.needed("o_lora_rank"),
+            tokens_per_entry=_tokens_per_entry(config, layers.attention),
+            window=config.size("sliding_window") or 0,
+            indexer=_indexer(config),
+            layers=layers.attention,
+        )
+    if kv_rank := config.size("kv_lora_rank"):
+        return LatentAttention(
+            heads=heads,
+            query_rank=config.size("q_lora_rank"),
+            kv_rank=kv_rank,
+            rope_size=config.needed("qk_rope_head_dim"),
+            nope_size=config.needed("qk_nope_head_dim"),
+            value_size=config.needed("v_head_dim"),
+            indexer=_indexer(config),
+            layers=layers.attention,
+        )
+    head_size = config.size("head_dim", "attention_head_dim", "kv_channels")
+    head_size = head_size or (hidden // heads if hidden and heads else None)
+    is_multi_query = config.get("multi_query") is True and not config.get("new_decoder_architecture")
+    window = config.size("sliding_window") if layers.window else None
+    return GroupedAttention(
+        heads=heads,
+        kv_heads=1 if is_multi_query else config.size(*_KV_HEADS) if config.get(*_KV_HEADS) else heads,
+        head_size=head_size,
+        value_size=config.size("v_head_dim") or head_size,
+        has_output_gate=config.get("attn_output_gate") is True,
+        layers=layers.attention,
+        window_layers=layers.window if window else 0,
+        window=window or 0,
+    )
+
+
+def _recurrent(config: Config, layers: int) -> Recurrent:
+    element_bytes = 4 if config.get("mamba_ssm_cache_dtype", "mamba_ssm_dtype") == "float32" else 2
+    if config.get("linear_num_value_heads"):
+        return Recurrent(
+            kind="delta_net",
+            heads=config.needed("linear_num_value_heads"),
+            head_size=config.needed("linear_value_head_dim"),
+            groups=config.needed("linear_num_key_heads"),
+            state_size=config.needed("linear_key_head_dim"),
+            kernel=config.needed("linear_conv_kernel_dim"),
+            state_element_bytes=element_bytes,
+            layers=layers,
+        )
+    return Recurrent(
+        kind="mamba",
+        heads=config.needed("mamba_num_heads", "mamba_n_heads", "n_mamba_heads", "num_heads"),
+        head_size=config.needed("mamba_head_dim", "mamba_d_head", "mamba_headdim", "head_dim"),
+        groups=config.needed("n_groups", "mamba_n_groups", "mamba_ngroups"),
+        state_size=config.needed(*_MAMBA_STATE),
+        kernel=config.needed("conv_kernel", "mamba_d_conv"),
+        state_element_bytes=element_bytes,
+        layers=layers,
+    )
+
+
+def _design(config: Config, layers: Layers) -> ExpertDesign:
+    if config.get("o_groups"):
+        return "deepseek_v4"
+    if config.get("n_routed_experts") and not layers.recurrent:
+        return "deepseek"
+    return "qwen" if config.get("moe_intermediate_size") else "mixtral"
+
+
+def _experts(config: Config, layers: Layers, hidden: int | None) -> Experts:
+    width = config.needed("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", *_WIDTH)
+    # A config with a separate key for the dense width (Llama 4) has one shared expert that it does not mention.
+    implied = 1 if config.get("intermediate_size_mlp") else 0
+    shared = config.size("n_shared_experts", "num_shared_experts", "moe_num_shared_experts") or implied
+    return Experts(
+        design=_design(config, layers),
+        count=config.needed(*_EXPERTS),
+        width=width,
+        input_size=config.size("moe_latent_size") or hidden,
+        shared_width=config.size(*_SHARED_WIDTH) or (None if width is None else shared * width),
+        layers=layers.experts,
+    )
+
+
+def _dense_width(config: Config, hidden: int | None) -> int | None:
+    if hidden and config.get("n_embd") and config.get(*_WIDTH) is None:  # GPT-2's keys, and its default
+        return 4 * hidden
+    return config.size("intermediate_size_mlp", "dense_intermediate_size") or config.needed(*_WIDTH)
+
+
+def _has_gate(config: Config) -> bool:
+    activation = str(config.get("mlp_hidden_act", "hidden_act", "activation_function", "hidden_activation") or "silu")
+    # GELU is gated in the models that also use RMS norms, and plain in the older ones.
+    return (
+        activation in ("silu", "swish")
+        or "glu" in activation
+        or ("gelu" in activation and "rms_norm_eps" in config.values)
+    )
+
+
+def _tower_parameters(config: Config) -> int:
+    tower = Config(as_mapping(config.get("vision_config")))
+    hidden = tower.size("embed_dim", "hidden_size") or 0
+    width = tower.size("intermediate_size") or 4 * hidden
+    return (tower.size("depth", "num_hidden_layers") or 0) * hidden * (4 * hidden + 2 * width)
+
+
+def _context(config: Config) -> int | None:
+    positions = as_size(config.get(*_CONTEXT))
+    scaling = as_mapping(config.get("rope_scaling", "rope_parameters"))
+    original, factor = as_size(scaling.get("original_max_position_embeddings")), as_size(scaling.get("factor"))
+    return max(positions, original * factor) if positions and original and factor else positions
+
+
+def shape_of(raw: Mapping[str, object], quantization_file: Mapping[str, object] | None = None) -> ServingShape:
+    config = Config(_language_model(raw))
+    hidden = config.needed("hidden_size", "n_embd", "d_model")
+    has_experts = (config.size(*_EXPERTS) or config.size("num_experts_per_tok") or 0) > 1
+    has_recurrent = config.get(*_MAMBA_STATE, "linear_num_value_heads", "linear_attn_config") is not None
+    layers = count_layers(config, config.get(*_HEADS) is not None, has_recurrent, has_experts)
+    parts: dict[Part, int] = {
+        "attention": layers.attention,
+        "recurrent": layers.recurrent,
+        "dense": layers.dense,
+        "shared": layers.experts,
+        "experts": layers.experts,
+    }
+    described = as_mapping(config.get("quantization_config", "compression_config")) or quantization_file or {}
+    return ServingShape(
+        hidden_size=hidden,
+        vocab_size=config.needed("vocab_size", "padded_vocab_size"),
+        tied_embeddings=config.get("tie_word_embeddings") is True,
+        mlp_matrices=3 if _has_gate(config) else 2,
+        context=_context(config),
+        attention=_attention(config, layers, hidden) if layers.attention else None,
+        recurrent=_recurrent(config, layers.recurrent) if layers.recurrent else None,
+        dense=DenseMlp(width=_dense_width(config, hidden), layers=layers.dense) if layers.dense else None,
+        experts=_experts(config, layers, hidden) if layers.experts else None,
+        tower_parameters=_tower_parameters(config),
+        quantization=weight_format(config, described, parts),
+        unknown=tuple(dict.fromkeys(config.unknown)),  # last: the look-ups above fill it
+    )
+
+
+def load_shape(source: str, base: Path, revision: str | None = None) -> ServingShape:
+    """`source` is a hub id, or a folder, config.json or lock file relative to `base`."""
+    files = find_model_files(source, base, revision)
+    config = parse_config(files.config)
+    shape = shape_of(config, parse_config(files.quantization_config) if files.quantization_config else None)
+    if shape.hidden_size is None and shape.vocab_size is None and not (shape.attention and shape.attention.heads):
+        message = f"{source} has none of the sizes of a language model"
+        raise ShardplanError(codes.MODEL_NOT_FOUND.at("model.source", message, "name a model's config.json"))
+    return shape

@@ -1,0 +1,101 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from shardplan.cli import main
+from tests.serving import configs
+from tests.serving.documents import document, pods_of
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text(json.dumps(configs.QWEN3_30B | configs.FP8))
+    (tmp_path / "base.yaml").write_text(document("sglang", disaggregated=True))
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["shardplan", *shlex.split(line)])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_mappings_as_json(run):
+    code, out, _ = run("mappings model --gpus 4 --format json")
+    found = json.loads(out)["mappings"]
+    assert code == 0
+    assert [(each["label"], each["valid"]) for each in found] == [("TP=4", False), ("TEP=4", True), ("DEP=4", True)]
+    assert found[0]["diagnostics"][0]["code"] == "quantization-block"
+
+
+def test_mappings_for_a_load(run):
+    _, out, _ = run("mappings model --gpus 1-2,4 --device h100 --context 32768 --concurrency 32")
+    assert "error[cache-does-not-fit]" in out
+    assert out.endswith("Fewest GPUs that hold 32 x 32768 tokens: 2, as TP=2, TEP=2 or DEP=2\n")
+
+
+def test_deploy_edits_both_phases_in_place(run):
+    assert run("deploy model --mapping TEP=4 --base base.yaml --phase prefill -o base.yaml")[0] == 0
+    assert run("deploy model --mapping DEP=16 --base base.yaml --phase decode --gpus-per-node 4 -o base.yaml")[0] == 0
+    text = Path("base.yaml").read_text()
+    assert (pods_of(text, "prefill"), pods_of(text, "decode")) == ((1, 4), (4, 4))
+
+
+def test_an_invalid_mapping_writes_nothing(run):
+    code, out, err = run("deploy model --mapping TP=4 --base base.yaml -o out.yaml")
+    assert (code, out) == (1, "")
+    assert "TEP=4 or DEP=4 would work" in err
+    assert not Path("out.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("engine", "line"),
+    [
+        ("vllm", "vllm serve model --tensor-parallel-size 1 --data-parallel-size 4 --enable-expert-parallel"),
+        (
+            "sglang",
+            "python3 -m sglang.launch_server --model-path model"
+            " --tp-size 4 --ep-size 4 --dp-size 4 --enable-dp-attention",
+        ),
+        ("trtllm", "trtllm-serve model --tp_size 4 --ep_size 4 --enable_attention_dp"),
+    ],
+)
+def test_without_a_base_the_engines_command_is_printed(run, engine, line):
+    assert run(f"deploy model/config.json --mapping DEP=4 --engine {engine}") == (0, f"{line}\n", "")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mappings model --gpus 0",
+        "mappings model --gpus 8-2",
+        "mappings model --gpus 1-999999999",
+        "mappings model --engine tgi",
+        "mappings model --device h1000",
+        "mappings model --memory-gib nan",
+        "mappings model --context 100",
+        "mappings model --engine-args=--x",
+        "deploy model --mapping 8 --engine vllm",
+        "deploy model --mapping TP=2",
+        "deploy model --mapping TP=2 --engine vllm -o model/config.json",
+    ],
+)
+def test_wrong_usage(run, line):
+    assert run(line)[0] == 2
+
+
+def test_serving_never_imports_torch(run):
+    command = [sys.executable, "-X", "importtime", "-m", "shardplan", "mappings", "model"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "shardplan.serving.shapes" in imported
+    assert not {"torch", "transformers"} & imported
