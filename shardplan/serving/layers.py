@@ -13,7 +13,7 @@ _KINDS = {
     **dict.fromkeys(("*", "attention", "full_attention", "chunked_attention"), "full"),
     **dict.fromkeys(("M", "mamba", "linear_attention"), "recurrent"),
     **dict.fromkeys(("-", "mlp", "dense"), "dense"),
-    **dict.fromkeys(("E", "moe", "sparse"), "experts"),
+    **dict.fromkeys(("E", "moe", "hash_moe", "sparse"), "experts"),
     "sliding_attention": "window",
 }
 

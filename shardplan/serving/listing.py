@@ -26,7 +26,7 @@ def as_json(verdicts: Sequence[Verdict], smallest: Sequence[Verdict]) -> str:
     return json.dumps({"mappings": list(map(entry, verdicts)), "smallest": list(map(entry, smallest))}, indent=2)
 
 
-def describe_capacity(capacity: Capacity) -> str:
+def _capacity(capacity: Capacity) -> str:
     cache = f"cache {capacity.cache_bytes_per_token:,} B/token"
     if capacity.cache_bytes_per_request:
         cache += f" + {capacity.cache_bytes_per_request / 2**20:.1f} MiB/request"
@@ -36,7 +36,7 @@ def describe_capacity(capacity: Capacity) -> str:
 
 
 def _lines(verdict: Verdict, general: Diagnostics) -> Iterator[str]:
-    capacity = describe_capacity(verdict.capacity) if verdict.valid and verdict.capacity else ""
+    capacity = _capacity(verdict.capacity) if verdict.capacity else ""
     yield f"{verdict.mapping.label:<8} {'valid' if verdict.valid else 'rejected':<9}{capacity}".rstrip()
     for found in verdict.diagnostics:
         if found not in general:

@@ -156,7 +156,9 @@ def _dense_width(config: Config, hidden: int | None) -> int | None:
 
 
 def _has_gate(config: Config) -> bool:
-    activation = str(config.get("mlp_hidden_act", "hidden_act", "activation_function", "hidden_activation") or "silu")
+    activation = str(
+        config.get("mlp_hidden_act", "hidden_act", "activation_function", "hidden_activation", "activation") or "silu"
+    )
     # GELU is gated in the models that also use RMS norms, and plain in the older ones.
     return (
         activation in ("silu", "swish")
