@@ -1,6 +1,7 @@
 """Puts the passes' results together and seals them with the plan's two identities."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 from shardplan.compiler.choices import Choice
 from shardplan.compiler.identity import digest, fingerprint_of
@@ -8,8 +9,20 @@ from shardplan.compiler.model import seen_from
 from shardplan.compiler.placement import Placing
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelLock
-from shardplan.schemas.plan import Decision, Forward, Plan, PlannedCluster, PlannedData, PlannedModel, Summary, Training
+from shardplan.schemas.plan import (
+    Decision,
+    Forward,
+    Plan,
+    PlannedCluster,
+    PlannedData,
+    PlannedModel,
+    ServingPlan,
+    Summary,
+    Training,
+)
 from shardplan.schemas.spec import Spec
+
+AnyPlan = TypeVar("AnyPlan", Plan, ServingPlan)
 
 
 def _job_id(spec: Spec, lock: ModelLock, placing: Placing, training: Training) -> str:
@@ -25,7 +38,7 @@ def _job_id(spec: Spec, lock: ModelLock, placing: Placing, training: Training) -
     )
 
 
-def sealed(plan: Plan) -> Plan:
+def sealed(plan: AnyPlan) -> AnyPlan:
     return plan.model_copy(update={"fingerprint": fingerprint_of(plan.model_dump(mode="json"))})
 
 

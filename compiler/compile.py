@@ -29,7 +29,10 @@ def cluster_errors(spec: Spec) -> Diagnostics:
 
 
 def compile_plan(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Result[Plan, Diagnostics]:
-    """`spec_folder` is the way from the plan's folder to the spec's, where relative paths start."""
+    """`spec_folder` is the way from the plan's folder to the spec's, where relative paths start.
+
+    This is the training half. `compile_spec` adds the `serving` section, which is read from other files.
+    """
     graph = lock.graph
 
     # These passes are independent, so all run and all of their errors are reported.

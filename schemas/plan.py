@@ -9,6 +9,8 @@ from shardplan.schemas.base import Count, DType, Frozen, Natural, Positive
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.graph import Batching, LogitTransform, Quantization, Source
 from shardplan.schemas.layout import Layout
+from shardplan.schemas.serving import Capacity, Labelled, ServingNeeds
+from shardplan.schemas.serving_shape import ServingShape
 from shardplan.schemas.spec import Clip, Optimizer, Schedule
 
 PLAN_FORMAT_VERSION = 1
@@ -116,6 +118,32 @@ class Decision(Frozen):
     reason: str
 
 
+class PlannedPhase(Frozen):
+    mapping: Labelled
+    is_auto: bool
+    """Whether the compiler chose it."""
+    capacity: Capacity | None
+
+
+class PlannedServing(ServingNeeds):
+    cluster: PlannedCluster
+    prefill: PlannedPhase
+    decode: PlannedPhase
+    shape: ServingShape
+    """Lets `check` judge the mappings again without the model."""
+
+
+class ServingPlan(Frozen):
+    """The plan of a spec that has no training sections."""
+
+    kind: Literal["serving"] = "serving"
+    format_version: Literal[1] = 1
+    fingerprint: str
+    diagnostics: Diagnostics
+    source: Source
+    serving: PlannedServing
+
+
 class Plan(Frozen):
     kind: Literal["plan"] = "plan"
     format_version: Literal[1] = 1
@@ -138,3 +166,4 @@ class Plan(Frozen):
     model: PlannedModel
     adapters: tuple[ResolvedAdapter, ...]
     layout: Layout
+    serving: PlannedServing | None = None

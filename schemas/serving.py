@@ -1,9 +1,10 @@
 """Serving: the mappings, the spec's section, and what the compiler finds."""
 
 import re
-from typing import Annotated, Literal
+import shlex
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from shardplan.schemas.base import Count, Frozen, Natural
 from shardplan.schemas.diagnostic import Diagnostics
@@ -69,11 +70,52 @@ def parse_mapping(label: object) -> ParallelMapping:
     return _STRATEGIES[found[1]](devices=int(found[2]))
 
 
+def _mapping_or_auto(label: object) -> ParallelMapping | Literal["auto"]:
+    return "auto" if label == "auto" else parse_mapping(label)
+
+
 Labelled = Annotated[
     ParallelMapping,
-    BeforeValidator(parse_mapping, json_schema_input_type=str),
+    PlainValidator(parse_mapping, json_schema_input_type=str),
     PlainSerializer(lambda mapping: mapping.label, return_type=str),
 ]
+LabelledOrAuto = Annotated[
+    ParallelMapping | Literal["auto"],
+    PlainValidator(_mapping_or_auto, json_schema_input_type=str),
+    PlainSerializer(lambda mapping: mapping if mapping == "auto" else mapping.label, return_type=str),
+]
+
+
+def _as_words(value: object) -> object:
+    if isinstance(value, list):
+        return [str(word) if isinstance(word, int | float) else word for word in value]
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+class ServingNeeds(Frozen):
+    """What mappings are judged against, in a spec and in its plan."""
+
+    engine: str | None = None
+    """vllm, sglang or trtllm. Default: a mapping must be valid on all of them."""
+    engine_args: Annotated[
+        tuple[str, ...], BeforeValidator(_as_words, json_schema_input_type=str | list[str | float])
+    ] = ()
+    """The engine's other arguments. Some change how it cuts the model."""
+    kv_replication: bool = True
+    """Allow more GPUs than key/value heads."""
+    cache_dtype: CacheDType = "bf16"
+    context: Count | None = None
+    """Tokens in one request that the cache must hold."""
+    concurrency: Count = 1
+    """Such requests at once while decoding."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.engine_args and self.engine is None:
+            raise ValueError("should name the engine that engine_args are for")
+        if self.concurrency > 1 and self.context is None:
+            raise ValueError("should give the context that concurrency counts")
+        return self
 
 
 class Capacity(Frozen):

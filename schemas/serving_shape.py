@@ -95,7 +95,7 @@ class WeightFormat(Frozen):
     output_multiple: int
     """What a slice of a layer's outputs must be a multiple of."""
     input_multiple: int
-    parts: frozenset[Part]
+    parts: tuple[Part, ...]
     """The parts that are stored in this format."""
 
 

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Discriminator, Field, PlainSerializer, Tag
 
 from shardplan.schemas.adapters import Adapter
 from shardplan.schemas.base import Count, DType, Fraction, Frozen, Natural, NonNegative, Positive, Rule, Text, chosen_by
+from shardplan.schemas.serving import LabelledOrAuto, ServingNeeds
 
 
 def _rules_from_mapping(value: object) -> object:
@@ -146,6 +147,14 @@ class Train(Frozen):
         return self
 
 
+class Serving(ServingNeeds):
+    prefill: LabelledOrAuto = "auto"
+    """A mapping such as TEP=8, or auto for the fewest GPUs that serve the load."""
+    decode: LabelledOrAuto = "auto"
+    cluster: Cluster | None = None
+    """Where the model is served. Default: the spec's cluster."""
+
+
 ParallelOrAuto = Annotated[
     Annotated[Parallel, Tag("form=mapping")] | Annotated[Literal["auto"], Tag("form=word")],
     Discriminator(lambda value: "form=word" if isinstance(value, str) else "form=mapping"),
@@ -167,6 +176,11 @@ class Spec(Frozen):
     data: Data | None = None
     train: Train = Train()
     output: Text | None = None
+    serving: Serving | None = None
+
+    @property
+    def has_training_sections(self) -> bool:
+        return bool(self.model_fields_set - {"model", "cluster", "serving"})
 
     @property
     def adapters(self) -> tuple[tuple[str, Adapter], ...]:

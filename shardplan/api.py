@@ -17,15 +17,20 @@ from shardplan.render import has_errors
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
 from shardplan.schemas.graph import ModelLock
-from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan import Plan, ServingPlan
 from shardplan.schemas.spec import Model, Spec
 
 
 @dataclass(frozen=True)
 class Report:
     diagnostics: Diagnostics
-    plan: Plan | None = None
+    compiled: Plan | ServingPlan | None = None
     """None if any diagnostic is an error."""
+
+    @property
+    def plan(self) -> Plan | None:
+        """The training plan. A spec that only serves has none."""
+        return self.compiled if isinstance(self.compiled, Plan) else None
 
     @property
     def ok(self) -> bool:
@@ -33,13 +38,15 @@ class Report:
 
     def unwrap(self) -> Plan:
         """The plan, or a `ShardplanError` with the diagnostics."""
+        if isinstance(self.compiled, ServingPlan):
+            hint = "add a training section, or deploy its mappings with `shardplan deploy`"
+            raise ShardplanError(codes.NOT_RUNNABLE.at("", "the plan only serves, and trains nothing", hint))
         if self.plan is None:
             raise ShardplanError(*self.diagnostics)
         return self.plan
 
 
-def compile_spec(spec: Spec, spec_folder: Path = Path(), plan_folder: Path | None = None) -> Result[Plan, Diagnostics]:
-    """The spec's relative paths start at `spec_folder`, and the plan's at `plan_folder` (by default the same)."""
+def _compile_training(spec: Spec, spec_folder: Path, plan_folder: Path | None) -> Result[Plan, Diagnostics]:
     try:
         lock = load_lock(spec.model, spec_folder)
     except ShardplanError as error:
@@ -47,9 +54,40 @@ def compile_spec(spec: Spec, spec_folder: Path = Path(), plan_folder: Path | Non
     return compile_plan(spec, lock, way_between(plan_folder or spec_folder, spec_folder))
 
 
+def compile_spec(spec: Spec, spec_folder: Path = Path(), plan_folder: Path | None = None) -> Result[Plan, Diagnostics]:
+    """The spec's relative paths start at `spec_folder`, and the plan's at `plan_folder` (by default the same)."""
+    training = _compile_training(spec, spec_folder, plan_folder)
+    if spec.serving is None:
+        return training
+    from shardplan.serving.plans import with_serving
+
+    return with_serving(training, spec, spec_folder)
+
+
+def _compile_serving_alone(spec: Spec, spec_folder: Path, plan_folder: Path | None) -> Report:
+    from shardplan.serving.plans import serving_plan
+
+    result = serving_plan(spec, spec_folder, way_between(plan_folder or spec_folder, spec_folder))
+    if isinstance(result, Failure):
+        return Report(result.failure())
+    return Report(result.unwrap().diagnostics, result.unwrap())
+
+
+def _plan_errors(plan: Plan | ServingPlan) -> Diagnostics:
+    errors = broken_invariants(plan) if isinstance(plan, Plan) else ()
+    if plan.serving is None:
+        return errors
+    from shardplan.compiler.serving.section import broken_mappings
+
+    return errors + broken_mappings(plan.serving)
+
+
 def _compile_what_parsed(parsed: ParsedSpec, spec_folder: Path, plan_folder: Path | None) -> Report:
-    if "model" in parsed.dropped:
+    may_only_serve = not parsed.spec.has_training_sections
+    if "model" in parsed.dropped or (may_only_serve and "serving" in parsed.dropped):
         return Report(cluster_errors(parsed.spec))
+    if may_only_serve and parsed.spec.serving is not None:
+        return _compile_serving_alone(parsed.spec, spec_folder, plan_folder)
     result = compile_spec(parsed.spec, spec_folder, plan_folder)
     if isinstance(result, Success):
         plan: Plan = result.unwrap()
@@ -68,7 +106,7 @@ def _compile_document(document: Document, plan_folder: Path | None) -> Report:
     located = sorted(
         map(document.locate, (*parsed.errors, *later)), key=lambda each: (each.line or 0, each.column or 0)
     )
-    return Report(tuple(located), None if has_errors(located) else report.plan)
+    return Report(tuple(located), None if has_errors(located) else report.compiled)
 
 
 def _in_plan(file: Path, found: Diagnostic) -> Diagnostic:
@@ -85,7 +123,7 @@ def check_file(file: Path | str, plan_folder: Path | None = None) -> Report:
         plan = parse_plan(file, stored)
     except ShardplanError as error:
         return Report(tuple(_in_plan(file, found) for found in error.diagnostics))
-    errors = broken_invariants(plan)
+    errors = _plan_errors(plan)
     return Report(tuple(_in_plan(file, found) for found in errors + plan.diagnostics), None if errors else plan)
 
 
@@ -96,8 +134,8 @@ def compile_file(spec_file: Path | str, plan_file: Path | str) -> Report:
         problem = codes.INVALID_VALUE.at("", f"{spec_file} is not a spec", "compile the spec that it came from")
         return Report((_in_plan(spec_file, problem),))
     report = check_file(spec_file, plan_file.parent)
-    if report.plan is not None:
-        write_record(plan_file, report.plan)
+    if report.compiled is not None:
+        write_record(plan_file, report.compiled)
     return report
 
 

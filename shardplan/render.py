@@ -10,7 +10,7 @@ from shardplan.compiler.wording import gib
 from shardplan.files.text import read_text
 from shardplan.schemas.base import Axis
 from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
-from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan import Plan, PlannedServing, ServingPlan
 
 _LONGEST_QUOTE = 160
 
@@ -46,13 +46,21 @@ def as_text(found: Diagnostic) -> str:
     return "\n".join(map(printable, (headline, *_quote(found), f"  hint: {found.hint}")))
 
 
-def summary_of(plan: Plan) -> str:
+def _mappings_of(serving: PlannedServing) -> str:
+    phases = f"prefill {serving.prefill.mapping.label}, decode {serving.decode.mapping.label}"
+    return f"serves with {serving.engine or 'any engine'} on {serving.cluster.device}: {phases}"
+
+
+def summary_of(plan: Plan | ServingPlan) -> str:
+    if isinstance(plan, ServingPlan):
+        return printable(_mappings_of(plan.serving))
     mesh, summary = plan.layout.mesh, plan.summary
     axes = mesh.active((Axis.REPLICATE, Axis.SHARD, Axis.TENSOR, Axis.EXPERT))
     degrees = ", ".join(f"{axis} {mesh.size(axis)}" for axis in axes) or "one process"
     return printable(
         f"{plan.model.architecture}, {summary.trainable_parameters:,} of {summary.base_parameters:,} parameters "
         f"trained, {degrees}, about {gib(plan.memory.peak_bytes)} on each {plan.cluster.device}"
+        + (f"; {_mappings_of(plan.serving)}" if plan.serving else "")
     )
 
 

@@ -34,6 +34,10 @@ class Needs:
     context: int | None = None
     concurrency: int = 1
 
+    @property
+    def load(self) -> str:
+        return f"{self.concurrency} x {self.context} tokens" if self.context else "the weights"
+
 
 def candidates(shape: ServingShape, gpus: int) -> tuple[ParallelMapping, ...]:
     if shape.experts is None:
@@ -45,10 +49,12 @@ def model_warnings(shape: ServingShape, needs: Needs) -> Iterator[Diagnostic]:
     """What holds for every mapping alike."""
     for key in shape.unknown:
         message = f"the config gives no usable {key}, so memory and the rules that need it were not checked"
-        yield codes.SIZE_UNKNOWN.at("", message, "add it to a copy of config.json, or check these by hand")
+        yield codes.SIZE_UNKNOWN.at("model.source", message, "add it to a copy of config.json, or check these by hand")
     if needs.context and shape.context and needs.context > shape.context:
         message = f"a context of {needs.context} is past the model's {shape.context} positions"
-        yield codes.CONTEXT_TOO_LONG.at("", message, "engines refuse that unless the model's RoPE scaling extends them")
+        yield codes.CONTEXT_TOO_LONG.at(
+            "serving.context", message, "engines refuse that unless the model's RoPE scaling extends them"
+        )
 
 
 def _cases(shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Iterator[tuple[Engine, Case]]:
@@ -137,11 +143,9 @@ def _first_valid(shape: ServingShape, counts: Iterable[int], needs: Needs) -> tu
     return next((valid for gpus in counts if (valid := _valid_on(shape, gpus, needs))), ())
 
 
-def smallest(shape: ServingShape, needs: Needs, most_gpus: int = MOST_GPUS_SEARCHED) -> tuple[Verdict, ...]:
-    """The valid mappings of the lowest GPU count that has any. None are found where memory cannot be judged."""
-    if shape.unknown or needs.memory_bytes is None:
-        return ()
-    return _first_valid(shape, range(1, min(most_gpus, MOST_GPUS_SEARCHED) + 1), needs)
+def smallest(shape: ServingShape, needs: Needs) -> tuple[Verdict, ...]:
+    """The valid mappings of the lowest GPU count that has any."""
+    return _first_valid(shape, range(1, MOST_GPUS_SEARCHED + 1), needs)
 
 
 def diagnostics_for(shape: ServingShape, verdict: Verdict, needs: Needs, path: str) -> Diagnostics:

@@ -20,8 +20,8 @@ def check(
     else:
         for file, each in reports:
             report(each.diagnostics)
-            if each.plan is not None:
-                print(f"{file}: ok: {summary_of(each.plan)}")
+            if each.compiled is not None:
+                print(f"{file}: ok: {summary_of(each.compiled)}")
     raise typer.Exit(0 if all(each.ok for _, each in reports) else 1)
 
 
@@ -33,6 +33,6 @@ def compile(
     refuse_to_overwrite(output, spec)
     result = compile_file(spec, output)
     report(result.diagnostics)
-    if result.plan is None:
+    if result.compiled is None:
         raise typer.Exit(1)
-    print(f"{output}: {summary_of(result.plan)}")
+    print(f"{output}: {summary_of(result.compiled)}")

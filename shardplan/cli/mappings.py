@@ -56,12 +56,13 @@ def mappings(
         raise typer.BadParameter("needs --context", param_hint="--concurrency")
     needs = replace(needs, cache_dtype=cache_dtype.value, context=context, concurrency=concurrency or 1)
     shape = load_shape(model, Path(), revision)
-    verdicts, fewest = judge_all(shape, counts, needs), smallest(shape, needs)
+    knows_memory = needs.memory_bytes is not None and not shape.unknown
+    verdicts, fewest = judge_all(shape, counts, needs), smallest(shape, needs) if knows_memory else ()
     if output_format is Format.JSON:
         print(listing.as_json(verdicts, fewest))
         return
     general = tuple(model_warnings(shape, needs))
     print(listing.as_text(verdicts, general))
-    if needs.memory_bytes is not None and not shape.unknown:
+    if knows_memory:
         print(f"\n{listing.describe_smallest(fewest, needs)}")
     report(general)

@@ -9,13 +9,14 @@ from pydantic import BaseModel
 
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelLock
-from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan import Plan, ServingPlan
 from shardplan.schemas.spec import Spec
 
 
 class Document(StrEnum):
     SPEC = "spec"
     PLAN = "plan"
+    SERVING_PLAN = "serving-plan"
     LOCK = "lock"
     DIAGNOSTIC = "diagnostic"
 
@@ -23,6 +24,7 @@ class Document(StrEnum):
 _RECORDS: dict[Document, type[BaseModel]] = {
     Document.SPEC: Spec,
     Document.PLAN: Plan,
+    Document.SERVING_PLAN: ServingPlan,
     Document.LOCK: ModelLock,
     Document.DIAGNOSTIC: Diagnostic,
 }

@@ -16,6 +16,7 @@ from shardplan.schemas.spec import Spec
 _STAND_INS = {"model": {"source": "?"}, "cluster": {"device": "cpu"}}
 # These depend on most of the spec.
 _GLOBAL_CODES = (codes.DOES_NOT_FIT.slug, codes.MAY_NOT_FIT.slug)
+_PHASES = frozenset(("serving.prefill", "serving.decode"))
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class ParsedSpec:
             return bool(self.dropped)
         if found.code == codes.MESH_SIZE.slug:
             return any(path.startswith(("cluster", "parallel")) for path in self.dropped)
+        if found.path in _PHASES and any(path.startswith(("cluster", "serving")) for path in self.dropped - _PHASES):
+            return True
         return any(path in lineage(found.path) for path in self.dropped)
 
 

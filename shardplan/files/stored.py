@@ -12,7 +12,7 @@ from shardplan.files.text import error_in, write_text
 from shardplan.files.validation import describe_errors
 from shardplan.schemas import codes
 from shardplan.schemas.graph import LOCK_FORMAT_VERSION, ModelLock
-from shardplan.schemas.plan import PLAN_FORMAT_VERSION, Plan
+from shardplan.schemas.plan import PLAN_FORMAT_VERSION, Plan, ServingPlan
 
 Record = TypeVar("Record", bound=BaseModel)
 RECOMPILE = "compile the spec again; change a plan through its spec"
@@ -64,13 +64,15 @@ def _validate(file: Path, content: Mapping[str, object], record: type[Record], h
         raise error_in(file, codes.INVALID_VALUE, first.message, hint) from None
 
 
-def parse_plan(file: Path, content: Mapping[str, object]) -> Plan:
+def parse_plan(file: Path, content: Mapping[str, object]) -> Plan | ServingPlan:
     if content.get("kind") == "lock":
         message = f"{file} is a lock file, not a spec or a plan"
         raise error_in(file, codes.INVALID_VALUE, message, "name it as model.source in a spec")
     _check_version(file, content, PLAN_FORMAT_VERSION)
     if content.get("fingerprint") != fingerprint_of(content):
         raise error_in(file, codes.PLAN_EDITED, "the plan was changed after it was compiled", RECOMPILE)
+    if content.get("kind") == "serving":
+        return _validate(file, content, ServingPlan, RECOMPILE)
     return _validate(file, content, Plan, RECOMPILE)
 
 

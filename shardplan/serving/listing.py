@@ -51,8 +51,7 @@ def as_text(verdicts: Sequence[Verdict], general: Diagnostics) -> str:
 
 
 def describe_smallest(smallest: Sequence[Verdict], needs: Needs) -> str:
-    load = f"{needs.concurrency} x {needs.context} tokens" if needs.context else "the weights"
     if not smallest:
-        return f"No mapping of up to {MOST_GPUS_SEARCHED} GPUs holds {load}."
+        return f"No mapping of up to {MOST_GPUS_SEARCHED} GPUs holds {needs.load}."
     labels = either(verdict.mapping.label for verdict in smallest)
-    return f"Fewest GPUs that hold {load}: {smallest[0].mapping.devices}, as {labels}"
+    return f"Fewest GPUs that hold {needs.load}: {smallest[0].mapping.devices}, as {labels}"

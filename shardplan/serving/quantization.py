@@ -40,7 +40,7 @@ def _globs(entry: str) -> Iterator[str]:
     yield from map("".join, islice(product(*choices), 64))
 
 
-def _quantized_parts(settings: Config, layers: Mapping[Part, int]) -> frozenset[Part]:
+def _quantized_parts(settings: Config, layers: Mapping[Part, int]) -> tuple[Part, ...]:
     """A part is exempt only if every layer of it is."""
     numbers: dict[str, set[str]] = defaultdict(set)
     for entry in (str(entry) for key in _EXCLUSION_KEYS for entry in as_list(settings.get(key))):
@@ -61,7 +61,7 @@ def _quantized_parts(settings: Config, layers: Mapping[Part, int]) -> frozenset[
         exempt = set().union(*matching)
         return "all" in exempt or len(exempt) >= layers[part]
 
-    return frozenset(part for part in layers if not is_exempt(part))
+    return tuple(part for part in layers if not is_exempt(part))
 
 
 def _blocks(size: object) -> tuple[int, int]:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from shardplan.models.locks import load_lock
 from shardplan.models.sources import find_model_files, parse_config
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph import Source
 from shardplan.schemas.serving_shape import (
     Attention,
     CompressedAttention,
@@ -19,6 +21,7 @@ from shardplan.schemas.serving_shape import (
     Recurrent,
     ServingShape,
 )
+from shardplan.schemas.spec import Model
 from shardplan.serving.config import Config, as_list, as_mapping, as_size
 from shardplan.serving.layers import Layers, count_layers
 from shardplan.serving.quantization import weight_format
@@ -211,12 +214,26 @@ def shape_of(raw: Mapping[str, object], quantization_file: Mapping[str, object] 
     )
 
 
-def load_shape(source: str, base: Path, revision: str | None = None) -> ServingShape:
+def load_model(source: str, base: Path, revision: str | None = None) -> tuple[Source, ServingShape]:
     """`source` is a hub id, or a folder, config.json or lock file relative to `base`."""
     files = find_model_files(source, base, revision)
     config = parse_config(files.config)
-    shape = shape_of(config, parse_config(files.quantization_config) if files.quantization_config else None)
+    if config.get("kind") == "lock" and "format_version" in config:
+        lock = load_lock(Model(source=source), base)
+        # A lock keeps only the method of a quantisation that is described outside config.json.
+        stored = lock.graph.quantization
+        found, shape = (
+            lock.source,
+            shape_of(parse_config(lock.graph.config), {"quant_method": stored.method} if stored else None),
+        )
+    else:
+        described = parse_config(files.quantization_config) if files.quantization_config else None
+        found, shape = files.source, shape_of(config, described)
     if shape.hidden_size is None and shape.vocab_size is None and not (shape.attention and shape.attention.heads):
         message = f"{source} has none of the sizes of a language model"
         raise ShardplanError(codes.MODEL_NOT_FOUND.at("model.source", message, "name a model's config.json"))
-    return shape
+    return found, shape
+
+
+def load_shape(source: str, base: Path, revision: str | None = None) -> ServingShape:
+    return load_model(source, base, revision)[1]

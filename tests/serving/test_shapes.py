@@ -65,7 +65,7 @@ def test_an_unknown_format_is_an_unknown_size():
 )
 def test_a_part_is_exempt_only_if_all_its_layers_are(excluded, exempt):
     stored = quantized(c.DEEPSEEK_V3, quant_method="fp8", ignore=excluded)
-    assert {"attention", "dense", "shared", "experts"} - stored.parts == exempt
+    assert {"attention", "dense", "shared", "experts"} - set(stored.parts) == exempt
 
 
 def test_the_quantisation_file_beside_the_config(tmp_path):
