@@ -103,7 +103,7 @@ def _looks_like(model: str, loaded: str) -> bool:
     """Whether two hub ids or paths end in the same model name."""
 
     def name(source: str) -> str:
-        folder = re.sub(r"(/snapshots/\w+)?(/config\.json)?/*$", "", source.lower())
+        folder = re.sub(r"(/snapshots/\w+)?/*$", "", source.lower())
         return re.split(r"/|--", folder)[-1]
 
     return name(model) == name(loaded)

@@ -12,6 +12,7 @@ from shardplan.cli.output import refuse_to_overwrite, report
 from shardplan.files.text import read_text, write_text
 from shardplan.render import printable
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph import FolderSource
 
 
 class PhaseName(StrEnum):
@@ -41,7 +42,7 @@ def deploy(
     from shardplan.compiler.serving.deployment import Order, engine_command
     from shardplan.schemas.serving import parse_mapping
     from shardplan.serving.deployments import edit_text
-    from shardplan.serving.shapes import load_shape
+    from shardplan.serving.shapes import load_model
 
     try:
         chosen = parse_mapping(mapping)
@@ -54,23 +55,22 @@ def deploy(
     if output is not None:
         refuse_to_overwrite(output, Path(model), Path(model, "config.json"))
     needs = shared.needs_from(engine, engine_args, device, memory_gib, kv_replication)
-
-    def order(name: str) -> Order:
-        shape = load_shape(model, Path(), revision)
-        return Order(name, shape, chosen, phase.value, gpus_per_node, needs, worker, model_path)
-
+    if base is None and needs.engine is None:
+        raise typer.BadParameter("give a deployment to edit, or --engine for a command line", param_hint="--base")
+    source, shape = load_model(model, Path(), revision)
+    # Engines load a folder or a hub id, and not a config.json or a lock file.
+    name = source.path if isinstance(source, FolderSource) else source.id
+    order = Order(name, shape, chosen, phase.value, gpus_per_node, needs, worker, model_path)
     if base is not None:
-        text, deployed = edit_text(base, read_text(base), order(model))
+        text, deployed = edit_text(base, read_text(base), order)
         found, edited = deployed.diagnostics, f"the {deployed.engine.title} worker {deployed.worker}"
-    elif needs.engine is not None:
-        # Engines load a folder, and not its config.json.
-        result = engine_command(needs.engine, order(str(Path(model).parent) if model.endswith(".json") else model))
+    else:
+        assert needs.engine is not None
+        result = engine_command(needs.engine, order)
         if isinstance(result, Failure):
             raise ShardplanError(*result.failure())
         line, found = result.unwrap()
         text, edited = f"{line}\n", f"the {needs.engine.title} command"
-    else:
-        raise typer.BadParameter("give a deployment to edit, or --engine for a command line", param_hint="--base")
     report(found)
     if output is None:
         sys.stdout.write(text)
