@@ -9,7 +9,7 @@ from returns.result import Success
 from shardplan.compiler.network import Network, in_tower
 from shardplan.compiler.results import Checked, unless
 from shardplan.compiler.rules import Names
-from shardplan.compiler.tensor_checks import SELF_CONTAINED, SUMMED, cut_width, tensor_errors
+from shardplan.compiler.tensor_checks import SELF_CONTAINED, cut_width, inside_cuts, tensor_errors
 from shardplan.compiler.wording import gib
 from shardplan.schemas import codes
 from shardplan.schemas.base import DTYPE_BYTES, Axis
@@ -19,6 +19,7 @@ from shardplan.schemas.layout import Layout, TensorStyle
 from shardplan.schemas.names import enclosing, generalize, leaf_of, parent_of
 from shardplan.schemas.spec import Spec
 
+_SUMMED = "replicated_with_grad_allreduce"
 _STYLES: dict[str, TensorStyle] = {style: style for style in get_args(TensorStyle)}
 # The unit_ styles differ from the plain ones only at degrees that would cut a head, and those are refused.
 _SYNONYMS = {
@@ -27,7 +28,7 @@ _SYNONYMS = {
     "unit_colwise": "colwise",
     "unit_rowwise": "rowwise",
 }
-_KNOWN = (*_STYLES, *_SYNONYMS, SUMMED, "replicate")
+_KNOWN = (*_STYLES, *_SYNONYMS, _SUMMED, "replicate")
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,15 @@ def _without_misfits(styles: Mapping[str, TensorStyle], degree: int, graph: Mode
     return kept
 
 
+def _partial_gradients(
+    styles: Mapping[str, TensorStyle], wanted: Mapping[str, str], graph: ModelGraph
+) -> frozenset[str]:
+    """Those that are declared, and those that the data flow shows: declared plans forget some."""
+    uncut = {each.name for each in graph.parameters if each.name not in styles}
+    found = (source for _, source in inside_cuts(styles, graph) if source in uncut)
+    return frozenset((*found, *(name for name, style in wanted.items() if style == _SUMMED)))
+
+
 def resolve_tensor_plan(spec: Spec, graph: ModelGraph) -> Checked[TensorPlan]:
     degree = spec.degrees.tensor
     if degree == 1 and not spec.sharding.tensor:
@@ -96,12 +106,9 @@ def resolve_tensor_plan(spec: Spec, graph: ModelGraph) -> Checked[TensorPlan]:
         for name, style in names.assign(graph.declared.tensor, spec.sharding.tensor).items()
         if not in_tower(name, graph) and enclosing(name, experts) is None
     }
-    styles = {name: _STYLES[style] for name, style in wanted.items() if style in _STYLES}
-    plan = TensorPlan(
-        styles=_without_misfits(styles, degree, graph),
-        summed=frozenset(name for name, style in wanted.items() if style == SUMMED),
-    )
-    return unless(tensor_errors(plan.styles, plan.summed, spec, graph), plan)
+    styles = _without_misfits({name: _STYLES[each] for name, each in wanted.items() if each in _STYLES}, degree, graph)
+    plan = TensorPlan(styles, _partial_gradients(styles, wanted, graph))
+    return unless(tensor_errors(styles, spec, graph), plan)
 
 
 def left_replicated(layout: Layout, graph: ModelGraph) -> Iterator[Diagnostic]:

@@ -2,18 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from shardplan.compiler.mesh import divisors
 from shardplan.compiler.wording import either
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph import Attention, Linear, ModelGraph, Module
+from shardplan.schemas.graph import Attention, Flow, Linear, ModelGraph, Module, Probe
 from shardplan.schemas.layout import TensorStyle
 from shardplan.schemas.names import enclosing, generalize, parent_of
 from shardplan.schemas.spec import Spec
 
-SUMMED = "replicated_with_grad_allreduce"
 # These take and return whole activations, so nothing around them needs to know.
 SELF_CONTAINED = ("colwise_gather_output", "rowwise_split_input", "embedding_rowwise", "embedding_colwise")
 
@@ -36,22 +35,41 @@ def _suits(style: TensorStyle, module: Module | None) -> bool:
     return style == "local_params" or (isinstance(module, Linear) and not module.transposed)
 
 
-def _left_out(styles: Styles, summed: Collection[str], siblings: list[Linear]) -> Iterator[tuple[str, str]]:
-    """Layers that stay whole beside a cut one of the same role, and do not merely feed it."""
-    cut = [layer for layer in siblings if styles.get(layer.name) == "colwise"]
-    for layer in siblings:
-        is_whole = styles.get(layer.name) in (None, *SELF_CONTAINED) and layer.name not in summed
-        peer = next((other for other in cut if other.role == layer.role), None)
-        if (
-            is_whole
-            and peer
-            and layer.role
-            and all(layer.outputs != other.inputs for other in cut if other.inputs != layer.inputs)
-        ):
-            yield layer.name, f"stays whole while {peer.name} is colwise"
+def _flows(graph: ModelGraph) -> tuple[Flow, ...]:
+    return graph.probe.flows if isinstance(graph.probe, Probe) else ()
 
 
-def _mismatches(styles: Styles, summed: Collection[str], graph: ModelGraph) -> Iterator[tuple[str, str]]:
+def inside_cuts(styles: Styles, graph: ModelGraph) -> Iterator[tuple[str, str]]:
+    """Each rowwise layer with each thing that feeds it, which therefore sees only one rank's share of the width."""
+    sources = {flow.layer: flow.sources for flow in _flows(graph)}
+    known = {*(module.name for module in graph.modules), *(parameter.name for parameter in graph.parameters)}
+    blocks = set(graph.blocks)
+    for layer in (name for name, style in styles.items() if style == "rowwise"):
+        block = enclosing(layer, blocks) or ""
+        prefix = generalize(block)
+        own = (
+            block + pattern.removeprefix(prefix)
+            for pattern in sources.get(generalize(layer), ())
+            if pattern.startswith(prefix)
+        )
+        yield from ((layer, name) for name in own if name in known)
+
+
+def _broken_flows(styles: Styles, graph: ModelGraph) -> Iterator[tuple[str, str]]:
+    shapes = {parameter.name: parameter.shape for parameter in graph.parameters}
+    for layer, source in inside_cuts(styles, graph):
+        if source not in shapes and styles.get(source) not in ("colwise", "mla_kv_a_proj"):
+            yield layer, f"is rowwise, but part of its input comes from {source}, which is not colwise"
+        elif source in shapes and source not in styles and shapes.get(f"{layer}.weight", (0,))[-1] in shapes[source]:
+            yield layer, f"is rowwise, but {source} acts on the whole width of its input"
+    cut = {generalize(name) for name, style in styles.items() if style == "colwise"}
+    joined = {generalize(name) for name, style in styles.items() if style == "rowwise"}
+    for flow in _flows(graph):
+        if flow.layer not in joined and (source := next((each for each in flow.sources if each in cut), None)):
+            yield flow.layer, f"is not rowwise, but its input comes from {source}, which is colwise"
+
+
+def _mismatches(styles: Styles, graph: ModelGraph) -> Iterator[tuple[str, str]]:
     modules = {module.name: module for module in graph.modules}
     for name, style in styles.items():
         if not _suits(style, modules.get(name)):
@@ -62,18 +80,14 @@ def _mismatches(styles: Styles, summed: Collection[str], graph: ModelGraph) -> I
             yield users[0], f"shares its weight with {users[1]}, which has another style"
     scopes = {*graph.blocks, *(name for name, module in modules.items() if isinstance(module, Attention))}
     ends: dict[str | None, dict[str, str]] = defaultdict(dict)
-    siblings: dict[str, list[Linear]] = defaultdict(list)
-    for name, module in modules.items():
-        if isinstance(module, Linear):
-            siblings[parent_of(name)].append(module)
-            if styles.get(name) in ("colwise", "rowwise"):
-                ends[enclosing(name, scopes)][styles[name]] = name
+    for name, style in styles.items():
+        if style in ("colwise", "rowwise") and name in modules:
+            ends[enclosing(name, scopes)][style] = name
     for found in ends.values():
         if len(found) == 1:
             ((only, name),) = found.items()
             yield name, f"is {only}, but no {'rowwise' if only == 'colwise' else 'colwise'} layer pairs with it"
-    for layers in siblings.values():
-        yield from _left_out(styles, summed, layers)
+    yield from _broken_flows(styles, graph)
 
 
 def _divisibility(styles: Styles, spec: Spec, graph: ModelGraph) -> Iterator[Diagnostic]:
@@ -101,7 +115,7 @@ def _divisibility(styles: Styles, spec: Spec, graph: ModelGraph) -> Iterator[Dia
         yield codes.TENSOR_SPLITS_WIDTH.at("parallel.tensor", message, hint)
 
 
-def tensor_errors(styles: Styles, summed: Collection[str], spec: Spec, graph: ModelGraph) -> Iterator[Diagnostic]:
+def tensor_errors(styles: Styles, spec: Spec, graph: ModelGraph) -> Iterator[Diagnostic]:
     blocks = set(graph.blocks)
     if not any(enclosing(name, blocks) for name in styles):
         message = f"{graph.architecture} declares no tensor-parallel plan that cuts its blocks at this degree"
@@ -109,7 +123,7 @@ def tensor_errors(styles: Styles, summed: Collection[str], spec: Spec, graph: Mo
         yield codes.NO_TENSOR_PLAN.at("parallel.tensor", message, hint)
         return
     path = "sharding.tensor" if spec.sharding.tensor else "parallel.tensor"
-    first_of_each = {generalize(name): (name, why) for name, why in reversed(list(_mismatches(styles, summed, graph)))}
+    first_of_each = {generalize(name): (name, why) for name, why in reversed(list(_mismatches(styles, graph)))}
     for name, why in sorted(first_of_each.values()):
         hint = "set its style in sharding.tensor, then run `shardplan verify`; or use tensor: 1"
         yield codes.STYLE_MISMATCH.at(path, f"{name} {why}", hint)

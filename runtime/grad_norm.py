@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardplan.runtime.tensors import local
 
 # CPU kernels convert a whole tensor before reducing it, and sum long ones inaccurately. Pieces this size stay in cache.
-_CPU_PIECE = 2**17
+_PIECE = 2**17
 
 
 def _copies(gradient: torch.Tensor, world_size: int) -> int:
@@ -27,9 +27,10 @@ def _copies(gradient: torch.Tensor, world_size: int) -> int:
 
 def _norms(parts: list[torch.Tensor], norm_type: float, foreach: bool) -> torch.Tensor:
     """Of tensors that share a device and dtype, accumulated in fp32 or better."""
-    dtype = torch.promote_types(parts[0].dtype, torch.float32)
-    if parts[0].device.type == "cpu":
-        parts = [piece for part in parts for piece in part.reshape(-1).split(_CPU_PIECE)]
+    overflows_fp32 = 2 < norm_type < math.inf
+    dtype = torch.promote_types(parts[0].dtype, torch.float64 if overflows_fp32 else torch.float32)
+    if parts[0].device.type == "cpu" or overflows_fp32:
+        parts = [piece for part in parts for piece in part.reshape(-1).split(_PIECE)]
     if foreach:
         return torch.stack(torch._foreach_norm(parts, norm_type, dtype=dtype)).double()
     return torch.stack([torch.linalg.vector_norm(part, norm_type, dtype=dtype) for part in parts]).double()

@@ -97,6 +97,14 @@ class Routing(Frozen):
     coefficient: float
 
 
+class Flow(Frozen):
+    """What a linear layer's input is computed from, with no other linear layer between. All names are patterns."""
+
+    layer: str
+    sources: tuple[str, ...]
+    """Linear layers, parameters and, for a block's input, that block."""
+
+
 Batching = Literal["packed", "padded", "single"]
 
 
@@ -117,6 +125,7 @@ class Probe(Frozen):
     routing: Routing | None = None
     uncalled: tuple[str, ...] = ()
     """Patterns of modules whose forward never runs, so that hooks and adapters on them do nothing."""
+    flows: tuple[Flow, ...] = ()
     reserved_positions: int | None = None
     """With a fixed table of positions, the rows that tokens cannot use. None: there is no such table."""
 

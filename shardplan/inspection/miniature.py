@@ -15,7 +15,10 @@ _MOST_PARAMETERS = 150_000_000
 
 
 def _kinds_of_weights(model: torch.nn.Module) -> set[str]:
-    return {generalize(name) for name, _ in model.named_parameters()}
+    """A weight that is tied to an earlier one is a kind of its own."""
+    first_names = dict(model.named_parameters())
+    names = (name for name, _ in model.named_parameters(remove_duplicate=False))
+    return {generalize(name) + ("" if name in first_names else " as a tie") for name in names}
 
 
 def _layers_needed(model: PreTrainedModel) -> int:
@@ -66,9 +69,10 @@ def _build(original: PreTrainedModel, config: Mapping[str, Any]) -> PreTrainedMo
 
 
 def _configs(original: PreTrainedModel, size: Size) -> Iterator[dict[str, Any]]:
-    # Some models tie layers to each other by number, and build only at their full depth.
-    for layers in (_layers_needed(original), None):
-        yield shrink_config(original.config.to_dict(), replace(size, layers=layers))
+    """Smallest first. Some models list sizes within a head, and some tie layers to each other by number."""
+    needed = _layers_needed(original)
+    for layers, head_divisor in ((needed, 4), (needed, 1), (3 * needed, 4), (3 * needed, 1), (None, 4), (None, 1)):
+        yield shrink_config(original.config.to_dict(), replace(size, layers=layers, head_divisor=head_divisor))
 
 
 def build_miniature(original: PreTrainedModel, size: Size, **overrides: object) -> PreTrainedModel:
@@ -79,4 +83,4 @@ def build_miniature(original: PreTrainedModel, size: Size, **overrides: object) 
             return _build(original, config | overrides)
         except Exception as error:  # a model's own code may raise anything
             problems.append(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
-    raise ValueError(problems[-1])
+    raise ValueError(problems[1])  # of the shallow config with whole heads

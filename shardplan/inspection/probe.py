@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
+from shardplan.inspection.flows import trace_flows
 from shardplan.inspection.miniature import build_miniature
 from shardplan.inspection.roles import first_int
 from shardplan.inspection.shrink import POSITIONS, TOKENS, Size
@@ -178,6 +179,7 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
         logits=transform,
         routing=_routing(model, real, rows[0], paths),
         uncalled=uncalled,
+        flows=trace_flows(model, rows[0]),
         reserved_positions=_reserved_positions(model),
     )
 

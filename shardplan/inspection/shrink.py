@@ -1,4 +1,4 @@
-"""Shrinks a config's depth and width by what its keys mean, keeping every kind of layer and the size of a head.
+"""Shrinks a config's depth and width by what its keys mean, keeping every kind of layer.
 
 Windows and position limits become short enough for a few dozen tokens to cross them, and dropout is turned off.
 """
@@ -40,6 +40,7 @@ _NOISE = re.compile(r".*(dropout|pdrop|layerdrop|jitter|drop_path).*")
 class Size:
     layers: int | None
     """None keeps the depth."""
+    head_divisor: int = 1
     kv_heads: int = 2
     experts: int = 8
 
@@ -67,8 +68,14 @@ class _Shrinker:
         self._hidden: int | None = next((config[key] for key in _HIDDEN if type(config.get(key)) is int), None)
         per_head, rest = divmod(self._hidden or 0, self._heads or 1)
         is_head_size = self._heads and not rest and config.get("head_dim") in (None, per_head) and per_head <= 256
-        self._new_hidden = self._new_heads * (per_head if is_head_size and "qk_rope_head_dim" not in config else 32)
+        self._new_hidden = self._new_heads * (
+            self._head_size(per_head) if is_head_size and "qk_rope_head_dim" not in config else 16
+        )
         self._special_ids: dict[int, int] = {}
+
+    def _head_size(self, value: int) -> int:
+        divisor = self._size.head_divisor
+        return value // divisor if value % (4 * divisor) == 0 and value >= 8 * divisor else value
 
     def _scaled_with_hidden(self, value: int) -> int:
         return max(value * self._new_hidden // (self._hidden or 1), 1)
@@ -85,8 +92,8 @@ class _Shrinker:
             return value
         if _DEPTH.fullmatch(key):
             return min(value, size.layers or value)
-        if key in _HIDDEN and value == self._hidden:
-            return self._new_hidden
+        if key == "mamba_headdim" or (key in _HIDDEN and value == self._hidden):
+            return self._scaled_with_hidden(value)
         if _STATE_HEADS.fullmatch(key) or (key == "num_heads" and "state_size" in self._config):
             return self._state_heads()
         if _HEADS.fullmatch(key):
@@ -96,7 +103,7 @@ class _Shrinker:
         if _OTHER_HEADS.fullmatch(key):
             return min(value, self._new_heads if key.startswith("linear") else 2)
         if _HEAD_SIZE.fullmatch(key):
-            return 16 if self._is_state_head_size(key) else value
+            return 16 if self._is_state_head_size(key) else self._head_size(value)
         for pattern, limit in ((_EXPERTS, size.experts), (_PER_TOKEN, 2), (_GROUPS, 2), (_WINDOWS, WINDOW)):
             if pattern.fullmatch(key):
                 return limit if pattern is _EXPERTS else min(value, 1 if key == "topk_group" else limit)
@@ -128,6 +135,9 @@ class _Shrinker:
         return [self._number(key, each) if type(each) is int else each for each in values]
 
     def value(self, key: str, value: Any) -> Any:
+        if key == "per_layer_config" and value:
+            kept = {layer: own for layer, own in value.items() if int(layer) < (self._size.layers or int(layer) + 1)}
+            return {layer: {name: self.value(name, each) for name, each in own.items()} for layer, own in kept.items()}
         if isinstance(value, dict):
             has_settings = all(isinstance(inner, str) for inner in value) and key != "label2id"
             return _Shrinker(value, self._size).shrunk() if has_settings else value

@@ -159,19 +159,61 @@ UP = "model.layers.*.mlp.up_proj"
         ({}, {"shard": 2**21}, {}, "too-many-devices", "cluster", "lower"),
         ({}, {}, {"sharding": {"units": {"lm_head": "keep_full"}}}, "unknown-strategy", "sharding.units.lm_head", KEEP),
         ({"declared": ODD_PLAN}, {}, {}, "unknown-strategy", "model.source", "model.norm"),
-        ({}, {}, {"sharding": {"units": {"layers.*": FREE}}}, "rule-unmatched", "sharding.units.layers.*", "model.layers.*"),
-        ({}, {}, {"sharding": {"units": {"model.layers.2": FREE}}}, "rule-unmatched", "sharding.units.model.layers.2", "layers.1"),
+        (
+            {},
+            {},
+            {"sharding": {"units": {"layers.*": FREE}}},
+            "rule-unmatched",
+            "sharding.units.layers.*",
+            "model.layers.*",
+        ),
+        (
+            {},
+            {},
+            {"sharding": {"units": {"model.layers.2": FREE}}},
+            "rule-unmatched",
+            "sharding.units.model.layers.2",
+            "layers.1",
+        ),
         ({}, {}, {"sharding": {"ignore": ["model.nrom"]}}, "rule-unmatched", "sharding.ignore.0", "model.norm"),
-        ({}, {}, {"sharding": {"units": {"model.layers": FREE}}}, "rule-on-container", "sharding.units.model.layers", "layers.*"),
-        ({}, {}, {"adapter": {**LORA, "targets": ["q_proj", "vproj"]}}, "target-unmatched", "adapter.targets.1", "v_proj"),
-        ({"probe": UNCALLED}, {}, {"adapter": [{**LORA, "targets": ["k_proj"]}]}, "target-unmatched", "adapter.0.targets.0", "q_proj"),
+        (
+            {},
+            {},
+            {"sharding": {"units": {"model.layers": FREE}}},
+            "rule-on-container",
+            "sharding.units.model.layers",
+            "layers.*",
+        ),
+        (
+            {},
+            {},
+            {"adapter": {**LORA, "targets": ["q_proj", "vproj"]}},
+            "target-unmatched",
+            "adapter.targets.1",
+            "v_proj",
+        ),
+        (
+            {"probe": UNCALLED},
+            {},
+            {"adapter": [{**LORA, "targets": ["k_proj"]}]},
+            "target-unmatched",
+            "adapter.0.targets.0",
+            "q_proj",
+        ),
         ({}, {}, {"adapter": [LORA, LORA]}, "adapter-conflict", "adapter.1", "merge"),
         ({"heads": 32, "kv_heads": 4}, {"tensor": 8}, {}, "tensor-splits-head", "parallel.tensor", "1, 2 or 4"),
         ({"heads": 40, "kv_heads": 10}, {"tensor": 4}, {}, "tensor-splits-head", "parallel.tensor", "1 or 2"),
         ({"width": 49}, {"tensor": 2}, {}, "tensor-splits-width", "parallel.tensor", "may be 1 here"),
         ({"declares": False}, {"tensor": 2}, {}, "no-tensor-plan", "parallel.tensor", "shard"),
         ({}, {"tensor": 2}, {"sharding": {"tensor": {UP: "replicate"}}}, "style-mismatch", "sharding.tensor", "verify"),
-        ({}, {"tensor": 2}, {"sharding": {"tensor": {UP: "colwize"}}}, "unknown-strategy", f"sharding.tensor.{UP}", "colwise"),
+        (
+            {},
+            {"tensor": 2},
+            {"sharding": {"tensor": {UP: "colwize"}}},
+            "unknown-strategy",
+            f"sharding.tensor.{UP}",
+            "colwise",
+        ),
         ({"experts": 6}, {"shard": 8, "expert": 3}, {}, "expert-mesh", "parallel.expert", "1, 2, 4 or 8"),
         ({"experts": 60}, {"shard": 8, "expert": 8}, {}, "experts-not-divisible", "parallel.expert", "1, 2 or 4"),
         ({}, {"shard": 2, "expert": 2}, {}, "expert-on-dense", "parallel.expert", "1"),
@@ -179,11 +221,18 @@ UP = "model.layers.*.mlp.up_proj"
         ({"quantization": Quantization(method="awq")}, {}, {}, "quantized-checkpoint", "model.source", "bf16"),
         ({"remote_code": True}, {}, {}, "remote-code", "model.source", "trust_remote_code"),
         ({"probe": Probe(causal=False)}, {}, {}, "model-not-causal", "model.source", "decoder"),
-        ({"probe": Probe(reserved_positions=0)}, {}, {"data": {"path": "a", "max_length": 5000}}, "too-long", "data.max_length", "4096"),
+        (
+            {"probe": Probe(reserved_positions=0)},
+            {},
+            {"data": {"path": "a", "max_length": 5000}},
+            "too-long",
+            "data.max_length",
+            "4096",
+        ),
         ({}, {}, {"train": {"router_loss": {}}}, "no-router-loss", "train.router_loss", "remove"),
         ({"vocab": 2**28}, {}, {"cluster": {"device": "l4"}}, "does-not-fit", "cluster", "shard"),
     ],
-)  # fmt: skip
+)
 def test_an_error_has_a_place_and_a_fix(fields, parallel, sections, code, path, hint):
     (found,) = compile_plan(job(parallel, **sections), decoder(**fields)).failure()
     assert (found.code, found.severity, found.path) == (code, "error", path)
@@ -201,12 +250,17 @@ def test_each_unmatched_target_is_its_own_error():
         ({"experts": 8}, {"tensor": 2}, {}, "left-replicated"),
         ({"vocab": 1001}, {"tensor": 2}, {}, "left-replicated"),
         ({}, {"tensor": 2}, {"cluster": {"nodes": 2, "device": "cpu"}}, "crosses-nodes"),
-        ({"experts": 8}, {"shard": 8, "expert": 8}, {"cluster": {**GPU, "nodes": 2, "devices_per_node": 4}}, "crosses-nodes"),
+        (
+            {"experts": 8},
+            {"shard": 8, "expert": 8},
+            {"cluster": {**GPU, "nodes": 2, "devices_per_node": 4}},
+            "crosses-nodes",
+        ),
         ({"quantization": Quantization(method="fp8")}, {}, {}, "dequantized"),
         ({"probe": Probe(batching="padded")}, {}, {}, "not-packed"),
         ({}, {}, {"data": {"path": "a", "max_length": 5000}}, "beyond-context"),
     ],
-)  # fmt: skip
+)
 def test_advice_does_not_stop_the_plan(fields, parallel, sections, code):
     assert [found.code for found in plan_of(decoder(**fields), parallel, **sections).diagnostics] == [code]
 

@@ -1,0 +1,44 @@
+import itertools
+
+import pytest
+import torch
+from torch.nn.attention import varlen
+
+from shardplan.training.attention import PackedAttention
+
+LENGTHS = (9, 1, 14)
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def by_formula(query, key, value, starts, _, longest, __, scale, window_size):
+    """What `varlen_attn` is documented to compute."""
+    assert longest == max(LENGTHS)
+    assert starts.dtype == torch.int32
+    outputs = []
+    for start, end in itertools.pairwise(starts.tolist()):
+        back = torch.arange(end - start)[:, None] - torch.arange(end - start)
+        hidden = (back < -window_size[1]) | ((back > window_size[0]) & (window_size[0] >= 0))
+        scores = torch.einsum("qhd,khd->hqk", query[start:end], key[start:end]) * scale
+        outputs.append(
+            torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value[start:end])
+        )
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def test_the_variable_length_kernel_agrees_with_sdpa(monkeypatch, window, device):
+    if device == "cpu":
+        monkeypatch.setattr(varlen, "varlen_attn", by_formula)
+    dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 3e-2)
+    torch.manual_seed(0)
+    inputs = [
+        torch.randn(1, heads, sum(LENGTHS), 64, dtype=dtype, device=device, requires_grad=True) for heads in (4, 2, 2)
+    ]
+    results = []
+    for kernel in ("varlen", "sdpa"):
+        attention = PackedAttention(kernel)
+        attention.begin(LENGTHS, torch.device(device))
+        output, _ = attention(torch.nn.Identity(), *inputs, scaling=0.1, sliding_window=window)
+        results.append((output, *torch.autograd.grad(output.sin().sum(), inputs)))
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
