@@ -101,7 +101,9 @@ class _Shrinker:
         if _KV_HEADS.fullmatch(key):
             return self._new_heads if value == self._heads else size.kv_heads
         if _OTHER_HEADS.fullmatch(key):
-            return min(value, self._new_heads if key.startswith("linear") else 2)
+            # With few heads, an indexer's scores tie at zero, and top-k then picks by chance.
+            is_per_group = value <= (_first(self._config, _KV_HEADS) or 0) < (self._heads or 0)
+            return min(value, self._new_heads if key.startswith("linear") else size.kv_heads if is_per_group else 32)
         if _HEAD_SIZE.fullmatch(key):
             return 16 if self._is_state_head_size(key) else self._head_size(value)
         for pattern, limit in ((_EXPERTS, size.experts), (_PER_TOKEN, 2), (_GROUPS, 2), (_WINDOWS, WINDOW)):
