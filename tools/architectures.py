@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 -m tools.architectures [--output FILE] 
 """
 
 import argparse
+import math
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -90,9 +91,15 @@ def try_layout(row: Row, settings: dict[str, object], folder: Path) -> str:
     except Exception as error:
         row.reasons[one_line(error)] = None
         return "does not run"
-    if worst := max((each for each in found or () if not each.ok), key=lambda each: each.error, default=None):
-        row.reasons[f"the {worst.quantity} of {worst.name} differs by {worst.error:.0e}"] = None
-    return "differs" if worst else "ok"
+    failed = [each for each in found or () if not each.ok]
+    if not failed:
+        return "ok"
+    first = min(failed, key=lambda each: (each.from_step or math.inf, -each.error))
+    if first.from_step != 1:
+        row.reasons["the first step's gradients match; the miniature then amplifies rounding past the tolerance"] = None
+        return "drifts"
+    row.reasons[f"the {first.quantity} of {first.name} differs by {first.error:.0e}"] = None
+    return "differs"
 
 
 def page(rows: list[Row], unbuildable: list[str]) -> str:

@@ -33,7 +33,8 @@ def _show(found: Sequence["Difference"], parallel: Parallel, output_format: Form
         print(json.dumps({"ok": not failed, "parallel": parallel.model_dump(), "results": results}, indent=2))
         return
     for each in (each for each in found if each.quantity != "update" or not each.ok):
-        print(printable(f"{'ok  ' if each.ok else 'FAIL'} {each.error:8.1e}  {each.quantity:8}  {each.name}"))
+        since = f"  (from step {each.from_step})" if each.from_step else ""
+        print(printable(f"{'ok  ' if each.ok else 'FAIL'} {each.error:8.1e}  {each.quantity:8}  {each.name}{since}"))
     layout = " x ".join(f"{axis} {degree}" for axis, degree in parallel if degree > 1) or "one process"
     verdict = f"differs from one plain process in {len(failed)} places" if failed else "matches one plain process"
     print(f"{layout} {verdict}; the worst relative error is {max(each.error for each in found):.1e}")

@@ -43,7 +43,8 @@ def _roughen(model: PreTrainedModel) -> None:
         if parameter.ndim > 1:
             parameter.normal_(std=0.7 * max(parameter.shape[-2:]) ** -0.5)
         else:
-            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+            # Norms at full strength saturate some models' attention, which then amplifies rounding.
+            parameter.mul_(0.6).add_(torch.randn_like(parameter), alpha=0.1)
 
 
 def _build(original: PreTrainedModel, config: Mapping[str, Any]) -> PreTrainedModel:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from torch import nn
 from transformers import Conv1D, PreTrainedConfig
@@ -44,11 +45,20 @@ def first_int(owner: object, *names: str) -> int | None:
     return next((value for value in values if type(value) is int and value > 0), None)
 
 
+def _acts_as_linear(module: nn.Linear) -> bool:
+    """Some subclasses are routers, or work on groups of inputs."""
+    with suppress(Exception):
+        return bool(module(module.weight.new_empty(3, module.in_features)).shape == (3, module.out_features))
+    return False
+
+
 def _widths(module: nn.Module) -> tuple[int, int] | None:
     """Inputs and outputs, if it is a linear layer."""
     if isinstance(module, Conv1D):
         return module.weight.shape[0], module.weight.shape[1]
-    return (module.in_features, module.out_features) if isinstance(module, nn.Linear) else None
+    if isinstance(module, nn.Linear) and (type(module).forward is nn.Linear.forward or _acts_as_linear(module)):
+        return module.in_features, module.out_features
+    return None
 
 
 def _attention(name: str, module: nn.Module, config: PreTrainedConfig) -> Attention | None:

@@ -139,7 +139,10 @@ class _Shrinker:
     def value(self, key: str, value: Any) -> Any:
         if key == "per_layer_config" and value:
             kept = {layer: own for layer, own in value.items() if int(layer) < (self._size.layers or int(layer) + 1)}
-            return {layer: {name: self.value(name, each) for name, each in own.items()} for layer, own in kept.items()}
+            merged = {
+                layer: shrink_config({**self._config, **own, key: None}, self._size) for layer, own in kept.items()
+            }
+            return {layer: {name: merged[layer][name] for name in own} for layer, own in kept.items()}
         if isinstance(value, dict):
             has_settings = all(isinstance(inner, str) for inner in value) and key != "label2id"
             return _Shrinker(value, self._size).shrunk() if has_settings else value

@@ -1,5 +1,6 @@
 """Compares a sharded run with the oracle, gradient by gradient."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -25,6 +26,8 @@ class Difference(Frozen):
     """gradient, update, loss or a norm."""
     error: float
     """Relative, and the worst over all steps."""
+    from_step: int | None = None
+    """Where it first passes the tolerance. If no gradient does so at step 1, suspect amplified rounding."""
 
     @property
     def ok(self) -> bool:
@@ -37,22 +40,25 @@ def _relative(found: torch.Tensor | None, expected: torch.Tensor | None, floor: 
     return error.nan_to_num(nan=1e30, posinf=1e30).item()
 
 
+def _over_steps(name: str, quantity: str, errors: Sequence[float]) -> Difference:
+    failing = (step for step, error in enumerate(errors, start=1) if error > TOLERANCE)
+    return Difference(name=name, quantity=quantity, error=max(errors), from_step=next(failing, None))
+
+
 def differences(sharded: Trace, plain: Trace) -> list[Difference]:
     found = []
+    floors = [_SMALLEST_SHARE * numbers["2-norm"] for numbers in plain.numbers]
     for name, start in plain.start.items():
-        steps = zip(sharded.gradients, plain.gradients, plain.numbers, strict=True)
-        errors = (
-            _relative(ours.get(name), theirs.get(name), _SMALLEST_SHARE * each["2-norm"])
-            for ours, theirs, each in steps
-        )
-        found.append(Difference(name=name, quantity="gradient", error=max(errors)))
+        steps = zip(sharded.gradients, plain.gradients, floors, strict=True)
+        errors = [_relative(ours.get(name), theirs.get(name), floor) for ours, theirs, floor in steps]
+        found.append(_over_steps(name, "gradient", errors))
         floor = start.norm().item() * _WEIGHT_ROUNDING / TOLERANCE
         update_error = _relative(sharded.end[name] - start, plain.end[name] - start, floor)
         found.append(Difference(name=name, quantity="update", error=update_error))
     for quantity in plain.numbers[0]:
         pairs = zip(sharded.numbers, plain.numbers, strict=True)
-        errors = (_relative(torch.tensor(ours[quantity]), torch.tensor(theirs[quantity]), 0) for ours, theirs in pairs)
-        found.append(Difference(name="(all)", quantity=quantity, error=max(errors)))
+        errors = [_relative(torch.tensor(ours[quantity]), torch.tensor(theirs[quantity]), 0) for ours, theirs in pairs]
+        found.append(_over_steps("(all)", quantity, errors))
     return found
 
 
