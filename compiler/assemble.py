@@ -31,7 +31,7 @@ def _job_id(spec: Spec, lock: ModelLock, placing: Placing, training: Training) -
         {
             "model": [lock.source.model_dump(mode="json"), lock.graph.config, spec.model.init],
             "precision": spec.precision,
-            "adapters": [adapter.model_dump(mode="json") for adapter in placing.network.adapters],
+            "adapters": [adapter.model_dump(mode="json", exclude={"merge"}) for adapter in placing.network.adapters],
             "data": spec.data and [spec.data.path, spec.data.shuffle],
             "training": training.model_dump(mode="json", exclude={"length", "checkpoint_every"}),
         }
@@ -74,7 +74,10 @@ def assemble(
         micro_batch_tokens=choice.micro_batch_tokens,
         forward=forward,
         model=model,
-        adapters=placing.network.adapters,
+        adapters=tuple(
+            adapter.model_copy(update={"init_from": adapter.init_from and seen_from(spec_folder, adapter.init_from)})
+            for adapter in placing.network.adapters
+        ),
         layout=choice.layout,
     )
     return sealed(plan)

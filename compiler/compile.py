@@ -2,7 +2,8 @@
 
 from returns.result import Failure, Result, Success
 
-from shardplan.compiler.adapters import attach_adapters, unadapted_experts
+from shardplan.compiler.adapters import attach_adapters
+from shardplan.compiler.adapters.combinations import unadapted_experts, unevenly_cut
 from shardplan.compiler.assemble import assemble
 from shardplan.compiler.choices import choose_layout
 from shardplan.compiler.devices import resolve_cluster
@@ -28,8 +29,11 @@ def cluster_errors(spec: Spec) -> Diagnostics:
     return errors_of(resolve_cluster(spec.cluster)) + tuple(mesh_errors(spec))
 
 
-def compile_plan(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Result[Plan, Diagnostics]:
+def compile_plan(
+    spec: Spec, lock: ModelLock, spec_folder: str = ".", notes: Diagnostics = ()
+) -> Result[Plan, Diagnostics]:
     """`spec_folder` is the way from the plan's folder to the spec's, where relative paths start.
+    `notes` come from reading the spec, and are kept in the plan.
 
     This is the training half. `compile_spec` adds the `serving` section, which is read from other files.
     """
@@ -64,11 +68,14 @@ def compile_plan(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Result[
         *uneven_shards(choice.layout),
         *fit_diagnostics(choice.memory, cluster),
         *model_advice(spec.model, lock),
+        *unevenly_cut(placing.network, placing.tensor),
+        *placing.network.notes,
         *unadapted_experts(placing.network, graph),
         *left_replicated(choice.layout, graph),
         *node_crossings(spec.cluster, choice.layout.mesh),
         *length_advice(training, graph),
         *step.notes,
+        *notes,
     )
     if any(each.severity == "error" for each in found):
         return Failure(found)
@@ -83,7 +90,7 @@ def compile_plan(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Result[
             training=training,
             forward=step.forward,
             choice=choice,
-            decisions=(*choice.decisions, *placing.rules.decisions, *step.decisions),
+            decisions=(*choice.decisions, *placing.rules.decisions, *placing.network.decisions, *step.decisions),
             diagnostics=found,
         )
     )

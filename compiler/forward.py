@@ -14,8 +14,10 @@ from shardplan.schemas.plan import (
     Forward,
     ModelLoss,
     PlannedCluster,
+    ScoreLoss,
     Training,
 )
+from shardplan.schemas.resolved_adapters import ResolvedMlpHead, ResolvedPTuning
 
 # Logits in one chunk of the loss: enough rows for a fast matmul, few enough to leave memory alone.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
@@ -52,7 +54,11 @@ def _attention(probe: Probe, graph: ModelGraph, packed_bf16_on_cuda: bool) -> tu
     return "sdpa", "the variable-length kernel needs CUDA, bf16, packing, no dropout and heads of at most 256"
 
 
-def _loss(probe: Probe, graph: ModelGraph, network: Network, chunk_logits: int) -> tuple[ChunkedLoss | ModelLoss, str]:
+def _loss(
+    probe: Probe, graph: ModelGraph, network: Network, chunk_logits: int
+) -> tuple[ChunkedLoss | ModelLoss | ScoreLoss, str]:
+    if head := next((each for each in network.adapters if isinstance(each, ResolvedMlpHead)), None):
+        return ScoreLoss(outputs=head.out_features), "mlp_head scores whole examples"
     if graph.head in network.wrapped:
         return ModelLoss(), "the head has an adapter"
     if probe.logits is None or graph.head is None:
@@ -72,8 +78,9 @@ def choose_forward(
     loss, loss_reason = _loss(probe, graph, network, _CHUNK_LOGITS[cluster.device_type])
     way = "in padded batches" if batching == "padded" else "one at a time"
     note = codes.NOT_PACKED.at("model.source", f"examples run {way}: {batching_reason}", "this is exact, but slower")
+    virtual = sum(each.virtual_tokens for each in network.adapters if isinstance(each, ResolvedPTuning))
     return ChosenForward(
-        Forward(batching=batching, attention=attention, loss=loss),
+        Forward(batching=batching, attention=attention, loss=loss, virtual_tokens=virtual),
         (
             Decision(subject="batching", choice=batching, reason=batching_reason),
             Decision(subject="attention", choice=attention, reason=attention_reason),

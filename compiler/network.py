@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from shardplan.schemas.adapters import ResolvedAdapter
+from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.graph import ModelGraph, Probe
 from shardplan.schemas.layout import Draw
 from shardplan.schemas.names import enclosing, generalize
+from shardplan.schemas.plan import Decision
+from shardplan.schemas.resolved_adapters import ResolvedAdapter
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Weight:
     trainable: bool
     aliases: tuple[str, ...] = ()
     keep_fp32: bool = False
+    unpacked: tuple[int, ...] | None = None
+    """For a weight in NF4, its shape in the base model."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -33,8 +37,11 @@ class Wrapping:
     """The parts of an adapted linear layer, by the side of it that tensor parallelism would cut them on."""
 
     base: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    input_slices: tuple[str, ...] = ()
+    """Parts that meet the activations element by element, and so are cut only where those are."""
+    output_slices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Network:
     weights: tuple[Weight, ...]
     adapters: tuple[ResolvedAdapter, ...] = ()
     wrapped: Mapping[str, Wrapping] = field(default_factory=dict)
+    decisions: tuple[Decision, ...] = ()
+    notes: Diagnostics = ()
 
 
 def base_network(graph: ModelGraph, trainable: bool) -> Network:

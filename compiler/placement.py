@@ -9,7 +9,7 @@ from shardplan.compiler.shard_dims import choose_shard_dim
 from shardplan.compiler.tensor import TensorPlan
 from shardplan.compiler.unit_rules import FREE, UnitRules
 from shardplan.compiler.units import Group, assign_owners, group_modules
-from shardplan.schemas.base import Axis, DType
+from shardplan.schemas.base import Axis, DType, StoredType
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.layout import (
     Layout,
@@ -81,7 +81,9 @@ def _splits(weight: Weight, managed: bool, mesh: Mesh, placing: Placing) -> tupl
     for split in splits:
         local_shape[split.dim] //= mesh.size(split.axis)
     if managed and mesh.size(shard_axis) > 1:
-        asked = placing.shard_dims.get(weight.origin) if isinstance(weight.origin, str) else None
+        asked = (
+            placing.shard_dims.get(weight.origin) if isinstance(weight.origin, str) and not weight.unpacked else None
+        )
         dim = choose_shard_dim(local_shape, mesh.size(shard_axis)) if asked is None else asked
         splits.append(Split(axis=shard_axis, dim=dim))
     return tuple(splits)
@@ -106,13 +108,14 @@ def norm_group_of(splits: Sequence[Split], elements: int = 0) -> NormGroup:
 def _parameter(weight: Weight, owner: Group, mesh: Mesh, placing: Placing) -> PlannedParameter:
     managed = _is_managed(weight, mesh, placing)
     splits = _splits(weight, managed, mesh, placing)
-    compute_dtype: DType = "fp32" if weight.keep_fp32 else placing.precision
+    compute_dtype: StoredType = "uint8" if weight.unpacked else "fp32" if weight.keep_fp32 else placing.precision
     return PlannedParameter(
         name=weight.name,
         shape=weight.shape,
         origin=weight.origin,
         dtype="fp32" if weight.trainable else compute_dtype,
         compute_dtype=compute_dtype,
+        unpacked=weight.unpacked,
         trainable=weight.trainable,
         unit=owner.name if managed else None,
         splits=splits,

@@ -45,6 +45,8 @@ class TensorPlan:
             if parts and style.startswith(("colwise", "rowwise")):
                 cut = parts.outputs if style.startswith("colwise") else parts.inputs
                 styles |= dict.fromkeys((parts.base, *cut), style)
+                sliced = {"colwise": parts.output_slices, "rowwise": parts.input_slices}.get(style, ())
+                styles |= dict.fromkeys(sliced, "colwise")
             else:
                 styles[name] = style
         return TensorPlan(styles, self.summed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardplan.compiler.adapters import is_full_fine_tuning
+from shardplan.compiler.adapters import is_full_fine_tuning, virtual_tokens
 from shardplan.compiler.results import Checked, unless
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
@@ -32,9 +32,11 @@ def _router_loss(train: Train, graph: ModelGraph) -> PlannedRouterLoss | None:
 
 
 def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagnostic]:
-    if (table := _position_table(graph)) is not None and training.max_length > table:
-        message = f"max_length={training.max_length} is past the {table} positions of {graph.architecture}"
-        yield codes.TOO_LONG.at("data.max_length", message, f"use at most {table}")
+    prompt = virtual_tokens(spec)
+    if (table := _position_table(graph)) is not None and training.max_length + prompt > table:
+        length = f"max_length={training.max_length}" + (f", after {prompt} virtual tokens," if prompt else "")
+        message = f"{length} is past the {table} positions of {graph.architecture}"
+        yield codes.TOO_LONG.at("data.max_length", message, f"use at most {max(table - prompt, 0)}")
     if spec.train.router_loss and training.router_loss is None:
         has_experts = any(isinstance(module, Experts) for module in graph.modules)
         lack = "does not use the usual load-balancing loss" if has_experts else "has no routed experts"
@@ -46,7 +48,8 @@ def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagn
 
 def resolve_training(spec: Spec, graph: ModelGraph) -> Checked[Training]:
     train = spec.train
-    limit = _position_table(graph) or graph.max_positions or DEFAULT_MAX_LENGTH
+    positions = _position_table(graph) or graph.max_positions
+    limit = positions - virtual_tokens(spec) if positions else DEFAULT_MAX_LENGTH
     default_lr = FULL_LR if is_full_fine_tuning(spec) else ADAPTER_LR
     training = Training(
         max_length=(spec.data and spec.data.max_length) or min(DEFAULT_MAX_LENGTH, max(limit, 1)),

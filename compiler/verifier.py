@@ -1,5 +1,6 @@
 """Checks a plan's invariants from the plan alone. It shares no logic with the passes, so it catches their bugs."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -101,7 +102,8 @@ def _norm_groups(layout: Layout) -> Iterator[str]:
 
 def _summary(plan: Plan) -> Iterator[str]:
     parameters = plan.layout.parameters
-    if plan.summary.base_parameters != sum(each.elements for each in parameters if isinstance(each.origin, str)):
+    base = (math.prod(each.unpacked or each.shape) for each in parameters if isinstance(each.origin, str))
+    if plan.summary.base_parameters != sum(base):
         yield "the summary miscounts the base parameters"
     if plan.summary.trainable_parameters != sum(each.elements for each in parameters if each.trainable):
         yield "the summary miscounts the trainable parameters"

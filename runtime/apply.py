@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from shardplan.runtime.adapters import attach_adapters
+from shardplan.runtime.adapters.start import adapter_starts
 from shardplan.runtime.conformance import require_placements, require_structure
 from shardplan.runtime.initializers import initialize_on_meta
 from shardplan.runtime.loading import fill_parameters, pretrained_base, random_base
@@ -37,6 +38,6 @@ def apply_plan(plan: Plan, plan_folder: Path = Path()) -> ShardedModel:
     mark_fsdp_managed(model)
     require_placements(model, layout, ranks)
 
-    fill_parameters(model, plan, ranks, read_base)
+    fill_parameters(model, plan, ranks, read_base, adapter_starts(model, plan, plan_folder, read_base, ranks.device))
     cast_unmanaged_on_use(model, layout)
     return ShardedModel(model, plan, ranks, units)

@@ -10,17 +10,20 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from shardplan.runtime.adapters import save_adapters
+from shardplan.runtime.adapters import scheme_of
+from shardplan.runtime.adapters.saved import save_adapters, under_every_name
 from shardplan.runtime.folders import written_whole
 from shardplan.runtime.model import companion_files
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import TORCH_DTYPES, persistent_buffers, whole
 from shardplan.runtime.transformers_internals import to_disk_layout
 from shardplan.runtime.weight_files import INDEX_FILE, SINGLE_FILE
-from shardplan.schemas.graph import HubSource
+from shardplan.schemas.graph import FolderSource
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.saved_adapter import SavedAdapter
 
 _FILE_BYTES = 2 * 2**30
+_ADAPTER_BESIDE_MERGED = "adapter"
 
 Tensors = dict[str, torch.Tensor]
 
@@ -31,19 +34,26 @@ def _layer_of(name: str) -> str:
     return found[0] if found else ""
 
 
-def _layers(sharded: ShardedModel) -> Iterator[Tensors]:
+def _merged(sharded: ShardedModel, name: str, weight: torch.Tensor, adapter_weights: Tensors) -> torch.Tensor:
+    for adapter in sharded.plan.adapters:
+        weight = scheme_of(adapter).merged(sharded.module, name, weight, adapter_weights)
+    return weight
+
+
+def _layers(sharded: ShardedModel, adapter_weights: Tensors) -> Iterator[Tensors]:
     """Every rank takes part in each gather; only the first keeps the result."""
     tensors = {name: buffer.detach() for name, buffer in persistent_buffers(sharded.module).items()}
     dtypes = {name: buffer.dtype for name, buffer in tensors.items()}
     for planned in sharded.plan.layout.parameters:
-        tensors[planned.name] = sharded.parameters[planned.name].detach()
-        dtypes[planned.name] = TORCH_DTYPES[planned.compute_dtype]
+        if isinstance(planned.origin, str):
+            tensors[planned.origin] = sharded.parameters[planned.name].detach()
+            dtypes[planned.origin] = TORCH_DTYPES[sharded.plan.precision if planned.unpacked else planned.compute_dtype]
     for _, names in itertools.groupby(sorted(tensors, key=_layer_of), key=_layer_of):
         layer = {}
         for name in names:
-            gathered = whole(tensors[name].to(dtypes[name]), sharded.ranks.device)
+            gathered = whole(tensors[name], sharded.ranks.device)
             if sharded.ranks.rank == 0:
-                layer[name] = gathered.cpu()
+                layer[name] = _merged(sharded, name, gathered.cpu(), adapter_weights).to(dtypes[name])
         if layer:
             yield to_disk_layout(sharded.module, layer)
 
@@ -86,21 +96,36 @@ def _write_config(plan: Plan, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def _describe_adapter(plan: Plan, plan_folder: Path) -> SavedAdapter:
+    source = plan.model.source
+    if isinstance(source, FolderSource):
+        source = source.model_copy(update={"path": str((plan_folder / Path(source.path).expanduser()).resolve())})
+    return SavedAdapter(
+        source=source,
+        architecture=plan.model.architecture,
+        remote_code=plan.model.remote_code,
+        precision=plan.precision,
+        adapters=plan.adapters,
+    )
+
+
 def export_model(sharded: ShardedModel, folder: Path, plan_folder: Path = Path()) -> None:
     """A collective. The model is saved in the precision that it computed in; an adapter, in fp32."""
     plan, is_first = sharded.plan, sharded.ranks.rank == 0
-    source = plan.model.source
+    merges = any(adapter.merge for adapter in plan.adapters)
     with written_whole(folder) as partial:
-        if plan.adapters:
-            weights = {name: whole(each, sharded.ranks.device).cpu() for name, each in sharded.trainable.items()}
-            if isinstance(source, HubSource):
-                base, revision = source.id, source.revision
-            else:
-                base, revision = str((plan_folder / Path(source.path).expanduser()).resolve()), None
+        weights: Tensors = {}
+        for name in (name for adapter in plan.adapters for name in adapter.weights):
+            gathered = whole(sharded.parameters[name], sharded.ranks.device)
             if is_first:
-                save_adapters(sharded.module, weights, base, revision, partial)
-        else:
-            _write_weights(_in_files(_layers(sharded)), partial)
+                weights[name] = gathered.cpu()
+        if plan.adapters and is_first:
+            adapter_folder = partial / _ADAPTER_BESIDE_MERGED if merges else partial
+            adapter_folder.mkdir(exist_ok=True)
+            save_adapters(sharded.module, _describe_adapter(plan, plan_folder), weights, adapter_folder)
+        if merges or not plan.adapters:
+            layers = _layers(sharded, under_every_name(plan.adapters, weights) if is_first else {})
+            _write_weights(_in_files(layers), partial)
             if is_first:
                 _write_config(plan, partial)
         for file in companion_files(plan, plan_folder) if is_first else ():

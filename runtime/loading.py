@@ -82,12 +82,17 @@ def pretrained_base(model: PreTrainedModel, plan: Plan, base: Path) -> ReadBase:
     return read
 
 
-def fill_parameters(model: nn.Module, plan: Plan, ranks: Ranks, read_base: ReadBase) -> None:
+def fill_parameters(
+    model: nn.Module, plan: Plan, ranks: Ranks, read_base: ReadBase, starts: Mapping[str, Callable[[], torch.Tensor]]
+) -> None:
+    """A weight in `starts` takes its whole value from there, and not from its origin."""
     layout, live = plan.layout, parameters_by_name(model)
     aliases = {tie[0]: tie for tie in layout.ties}
     for planned in layout.parameters:
         box = planned.box(layout.mesh, ranks.coordinates)
-        if isinstance(planned.origin, str):
+        if planned.name in starts:
+            part = starts[planned.name]()[slices(box)]
+        elif isinstance(planned.origin, str):
             part = read_base(planned.origin, planned.shape, box)
         else:
             part = draw_part(planned.origin, planned.name, planned.shape, box, plan.training.seed)

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardplan.schemas.base import DType
+from shardplan.schemas.base import StoredType
 from shardplan.schemas.layout import Box
 from shardplan.schemas.names import leaf_of, parent_of
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+TORCH_DTYPES: dict[StoredType, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "uint8": torch.uint8}
 
 # It advises on the speed of gathering a tensor that two axes cut along one dim, which happens only to save it.
 logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,6 +24,7 @@ from transformers.core_model_loading import (
 )
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES  # importing it registers the styles
+from transformers.integrations.moe import _grouped_linear
 
 from shardplan.schemas.layout import TensorStyle
 
@@ -76,6 +78,39 @@ def dispatch_experts(model: nn.Module, names: Iterable[str], expert: DeviceMesh,
         plan |= {inner: "grouped_gemm" for inner, _ in model.get_submodule(name).named_parameters(prefix=name)}
         plan[name] = "ep_dispatch_experts"
     apply_expert_parallelism(model, expert, tensor, plan, ep_implementation="all_to_all")
+
+
+def grouped_linear(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Rows up to `ends[i]` meet `weights[i]`, which is (outputs, inputs)."""
+    return _grouped_linear(rows, weights, ends)
+
+
+def run_experts(
+    experts: Any,
+    update: Callable[[str, torch.Tensor, torch.Tensor], torch.Tensor | None],
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+) -> torch.Tensor:
+    """The forward pass of standard fused experts, with `update(name, rows, ends)` added to each matrix's result."""
+    chosen, order = top_k_index.flatten().sort(stable=True)
+    ends = torch.searchsorted(chosen, torch.arange(experts.num_experts, device=chosen.device), right=True).int()
+
+    def project(name: str, rows: torch.Tensor) -> torch.Tensor:
+        bias = getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else None
+        result = _grouped_linear(rows, getattr(experts, name), ends, bias, experts.is_transposed)
+        return result if (extra := update(name, rows, ends)) is None else result + extra
+
+    rows = hidden_states[order // top_k_index.shape[-1]]
+    rows = (
+        experts._apply_gate(project("gate_up_proj", rows))
+        if experts.has_gate
+        else experts.act_fn(project("up_proj", rows))
+    )
+    rows = project("down_proj", rows)
+    rows = experts._apply_post_expert_norm(rows, chosen) if experts.has_post_expert_norm else rows
+    by_token = rows[order.argsort()].view(*top_k_weights.shape, -1)
+    return (by_token * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
 
 
 @dataclass

@@ -39,7 +39,8 @@ def chosen_by(key: str, default: str) -> Discriminator:
 
 
 DType = Literal["fp32", "bf16"]
-DTYPE_BYTES: dict[DType, int] = {"fp32": 4, "bf16": 2}
+StoredType = Literal[DType, "uint8"]
+DTYPE_BYTES: dict[StoredType, int] = {"fp32": 4, "bf16": 2, "uint8": 1}
 GIB = 2**30
 
 

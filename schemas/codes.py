@@ -49,8 +49,14 @@ EXPERTS_NOT_DIVISIBLE = Code("experts-not-divisible", "error", "The expert degre
 
 # Adapters and training
 TARGET_UNMATCHED = Code("target-unmatched", "error", "An adapter target matches no layer that it can adapt.")
-ADAPTER_CONFLICT = Code("adapter-conflict", "error", "Two adapter entries cannot be combined.")
-EXPERTS_NOT_ADAPTED = Code("experts-not-adapted", "warning", "The adapter leaves the routed experts as they are.")
+ADAPTER_CONFLICT = Code("adapter-conflict", "error", "Adapter entries or options cannot be combined.")
+ADAPTER_LAYOUT = Code("adapter-layout", "error", "The adapter cannot work under tensor parallelism.")
+ADAPTER_OPTION = Code("adapter-option", "error", "A peft or NeMo config asks for something that shardplan cannot do.")
+OPTION_WITHOUT_EFFECT = Code("option-without-effect", "note", "An option of a peft or NeMo config changes no maths.")
+BAD_ADAPTER = Code("bad-adapter", "error", "A saved adapter is missing, or its weights do not suit this one.")
+MOSTLY_UNQUANTIZED = Code("mostly-unquantized", "warning", "QLoRA leaves most of the weights at full width.")
+MISSING_EXTRA = Code("missing-extra", "error", "The job needs an optional library that is not installed.")
+EXPERTS_NOT_ADAPTED = Code("experts-not-adapted", "note", "The adapter leaves the routed experts as they are.")
 TOO_LONG = Code("too-long", "error", "`max_length` is past the positions that the model has.")
 BEYOND_CONTEXT = Code("beyond-context", "warning", "`max_length` is past the length that the model was made for.")
 NO_ROUTER_LOSS = Code("no-router-loss", "error", "The model has no load-balancing loss that can be taken over ranks.")

@@ -47,6 +47,8 @@ class Experts(Frozen):
     per_token: int
     dispatchable: bool
     """It takes (tokens, expert ids, weights), so the tokens can come from other ranks."""
+    transposed: bool = False
+    """Its matrices are stored as (experts, inputs, outputs)."""
 
 
 class Plain(Frozen):
@@ -106,6 +108,7 @@ class Flow(Frozen):
 
 
 Batching = Literal["packed", "padded", "single"]
+RowOrder = Literal["stacked", "grouped"]
 
 
 class Probe(Frozen):
@@ -128,6 +131,8 @@ class Probe(Frozen):
     flows: tuple[Flow, ...] = ()
     reserved_positions: int | None = None
     """With a fixed table of positions, the rows that tokens cannot use. None: there is no such table."""
+    fused_qkv: RowOrder | None = None
+    """A fused projection's rows: all queries, keys and values in turn, or that for each key/value head."""
 
 
 class FailedProbe(Frozen):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from shardplan.schemas.base import Axis, Count, DType, Frozen, Natural, Positive
+from shardplan.schemas.base import Axis, Count, Frozen, Natural, Positive, StoredType
 
 Box = tuple[range, ...]
 """The part of a tensor that one rank holds: a range on each dim."""
@@ -71,9 +71,11 @@ class PlannedParameter(Frozen):
     shape: tuple[Natural, ...]
     origin: str | Draw
     """Its name in the base model or, for a new weight, how it is drawn."""
-    dtype: DType
+    dtype: StoredType
     """As stored."""
-    compute_dtype: DType
+    compute_dtype: StoredType
+    unpacked: tuple[Natural, ...] | None = None
+    """For a weight in NF4, its shape in the base model. `shape` then counts its bytes."""
     trainable: bool
     unit: str | None
     """None: no unit manages it, and it is not sharded."""

@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from shardplan.schemas.adapters import ResolvedAdapter
 from shardplan.schemas.base import Count, DType, Frozen, Natural, Positive
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.graph import Batching, LogitTransform, Quantization, Source
 from shardplan.schemas.layout import Layout
+from shardplan.schemas.resolved_adapters import ResolvedAdapter
 from shardplan.schemas.serving import Capacity, Labelled, ServingNeeds
 from shardplan.schemas.serving_shape import ServingShape
 from shardplan.schemas.spec import Clip, Optimizer, Schedule
@@ -88,6 +88,13 @@ class ModelLoss(Frozen):
     kind: Literal["model_logits"] = "model_logits"
 
 
+class ScoreLoss(Frozen):
+    """On the scores at each example's last token: cross-entropy over classes, or the squared error of one number."""
+
+    kind: Literal["scores"] = "scores"
+    outputs: Count
+
+
 AttentionKernel = Literal["varlen", "sdpa", "eager"]
 
 
@@ -96,7 +103,9 @@ class Forward(Frozen):
 
     batching: Batching
     attention: AttentionKernel
-    loss: Annotated[ChunkedLoss | ModelLoss, Field(discriminator="kind")]
+    loss: Annotated[ChunkedLoss | ModelLoss | ScoreLoss, Field(discriminator="kind")]
+    virtual_tokens: Natural = 0
+    """Positions that the model puts before each example."""
 
 
 class Memory(Frozen):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, PlainSerializer, Tag, model_validator
 
-from shardplan.schemas.adapters import Adapter
+from shardplan.schemas.adapters import Adapter, AdapterFile
 from shardplan.schemas.base import Count, DType, Fraction, Frozen, Natural, NonNegative, Positive, Rule, Text, chosen_by
 from shardplan.schemas.serving import LabelledOrAuto, ServingNeeds
 
@@ -155,13 +155,21 @@ class Serving(ServingNeeds):
     """Where the model is served. Default: the spec's cluster."""
 
 
+def _form_of_adapters(value: object) -> str:
+    if isinstance(value, AdapterFile) or (isinstance(value, Mapping) and "file" in value):
+        return "form=file"
+    return "form=list" if isinstance(value, list | tuple) else "form=one"
+
+
 ParallelOrAuto = Annotated[
     Annotated[Parallel, Tag("form=mapping")] | Annotated[Literal["auto"], Tag("form=word")],
     Discriminator(lambda value: "form=word" if isinstance(value, str) else "form=mapping"),
 ]
 Adapters = Annotated[
-    Annotated[Adapter, Tag("form=one")] | Annotated[tuple[Adapter, ...], Tag("form=list")],
-    Discriminator(lambda value: "form=list" if isinstance(value, list | tuple) else "form=one"),
+    Annotated[Adapter, Tag("form=one")]
+    | Annotated[tuple[Adapter, ...], Tag("form=list")]
+    | Annotated[AdapterFile, Tag("form=file")],
+    Discriminator(_form_of_adapters),
 ]
 
 
@@ -187,7 +195,7 @@ class Spec(Frozen):
         """Each adapter with its dotted place in the spec."""
         if isinstance(self.adapter, tuple):
             return tuple((f"adapter.{index}", adapter) for index, adapter in enumerate(self.adapter))
-        return () if self.adapter is None else (("adapter", self.adapter),)
+        return () if self.adapter is None or isinstance(self.adapter, AdapterFile) else (("adapter", self.adapter),)
 
     @property
     def degrees(self) -> Parallel:

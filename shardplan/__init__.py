@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shardplan.api import Report, check_file, compile_file, compile_spec, inspect_model, load_plan, read_spec
     from shardplan.compiler.compile import compile_plan
     from shardplan.compiler.verifier import verify_plan
+    from shardplan.runtime.adapters.loader import load_adapted
     from shardplan.runtime.apply import apply_plan
     from shardplan.runtime.export import export_model
     from shardplan.runtime.grad_norm import clip_grad_norm
@@ -23,6 +24,7 @@ _HOMES = {
     "api": ("Report", "check_file", "compile_file", "compile_spec", "inspect_model", "load_plan", "read_spec"),
     "compiler.compile": ("compile_plan",),
     "compiler.verifier": ("verify_plan",),
+    "runtime.adapters.loader": ("load_adapted",),
     "runtime.apply": ("apply_plan",),
     "runtime.export": ("export_model",),
     "runtime.grad_norm": ("clip_grad_norm",),
@@ -36,7 +38,7 @@ _HOMES = {
 __all__ = [
     "Diagnostic", "ModelGraph", "ModelLock", "Plan", "Report", "ShardedModel", "ShardplanError", "Spec", "apply_plan",
     "check_file", "clip_grad_norm", "compile_file", "compile_plan", "compile_spec", "export_model", "inspect_model",
-    "load_plan", "read_spec", "verify_plan",
+    "load_adapted", "load_plan", "read_spec", "verify_plan",
 ]  # fmt: skip
 
 

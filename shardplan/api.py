@@ -7,7 +7,10 @@ from returns.result import Failure, Result, Success
 
 from shardplan.compiler.compile import cluster_errors, compile_plan
 from shardplan.compiler.model import source_seen_from
+from shardplan.compiler.results import unless
 from shardplan.compiler.verifier import broken_invariants
+from shardplan.files.adapters import with_adapter_read
+from shardplan.files.adapters.saved import init_from_errors
 from shardplan.files.document import Document, parse_document
 from shardplan.files.specs import ParsedSpec, parse_spec
 from shardplan.files.stored import as_stored, parse_plan, write_record
@@ -48,10 +51,12 @@ class Report:
 
 def _compile_training(spec: Spec, spec_folder: Path, plan_folder: Path | None) -> Result[Plan, Diagnostics]:
     try:
+        spec, notes = with_adapter_read(spec, spec_folder)
         lock = load_lock(spec.model, spec_folder)
     except ShardplanError as error:
         return Failure(error.diagnostics + cluster_errors(spec))
-    return compile_plan(spec, lock, way_between(plan_folder or spec_folder, spec_folder))
+    compiled = compile_plan(spec, lock, way_between(plan_folder or spec_folder, spec_folder), notes)
+    return compiled.bind(lambda plan: unless(init_from_errors(plan, (plan_folder or spec_folder).resolve()), plan))
 
 
 def compile_spec(spec: Spec, spec_folder: Path = Path(), plan_folder: Path | None = None) -> Result[Plan, Diagnostics]:

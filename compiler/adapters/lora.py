@@ -1,47 +1,112 @@
-"""LoRA, under the names that peft gives its parts."""
+"""LoRA in all its variants."""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
-from shardplan.compiler.adapters.targets import resolve_targets
-from shardplan.compiler.network import Network, Weight, Wrapping
-from shardplan.compiler.results import Checked
-from shardplan.schemas.adapters import Lora, ResolvedLora
-from shardplan.schemas.graph import Linear, ModelGraph
-from shardplan.schemas.layout import Constant, Uniform
+from shardplan.compiler.adapters.fused import first_layers, fused_widths
+from shardplan.compiler.adapters.lora_pairs import Pair, expert_pairs
+from shardplan.compiler.adapters.positions import tying_errors
+from shardplan.compiler.adapters.request import Request, shared, tally
+from shardplan.compiler.adapters.targets import ROLE_TARGETS, ExpertMatrix, Target, has_role_target, resolve_targets
+from shardplan.compiler.network import Network, Weight
+from shardplan.compiler.results import Checked, errors_of, unless
+from shardplan.schemas import codes
+from shardplan.schemas.adapters import Lora, QLora
+from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.graph import Linear
 from shardplan.schemas.names import leaf_of, parent_of
-
-
-def _wrapping(layer: str) -> Wrapping:
-    return Wrapping(f"{layer}.base_layer", inputs=(f"{layer}.lora_A.default",), outputs=(f"{layer}.lora_B.default",))
+from shardplan.schemas.resolved_adapters import FusedLayer, ResolvedLora
 
 
 def _moved_into_base_layer(weight: Weight, wrapped: Container[str]) -> Weight:
     name, *aliases = (
-        f"{_wrapping(parent_of(name)).base}.{leaf_of(name)}" if parent_of(name) in wrapped else name
-        for name in weight.names
+        f"{parent_of(name)}.base_layer.{leaf_of(name)}" if parent_of(name) in wrapped else name for name in weight.names
     )
     return replace(weight, name=name, aliases=tuple(aliases))
 
 
-def _factors(layer: Linear, rank: int) -> Iterator[Weight]:
-    parts, bound = _wrapping(layer.name), layer.inputs**-0.5
-    yield Weight(f"{parts.inputs[0]}.weight", (rank, layer.inputs), Uniform(low=-bound, high=bound), trainable=True)
-    yield Weight(f"{parts.outputs[0]}.weight", (layer.outputs, rank), Constant(value=0), trainable=True)
+def _pairs(lora: Lora | QLora, layers: Sequence[Linear], request: Request) -> Iterator[Pair]:
+    is_nemo = lora.variant == "nemo"
+    widths = {} if is_nemo else fused_widths(request.linears, request.graph)
+    same_input: dict[str, tuple[Linear, ...]] = {}
+    for firsts, _ in first_layers(layers, request.graph) if is_nemo else ():
+        # Latent attention also has layers that read a compressed input.
+        group = tuple(layer for layer in firsts if layer.inputs == firsts[0].inputs)
+        same_input |= {layer.name: group for layer in group}
+    for layer in layers:
+        yield Pair(
+            layer,
+            lora,
+            # A layer that is named is one layer, as in peft.
+            widths=widths.get(layer.name, ()) if has_role_target(layer, lora.targets) else (),
+            same_input=same_input.get(layer.name, (layer,)),
+            is_tied=lora.weight_tying and layer.role in ROLE_TARGETS["attention"],
+        )
 
 
-def _with_lora(network: Network, lora: Lora, layers: Sequence[Linear]) -> Network:
-    wrapped = {layer.name: _wrapping(layer.name) for layer in layers}
-    resolved = ResolvedLora(rank=lora.rank, alpha=lora.alpha or lora.rank, dropout=lora.dropout, modules=tuple(wrapped))
-    return Network(
-        weights=(
-            *(_moved_into_base_layer(weight, wrapped) for weight in network.weights),
-            *(factor for layer in layers for factor in _factors(layer, lora.rank)),
-        ),
-        adapters=(*network.adapters, resolved),
-        wrapped={**network.wrapped, **wrapped},
+def _with_lora(network: Network, lora: Lora | QLora, targets: Sequence[Target], request: Request) -> Network:
+    pairs = list(_pairs(lora, [target for target in targets if isinstance(target, Linear)], request))
+    matrices = [target for target in targets if isinstance(target, ExpertMatrix)]
+    wrapped = {pair.layer.name: pair.wrapping for pair in pairs}
+    groups = (tuple(layer.name for layer in pair.same_input) for pair in pairs if len(pair.same_input) > 1)
+    resolved = ResolvedLora(
+        scheme=lora.scheme,
+        rank=lora.rank,
+        alpha=lora.alpha or lora.rank,
+        dropout=lora.dropout,
+        dropout_position=lora.dropout_position,
+        rslora=lora.rslora,
+        dora=lora.dora,
+        modules=tuple(wrapped),
+        split=tuple(FusedLayer(name=pair.layer.name, widths=pair.widths) for pair in pairs if pair.widths),
+        same_input=tuple(dict.fromkeys(groups)),
+        position_strategy=lora.position_strategy,
+        positioned=tuple(pair.layer.name for pair in pairs if pair.is_tied and lora.position_strategy),
+        experts=tuple(matrix.name for matrix in matrices),
     )
+    weights = (
+        *shared(keyed for pair in pairs for keyed in pair.weights()),
+        *(weight for matrix in matrices for weight in expert_pairs(matrix, lora)),
+    )
+    experts = matrices and f"each of {matrices[0].experts.count} routed experts in {tally(resolved.experts)}"
+    moved = tuple(_moved_into_base_layer(weight, wrapped) for weight in network.weights)
+    covers = "; ".join(filter(None, (tally(wrapped), experts or "")))
+    return request.added(replace(network, weights=moved, wrapped=wrapped), resolved, weights, covers)
 
 
-def attach_lora(network: Network, lora: Lora, path: str, graph: ModelGraph) -> Checked[Network]:
-    return resolve_targets(lora.targets, path, graph).map(lambda layers: _with_lora(network, lora, layers))
+def _option_errors(lora: Lora | QLora, request: Request) -> Iterator[Diagnostic]:
+    yield from tying_errors(lora, request)
+    if lora.dora and (lora.position_strategy or (lora.dropout and lora.dropout_position == "post")):
+        message = "DoRA rescales a plain matrix, so it takes neither a position strategy nor dropout on its output"
+        yield request.conflict("dora", message, "remove dora, or the other option")
+    if lora.dora and request.degrees.tensor > 1:
+        message = "DoRA needs the length of whole rows, which tensor parallelism cuts"
+        yield codes.ADAPTER_LAYOUT.at(f"{request.path}.dora", message, "use parallel.shard in place of tensor")
+    if lora.merge and lora.position_strategy:
+        yield request.conflict("merge", "positions become biases, which the base model may lack", "remove merge")
+
+
+def _target_errors(lora: Lora | QLora, targets: Sequence[Target], request: Request) -> Iterator[Diagnostic]:
+    matrices = [target for target in targets if isinstance(target, ExpertMatrix)]
+    if lora.dora and matrices:
+        message = f"DoRA has no form for fused experts, such as {matrices[0].name}"
+        yield request.conflict("dora", message, "add exclude: [experts.gate_up_proj, experts.down_proj]")
+    if lora.dropout and any(not matrix.experts.dispatchable for matrix in matrices):
+        message = f"the experts of {request.graph.architecture} are adapted through their weights, without dropout"
+        yield request.conflict("dropout", message, "set dropout to 0, or leave the MLP out of the targets")
+    if lora.weight_tying and not any(target.role in ROLE_TARGETS["attention"] for target in targets):
+        message = "weight tying applies to attention layers, and no target is one"
+        yield request.conflict("weight_tying", message, "add attention to the targets")
+    tied = {parent_of(name) for each in request.graph.parameters if each.aliases for name in (each.name, *each.aliases)}
+    if lora.merge and (found := next((target.name for target in targets if target.name in tied), None)):
+        message = f"{found} shares its weight with another layer, which merging would change too"
+        yield request.conflict("merge", message, f"remove merge, or add exclude: [{leaf_of(found)}]")
+
+
+def attach_lora(network: Network, lora: Lora | QLora, request: Request) -> Checked[Network]:
+    resolved = resolve_targets(lora, request)
+    errors = (
+        *_option_errors(lora, request),
+        *(errors_of(resolved) or _target_errors(lora, resolved.unwrap(), request)),
+    )
+    return unless(errors, None).map(lambda _: _with_lora(network, lora, resolved.unwrap(), request))

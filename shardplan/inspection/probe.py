@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from shardplan.inspection.flows import trace_flows
+from shardplan.inspection.fused_rows import fused_qkv_order
 from shardplan.inspection.miniature import build_miniature
 from shardplan.inspection.roles import first_int
 from shardplan.inspection.shrink import POSITIONS, TOKENS, Size
@@ -156,6 +157,7 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
     if not _is_causal(model, rows[0]):
         return Probe(causal=False)
     expected, uncalled = _plain_pass(model, rows)
+    fused_qkv = fused_qkv_order(model, graph, rows[0])
     paths.swap_attention(model, default_attention)
 
     def is_exact(batching: Batching, attention: AttentionKernel, loss: ChunkedLoss | ModelLoss) -> bool:
@@ -179,6 +181,7 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
         logits=transform,
         routing=_routing(model, real, rows[0], paths),
         uncalled=uncalled,
+        fused_qkv=fused_qkv,
         flows=trace_flows(model, rows[0]),
         reserved_positions=_reserved_positions(model),
     )

@@ -87,6 +87,7 @@ def _experts(name: str, module: nn.Module, config: PreTrainedConfig, tied: Colle
     return Experts(
         name=name,
         count=count,
+        transposed=getattr(module, "is_transposed", False),
         per_token=first_int(config, "num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts") or 1,
         dispatchable=is_standard
         and all(each.shape[:1] == (count,) and each not in tied for each in module.parameters()),

@@ -52,7 +52,9 @@ class LossForward:
     def _install(self, batch: MicroBatch, undo: ExitStack) -> None:
         model, settings = self._model, self._settings
         if settings.batching == "packed":
-            self._attention.begin(batch.lengths, batch.input_ids.device)
+            self._attention.begin(
+                tuple(length + settings.virtual_tokens for length in batch.lengths), batch.input_ids.device
+            )
             AttentionInterface.register(_PACKED, self._attention)
         if settings.batching == "packed" or settings.attention == "eager":
             previous = swap_attention(model, _PACKED if settings.batching == "packed" else "eager")

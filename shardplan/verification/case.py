@@ -9,8 +9,10 @@ from transformers import PreTrainedModel
 
 from shardplan.api import Report, compile_spec
 from shardplan.compiler.rules import Names
+from shardplan.files.adapters import with_adapter_read
 from shardplan.inspection.miniature import build_miniature
 from shardplan.inspection.shrink import Size
+from shardplan.inspection.structure import find_blocks
 from shardplan.models.inspect import build_for_inspection, quietly
 from shardplan.models.sources import ModelFiles
 from shardplan.runtime.tensors import persistent_buffers
@@ -20,6 +22,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.spec import Clip, Cluster, Data, Model, Parallel, RouterLoss, Sgd, Sharding, Spec, Train
+from shardplan.verification.adapters import for_miniature
 
 MAX_LENGTH = 24
 _MICRO_BATCH_TOKENS = 32
@@ -60,14 +63,15 @@ def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, 
     """Writes the miniature into `folder`, where the returned plan's paths start. `plan` was compiled from `spec`."""
     with quietly():
         miniature = _save_miniature(plan, plan_folder, parallel, folder)
-    router = plan.training.router_loss
+    spec, _ = with_adapter_read(spec, plan_folder)
+    router, blocks = plan.training.router_loss, len(find_blocks(dict(miniature.named_modules())))
     case = Spec(
         model=Model(source=".", trust_remote_code=plan.model.remote_code),
         cluster=cluster,
         parallel=parallel,
         sharding=_rules_that_remain(spec.sharding, miniature),
         precision="fp32",
-        adapter=tuple(adapter.model_copy(update={"dropout": 0.0}) for _, adapter in spec.adapters),
+        adapter=tuple(for_miniature(adapter, blocks) for _, adapter in spec.adapters),
         data=Data(path="drawn", max_length=MAX_LENGTH),
         train=Train(
             # Adam would hide a wrong scale, and turn the rounding in a zero gradient into a full step.

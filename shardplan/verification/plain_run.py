@@ -10,8 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from shardplan.runtime.adapters import attach_adapters
-from shardplan.runtime.tensors import set_tensor
+from shardplan.runtime.adapters import attach_trained
 from shardplan.schemas.plan import Plan, PlannedRouterLoss
 from shardplan.training.examples import Example
 from shardplan.verification.trace import NORM_TYPES, Tensors, Trace
@@ -26,10 +25,8 @@ def _load(plan: Plan, folder: Path, adapter_weights: Tensors) -> PreTrainedModel
         experts_implementation="eager",
         trust_remote_code=plan.model.remote_code,
     )
-    attach_adapters(model, plan.adapters)
+    attach_trained(model, plan.adapters, adapter_weights)
     for planned in plan.layout.parameters:
-        if not isinstance(planned.origin, str):
-            set_tensor(model, [planned.name], nn.Parameter(adapter_weights[planned.name].clone()))
         model.get_parameter(planned.name).requires_grad_(planned.trainable)
     model.train()
     return model

@@ -1,0 +1,24 @@
+"""A head that scores whole examples: one matrix on the decoder's output."""
+
+from returns.result import Failure, Success
+
+from shardplan.compiler.adapters.inits import draw_for
+from shardplan.compiler.adapters.request import Request
+from shardplan.compiler.network import Network, Weight
+from shardplan.compiler.results import Checked
+from shardplan.schemas.adapters import MlpHead
+from shardplan.schemas.resolved_adapters import ResolvedMlpHead
+
+
+def attach_mlp_head(network: Network, adapter: MlpHead, request: Request) -> Checked[Network]:
+    head = next((layer for layer in request.linears if layer.name == request.graph.head), None)
+    if head is None:
+        return Failure((request.nothing_to_adapt("the input of a linear head"),))
+    if head.name in network.wrapped:
+        message = f"mlp_head takes the place of {head.name}, so an adapter there would learn nothing"
+        return Failure((request.conflict("", message, f"take {head.name} out of the targets"),))
+    outputs = adapter.out_features
+    score = Weight("score.weight", (outputs, head.inputs), draw_for("xavier", head.inputs, outputs), trainable=True)
+    resolved = ResolvedMlpHead(width=head.inputs, out_features=outputs, head=head.name)
+    covers = f"{'one number' if outputs == 1 else f'{outputs} classes'} from each example's last token"
+    return Success(request.added(network, resolved, [score], covers))

@@ -1,0 +1,73 @@
+"""QLoRA: LoRA on linear layers that are stored in NF4."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from shardplan.compiler.adapters.lora import attach_lora
+from shardplan.compiler.adapters.request import Request, tally
+from shardplan.compiler.network import Network, Weight
+from shardplan.compiler.results import Checked, errors_of, unless
+from shardplan.schemas import codes
+from shardplan.schemas.adapters import QLora
+from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.names import generalize, parent_of
+from shardplan.schemas.nf4 import Sections
+from shardplan.schemas.plan import Decision
+
+_NAMED_IN_REPORT = 6
+
+
+def _packed(weight: Weight) -> Weight:
+    size = sum(Sections.of(weight.elements).padded)
+    return replace(weight, name=f"{parent_of(weight.name)}.packed", shape=(size,), unpacked=weight.shape)
+
+
+def _largest_kinds(weights: Sequence[Weight]) -> list[str]:
+    sizes: dict[str, int] = {}
+    for weight in weights:
+        kind = generalize(str(weight.origin)).removesuffix(".weight")
+        sizes[kind] = sizes.get(kind, 0) + weight.elements
+    return sorted(sizes, key=lambda kind: -sizes[kind])
+
+
+def _report(network: Network, layers: Collection[str], request: Request) -> Network:
+    kept = [weight for weight in network.weights if isinstance(weight.origin, str) and not weight.unpacked]
+    share = sum(weight.elements for weight in kept) / sum(each.elements for each in request.graph.parameters)
+    kinds = _largest_kinds(kept)
+    named = ", ".join(kinds[:_NAMED_IN_REPORT]) + (" and smaller ones" if len(kinds) > _NAMED_IN_REPORT else "")
+    stays = f"{share:.0%} of the weights stay unquantised: {named}"
+    storage = "NF4 with 8-bit scales, stored and gathered as uint8, which mixed precision leaves alone"
+    decisions = (
+        Decision(subject="quantized", choice=tally(layers) or "nothing", reason=storage),
+        Decision(subject="unquantized", choice=stays, reason="only untied linear layers, and not the head, take NF4"),
+    )
+    warning = codes.MOSTLY_UNQUANTIZED.at(request.path, stays, "the memory estimate counts them at full width")
+    notes = (*network.notes, warning) if share > 0.5 else network.notes
+    return replace(network, decisions=(*network.decisions, *decisions), notes=notes)
+
+
+def _quantized(network: Network, qlora: QLora, request: Request) -> Network:
+    wanted = {
+        f"{layer.name}.weight"
+        for layer in request.linears
+        if layer.name != request.graph.head and (qlora.quantize == "all" or layer.name in network.wrapped)
+    }
+    weights = tuple(
+        _packed(weight) if weight.origin in wanted and not (weight.aliases or weight.keep_fp32) else weight
+        for weight in network.weights
+    )
+    layers = tuple(parent_of(str(weight.origin)) for weight in weights if weight.unpacked)
+    adapters = (*network.adapters[:-1], network.adapters[-1].model_copy(update={"quantized": layers}))
+    return _report(replace(network, weights=weights, adapters=adapters), layers, request)
+
+
+def _errors(request: Request) -> Iterator[Diagnostic]:
+    if request.degrees.tensor > 1:
+        message = "tensor parallelism cannot cut a weight that is packed in NF4"
+        yield codes.ADAPTER_LAYOUT.at(request.path, message, "use parallel.shard in place of tensor, or scheme: lora")
+
+
+def attach_qlora(network: Network, qlora: QLora, request: Request) -> Checked[Network]:
+    adapted = attach_lora(network, qlora, request)
+    errors = (*_errors(request), *errors_of(adapted))
+    return unless(errors, None).map(lambda _: _quantized(adapted.unwrap(), qlora, request))

@@ -1,0 +1,85 @@
+"""What every scheme is given, and how it adds its result to the network."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from shardplan.compiler.network import Network, Weight, is_called
+from shardplan.schemas import codes
+from shardplan.schemas.adapters import Mergeable, PerLayer, Scheme
+from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.graph import Linear, ModelGraph
+from shardplan.schemas.names import enclosing, leaf_of
+from shardplan.schemas.plan import Decision
+from shardplan.schemas.resolved_adapters import ResolvedAdapter
+from shardplan.schemas.spec import Parallel
+
+
+@dataclass(frozen=True)
+class Request:
+    adapter: Scheme
+    path: str
+    """The adapter's place in the spec."""
+    graph: ModelGraph
+    degrees: Parallel
+
+    @cached_property
+    def linears(self) -> tuple[Linear, ...]:
+        """Those that the model calls."""
+        graph = self.graph
+        return tuple(each for each in graph.modules if isinstance(each, Linear) and is_called(each.name, graph))
+
+    @cached_property
+    def _left_out(self) -> frozenset[str]:
+        layers = self.adapter.layers if isinstance(self.adapter, PerLayer) else None
+        return frozenset(block for index, block in enumerate(self.graph.blocks) if layers and index not in layers)
+
+    def selects(self, name: str) -> bool:
+        """Whether `layers` lets the adapter act on this module or parameter."""
+        return not self._left_out or enclosing(name, self._left_out) is None
+
+    def layer_errors(self) -> Iterator[Diagnostic]:
+        count = len(self.graph.blocks)
+        for index, layer in enumerate(self.adapter.layers or () if isinstance(self.adapter, PerLayer) else ()):
+            if layer >= count:
+                message = f"there is no layer {layer}: {self.graph.architecture} has {count}, counted from 0"
+                yield codes.INVALID_VALUE.at(f"{self.path}.layers.{index}", message, f"use 0 to {max(count - 1, 0)}")
+
+    def conflict(self, key: str, message: str, hint: str) -> Diagnostic:
+        return codes.ADAPTER_CONFLICT.at(f"{self.path}.{key}" if key else self.path, message, hint)
+
+    def nothing_to_adapt(self, wanted: str) -> Diagnostic:
+        where = "the chosen layers of " if self._left_out else ""
+        message = f"the adapter acts on {wanted}, and finds none in {where}{self.graph.architecture}"
+        return codes.TARGET_UNMATCHED.at(self.path, message, "choose other layers or another scheme")
+
+    def added(self, network: Network, resolved: ResolvedAdapter, weights: Sequence[Weight], covers: str) -> Network:
+        """`weights` are all that the adapter trains. Those of the base model take the place of their frozen selves."""
+        trained = {weight.name: weight for weight in weights}
+        common = {
+            "init_from": self.adapter.init_from,
+            "merge": isinstance(self.adapter, Mergeable) and self.adapter.merge,
+            "weights": tuple(trained),
+            "ties": tuple(each.names for each in weights if each.aliases and not isinstance(each.origin, str)),
+        }
+        count = f"{sum(weight.elements for weight in weights):,} trained parameters"
+        return replace(
+            network,
+            weights=tuple(({weight.name: weight for weight in network.weights} | trained).values()),
+            adapters=(*network.adapters, resolved.model_copy(update=common)),
+            decisions=(*network.decisions, Decision(subject=resolved.scheme, choice=covers, reason=count)),
+        )
+
+
+def shared(weights: Iterable[tuple[Hashable, Weight]]) -> tuple[Weight, ...]:
+    """Weights with the same key and shape become one, under the first one's name."""
+    groups: dict[Hashable, list[Weight]] = {}
+    for key, weight in weights:
+        groups.setdefault((key, weight.shape), []).append(weight)
+    return tuple(replace(first, aliases=tuple(each.name for each in rest)) for first, *rest in groups.values())
+
+
+def tally(names: Iterable[str]) -> str:
+    """`30 q_proj, 30 v_proj`."""
+    return ", ".join(f"{count} {leaf}" for leaf, count in Counter(map(leaf_of, names)).items())

@@ -1,0 +1,68 @@
+"""Selective tuning: some of the model's own weights are trained, and nothing is added."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from shardplan.compiler.adapters.request import Request, tally
+from shardplan.compiler.adapters.targets import ROLE_TARGETS
+from shardplan.compiler.network import Network, Weight, in_tower
+from shardplan.compiler.results import Checked, unless
+from shardplan.compiler.wording import suggest
+from shardplan.schemas import codes
+from shardplan.schemas.adapters import Selective
+from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.graph import Attention, Experts, Parameter, Role
+from shardplan.schemas.names import enclosing, generalize, parent_of
+from shardplan.schemas.resolved_adapters import ResolvedSelective
+
+
+def _modules_by_word(request: Request) -> dict[str, set[str]]:
+    """What the targets that mean the same in every model stand for."""
+    graph = request.graph
+    words = {
+        word: {layer.name for layer in request.linears if layer.role in roles} for word, roles in ROLE_TARGETS.items()
+    }
+    for module in graph.modules:
+        role = {Attention: Role.ATTENTION_QKV, Experts: Role.MLP_FC1}.get(type(module))
+        for word in ("all", "attention" if role == Role.ATTENTION_QKV else "mlp") if role else ():
+            words[word].add(module.name)
+    ends = {"embedding": graph.embedding, "head": graph.head, "final_norm": graph.final_norm}
+    norms = {module.name for module in graph.modules if module.kind == "norm"}
+    return words | {word: {name} for word, name in ends.items() if name} | {"norms": norms}
+
+
+def _matches(parameter: Parameter, target: str, words: Mapping[str, set[str]]) -> bool:
+    names = (parameter.name, *parameter.aliases)
+    if target in words:
+        return any(enclosing(name, words[target]) for name in names)
+    return any(f".{target}." in f".{generalize(name) if '*' in target else name}." for name in names)
+
+
+def _errors(adapter: Selective, chosen: Sequence[Weight], request: Request) -> Iterator[Diagnostic]:
+    if not chosen:
+        yield request.nothing_to_adapt("its targets")
+    if packed := next((weight for weight in chosen if weight.unpacked), None):
+        message = f"{packed.origin} is quantised, so it cannot be trained"
+        yield request.conflict("targets", message, "leave it out here, or give qlora quantize: targets")
+
+
+def attach_selective(network: Network, adapter: Selective, request: Request) -> Checked[Network]:
+    graph, words = request.graph, _modules_by_word(request)
+    candidates = [each for each in graph.parameters if not each.fixed and not in_tower(each.name, graph)]
+    matched = [{each.name for each in candidates if _matches(each, target, words)} for target in adapter.targets]
+    known = [*words, *(part for each in candidates for part in each.name.split(".") if not part.isdigit())]
+    unmatched = [
+        codes.TARGET_UNMATCHED.at(
+            f"{request.path}.targets.{index}",
+            f"target {target} matches no trainable parameter of {graph.architecture}",
+            suggest(target, set(known) - {target}, "use attention, mlp, norms, embedding, head or part of a name"),
+        )
+        for index, (target, names) in enumerate(zip(adapter.targets, matched, strict=True))
+        if not names
+    ]
+    wanted = {name for names in matched for name in names if request.selects(name)}
+    chosen = [replace(weight, trainable=True) for weight in network.weights if weight.origin in wanted]
+    covers = tally(dict.fromkeys(parent_of(str(weight.origin)) for weight in chosen))
+    return unless(
+        unmatched or _errors(adapter, chosen, request), request.added(network, ResolvedSelective(), chosen, covers)
+    )

@@ -1,0 +1,53 @@
+"""Attaches a plan's adapters to a model. A scheme is a file here and a line in `_SCHEMES`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from shardplan.runtime.adapters.bottleneck import Bottleneck
+from shardplan.runtime.adapters.ia3 import Ia3
+from shardplan.runtime.adapters.lora import Lora
+from shardplan.runtime.adapters.mlp_head import MlpHead
+from shardplan.runtime.adapters.ptuning import PTuning
+from shardplan.runtime.adapters.qlora import QLora
+from shardplan.runtime.adapters.scheme import Scheme, Weights
+from shardplan.runtime.adapters.selective import Selective
+from shardplan.runtime.tensors import parameters_by_name, set_tensor
+from shardplan.schemas.resolved_adapters import Resolved, ResolvedAdapter
+
+_SCHEMES: dict[str, Callable[[Any], Scheme[Resolved]]] = {
+    "lora": Lora,
+    "qlora": QLora,
+    "ia3": Ia3,
+    "ptuning": PTuning,
+    "adapter": Bottleneck,
+    "mlp_head": MlpHead,
+    "selective": Selective,
+    "sdlora": Lora,
+}
+
+
+def scheme_of(adapter: ResolvedAdapter) -> Scheme[Resolved]:
+    return _SCHEMES[adapter.scheme](adapter)
+
+
+def attach_adapters(model: nn.Module, adapters: Sequence[ResolvedAdapter]) -> None:
+    """The new weights are left on the meta device."""
+    for adapter in adapters:
+        scheme_of(adapter).attach(model)
+        for first, *aliases in adapter.ties:
+            set_tensor(model, aliases, model.get_parameter(first))
+
+
+def attach_trained(model: nn.Module, adapters: Sequence[ResolvedAdapter], weights: Weights) -> None:
+    """For a whole model in one process. Only the adapters' weights are left trainable."""
+    like = next(model.parameters())
+    attach_adapters(model, adapters)
+    model.requires_grad_(False)
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in parameters_by_name(model).items():
+        names.setdefault(parameter, []).append(name)
+    for name in (name for adapter in adapters for name in adapter.weights):
+        old = model.get_parameter(name)
+        set_tensor(model, names[old], nn.Parameter(weights[name].to(like if old.is_meta else old, copy=True)))

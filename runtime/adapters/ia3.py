@@ -1,0 +1,67 @@
+"""IA3. peft's own layer would scale the queries of a fused projection, and cannot be cut for tensor parallelism."""
+
+import torch
+from peft import IA3Config
+from torch import nn
+from torch.nn.functional import pad
+
+from shardplan.runtime.adapters.lora_peft import is_conv1d, shortest_targets
+from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Tensors, Weights, on_meta, own_part
+from shardplan.schemas.names import leaf_of, parent_of
+from shardplan.schemas.resolved_adapters import ResolvedIa3, Scaled
+
+
+def _for_every_row(vector: torch.Tensor, layer: Scaled) -> torch.Tensor:
+    """With ones for the queries."""
+    return pad(vector.view(-1, layer.width), (layer.skipped, 0), value=1).flatten() if layer.skipped else vector
+
+
+class _Scale(nn.Module):
+    def __init__(self, layer: Scaled) -> None:
+        super().__init__()
+        self.weight, self._layer = on_meta(layer.width * layer.repeats), layer
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden * _for_every_row(own_part(self.weight), self._layer)
+
+
+class Ia3(Scheme[ResolvedIa3]):
+    def attach(self, model: nn.Module) -> None:
+        for scaled in self.settings.layers:
+            layer = model.get_submodule(scaled.name)
+            layer.ia3 = _Scale(scaled)
+            if scaled.side == "inputs":
+                layer.register_forward_pre_hook(lambda layer, inputs: (layer.ia3(inputs[0]), *inputs[1:]))
+            else:
+                layer.register_forward_hook(lambda layer, _, output: layer.ia3(output))
+
+    def to_peft(self, model: nn.Module, weights: Weights) -> PeftForm:
+        layers = self.settings.layers
+        targets = shortest_targets(model, [layer.name for layer in layers])
+        on_inputs = {name for layer in layers if layer.side == "inputs" for name in (layer.name, leaf_of(layer.name))}
+        config = IA3Config(
+            target_modules=targets,
+            feedforward_modules=[name for name in targets if name in on_inputs],
+            fan_in_fan_out=any(is_conv1d(model.get_submodule(layer.name)) for layer in layers),
+        )
+        vectors = {layer: _for_every_row(weights[f"{layer.name}.ia3.weight"], layer) for layer in layers}
+        stored = {f"{each.name}.ia3_l": vector.unsqueeze(each.side == "outputs") for each, vector in vectors.items()}
+        return PeftForm(config, stored)
+
+    def from_peft(self, stored: Weights) -> Tensors:
+        found: Tensors = {}
+        for layer in self.settings.layers:
+            vector = stored.get(f"{layer.name}.ia3_l")
+            if vector is not None and vector.numel() == layer.repeats * (layer.skipped + layer.width):
+                queries, scaled = vector.view(layer.repeats, -1).split([layer.skipped, layer.width], dim=1)
+                if (queries == 1).all():
+                    found[f"{layer.name}.ia3.weight"] = scaled.flatten()
+        return found
+
+    def merged(self, model: nn.Module, name: str, base: torch.Tensor, weights: Weights) -> torch.Tensor:
+        layer = next((each for each in self.settings.layers if each.name == parent_of(name)), None)
+        if layer is None or (base.ndim == 1 and layer.side == "inputs"):
+            return base
+        vector = _for_every_row(weights[f"{layer.name}.ia3.weight"], layer)
+        is_on_rows = base.ndim == 2 and (layer.side == "outputs") != is_conv1d(model.get_submodule(layer.name))
+        return base * (vector[:, None] if is_on_rows else vector)

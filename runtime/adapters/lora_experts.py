@@ -1,0 +1,60 @@
+"""LoRA on fused experts. The pairs are stacked like the experts' own weights, so they are dispatched alike."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import dropout, pad
+
+from shardplan.runtime.adapters.scheme import on_meta
+from shardplan.runtime.transformers_internals import grouped_linear, run_experts
+from shardplan.schemas.resolved_adapters import ResolvedLora
+
+# Grouped matmuls need rows of a multiple of 16 bytes.
+_RANK_MULTIPLE = 8
+
+
+def is_transposed(experts: nn.Module) -> bool:
+    return bool(getattr(experts, "is_transposed", False))
+
+
+def _update(
+    experts: nn.Module, lora: ResolvedLora, adapted: Collection[str], name: str, rows: torch.Tensor, ends: torch.Tensor
+) -> torch.Tensor | None:
+    """For rows that are sorted by expert."""
+    if name not in adapted:
+        return None
+    a, b, padding = getattr(experts, f"{name}_lora_A"), getattr(experts, f"{name}_lora_B"), -lora.rank % _RANK_MULTIPLE
+    if padding:
+        a, b = pad(a, (0, 0, 0, padding)), pad(b, (0, padding))
+    before, after = (lora.dropout * (lora.dropout_position == side) for side in ("pre", "post"))
+    hidden = grouped_linear(dropout(rows, before, experts.training), a, ends)
+    return dropout(grouped_linear(hidden * lora.scale, b, ends), after, experts.training)
+
+
+def _with_merged_weights(
+    experts: nn.Module, forward: Any, scale: float, adapted: Collection[str], *inputs: Any, **options: Any
+) -> Any:
+    """For experts with a forward of their own kind. It costs a copy of the weights, and of their gradient."""
+    originals = {name: experts._parameters[name] for name in adapted}
+    for name in adapted:
+        a, b = getattr(experts, f"{name}_lora_A"), getattr(experts, f"{name}_lora_B")
+        experts._parameters[name] = torch.baddbmm(getattr(experts, name), b, a, alpha=scale)  # type: ignore[assignment]
+    try:
+        return forward(*inputs, **options)
+    finally:
+        experts._parameters.update(originals)
+
+
+def adapt_experts(experts: nn.Module, names: Sequence[str], lora: ResolvedLora) -> None:
+    for name in names:
+        weight = experts.get_parameter(name)
+        count, outputs, inputs = (weight.mT if is_transposed(experts) else weight).shape
+        experts.register_parameter(f"{name}_lora_A", on_meta(count, lora.rank, inputs))
+        experts.register_parameter(f"{name}_lora_B", on_meta(count, outputs, lora.rank))
+    if hasattr(experts, "is_transposed"):
+        experts.forward = partial(run_experts, experts, partial(_update, experts, lora, names))
+    else:
+        experts.forward = partial(_with_merged_weights, experts, experts.forward, lora.scale, names)

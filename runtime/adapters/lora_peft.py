@@ -1,0 +1,111 @@
+"""LoRA's weights as peft stores them, and back."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from peft import LoraConfig
+from torch import nn
+from transformers import Conv1D
+
+from shardplan.runtime.adapters.lora_layers import block_diagonal, diagonal_blocks
+from shardplan.runtime.adapters.positions import stored_position
+from shardplan.runtime.adapters.scheme import PeftForm, Tensors, Weights
+from shardplan.schemas.names import leaf_of
+from shardplan.schemas.resolved_adapters import ResolvedLora
+
+MAGNITUDE = "lora_magnitude_vector"
+
+
+def is_conv1d(layer: nn.Module) -> bool:
+    """Its weight is stored as (inputs, outputs)."""
+    return isinstance(getattr(layer, "base_layer", layer), Conv1D)
+
+
+def shortest_targets(model: nn.Module, modules: Sequence[str]) -> list[str]:
+    """Plain leaf names, where they select the same modules."""
+    leaves = {leaf_of(name) for name in modules}
+    selected = {name for name, _ in model.named_modules() if leaf_of(name) in leaves}
+    # peft also takes a leaf name for the fused expert weights that used to go by it.
+    has_fused_experts = any(parameter.ndim == 3 for parameter in model.parameters())
+    return sorted(leaves if selected == set(modules) and not has_fused_experts else modules)
+
+
+def _whole_if_possible(number: float) -> int:
+    return int(number) if float(number).is_integer() else number  # type: ignore[return-value]
+
+
+def lora_config(model: nn.Module, lora: ResolvedLora) -> LoraConfig:
+    """A split layer is one pair of a higher rank, with the alpha that keeps its scale."""
+    parts = {re.escape(layer.name): len(layer.widths) for layer in lora.split}
+    growth = 0.5 if lora.rslora else 1
+    return LoraConfig(
+        r=lora.rank,
+        lora_alpha=_whole_if_possible(lora.alpha),
+        lora_dropout=lora.dropout if lora.dropout_position == "pre" else 0.0,
+        target_modules=shortest_targets(model, lora.modules),
+        fan_in_fan_out=any(is_conv1d(model.get_submodule(name)) for name in lora.modules),
+        use_rslora=lora.rslora,
+        use_dora=lora.dora,
+        rank_pattern={name: lora.rank * count for name, count in parts.items()},
+        alpha_pattern={name: _whole_if_possible(lora.alpha * count**growth) for name, count in parts.items()},
+    )
+
+
+def factors(lora: ResolvedLora, module: str, weights: Weights) -> tuple[torch.Tensor, torch.Tensor]:
+    """A and B, such that the update is B A."""
+    a, b = weights[f"{module}.lora_A.default.weight"], weights[f"{module}.lora_B.default.weight"]
+    widths = next((layer.widths for layer in lora.split if layer.name == module), None)
+    return a, block_diagonal(b, widths) if widths else b
+
+
+def _bias(lora: ResolvedLora, module: str, weights: Weights) -> torch.Tensor:
+    """LoRA is linear, so whatever the strategy, a position adds a constant to its output."""
+    a, b = factors(lora, module, weights)
+    if lora.position_strategy is None or module not in lora.positioned:
+        return b.new_zeros(len(b))
+    position = stored_position(f"{module}.lora_position", lora.position_strategy, weights)
+    if lora.position_strategy == "biasadd":
+        return position
+    return b @ (
+        (a if lora.position_strategy == "add" else weights[f"{module}.lora_position.columns.weight"]) @ position
+    )
+
+
+def to_peft(model: nn.Module, lora: ResolvedLora, weights: Weights) -> PeftForm | None:
+    if lora.experts and lora.positioned:  # peft has no bias for experts, and one setting for all layers
+        return None
+    tensors: Tensors = {}
+    for module in lora.modules:
+        tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"] = factors(lora, module, weights)
+        if lora.positioned:
+            tensors[f"{module}.lora_B.bias"] = _bias(lora, module, weights)
+        if lora.dora:
+            tensors[f"{module}.{MAGNITUDE}"] = weights[f"{module}.{MAGNITUDE}.default.weight"]
+    for name, prefix in lora.expert_wrappers():
+        tensors[f"{prefix}.lora_A.weight"] = weights[f"{name}_lora_A"].flatten(0, 1)
+        tensors[f"{prefix}.lora_B.weight"] = weights[f"{name}_lora_B"].permute(1, 2, 0).flatten(1)
+    config = lora_config(model, lora)
+    config.lora_bias = bool(lora.positioned)
+    if lora.experts:
+        config.target_parameters, config.lora_dropout = list(lora.experts), 0.0
+    return PeftForm(config, tensors)
+
+
+def from_peft(lora: ResolvedLora, stored: Weights) -> Tensors:
+    found: dict[str, torch.Tensor | None] = {}
+    for module in lora.modules:
+        found |= {
+            f"{module}.{part}.default.weight": stored.get(f"{module}.{part}.weight") for part in ("lora_A", "lora_B")
+        }
+        if lora.dora:
+            found[f"{module}.{MAGNITUDE}.default.weight"] = stored.get(f"{module}.{MAGNITUDE}")
+    for layer in lora.split:
+        if (wide := found[key := f"{layer.name}.lora_B.default.weight"]) is not None:
+            found[key] = diagonal_blocks(wide, layer.widths)
+    for name, prefix in lora.expert_wrappers():
+        a, b = stored.get(f"{prefix}.lora_A.weight"), stored.get(f"{prefix}.lora_B.weight")
+        if a is not None and b is not None and len(a) % lora.rank == 0:
+            found[f"{name}_lora_A"] = a.unflatten(0, (-1, lora.rank))
+            found[f"{name}_lora_B"] = b.unflatten(1, (lora.rank, -1)).permute(2, 0, 1)
+    return {name: tensor for name, tensor in found.items() if tensor is not None}

@@ -1,0 +1,57 @@
+"""The scoring head. With it, the model's `logits` are the scores at each position."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIERS
+from transformers import PreTrainedModel
+
+from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Tensors, Weights
+from shardplan.runtime.transformers_internals import build_on_meta
+from shardplan.schemas.resolved_adapters import ResolvedMlpHead
+
+SCORE = "score"
+_WEIGHT = f"{SCORE}.weight"
+
+
+class _Score(nn.Linear):
+    _running: torch.Tensor | None = None
+
+    def before_head(self, head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        """The head still runs, on one token, because its FSDP unit counts on that."""
+        self._running = self(inputs[0].to(self.weight.dtype))
+        return (inputs[0][:, -1:].detach(), *inputs[1:])
+
+    def after_head(self, head: nn.Module, inputs: object, logits: torch.Tensor) -> torch.Tensor | None:
+        return self._running
+
+    def after_model(self, model: nn.Module, inputs: object, output: Any) -> None:
+        """Past whatever the model does to logits."""
+        output.logits, self._running = self._running, None
+
+
+def _has_matching_classifier(model: nn.Module) -> bool:
+    """Whether transformers has a class with the same decoder, and a bare `score` matrix on it."""
+    if not isinstance(model, PreTrainedModel) or type(model.config) not in CLASSIFIERS:
+        return False
+    classifier_class: Any = CLASSIFIERS[type(model.config)]
+    classifier = build_on_meta(classifier_class, model.config, torch.float32)
+    own = [name for name, _ in classifier.named_parameters() if not name.startswith(f"{model.base_model_prefix}.")]
+    return own == [_WEIGHT]
+
+
+class MlpHead(Scheme[ResolvedMlpHead]):
+    def attach(self, model: nn.Module) -> None:
+        score = _Score(self.settings.width, self.settings.out_features, bias=False, device="meta")
+        model.add_module(SCORE, score)
+        head = model.get_submodule(self.settings.head)
+        head.register_forward_pre_hook(score.before_head)
+        head.register_forward_hook(score.after_head)
+        model.register_forward_hook(score.after_model)
+
+    def to_peft(self, model: nn.Module, weights: Weights) -> PeftForm | None:
+        return PeftForm(None, {_WEIGHT: weights[_WEIGHT]}) if _has_matching_classifier(model) else None
+
+    def from_peft(self, stored: Weights) -> Tensors:
+        return {_WEIGHT: stored[_WEIGHT]} if _WEIGHT in stored else {}

@@ -1,0 +1,98 @@
+"""Linear layers whose weight is stored in NF4, with bitsandbytes' kernels and exactly its bits."""
+
+import math
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
+from transformers import Conv1D
+
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.nf4 import SCALES_PER_BLOCK, VALUES_PER_SCALE, Sections
+
+
+def _kernels() -> ModuleType:
+    try:
+        from bitsandbytes import functional
+    except ImportError:
+        hint = "pip install 'shardplan[qlora]'"
+        raise ShardplanError(codes.MISSING_EXTRA.at("adapter", "qlora needs bitsandbytes", hint)) from None
+    kernels: ModuleType = functional
+    return kernels
+
+
+@cache
+def _scale_levels(device: torch.device) -> torch.Tensor:
+    levels: torch.Tensor = _kernels().create_dynamic_map().to(device)
+    return levels
+
+
+def pack(rows: torch.Tensor) -> torch.Tensor:
+    values, state = _kernels().quantize_4bit(
+        rows.contiguous(), blocksize=VALUES_PER_SCALE, compress_statistics=True, quant_type="nf4"
+    )
+    parts = (each.reshape(-1).view(torch.uint8) for each in (values, state.absmax, state.state2.absmax, state.offset))
+    sizes = Sections.of(rows.numel()).padded
+    return torch.cat([pad(part, (0, size - len(part))) for part, size in zip(parts, sizes, strict=True)])
+
+
+def unpack(packed: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    kernels, elements = _kernels(), math.prod(shape)
+    sections = Sections.of(elements)
+    # Some versions of FSDP cast bytes along with the other weights. bf16 holds each of them exactly.
+    parts = zip(packed.to(torch.uint8).split(sections.padded), sections, strict=True)
+    values, scales, block_scales, offset = (part[:size] for part, size in parts)
+    levels = _scale_levels(packed.device)
+    scales = kernels.dequantize_blockwise(
+        scales, absmax=block_scales.view(torch.float32), code=levels, blocksize=SCALES_PER_BLOCK
+    )
+    state = kernels.QuantState(
+        scales + offset.view(torch.float32),
+        shape=(elements,),
+        blocksize=VALUES_PER_SCALE,
+        quant_type="nf4",
+        dtype=dtype,
+    )
+    flat: torch.Tensor = kernels.dequantize_4bit(values[:, None], state)
+    return flat.view(shape)
+
+
+class Nf4Layer(nn.Module):
+    """Mixed into a linear layer. Its `weight` is expanded on each use, and again for the backward pass."""
+
+    packed: nn.Parameter
+    rows_shape: tuple[int, ...]
+    compute_dtype: torch.dtype
+
+    def pack(self, weight: torch.Tensor) -> torch.Tensor:
+        return pack((weight.T if isinstance(self, Conv1D) else weight).to(self.compute_dtype))
+
+    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
+        rows = unpack(packed, self.rows_shape, self.compute_dtype)
+        return rows.T if isinstance(self, Conv1D) else rows
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self.unpack(self.packed)
+
+    def forward(self, hidden: torch.Tensor) -> Any:
+        return checkpoint(super().forward, hidden, use_reentrant=False, preserve_rng_state=False)
+
+
+def quantize_layer(layer: nn.Module) -> None:
+    """In place. On the meta device, the bytes are left to be filled."""
+    _kernels()
+    weight = layer.get_parameter("weight").detach()
+    del layer.weight
+    layer.__class__ = type(f"Nf4{type(layer).__name__}", (Nf4Layer, type(layer)), {})
+    assert isinstance(layer, Nf4Layer)
+    layer.rows_shape = tuple((weight.T if isinstance(layer, Conv1D) else weight).shape)
+    layer.compute_dtype = weight.dtype
+    size = sum(Sections.of(weight.numel()).padded)
+    packed = weight.new_empty(size, dtype=torch.uint8) if weight.is_meta else layer.pack(weight)
+    layer.packed = nn.Parameter(packed, requires_grad=False)

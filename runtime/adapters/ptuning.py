@@ -1,0 +1,80 @@
+"""P-tuning. The model makes room for the prompt and drops it before the head, so callers see only their own tokens."""
+
+from typing import Any
+
+import torch
+from peft import PromptTuningConfig
+from torch import nn
+from torch.nn.functional import gelu, linear, pad
+from transformers import Cache
+
+from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Weights, linear_on_meta, on_meta
+from shardplan.schemas.resolved_adapters import ResolvedPTuning
+
+_NAME = "prompt_encoder"
+_PARTS = ("table", "first.weight", "first.bias", "second.weight", "second.bias")
+
+
+def _prompt(table: torch.Tensor, *layers: torch.Tensor) -> torch.Tensor:
+    return linear(gelu(linear(table, *layers[:2]), approximate="tanh"), *layers[2:])
+
+
+class _PromptEncoder(nn.Module):
+    def __init__(self, settings: ResolvedPTuning) -> None:
+        super().__init__()
+        self.table, self._count = on_meta(settings.virtual_tokens, settings.embedding_dim), settings.virtual_tokens
+        self.first = linear_on_meta(settings.embedding_dim, settings.bottleneck_dim, bias=True)
+        self.second = linear_on_meta(settings.bottleneck_dim, settings.width, bias=True)
+        self._is_real: torch.Tensor | None = None
+        """For each position of the running forward pass. None: the prompt is in the cache already."""
+
+    def forward(self) -> torch.Tensor:
+        return _prompt(self.table, self.first.weight, self.first.bias, self.second.weight, self.second.bias)
+
+    def make_room(self, model: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        options = dict(zip(("input_ids",), inputs, strict=False)) | options
+        ids, positions, mask = options["input_ids"], options.get("position_ids"), options.get("attention_mask")
+        if mask is not None:
+            options["attention_mask"] = pad(mask, (self._count, 0), value=1)
+        if positions is not None:
+            options["position_ids"] = positions + self._count
+        if any(isinstance(value, Cache) and value.get_seq_length() for value in options.values()):
+            self._is_real = None
+            return inputs[1:], options
+        order = torch.arange(ids.shape[1], device=ids.device)
+        # In a packed row, each example gets a prompt.
+        starts = positions[0] == 0 if positions is not None and mask is None and len(ids) == 1 else order == 0
+        places, prompts = order + self._count * starts.cumsum(0), int(starts.sum())
+        self._is_real = starts.new_zeros(len(order) + prompts * self._count).index_fill(0, places, True)
+        options["input_ids"] = ids.new_zeros(len(ids), len(self._is_real)).index_copy(1, places, ids)
+        if positions is not None:
+            spread = positions.new_empty(len(positions), len(self._is_real))
+            spread[:, ~self._is_real] = torch.arange(self._count, device=ids.device).repeat(prompts)
+            options["position_ids"] = spread.index_copy(1, places, options["position_ids"])
+        return inputs[1:], options
+
+    def fill_room(self, embedding: nn.Module, inputs: object, embedded: torch.Tensor) -> torch.Tensor:
+        if self._is_real is None:
+            return embedded
+        (places,) = (~self._is_real).nonzero(as_tuple=True)
+        prompts = self().to(embedded.dtype).repeat(len(embedded), len(places) // self._count, 1)
+        return embedded.index_copy(1, places, prompts)
+
+    def drop_prompt(self, head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        # Generation hands the head only the last position.
+        is_whole = self._is_real is not None and inputs[0].shape[1] == len(self._is_real)
+        return (inputs[0][:, self._is_real], *inputs[1:]) if is_whole else inputs
+
+
+class PTuning(Scheme[ResolvedPTuning]):
+    def attach(self, model: nn.Module) -> None:
+        encoder = _PromptEncoder(self.settings)
+        model.add_module(_NAME, encoder)
+        model.register_forward_pre_hook(encoder.make_room, with_kwargs=True)
+        model.get_submodule(self.settings.embedding).register_forward_hook(encoder.fill_room)
+        model.get_submodule(self.settings.head).register_forward_pre_hook(encoder.drop_prompt, prepend=True)
+
+    def to_peft(self, model: nn.Module, weights: Weights) -> PeftForm:
+        """The encoder's result is a constant, which is what prompt tuning stores."""
+        config = PromptTuningConfig(num_virtual_tokens=self.settings.virtual_tokens, token_dim=self.settings.width)
+        return PeftForm(config, {"prompt_embeddings": _prompt(*(weights[f"{_NAME}.{part}"] for part in _PARTS))})

@@ -1,0 +1,72 @@
+"""An adapter's folder: peft's files wherever it has an exact form, and ours for what they cannot hold."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from peft import PromptTuningConfig
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from shardplan.runtime.adapters import scheme_of
+from shardplan.runtime.adapters.mlp_head import SCORE
+from shardplan.runtime.adapters.scheme import PeftForm, Tensors, Weights, bad_adapter
+from shardplan.schemas.graph import HubSource
+from shardplan.schemas.resolved_adapters import ResolvedAdapter
+from shardplan.schemas.saved_adapter import OWN_CONFIG, OWN_WEIGHTS, PEFT_PREFIX, PEFT_WEIGHTS, SavedAdapter
+
+
+def under_every_name(adapters: Sequence[ResolvedAdapter], weights: Weights) -> Tensors:
+    return {**weights, **{name: weights[tie[0]] for adapter in adapters for tie in adapter.ties for name in tie}}
+
+
+def _save(tensors: Weights, file: Path) -> None:
+    # Copied, because safetensors refuses tensors that share memory, as tied ones do.
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    save_file(copies, file, metadata={"format": "pt"})
+
+
+def _peft_form(model: nn.Module, adapters: Sequence[ResolvedAdapter], weights: Weights) -> PeftForm | None:
+    """A peft folder holds one method, and with LoRA or IA3 also a scoring head."""
+    forms = [form for adapter in adapters if (form := scheme_of(adapter).to_peft(model, weights))]
+    configs = [form.config for form in forms if form.config]
+    has_head = len(forms) > len(configs)
+    if len(forms) < len(adapters) or len(configs) != 1 or (has_head and isinstance(configs[0], PromptTuningConfig)):
+        return None
+    (config,) = configs
+    config.task_type, config.inference_mode = "SEQ_CLS" if has_head else "CAUSAL_LM", True
+    if has_head:
+        vars(config)["modules_to_save"] = [SCORE]
+    return PeftForm(config, {name: tensor for form in forms for name, tensor in form.tensors.items()})
+
+
+def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folder: Path) -> None:
+    (folder / OWN_CONFIG).write_text(saved.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    recoverable: set[str] = set()
+    if form := _peft_form(model, saved.adapters, under_every_name(saved.adapters, weights)):
+        assert form.config is not None
+        revision = saved.source.revision if isinstance(saved.source, HubSource) else None
+        form.config.base_model_name_or_path, form.config.revision = saved.base_model, revision
+        form.config.save_pretrained(str(folder))
+        prefix = "" if isinstance(form.config, PromptTuningConfig) else PEFT_PREFIX
+        _save({prefix + name: tensor for name, tensor in form.tensors.items()}, folder / PEFT_WEIGHTS)
+        recoverable = {name for adapter in saved.adapters for name in scheme_of(adapter).from_peft(form.tensors)}
+    if weights.keys() - recoverable:
+        _save(weights, folder / OWN_WEIGHTS)
+
+
+def read_adapter_weights(folder: Path, adapter: ResolvedAdapter) -> Tensors:
+    """From our file if there is one, or else from peft's."""
+    file = folder / (OWN_WEIGHTS if (folder / OWN_WEIGHTS).exists() else PEFT_WEIGHTS)
+    try:
+        stored = {name.removeprefix(PEFT_PREFIX): tensor.float() for name, tensor in load_file(file).items()}
+    except (OSError, SafetensorError) as error:
+        raise bad_adapter(f"cannot read {file}: {error}", "name the folder of a saved adapter") from None
+    found = stored if file.name == OWN_WEIGHTS else scheme_of(adapter).from_peft(stored)
+    if missing := [name for name in adapter.weights if name not in found]:
+        raise bad_adapter(f"{file} has nothing that suits {len(missing)} of the adapter's weights, first {missing[0]}")
+    for first, *aliases in adapter.ties:
+        if other := next((name for name in aliases if not found.get(name, found[first]).equal(found[first])), None):
+            raise bad_adapter(f"this adapter shares {first} with {other}, and {file} has different values for them")
+    return {name: found[name] for name in adapter.weights}

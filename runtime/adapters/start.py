@@ -1,0 +1,42 @@
+"""The starting values that adapters bring: those of a saved adapter, and those computed from other weights."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from shardplan.runtime.adapters import scheme_of
+from shardplan.runtime.adapters.saved import read_adapter_weights
+from shardplan.runtime.adapters.scheme import bad_adapter
+from shardplan.runtime.draws import draw_part
+from shardplan.runtime.loading import ReadBase
+from shardplan.runtime.tensors import TORCH_DTYPES
+from shardplan.schemas.plan import Plan
+
+
+def adapter_starts(
+    model: nn.Module, plan: Plan, plan_folder: Path, read_base: ReadBase, device: torch.device
+) -> dict[str, Callable[[], torch.Tensor]]:
+    """Each gives one whole weight. They are called one at a time, so no rank holds the whole model."""
+    planned = {parameter.name: parameter for parameter in plan.layout.parameters}
+    planned |= {alias: planned[tie[0]] for tie in plan.layout.ties for alias in tie}
+
+    def read(name: str) -> torch.Tensor:
+        each = planned[name]
+        shape = each.unpacked or each.shape
+        if isinstance(each.origin, str):
+            return read_base(each.origin, shape, tuple(map(range, shape))).to(device, TORCH_DTYPES[plan.precision])
+        return draw_part(each.origin, each.name, shape, tuple(map(range, shape)), plan.training.seed)
+
+    starts: dict[str, Callable[[], torch.Tensor]] = {}
+    for adapter in plan.adapters:
+        starts |= {name: partial(compute, read) for name, compute in scheme_of(adapter).computed(model).items()}
+        if adapter.init_from is not None:
+            folder = plan_folder / Path(adapter.init_from).expanduser()
+            for name, weight in read_adapter_weights(folder, adapter).items():
+                if (shape := tuple(weight.shape)) != planned[name].shape:
+                    raise bad_adapter(f"{name} has the shape {shape} in {folder} and {planned[name].shape} here")
+                starts[name] = weight.detach
+    return starts
