@@ -10,12 +10,8 @@ from shardplan.compiler.placement import Placing
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.plan import (
-    Decision,
-    Forward,
     Plan,
-    PlannedCluster,
     PlannedData,
-    PlannedModel,
     ServingPlan,
     Summary,
     Training,
@@ -42,20 +38,9 @@ def sealed(plan: AnyPlan) -> AnyPlan:
     return plan.model_copy(update={"fingerprint": fingerprint_of(plan.model_dump(mode="json"))})
 
 
-def assemble(
-    spec: Spec,
-    lock: ModelLock,
-    spec_folder: str,
-    *,
-    model: PlannedModel,
-    cluster: PlannedCluster,
-    placing: Placing,
-    training: Training,
-    forward: Forward,
-    choice: Choice,
-    decisions: Iterable[Decision],
-    diagnostics: Iterable[Diagnostic],
-) -> Plan:
+def assemble(choice: Choice, lock: ModelLock, spec_folder: str, diagnostics: Iterable[Diagnostic]) -> Plan:
+    job = choice.job
+    spec, placing, training = job.spec, job.placing, job.training
     plan = Plan(
         fingerprint="",
         job_id=_job_id(spec, lock, placing, training),
@@ -64,16 +49,17 @@ def assemble(
             trainable_parameters=sum(weight.elements for weight in placing.network.weights if weight.trainable),
         ),
         memory=choice.memory,
-        decisions=tuple(decisions),
+        speed=choice.speed,
+        decisions=(*choice.decisions, *placing.rules.decisions, *placing.network.decisions, *job.step.decisions),
         diagnostics=tuple(diagnostics),
-        cluster=cluster,
+        cluster=job.cluster,
         precision=spec.precision,
         data=PlannedData(path=seen_from(spec_folder, data.path), shuffle=data.shuffle) if (data := spec.data) else None,
         output=spec.output and seen_from(spec_folder, spec.output),
         training=training,
         micro_batch_tokens=choice.micro_batch_tokens,
-        forward=forward,
-        model=model,
+        forward=job.forward,
+        model=job.model,
         adapters=tuple(
             adapter.model_copy(update={"init_from": adapter.init_from and seen_from(spec_folder, adapter.init_from)})
             for adapter in placing.network.adapters

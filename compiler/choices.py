@@ -1,95 +1,98 @@
-"""Fills in what the spec left to the compiler: the mesh, the micro-batch and activation checkpointing."""
+"""Fills in what the spec left to the compiler: the mesh, the micro-batch, checkpointing and what stays gathered."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
-from shardplan.compiler.memory import estimate_memory
-from shardplan.compiler.mesh import divisors, mesh_of
-from shardplan.compiler.network import is_called
-from shardplan.compiler.placement import Placing, lay_out
-from shardplan.compiler.wording import gib
-from shardplan.schemas.base import DATA_AXES, GIB
-from shardplan.schemas.layout import Layout, Mesh
-from shardplan.schemas.plan import Decision, Forward, Memory, PlannedCluster, Training
-from shardplan.schemas.spec import Parallel, Spec
-
-# Enough tokens at once to keep the device's matmuls busy.
-_FAST_TOKENS = {"cpu": 2048, "cuda": 8192}
-# Left for the allocator and for communication buffers.
-_HEADROOM = 0.15
-_ASSUMED_CPU_MEMORY = 8 * GIB
+from shardplan.compiler.job import Job, Settings
+from shardplan.compiler.memory.estimate import room_for_tensors
+from shardplan.compiler.memory.footprint import called_blocks
+from shardplan.compiler.mesh import mesh_of
+from shardplan.compiler.placement import lay_out
+from shardplan.compiler.search.folding import fold
+from shardplan.compiler.search.ranking import Option, leanest, ranked
+from shardplan.compiler.search.remedies import Resolve
+from shardplan.compiler.search.space import with_parallel
+from shardplan.compiler.wording import degrees_of, duration, gib
+from shardplan.schemas.estimates import Memory, Speed
+from shardplan.schemas.layout import Layout, ShardedUnit, Unit
+from shardplan.schemas.plan import Decision
 
 
 @dataclass(frozen=True)
 class Choice:
+    job: Job
+    """As the chosen mesh resolves it."""
     layout: Layout
     micro_batch_tokens: int
     memory: Memory
-    decisions: tuple[Decision, ...] = ()
+    speed: Speed
+    decisions: tuple[Decision, ...]
 
 
-def _meshes(spec: Spec) -> list[Mesh]:
-    """Least traffic first: replicate all, shard inside each node, shard over all."""
-    if isinstance(spec.parallel, Parallel):
-        return [mesh_of(spec.parallel)]
-    devices = spec.cluster.devices
-    shards = sorted({1, spec.cluster.devices_per_node, devices} & set(divisors(devices)))
-    return [mesh_of(Parallel(replicate=devices // shard, shard=shard)) for shard in shards]
+def legal(options: Iterator[Option], job: Job, resolve: Resolve) -> Iterator[tuple[Option, Job]]:
+    """The search sees only part of the model, so each mesh that it offers goes through every pass."""
+    jobs: dict[tuple[int, int], Job | None] = {(job.spec.degrees.tensor, job.spec.degrees.expert): job}
+    for option in options:
+        if (key := (option.parallel.tensor, option.parallel.expert)) not in jobs:
+            jobs[key] = resolve(with_parallel(job.spec, option.parallel))
+        if placed := jobs[key]:
+            yield option, replace(placed, spec=job.spec)
 
 
-def _token_budgets(spec: Spec, mesh: Mesh, training: Training, cluster: PlannedCluster) -> list[int]:
-    if spec.train.micro_batch_tokens != "auto":
-        return [spec.train.micro_batch_tokens]
-    whole_share = -(-training.batch_size // mesh.size(*DATA_AXES)) * training.max_length
-    fast = min(max(_FAST_TOKENS[cluster.device_type], training.max_length), whole_share)
-    return sorted({fast, training.max_length}, reverse=True)
+def _tuned(unit: Unit, settings: Settings) -> Unit:
+    if not isinstance(unit, ShardedUnit) or not settings.keep_gathered:
+        return unit
+    return unit.model_copy(update={"reshard_after_forward": False, "defer_reduction": settings.defer_reduction})
 
 
-def _largest_micro_batch(budget: int, mesh: Mesh, training: Training, forward: Forward) -> int:
-    if training.router_loss:  # its batch must be in memory at once
-        return -(-training.router_loss.batch_size // mesh.size(*DATA_AXES)) * training.max_length
-    return training.max_length if forward.batching == "single" else max(budget, training.max_length)
+def _why_mesh(best: Option, runner_up: Option | None) -> str:
+    predicted = f"the fastest mesh that fits, at a predicted {duration(best.seconds)} a step"
+    if runner_up is None:
+        return predicted
+    return f"{predicted}; next is {degrees_of(runner_up.parallel)} at {duration(runner_up.seconds)}"
 
 
-def _candidates(
-    spec: Spec, placing: Placing, training: Training, forward: Forward, cluster: PlannedCluster
-) -> Iterator[Choice]:
-    """From the fastest to the smallest."""
-    graph, wanted = placing.graph, spec.train.activation_checkpointing
-    blocks = tuple(block for block in graph.blocks if is_called(block, graph))
-    layouts: dict[Mesh, Layout] = {}
-    for recompute in (False, True) if wanted == "auto" else (wanted,):
-        for mesh in _meshes(spec):
-            if mesh not in layouts:
-                layouts[mesh] = lay_out(placing, mesh)
-            layout = layouts[mesh].model_copy(update={"checkpointed": blocks if recompute else ()})
-            for budget in _token_budgets(spec, mesh, training, cluster):
-                tokens = _largest_micro_batch(budget, mesh, training, forward)
-                yield Choice(layout, budget, estimate_memory(graph, layout, forward, training, tokens, spec.precision))
-
-
-def _decisions(spec: Spec, choice: Choice, reason: str) -> Iterator[Decision]:
-    mesh = choice.layout.mesh
+def _decisions(job: Job, best: Option, runner_up: Option | None, is_sharded: bool) -> Iterator[Decision]:
+    spec, settings, room = job.spec, best.settings, room_for_tensors(job.cluster)
+    limit = f"{gib(room)} of tensors a device"
+    smallest = f"the smallest choice, since none stays under {limit}" if best.tensor_bytes > room else None
     if spec.parallel == "auto":
-        yield Decision(subject="parallel", choice=f"replicate {mesh.replicate} x shard {mesh.shard}", reason=reason)
+        yield Decision(
+            subject="parallel", choice=degrees_of(best.parallel), reason=smallest or _why_mesh(best, runner_up)
+        )
     if spec.train.activation_checkpointing == "auto":
-        recomputes = "on" if choice.layout.checkpointed else "off"
-        yield Decision(subject="activation_checkpointing", choice=recomputes, reason=reason)
+        count, blocks = settings.recomputed, len(called_blocks(job.placing.graph))
+        choice = f"the first {count} of {blocks} blocks" if count else "off"
+        reason = f"the fewest that stay under {limit}" if count else f"all activations fit under {limit}"
+        yield Decision(subject="activation_checkpointing", choice=choice, reason=smallest or reason)
     if spec.train.micro_batch_tokens == "auto":
-        yield Decision(subject="micro_batch_tokens", choice=str(choice.micro_batch_tokens), reason=reason)
+        reason = f"the fastest size that stays under {limit}"
+        yield Decision(subject="micro_batch_tokens", choice=str(settings.micro_batch_tokens), reason=smallest or reason)
+    for subject, asked, chosen, gain in (
+        ("keep_gathered", spec.sharding.keep_gathered, settings.keep_gathered, "the backward pass gathers nothing"),
+        ("defer_reduction", spec.sharding.defer_reduction, settings.defer_reduction, "a step gathers and reduces once"),
+    ):
+        if is_sharded and (asked == "auto" or (asked is None and spec.parallel == "auto" and not spec.sharding.units)):
+            reason = f"there is room, and {gain}" if chosen else "it would not fit, or would not make a step faster"
+            yield Decision(subject=subject, choice="on" if chosen else "off", reason=reason)
 
 
-def choose_layout(
-    spec: Spec, placing: Placing, training: Training, forward: Forward, cluster: PlannedCluster
-) -> Choice:
-    room = int((cluster.memory_bytes or _ASSUMED_CPU_MEMORY) * (1 - _HEADROOM))
-    too_large: list[Choice] = []
-    for choice in _candidates(spec, placing, training, forward, cluster):
-        if choice.memory.peak_bytes <= room:
-            reason = f"the fastest choice that stays under {gib(room)} a device"
-            break
-        too_large.append(choice)
-    else:
-        choice = min(too_large, key=lambda each: each.memory.peak_bytes)
-        reason = f"the smallest choice, since none stays under {gib(room)} a device"
-    return Choice(choice.layout, choice.micro_batch_tokens, choice.memory, tuple(_decisions(spec, choice, reason)))
+def choose_layout(job: Job, resolve: Resolve) -> Choice:
+    folded = fold(job)
+    options = ranked(folded)
+    found = next(legal(options, job, resolve), None) or next(legal(iter(leanest(folded)), job, resolve))
+    (best, placed), runner_up = found, next(islice(options, 1), None)
+    settings, layout = best.settings, lay_out(placed.placing, mesh_of(best.parallel))
+    tuned = {
+        "units": tuple(_tuned(unit, settings) for unit in layout.units),
+        "checkpointed": called_blocks(placed.placing.graph)[: settings.recomputed],
+    }
+    return Choice(
+        job=placed,
+        layout=layout.model_copy(update=tuned),
+        micro_batch_tokens=settings.micro_batch_tokens,
+        memory=best.estimator.memory(settings),
+        speed=best.model.speed(settings),
+        decisions=tuple(_decisions(job, best, runner_up, isinstance(layout.units[-1], ShardedUnit))),
+    )

@@ -9,11 +9,12 @@ from shardplan.compiler.choices import choose_layout
 from shardplan.compiler.devices import resolve_cluster
 from shardplan.compiler.experts import resolve_experts
 from shardplan.compiler.forward import choose_forward
-from shardplan.compiler.memory import fit_diagnostics
+from shardplan.compiler.job import Job
 from shardplan.compiler.mesh import mesh_errors, node_crossings
 from shardplan.compiler.model import model_advice, resolve_model
 from shardplan.compiler.placement import Placing
-from shardplan.compiler.results import errors_of
+from shardplan.compiler.results import Checked, errors_of, unless
+from shardplan.compiler.search.remedies import Resolve, fit_diagnostics
 from shardplan.compiler.shard_dims import resolve_shard_dims, uneven_shards
 from shardplan.compiler.tensor import left_replicated, resolve_tensor_plan
 from shardplan.compiler.training import length_advice, resolve_training
@@ -29,14 +30,7 @@ def cluster_errors(spec: Spec) -> Diagnostics:
     return errors_of(resolve_cluster(spec.cluster)) + tuple(mesh_errors(spec))
 
 
-def compile_plan(
-    spec: Spec, lock: ModelLock, spec_folder: str = ".", notes: Diagnostics = ()
-) -> Result[Plan, Diagnostics]:
-    """`spec_folder` is the way from the plan's folder to the spec's, where relative paths start.
-    `notes` come from reading the spec, and are kept in the plan.
-
-    This is the training half. `compile_spec` adds the `serving` section, which is read from other files.
-    """
+def resolve_job(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Checked[Job]:
     graph = lock.graph
 
     # These passes are independent, so all run and all of their errors are reported.
@@ -62,35 +56,42 @@ def compile_plan(
         cpu_offload=spec.sharding.cpu_offload,
     )
     step = choose_forward(graph, placing.network, training, cluster, spec.precision)
-    choice = choose_layout(spec, placing, training, step.forward, cluster)
+    return unless(
+        unevenly_cut(placing.network, placing.tensor), Job(spec, model.unwrap(), cluster, placing, training, step)
+    )
 
+
+def resolver(lock: ModelLock) -> Resolve:
+    """For trying other specs on the same model."""
+    return lambda spec: resolve_job(spec, lock).value_or(None)
+
+
+def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -> Checked[Plan]:
+    choice = choose_layout(job, resolver(lock))
+    spec, graph, placing = job.spec, lock.graph, choice.job.placing
     found = (
         *uneven_shards(choice.layout),
-        *fit_diagnostics(choice.memory, cluster),
+        *fit_diagnostics(job, choice.memory, resolver(lock)),
         *model_advice(spec.model, lock),
-        *unevenly_cut(placing.network, placing.tensor),
         *placing.network.notes,
         *unadapted_experts(placing.network, graph),
-        *left_replicated(choice.layout, graph),
-        *node_crossings(spec.cluster, choice.layout.mesh),
-        *length_advice(training, graph),
-        *step.notes,
+        *(left_replicated(choice.layout, graph) if spec.parallel != "auto" else ()),
+        *(node_crossings(spec.cluster, choice.layout.mesh) if spec.parallel != "auto" else ()),
+        *length_advice(job.training, graph),
+        *job.step.notes,
         *notes,
     )
     if any(each.severity == "error" for each in found):
         return Failure(found)
-    return Success(
-        assemble(
-            spec,
-            lock,
-            spec_folder,
-            model=model.unwrap(),
-            cluster=cluster,
-            placing=placing,
-            training=training,
-            forward=step.forward,
-            choice=choice,
-            decisions=(*choice.decisions, *placing.rules.decisions, *placing.network.decisions, *step.decisions),
-            diagnostics=found,
-        )
-    )
+    return Success(assemble(choice, lock, spec_folder, found))
+
+
+def compile_plan(
+    spec: Spec, lock: ModelLock, spec_folder: str = ".", notes: Diagnostics = ()
+) -> Result[Plan, Diagnostics]:
+    """`spec_folder` is the way from the plan's folder to the spec's, where relative paths start.
+    `notes` come from reading the spec, and are kept in the plan.
+
+    This is the training half. `compile_spec` adds the `serving` section, which is read from other files.
+    """
+    return resolve_job(spec, lock, spec_folder).bind(lambda job: _plan_job(job, lock, spec_folder, notes))

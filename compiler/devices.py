@@ -1,4 +1,6 @@
-"""The devices that a cluster can name."""
+"""The devices that a cluster can name. docs/devices.md gives the source of each figure."""
+
+from dataclasses import dataclass, replace
 
 from returns.result import Failure, Success
 
@@ -10,35 +12,88 @@ from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.spec import Cluster
 
 MAX_DEVICES = 2**20
+_GIGA, _TERA = 1e9, 1e12
 
-# What the driver reports as total memory, rounded down.
-MEMORY_GIB = {
-    "a100-40gb": 39.3,
-    "a100-80gb": 79.1,
-    "h100-80gb": 79.1,
-    "h200-141gb": 139.7,
-    "b200-180gb": 178.3,
-    "l4-24gb": 21.9,
-    "l40s-48gb": 44.3,
-    "rtx4090-24gb": 23.5,
-    "mi300x-192gb": 191.9,
+
+@dataclass(frozen=True)
+class Hardware:
+    """Bandwidths are bytes a second for one device, in one direction."""
+
+    memory_gib: float | None
+    """What torch can allocate, rounded down."""
+    bf16_flops: float
+    fp32_flops: float
+    memory_bandwidth: float
+    link_bandwidth: float
+    """To the other devices of its node."""
+    network_bandwidth: float
+    host_bandwidth: float = 25 * _GIGA
+    efficiency: float = 0.55
+    """The share of the peak rate that a large matmul reaches."""
+    overhead_tokens: int = 384
+    overlap: float = 0.8
+    """The share of FSDP's traffic that hides behind compute, where there is enough of that."""
+    call_seconds: float = 100e-6
+    """The host's work for one collective, which nothing hides."""
+    hop_seconds: float = 3e-6
+    reduce_scatter_cost: float = 1.0
+
+
+def _gpu(memory_gib: float, bf16: float, fp32: float, memory: float, link: float, network: float) -> Hardware:
+    return Hardware(memory_gib, bf16 * _TERA, fp32 * _TERA, memory * _GIGA, link * _GIGA, network * _GIGA)
+
+
+# GiB; TFLOP/s in bf16 and fp32; GB/s of memory, inside a node and between nodes.
+GPUS = {
+    "a100-40gb": _gpu(39.3, 312, 19.5, 1555, 300, 25),
+    "a100-80gb": _gpu(79.1, 312, 19.5, 2039, 300, 25),
+    "h100-80gb": _gpu(79.1, 989, 67, 3350, 450, 50),
+    "h200-141gb": _gpu(139.7, 989, 67, 4800, 450, 50),
+    "b200-180gb": _gpu(178.3, 2250, 75, 8000, 900, 50),
+    "l4-24gb": _gpu(21.9, 121, 30, 300, 32, 25),
+    "l40s-48gb": _gpu(44.3, 362, 91, 864, 32, 25),
+    "rtx4090-24gb": _gpu(23.5, 165, 82, 1008, 32, 25),
+    "mi300x-192gb": _gpu(191.9, 1300, 163, 5300, 448, 50),
 }
+# One core a rank. gloo reduces the whole tensor for a reduce-scatter, and computes on the cores that the ranks use.
+_CPU = Hardware(
+    memory_gib=None,
+    bf16_flops=250 * _GIGA,
+    fp32_flops=100 * _GIGA,
+    memory_bandwidth=8 * _GIGA,
+    link_bandwidth=1 * _GIGA,
+    network_bandwidth=1 * _GIGA,
+    efficiency=1.0,
+    overhead_tokens=48,
+    overlap=0.0,
+    call_seconds=300e-6,
+    hop_seconds=100e-6,
+    reduce_scatter_cost=2.0,
+)
+
+
+def hardware_of(cluster: PlannedCluster) -> Hardware:
+    """A GPU that is not in the table is taken to be as fast as an A100."""
+    hardware = _CPU if cluster.device_type == "cpu" else GPUS.get(cluster.device, GPUS["a100-80gb"])
+    if cluster.network_gbps is None:
+        return hardware
+    return replace(hardware, network_bandwidth=cluster.network_gbps * _GIGA / 8 / cluster.devices_per_node)
 
 
 def _table_name(device: str) -> str:
     """`H200` means `h200-141gb`, since only one size of it exists."""
-    sizes = [name for name in MEMORY_GIB if name.partition("-")[0] == device.lower()]
+    sizes = [name for name in GPUS if name.partition("-")[0] == device.lower()]
     return sizes[0] if len(sizes) == 1 else device.lower()
 
 
 def resolve_cluster(cluster: Cluster) -> Checked[PlannedCluster]:
     device = _table_name(cluster.device)
-    memory_gib = cluster.memory_gib or MEMORY_GIB.get(device)
+    memory_gib = cluster.memory_gib or GPUS.get(device, _CPU).memory_gib
     if cluster.devices > MAX_DEVICES:
         message = f"{cluster.devices} devices is past the limit of {MAX_DEVICES}"
         return Failure((codes.TOO_MANY_DEVICES.at("cluster", message, "lower nodes or devices_per_node"),))
     if memory_gib is None and device != "cpu":
-        known = ["cpu", *MEMORY_GIB]
+        known = ["cpu", *GPUS]
         hint = f"{suggest(device, known, f'use {either(known)}.')} Any other GPU needs memory_gib"
         return Failure((codes.UNKNOWN_DEVICE.at("cluster.device", f"unknown device {cluster.device}", hint),))
     return Success(
@@ -47,6 +102,8 @@ def resolve_cluster(cluster: Cluster) -> Checked[PlannedCluster]:
             devices_per_node=cluster.devices_per_node,
             device=device,
             device_type="cpu" if device == "cpu" else "cuda",
-            memory_bytes=None if memory_gib is None else int(memory_gib * GIB),
+            memory_bytes=None if memory_gib is None else max(int(memory_gib * GIB), 1),
+            host_memory_bytes=None if cluster.host_memory_gib is None else int(cluster.host_memory_gib * GIB),
+            network_gbps=cluster.network_gbps,
         )
     )

@@ -68,6 +68,26 @@ def _loss(
     return loss, "logits are needed only at labelled positions, and never all at once"
 
 
+def _forward(
+    batching: Batching, attention: AttentionKernel, loss: ChunkedLoss | ModelLoss | ScoreLoss, cpu_bf16: bool
+) -> Forward:
+    upcast = cpu_bf16 and batching == "packed" and attention == "sdpa"
+    return Forward(batching=batching, attention=attention, upcast_attention=upcast, loss=loss)
+
+
+def ways_to_run(graph: ModelGraph) -> list[tuple[DType, Forward]]:
+    """The forward passes that a spec can lead to, and that differ in memory: in fp32, and in bf16 on each device."""
+    probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
+    loss, _ = _loss(probe, graph, Network(()), _CHUNK_LOGITS["cuda"])
+    (plain, _), (flash, _) = _attention(probe, graph, False), _attention(probe, graph, probe.batching == "packed")
+    ways: list[tuple[DType, Forward]] = [
+        ("fp32", _forward(probe.batching, plain, loss, cpu_bf16=False)),
+        ("bf16", _forward(probe.batching, flash, loss, cpu_bf16=False)),
+        ("bf16", _forward(probe.batching, plain, loss, cpu_bf16=True)),
+    ]
+    return list(dict.fromkeys(ways))
+
+
 def choose_forward(
     graph: ModelGraph, network: Network, training: Training, cluster: PlannedCluster, precision: DType
 ) -> ChosenForward:
@@ -79,8 +99,9 @@ def choose_forward(
     way = "in padded batches" if batching == "padded" else "one at a time"
     note = codes.NOT_PACKED.at("model.source", f"examples run {way}: {batching_reason}", "this is exact, but slower")
     virtual = sum(each.virtual_tokens for each in network.adapters if isinstance(each, ResolvedPTuning))
+    forward = _forward(batching, attention, loss, cpu_bf16=precision == "bf16" and cluster.device_type == "cpu")
     return ChosenForward(
-        Forward(batching=batching, attention=attention, loss=loss, virtual_tokens=virtual),
+        forward.model_copy(update={"virtual_tokens": virtual}),
         (
             Decision(subject="batching", choice=batching, reason=batching_reason),
             Decision(subject="attention", choice=attention, reason=attention_reason),

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 from shardplan.schemas.base import GIB
+from shardplan.schemas.spec import Parallel
 
 
 def either(options: Iterable[object]) -> str:
@@ -19,4 +20,16 @@ def suggest(given: str, known: Iterable[str], otherwise: str) -> str:
 
 
 def gib(size: int) -> str:
-    return f"{size / GIB:.1f} GiB"
+    """In a smaller unit where GiB would show next to nothing."""
+    if size >= GIB / 2:
+        return f"{size / GIB:.1f} GiB"
+    return f"{size / 2**20:.1f} MiB" if size >= 2**19 else f"{size / 2**10:.1f} KiB"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def degrees_of(parallel: Parallel) -> str:
+    """As a spec would have it."""
+    return "{" + (", ".join(f"{axis}: {degree}" for axis, degree in parallel if degree > 1) or "shard: 1") + "}"

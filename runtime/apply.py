@@ -1,5 +1,6 @@
 """The whole runtime, in order. It decides nothing: each step reads the plan."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from shardplan.runtime.adapters import attach_adapters
@@ -16,7 +17,9 @@ from shardplan.runtime.units import apply_checkpointing, apply_units, cast_unman
 from shardplan.schemas.plan import Plan
 
 
-def apply_plan(plan: Plan, plan_folder: Path = Path()) -> ShardedModel:
+def apply_plan(
+    plan: Plan, plan_folder: Path = Path(), *, before_loading: Callable[[], object] = lambda: None
+) -> ShardedModel:
     """Builds the plan's model on this rank. Every rank calls it. The plan's relative paths start at `plan_folder`."""
     ranks, layout, seed = join_ranks(plan), plan.layout, plan.training.seed
 
@@ -38,6 +41,7 @@ def apply_plan(plan: Plan, plan_folder: Path = Path()) -> ShardedModel:
     mark_fsdp_managed(model)
     require_placements(model, layout, ranks)
 
+    before_loading()
     fill_parameters(model, plan, ranks, read_base, adapter_starts(model, plan, plan_folder, read_base, ranks.device))
     cast_unmanaged_on_use(model, layout)
     return ShardedModel(model, plan, ranks, units)

@@ -34,7 +34,7 @@ class ShardedModel:
     def micro_batch(self, last: bool) -> Iterator[None]:
         """Wraps one forward and backward pass. Replicas talk only in the last of a step."""
         for unit, wrapped in self._units.items():
-            if isinstance(unit, ReplicatedUnit):
+            if isinstance(unit, ReplicatedUnit) or unit.defer_reduction:
                 wrapped.set_requires_gradient_sync(last, recurse=False)
                 wrapped.set_reshard_after_backward(last, recurse=False)
             else:

@@ -29,8 +29,9 @@ TOO_MANY_DEVICES = Code("too-many-devices", "error", "The cluster is past the de
 MESH_SIZE = Code("mesh-size", "error", "replicate x shard x tensor is not the number of devices.")
 EXPERT_MESH = Code("expert-mesh", "error", "The expert degree does not divide shard x tensor.")
 CROSSES_NODES = Code("crosses-nodes", "warning", "Tensor or expert traffic leaves the node.")
-DOES_NOT_FIT = Code("does-not-fit", "error", "Weights, gradients and optimizer state exceed the device's memory.")
-MAY_NOT_FIT = Code("may-not-fit", "warning", "The estimated peak, with activations, exceeds the device's memory.")
+DOES_NOT_FIT = Code("does-not-fit", "error", "The peak and its headroom exceed the device's memory.")
+MAY_NOT_FIT = Code("may-not-fit", "warning", "Activations could not be traced, and a guess at them does not fit.")
+HOST_DOES_NOT_FIT = Code("host-does-not-fit", "error", "Loading, offloading or the export exceeds `host_memory_gib`.")
 
 # Sharding rules
 UNKNOWN_STRATEGY = Code("unknown-strategy", "error", "A rule names a strategy or style that does not exist.")
@@ -65,6 +66,10 @@ NO_ROUTER_LOSS = Code("no-router-loss", "error", "The model has no load-balancin
 PLAN_EDITED = Code("plan-edited", "error", "The plan's content no longer matches its fingerprint.")
 PLAN_INVALID = Code("plan-invalid", "error", "The plan breaks one of its invariants.")
 PLAN_MISMATCH = Code("plan-mismatch", "error", "The live model differs from the plan.")
+PLAN_STALE = Code("plan-stale", "error", "`compile --check` found a plan that is not what its spec compiles to.")
+DEEP_FAILED = Code("deep-failed", "error", "A step on fake tensors, at the plan's full size, raised an error.")
+DEEP_UNSUPPORTED = Code("deep-unsupported", "warning", "The model branches on values, which fake tensors lack.")
+DEEP_PEAK = Code("deep-peak", "note", "The peak that `check --deep` traced, beside the estimate.")
 NOT_RUNNABLE = Code("not-runnable", "error", "The plan lacks the data, output or weights that a run needs.")
 WORLD_SIZE = Code("world-size", "error", "The job was started on other processes or devices than the plan's.")
 BAD_WEIGHTS = Code("bad-weights", "error", "The weight files do not hold what the model needs.")

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from shardplan.schemas.activations import Activations
 from shardplan.schemas.base import Frozen, Rule
 
 LOCK_FORMAT_VERSION = 1
@@ -159,6 +160,8 @@ class ModelGraph(Frozen):
     """Modules that text does not reach, such as a vision encoder."""
     declared: DeclaredPlans = DeclaredPlans()
     probe: Annotated[Probe | FailedProbe, Field(discriminator="kind")]
+    activations: Activations | None = None
+    """None: the model does not run on fake tensors."""
     modules: tuple[Module, ...]
     """Parents before children, without the root."""
     parameters: tuple[Parameter, ...]

@@ -112,6 +112,8 @@ class _Unit(Frozen):
 class ShardedUnit(_Unit):
     kind: Literal["fully_shard"] = "fully_shard"
     reshard_after_forward: bool
+    defer_reduction: bool = False
+    """It stays gathered, and adds up whole gradients, until the step's last micro-batch."""
 
 
 class ReplicatedUnit(_Unit):

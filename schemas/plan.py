@@ -6,6 +6,7 @@ from pydantic import Field
 
 from shardplan.schemas.base import Count, DType, Frozen, Natural, Positive
 from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.estimates import Memory, Speed
 from shardplan.schemas.graph import Batching, LogitTransform, Quantization, Source
 from shardplan.schemas.layout import Layout
 from shardplan.schemas.resolved_adapters import ResolvedAdapter
@@ -38,6 +39,8 @@ class PlannedCluster(Frozen):
     device: str
     device_type: Literal["cpu", "cuda"]
     memory_bytes: Natural | None
+    host_memory_bytes: Natural | None = None
+    network_gbps: Positive | None = None
 
 
 class PlannedData(Frozen):
@@ -103,20 +106,11 @@ class Forward(Frozen):
 
     batching: Batching
     attention: AttentionKernel
+    upcast_attention: bool = False
+    """Packed attention runs in fp32, which a CPU does faster than bf16."""
     loss: Annotated[ChunkedLoss | ModelLoss | ScoreLoss, Field(discriminator="kind")]
     virtual_tokens: Natural = 0
     """Positions that the model puts before each example."""
-
-
-class Memory(Frozen):
-    """Tensor bytes on the fullest rank's device."""
-
-    parameter_bytes: Natural
-    gradient_bytes: Natural
-    optimizer_bytes: Natural
-    gathered_bytes: Natural
-    activation_bytes: Natural
-    peak_bytes: Natural
 
 
 class Decision(Frozen):
@@ -162,6 +156,7 @@ class Plan(Frozen):
     """A hash of what fixes the maths: not the cluster, the layout or the length of the run."""
     summary: Summary
     memory: Memory
+    speed: Speed
     decisions: tuple[Decision, ...]
     diagnostics: Diagnostics
     """Warnings and notes."""

@@ -47,6 +47,10 @@ class Cluster(Frozen):
     """cpu, h100-80gb, a100-40gb, ..."""
     memory_gib: Annotated[Positive, Field(le=2**20)] | None = None
     """Memory of one device, if it differs from the table."""
+    host_memory_gib: Annotated[Positive, Field(le=2**20)] | None = None
+    """Memory of one node. If it is given, loading, offloading and the export must fit in it."""
+    network_gbps: Annotated[Positive, Field(ge=0.001, le=2**20)] | None = None
+    """Gigabits a second from one node to the others, if it differs from the table. It steers `parallel: auto`."""
 
     @property
     def devices(self) -> int:
@@ -75,6 +79,10 @@ class Sharding(Frozen):
     """Parameters or modules that no unit manages: they stay whole on every rank."""
     cpu_offload: bool = False
     """Keep shards, gradients and optimizer state in host memory."""
+    keep_gathered: bool | Literal["auto"] | None = None
+    """Keep each unit's weights until the backward pass. Default: auto under `parallel: auto`, else off."""
+    defer_reduction: bool | Literal["auto"] | None = None
+    """Also keep them, and whole gradients, between micro-batches. The default is that of `keep_gathered`."""
 
 
 class Data(Frozen):

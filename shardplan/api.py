@@ -1,5 +1,6 @@
 """Compiling and checking files. Nothing here imports torch while the model's graph is cached or locked."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from shardplan.files.adapters import with_adapter_read
 from shardplan.files.adapters.saved import init_from_errors
 from shardplan.files.document import Document, parse_document
 from shardplan.files.specs import ParsedSpec, parse_spec
-from shardplan.files.stored import as_stored, parse_plan, write_record
+from shardplan.files.stored import as_stored, parse_plan, to_json, write_record
 from shardplan.files.text import read_text
 from shardplan.models.locks import load_lock, way_between
 from shardplan.render import has_errors
@@ -118,9 +119,15 @@ def _in_plan(file: Path, found: Diagnostic) -> Diagnostic:
     return found.model_copy(update={"file": str(file), "line": found.line or 1, "column": found.column or 1})
 
 
-def check_file(file: Path | str, plan_folder: Path | None = None) -> Report:
-    """Compiles a spec, or verifies a plan. The plan's paths start at `plan_folder`, or else at the file's folder."""
-    file = Path(file)
+def located(file: Path, diagnostics: Diagnostics) -> Diagnostics:
+    """Each at its place in the spec, or at the start of a plan or of a file that cannot be read."""
+    with suppress(ShardplanError):
+        if as_stored(file, text := read_text(file)) is None:
+            return tuple(map(parse_document(file, text).locate, diagnostics))
+    return tuple(_in_plan(file, found) for found in diagnostics)
+
+
+def _check(file: Path, plan_folder: Path | None) -> Report:
     try:
         text = read_text(file)
         if (stored := as_stored(file, text)) is None:
@@ -132,13 +139,40 @@ def check_file(file: Path | str, plan_folder: Path | None = None) -> Report:
     return Report(tuple(_in_plan(file, found) for found in errors + plan.diagnostics), None if errors else plan)
 
 
-def compile_file(spec_file: Path | str, plan_file: Path | str) -> Report:
-    """Writes the plan, unless there are errors."""
+def check_file(file: Path | str, plan_folder: Path | None = None, deep: bool = False) -> Report:
+    """Compiles a spec, or verifies a plan. The plan's paths start at `plan_folder`, or else at the file's folder.
+
+    `deep` also runs two full-size steps on fake tensors. That imports torch, and needs no process group to be open.
+    """
+    report = _check(file := Path(file), plan_folder)
+    if not deep or report.plan is None:
+        return report
+    from shardplan.deep import check_deep
+
+    found = report.diagnostics + located(file, check_deep(report.plan, plan_folder or file.parent))
+    return Report(found, None if has_errors(found) else report.plan)
+
+
+def _if_current(report: Report, spec_file: Path, plan_file: Path) -> Report:
+    if report.compiled is None or (plan_file.is_file() and read_text(plan_file) == to_json(report.compiled)):
+        return report
+    state = "is not what" if plan_file.is_file() else "does not exist; it should be what"
+    hint = (
+        f"`shardplan diff {plan_file} {spec_file}` shows the change; run compile without --check, and commit the plan"
+    )
+    stale = codes.PLAN_STALE.at("", f"{plan_file} {state} {spec_file} compiles to", hint)
+    return Report((*report.diagnostics, _in_plan(plan_file, stale)))
+
+
+def compile_file(spec_file: Path | str, plan_file: Path | str, only_check: bool = False) -> Report:
+    """Writes the plan, unless there are errors. `only_check` writes nothing: a plan file that differs is an error."""
     spec_file, plan_file = Path(spec_file), Path(plan_file)
     if as_stored(spec_file, read_text(spec_file)) is not None:
         problem = codes.INVALID_VALUE.at("", f"{spec_file} is not a spec", "compile the spec that it came from")
         return Report((_in_plan(spec_file, problem),))
     report = check_file(spec_file, plan_file.parent)
+    if only_check:
+        return _if_current(report, spec_file, plan_file)
     if report.compiled is not None:
         write_record(plan_file, report.compiled)
     return report

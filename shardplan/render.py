@@ -64,6 +64,8 @@ def summary_of(plan: Plan | ServingPlan) -> str:
     )
 
 
-def as_json(diagnostics: Iterable[Diagnostic]) -> str:
+def as_json(diagnostics: Iterable[Diagnostic], ok: bool = True) -> str:
     found = list(diagnostics)
-    return json.dumps({"ok": not has_errors(found), "diagnostics": [each.model_dump() for each in found]}, indent=2)
+    return json.dumps(
+        {"ok": ok and not has_errors(found), "diagnostics": [each.model_dump() for each in found]}, indent=2
+    )

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shardplan.cli import check, deploy, inspect, mappings, run, schema, verify
+from shardplan.cli import check, deploy, explain, inspect, mappings, run, schema, search, verify
 from shardplan.cli.output import report
 from shardplan.schemas.diagnostic import ShardplanError
 
@@ -19,6 +19,9 @@ app.command()(check.check)
 app.command()(run.run)
 app.command()(inspect.inspect)
 app.command()(verify.verify)
+app.command()(search.search)
+app.command()(explain.explain)
+app.command()(explain.diff)
 app.command()(mappings.mappings)
 app.command()(deploy.deploy)
 app.command()(schema.schema)

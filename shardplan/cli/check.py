@@ -1,38 +1,86 @@
 """`shardplan check` and `shardplan compile`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shardplan.api import check_file, compile_file
-from shardplan.cli.output import Format, FormatOption, refuse_to_overwrite, report
+from shardplan.api import Report, check_file, compile_file
+from shardplan.cli.output import refuse_to_overwrite, report
 from shardplan.render import as_json, summary_of
+from shardplan.schemas.diagnostic import Diagnostics
+
+
+class CheckFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    GITHUB = "github"
+    SARIF = "sarif"
+
+
+FormatOption = Annotated[
+    CheckFormat, typer.Option("--format", help="text for people, json for programs, github or sarif for CI.")
+]
+
+
+def _passes(result: Report, strict: bool) -> bool:
+    return result.ok and not (strict and any(found.severity == "warning" for found in result.diagnostics))
+
+
+def _show(diagnostics: Diagnostics, verdict: str | None, output_format: CheckFormat) -> None:
+    """One file's part, for the formats that are read line by line."""
+    if output_format == CheckFormat.GITHUB:
+        from shardplan.reports.annotations import as_github
+
+        print(*map(as_github, diagnostics), sep="\n", end="\n" * bool(diagnostics))
+    elif output_format == CheckFormat.TEXT:
+        report(diagnostics)
+    if verdict and output_format in (CheckFormat.TEXT, CheckFormat.GITHUB):
+        print(verdict, flush=True)
+
+
+def _finish(diagnostics: Diagnostics, ok: bool, output_format: CheckFormat) -> typer.Exit:
+    if output_format == CheckFormat.JSON:
+        print(as_json(diagnostics, ok))
+    elif output_format == CheckFormat.SARIF:
+        from shardplan.reports.annotations import as_sarif
+
+        print(as_sarif(diagnostics))
+    return typer.Exit(0 if ok else 1)
 
 
 def check(
-    files: Annotated[list[Path], typer.Argument(help="Specs or plans.")], output_format: FormatOption = Format.TEXT
+    files: Annotated[list[Path], typer.Argument(help="Specs or plans.")],
+    output_format: FormatOption = CheckFormat.TEXT,
+    deep: Annotated[bool, typer.Option("--deep", help="Also run two full-size steps on fake tensors.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
 ) -> None:
     """Dry-run specs or plans. Exits with 0 if all pass, and 1 if any has an error."""
-    reports = [(file, check_file(file)) for file in files]
-    if output_format == Format.JSON:
-        print(as_json(found for _, each in reports for found in each.diagnostics))
-    else:
-        for file, each in reports:
-            report(each.diagnostics)
-            if each.compiled is not None:
-                print(f"{file}: ok: {summary_of(each.compiled)}")
-    raise typer.Exit(0 if all(each.ok for _, each in reports) else 1)
+    diagnostics: Diagnostics = ()
+    ok = True
+    for file in files:
+        result = check_file(file, deep=deep)
+        passes = _passes(result, strict)
+        status = "ok" if passes else "has warnings, which --strict refuses"
+        _show(
+            result.diagnostics,
+            f"{file}: {status}: {summary_of(result.compiled)}" if result.compiled else None,
+            output_format,
+        )
+        diagnostics, ok = diagnostics + result.diagnostics, ok and passes
+    raise _finish(diagnostics, ok, output_format)
 
 
 def compile(
     spec: Annotated[Path, typer.Argument(help="A YAML or JSON spec.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the plan.")],
+    only_check: Annotated[bool, typer.Option("--check", help="Write nothing; fail if the plan is stale.")] = False,
+    output_format: FormatOption = CheckFormat.TEXT,
 ) -> None:
     """Compile a spec to a plan."""
     refuse_to_overwrite(output, spec)
-    result = compile_file(spec, output)
-    report(result.diagnostics)
-    if result.compiled is None:
-        raise typer.Exit(1)
-    print(f"{output}: {summary_of(result.compiled)}")
+    result = compile_file(spec, output, only_check=only_check)
+    verdict = f"{output}: {'up to date: ' * only_check}{summary_of(result.compiled)}" if result.compiled else None
+    _show(result.diagnostics, verdict, output_format)
+    raise _finish(result.diagnostics, result.ok, output_format)

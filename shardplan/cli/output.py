@@ -25,6 +25,6 @@ def report(diagnostics: Iterable[Diagnostic]) -> None:
         print(as_text(found), file=sys.stderr)
 
 
-def refuse_to_overwrite(output: Path, *inputs: Path) -> None:
+def refuse_to_overwrite(output: Path, *inputs: Path, option: str = "--output") -> None:
     if output.exists() and any(each.exists() and output.samefile(each) for each in inputs):
-        raise typer.BadParameter(f"{output} is an input of this command", param_hint="--output")
+        raise typer.BadParameter(f"{output} is an input of this command", param_hint=option)

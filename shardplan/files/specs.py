@@ -15,7 +15,7 @@ from shardplan.schemas.spec import Spec
 # Put in place of a required section that is wrong, so that the other sections can still be checked.
 _STAND_INS = {"model": {"source": "?"}, "cluster": {"device": "cpu"}}
 # These depend on most of the spec.
-_GLOBAL_CODES = (codes.DOES_NOT_FIT.slug, codes.MAY_NOT_FIT.slug)
+_GLOBAL_CODES = (codes.DOES_NOT_FIT.slug, codes.MAY_NOT_FIT.slug, codes.HOST_DOES_NOT_FIT.slug)
 _PHASES = frozenset(("serving.prefill", "serving.decode"))
 
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
+from shardplan.compiler.forward import ways_to_run
 from shardplan.inspection.architecture import language_model_class, needs_remote_code, unbuildable
 from shardplan.inspection.probe import FastPaths, Rows, take_probe
 from shardplan.inspection.structure import find_quantization, record_structure
@@ -20,6 +21,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.plan import Forward
+from shardplan.tracing.activations import record_activations
 from shardplan.training.examples import Example, collate
 from shardplan.training.forward import LossForward
 from shardplan.training.router_loss import balancing_loss
@@ -74,6 +76,7 @@ def inspect_files(files: ModelFiles, base: Path, trust_remote_code: bool) -> Mod
             cause = " ".join(str(error).split())[:300]
             raise unbuildable(f"transformers cannot build the model: {type(error).__name__}: {cause}") from None
         probe = take_probe(model, graph, FastPaths(_backward, _router_loss, swap_attention))
-    return graph.model_copy(
-        update={"probe": probe, "quantization": quantization, "remote_code": model.is_custom_code()}
-    )
+        graph = graph.model_copy(
+            update={"probe": probe, "quantization": quantization, "remote_code": model.is_custom_code()}
+        )
+        return graph.model_copy(update={"activations": record_activations(model, graph, ways_to_run(graph))})

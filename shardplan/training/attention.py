@@ -43,8 +43,8 @@ def _eager(
 class PackedAttention:
     """An attention function for transformers. It holds the lengths, since not every model passes extra arguments on."""
 
-    def __init__(self, kernel: AttentionKernel) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: AttentionKernel, upcast: bool = False) -> None:
+        self._kernel, self._upcast = kernel, upcast
         self._lengths: list[int] = []
         self._starts = torch.zeros(0)
 
@@ -68,8 +68,7 @@ class PackedAttention:
         if self._kernel == "varlen":
             return self._varlen(query, key, value, options.get("scaling"), options.get("sliding_window")), None
         attend: Callable[..., torch.Tensor] = _eager if self._kernel == "eager" else _sdpa
-        # The CPU's bf16 attention is slower than its fp32 one.
-        dtype = torch.float32 if attend is _sdpa and query.device.type == "cpu" else value.dtype
+        dtype = torch.float32 if self._upcast else value.dtype
         examples = zip(*(tensor.to(dtype).split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True)
         return torch.cat([attend(module, *example, **options) for example in examples], dim=1).to(value.dtype), None
 

@@ -22,6 +22,7 @@ from shardplan.training.dataset import TokenizedData, data_digest, tokenize_once
 from shardplan.training.forward import LossForward
 from shardplan.training.order import rows_of_step, steps_in_run
 from shardplan.training.output import Output
+from shardplan.training.peak import describe_peak, peak_so_far
 from shardplan.training.progress import show_progress
 from shardplan.training.step import accumulate_gradients
 
@@ -91,6 +92,7 @@ def train(plan: Plan, plan_folder: Path) -> None:
         raise ShardplanError(codes.OUTPUT_IN_USE.at("output", message, "choose another output folder"))
     _say(f"{len(data)} examples, {data.cut} cut to {plan.training.max_length} tokens, {data.unlabelled} with no label")
 
+    before_model = peak_so_far(ranks.device)
     sharded = apply_plan(plan, plan_folder)
     if done:
         load_checkpoint(sharded, output.checkpoints, done)
@@ -98,6 +100,7 @@ def train(plan: Plan, plan_folder: Path) -> None:
     if ranks.rank == 0:
         output.keep_metrics_through(done)
     _train(sharded, data, output, done, total)
+    _say(describe_peak(plan, ranks.device, before_model))
     export_model(sharded, output.model, plan_folder)
     if ranks.rank == 0:
         output.record_export(max(total, done))

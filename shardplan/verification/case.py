@@ -20,6 +20,7 @@ from shardplan.runtime.transformers_internals import to_disk_layout
 from shardplan.runtime.weight_files import SINGLE_FILE
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.layout import ShardedUnit
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.spec import Clip, Cluster, Data, Model, Parallel, RouterLoss, Sgd, Sharding, Spec, Train
 from shardplan.verification.adapters import for_miniature
@@ -59,6 +60,14 @@ def _rules_that_remain(sharding: Sharding, miniature: PreTrainedModel) -> Shardi
     return sharding.model_copy(update={**sections, "ignore": tuple(filter(names.matching, sharding.ignore))})
 
 
+def _as_chosen(sharding: Sharding, plan: Plan) -> Sharding:
+    """A miniature always has room, so the compiler would choose otherwise for it."""
+    units = [unit for unit in plan.layout.units if isinstance(unit, ShardedUnit)]
+    keeps = not any(unit.reshard_after_forward for unit in units)
+    defers = any(unit.defer_reduction for unit in units)
+    return sharding.model_copy(update={"keep_gathered": keeps, "defer_reduction": defers})
+
+
 def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, cluster: Cluster, folder: Path) -> Plan:
     """Writes the miniature into `folder`, where the returned plan's paths start. `plan` was compiled from `spec`."""
     with quietly():
@@ -69,7 +78,7 @@ def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, 
         model=Model(source=".", trust_remote_code=plan.model.remote_code),
         cluster=cluster,
         parallel=parallel,
-        sharding=_rules_that_remain(spec.sharding, miniature),
+        sharding=_rules_that_remain(_as_chosen(spec.sharding, plan), miniature),
         precision="fp32",
         adapter=tuple(for_miniature(adapter, blocks) for _, adapter in spec.adapters),
         data=Data(path="drawn", max_length=MAX_LENGTH),

@@ -91,7 +91,8 @@ def test_norm_groups_name_their_axes():
 
 def test_a_plan_does_not_grow_with_the_ranks():
     lock = decoder(hidden=16384, width=16384, vocab=16384)
-    small, large = (len(to_json(plan_of(lock, {"shard": shard}))) for shard in (8, 16384))
+    train = {"activation_checkpointing": False, "micro_batch_tokens": 2048}
+    small, large = (len(to_json(plan_of(lock, {"shard": shard}, train=train))) for shard in (8, 16384))
     assert abs(large - small) < 100
 
 

@@ -20,6 +20,7 @@ def cases(models, *layouts):
 
 
 RECOMPUTE = {"activation_checkpointing": True}
+DEFER = {"defer_reduction": True}
 BALANCE = {"router_loss": {}}
 FREE, KEEP = "free_full_weight", "keep_full_weight"
 
@@ -50,6 +51,10 @@ FREE, KEEP = "free_full_weight", "keep_full_weight"
         case("granitemoe", {"shard": 2, "expert": 2}, "recompute-balance", train=RECOMPUTE | BALANCE),
         case("qwen3_moe", {"replicate": 2}, "balance", train=BALANCE),
         case("qwen3_moe", {"shard": 2, "tensor": 2, "expert": 4}, "balance", train=BALANCE),
+        case("tied_llama", {"shard": 2}, "kept", sharding={"keep_gathered": True}, train=RECOMPUTE),
+        case("llama", {"replicate": 2, "shard": 2}, "deferred", sharding=DEFER),
+        case("llama", {"shard": 2}, "lora-deferred", adapter=LORA, sharding=DEFER),
+        case("qwen3_moe", {"shard": 2, "tensor": 2, "expert": 2}, "deferred", sharding=DEFER),
         case("tied_llama", {"shard": 2}, "offload", sharding={"cpu_offload": True}),
         case("llama", {"replicate": 2}, "lora-offload", adapter=LORA, sharding={"cpu_offload": True}),
         case(

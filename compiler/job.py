@@ -1,0 +1,64 @@
+"""A spec with all that the independent passes resolved, and the settings that are still free."""
+
+from dataclasses import dataclass
+
+from shardplan.compiler.forward import ChosenForward
+from shardplan.compiler.placement import Placing
+from shardplan.schemas.base import DATA_AXES
+from shardplan.schemas.layout import Mesh
+from shardplan.schemas.plan import Forward, PlannedCluster, PlannedModel, Training
+from shardplan.schemas.spec import Spec
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: Spec
+    model: PlannedModel
+    cluster: PlannedCluster
+    placing: Placing
+    training: Training
+    step: ChosenForward
+
+    @property
+    def forward(self) -> Forward:
+        return self.step.forward
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What trades memory for speed on one mesh."""
+
+    micro_batch_tokens: int
+    recomputed: int = 0
+    """How many of the first blocks are checkpointed. The last ones free their activations soonest."""
+    keep_gathered: bool = False
+    defer_reduction: bool = False
+
+
+@dataclass(frozen=True)
+class Batches:
+    """A rank's share of a step, if every example has the greatest length."""
+
+    length: int
+    tokens: int
+    """In the largest micro-batch."""
+    step_tokens: int
+    count: int
+    may_accumulate: bool
+    """Whether some data could make the step more than one micro-batch."""
+
+
+def examples_per_rank(job: Job, mesh: Mesh) -> int:
+    return -(-job.training.batch_size // mesh.size(*DATA_AXES))
+
+
+def batches_of(job: Job, mesh: Mesh, budget: int) -> Batches:
+    training, share, length = job.training, examples_per_rank(job, mesh), job.training.max_length
+    if router := training.router_loss:  # its batch must be in memory at once
+        count = -(-training.batch_size // router.batch_size)
+        tokens = -(-router.batch_size // mesh.size(*DATA_AXES)) * length
+        return Batches(length, tokens, tokens * count, count, may_accumulate=count > 1)
+    tokens = length if job.forward.batching == "single" else min(max(budget, length), share * length)
+    count = -(-share // (tokens // length))
+    # Examples of different lengths are not padded into one batch.
+    return Batches(length, tokens, share * length, count, count > 1 or (job.forward.batching == "padded" and share > 1))

@@ -1,0 +1,104 @@
+"""The memory of a job on one mesh, under any settings."""
+
+from collections import Counter
+from functools import cache, cached_property
+
+from shardplan.compiler.job import Batches, Job, Settings, batches_of
+from shardplan.compiler.memory.activations import activations_of, stage_bytes
+from shardplan.compiler.memory.footprint import Footprint
+from shardplan.compiler.memory.replay import Peak, Run, replay, runs_of
+from shardplan.compiler.memory.sizes import FP32
+from shardplan.schemas.base import DTYPE_BYTES, GIB
+from shardplan.schemas.estimates import HostMemory, Memory, PeakMoment
+from shardplan.schemas.names import enclosing
+from shardplan.schemas.plan import PlannedCluster
+
+# A share of the tensors for the allocator's fragments; and on a GPU, the CUDA context and NCCL's buffers.
+FRAGMENTATION = 0.10
+CONTEXT_BYTES, NCCL_BYTES = GIB, GIB
+# Only for choices: on a CPU with no `memory_gib`, nothing is refused.
+ASSUMED_CPU_BYTES = 8 * GIB
+_EXPORT_FILE_BYTES = 2 * GIB
+
+
+def _fixed_headroom(cluster: PlannedCluster) -> int:
+    talks = cluster.nodes * cluster.devices_per_node > 1
+    return 0 if cluster.device_type == "cpu" else CONTEXT_BYTES + NCCL_BYTES * talks
+
+
+def room_for_tensors(cluster: PlannedCluster) -> int:
+    return int(((cluster.memory_bytes or ASSUMED_CPU_BYTES) - _fixed_headroom(cluster)) / (1 + FRAGMENTATION))
+
+
+class Estimator:
+    def __init__(self, job: Job, footprint: Footprint) -> None:
+        self.job, self.footprint = job, footprint
+        self.resident = footprint.on_device.parameters + footprint.on_device.optimizer
+        self._runs: dict[Batches, list[Run]] = {}
+
+    def _peak(self, settings: Settings) -> Peak:
+        job, footprint = self.job, self.footprint
+        batches = batches_of(job, footprint.mesh, settings.micro_batch_tokens)
+        if batches not in self._runs:
+            activations = activations_of(job)
+            sizes_of = cache(lambda stage: stage_bytes(job, footprint, activations, stage, batches))
+            self._runs[batches] = runs_of(footprint, sizes_of)
+        return replay(footprint, self._runs[batches], settings, max(batches.count, 1 + batches.may_accumulate))
+
+    @cached_property
+    def _exported(self) -> list[tuple[str, int, bool]]:
+        """The name and bytes of what is saved, and whether it must be gathered."""
+        is_whole_model = not self.job.placing.network.adapters
+        return [
+            (
+                each.name,
+                each.elements * DTYPE_BYTES[each.compute_dtype if is_whole_model else "fp32"],
+                bool(each.splits),
+            )
+            for each in (held.parameter for held, _ in self.footprint.held)
+            if is_whole_model or each.trainable
+        ]
+
+    @cached_property
+    def export_peak(self) -> int:
+        """A gather's output is copied once more, to undo its padding or its order."""
+        return self.resident + 2 * max((size for _, size, is_cut in self._exported if is_cut), default=0)
+
+    def tensor_bytes(self, settings: Settings) -> int:
+        return max(self.resident + self._peak(settings).total, self.export_peak)
+
+    def _host(self) -> HostMemory:
+        job, footprint, ranks = self.job, self.footprint, self.job.cluster.devices_per_node
+        blocks, offloaded = set(job.placing.graph.blocks), footprint.offloaded
+        layers: Counter[str | None] = Counter()
+        for name, size, _ in self._exported:
+            layers[enclosing(name, blocks)] += size
+        # The first rank holds a file's worth of layers, and the next layer twice.
+        export = min(layers.total(), _EXPORT_FILE_BYTES) + 2 * max(layers.values(), default=0)
+        # Each rank reads or draws its part of one parameter, and converts it.
+        largest = max((each.stored for each, _ in footprint.held), default=0)
+        return HostMemory(
+            offload_bytes=ranks * (offloaded.parameters + offloaded.gradients + offloaded.optimizer),
+            load_bytes=ranks * largest * 2 * FP32,
+            export_bytes=layers.total() if job.placing.network.adapters else export,
+        )
+
+    def memory(self, settings: Settings) -> Memory:
+        state, peak = self.footprint.on_device, self._peak(settings)
+        tensors = max(self.resident + peak.total, self.export_peak)
+        return Memory(
+            parameter_bytes=state.parameters,
+            gradient_bytes=state.gradients,
+            optimizer_bytes=state.optimizer,
+            peak_bytes=self.resident + peak.total,
+            at_peak=PeakMoment(
+                when=peak.when,
+                gradient_bytes=peak.gradients,
+                buffer_bytes=peak.buffers,
+                activation_bytes=peak.activations,
+            ),
+            export_peak_bytes=self.export_peak,
+            headroom_bytes=_fixed_headroom(self.job.cluster) + int(tensors * FRAGMENTATION),
+            traced=self.job.placing.graph.activations is not None,
+            host=self._host(),
+        )

@@ -1,0 +1,216 @@
+"""A layout as a row of stages: what comes before the blocks, each block, and what comes after them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from shardplan.compiler.job import Job
+from shardplan.compiler.memory.adapters import AdapterUse, adapter_uses
+from shardplan.compiler.memory.sizes import FP32, Held, UnitBytes
+from shardplan.compiler.network import in_tower, is_called
+from shardplan.schemas.base import DTYPE_BYTES, Axis
+from shardplan.schemas.graph import Attention, Experts, ModelGraph
+from shardplan.schemas.layout import Layout, Mesh
+from shardplan.schemas.names import enclosing, parent_of
+from shardplan.schemas.spec import Sgd
+
+STEM, TAIL = "<stem>", "<tail>"
+
+
+@dataclass(frozen=True)
+class Work:
+    """For one token on one rank."""
+
+    multiplies: float
+    trained_multiplies: float
+    attention_width: int
+    tensor_sums: int
+    """How often the forward pass adds up a hidden state over the tensor axis."""
+    dispatched: int
+    """Copies that are sent to experts."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    kind: int | str
+    """The index of a block's trace, or STEM or TAIL."""
+    units: tuple[UnitBytes, ...]
+    """Those that lie inside it, outermost first."""
+    experts_unit: UnitBytes | None
+    divisors: tuple[tuple[str, int, int], ...]
+    """For each part that the mesh cuts, what divides its activations and its weight gradients."""
+    is_trained: bool
+    """Most of its base weights get gradients."""
+    gradients: int
+    lasting_gradients: int
+    """Those of them that belong to a unit around the stage, or to none."""
+    adapters: AdapterUse
+    work: Work
+    has_backward: bool = True
+
+
+@dataclass(frozen=True)
+class State:
+    parameters: int
+    gradients: int
+    optimizer: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    mesh: Mesh
+    stages: tuple[Stage, ...]
+    around: tuple[UnitBytes, ...]
+    """Units that stay gathered through several stages, such as the root or a tied head."""
+    held: tuple[tuple[Held, int], ...]
+    """Each parameter, and how many it stands for."""
+    on_device: State
+    offloaded: State
+    logits_width: int
+
+    @cached_property
+    def counted(self) -> list[tuple[Stage, int]]:
+        return list(Counter(self.stages).items())
+
+    @cached_property
+    def units(self) -> list[tuple[UnitBytes, int]]:
+        inside = ((unit, count) for stage, count in self.counted for unit in (*stage.units, stage.experts_unit))
+        return [*((unit, 1) for unit in self.around), *((unit, count) for unit, count in inside if unit)]
+
+
+def called_blocks(graph: ModelGraph) -> tuple[str, ...]:
+    return tuple(block for block in graph.blocks if is_called(block, graph))
+
+
+def _state(held: Sequence[tuple[Held, int]], job: Job) -> State:
+    trained = [(each.stored * FP32, count) for each, count in held if each.parameter.trainable]
+    gradients, optimizer = sum(size * count for size, count in trained), job.training.optimizer
+    step_counters = FP32 * sum(count for _, count in trained)
+    return State(
+        parameters=sum(each.stored * DTYPE_BYTES[each.parameter.dtype] * count for each, count in held),
+        gradients=gradients,
+        optimizer=gradients * (optimizer.momentum > 0) if isinstance(optimizer, Sgd) else 2 * gradients + step_counters,
+    )
+
+
+class _Sorter:
+    """Sorts a layout's parameters, units and styles into stages."""
+
+    def __init__(self, job: Job, layout: Layout, blocks: Sequence[str]) -> None:
+        graph = self._graph = job.placing.graph
+        self._mesh, self._dispatched = layout.mesh, set(layout.dispatched_experts)
+        ends = {graph.embedding: STEM, graph.final_norm: TAIL, graph.head: TAIL}
+        self._stage_of = {block: block for block in blocks} | {name: end for name, end in ends.items() if name}
+        self._experts = {module.name: module for module in graph.modules if isinstance(module, Experts)}
+        self._adapters = adapter_uses(job, layout, self.stage_of)
+        self.held: dict[str, list[Held]] = defaultdict(list)
+        owned: dict[str | None, list[Held]] = defaultdict(list)
+        # An embedding that is cut by token still makes a gradient for all of them. A tied head's then cuts it again.
+        self._by_token = {each.name for each in layout.tensor_styles if each.style == "embedding_rowwise"}
+        tied = {tie[0] for tie in layout.ties}
+        for parameter in layout.parameters:
+            each = Held.of(
+                parameter, layout.mesh, parent_of(parameter.name) in self._by_token and parameter.name not in tied
+            )
+            self.held[self.stage_of(each.parameter.name)].append(each)
+            owned[each.parameter.unit].append(each)
+        self._head = next((each for each in self.held[STEM] if self._is_tied_to_head(each, layout)), None)
+        self._units: dict[str, dict[str, UnitBytes]] = defaultdict(dict)
+        self.around: list[UnitBytes] = []
+        for unit in reversed([each for each in layout.units if owned[each.name]]):
+            places = {self._stage_of.get(enclosing(name, self._stage_of) or "") for name in unit.modules}
+            size = UnitBytes.of(unit, owned[unit.name], layout.mesh)
+            if len(places) == 1 and (place := places.pop()):
+                self._units[place][unit.name] = size
+            elif unit.modules[0] and not any(enclosing(name, unit.modules) for name in self._stage_of):
+                self._units[STEM][unit.name] = size
+            else:
+                self.around.append(replace(size, frees_after_forward=False))
+        for tower in graph.towers:  # never gathered
+            self._units[STEM].pop(tower, None)
+        self._styles: dict[str, dict[str, str]] = defaultdict(dict)
+        for styled in layout.tensor_styles:
+            self._styles[self.stage_of(styled.name)][styled.name.partition(".base_layer")[0]] = styled.style
+        self._attention: Counter[str] = Counter()
+        for module in (each for each in graph.modules if isinstance(each, Attention) and is_called(each.name, graph)):
+            self._attention[self.stage_of(module.name)] += module.heads * module.head_dim
+
+    def _is_tied_to_head(self, held: Held, layout: Layout) -> bool:
+        names = next((tie for tie in layout.ties if tie[0] == held.parameter.name), ())
+        return any(self.stage_of(name) == TAIL for name in names)
+
+    def stage_of(self, name: str) -> str:
+        return self._stage_of.get(enclosing(name, self._stage_of) or "", STEM)
+
+    def _multiplies(self, held: Held) -> float:
+        parameter = held.parameter
+        if len(parameter.shape) < 2:
+            return 0
+        if self._experts and (owner := enclosing(parameter.name, self._experts)):
+            share = self._experts[owner].per_token / self._experts[owner].count
+            return parameter.elements * share / (self._mesh.tensor if owner in self._dispatched else 1)
+        return held.used
+
+    def _work(self, name: str, held: Sequence[Held]) -> Work:
+        styles, multiplied = self._styles[name], () if name == STEM else held
+        is_cut = "colwise" in styles.values()
+        return Work(
+            multiplies=sum(map(self._multiplies, multiplied)),
+            trained_multiplies=sum(self._multiplies(each) for each in multiplied if each.parameter.trainable),
+            attention_width=self._attention[name] // (self._mesh.tensor if is_cut else 1),
+            tensor_sums=sum("rowwise" in style for style in styles.values()),
+            dispatched=sum(self._experts[each].per_token for each in self._dispatched if self.stage_of(each) == name),
+        )
+
+    def stage(self, name: str, kind: int | str) -> Stage:
+        mesh, units = self._mesh, self._units[name]
+        held = [each for each in self.held[name] if not in_tower(each.parameter.name, self._graph)]
+        held += [self._head] if self._head and name == TAIL else []
+        base = [each for each in held if isinstance(each.parameter.origin, str)]
+        experts = sorted(each for each in self._dispatched if self.stage_of(each) == name)
+        cut = {parent_of(layer): mesh.tensor for layer, style in self._styles[name].items() if style == "colwise"}
+        divisors = [(part, mesh.tensor, mesh.tensor) for part in cut] + [(e, mesh.tensor, mesh.expert) for e in experts]
+        experts_unit = next((each for each in experts if each in units), None)
+        uncut = self._head if name == STEM and self._by_token else None
+        return Stage(
+            kind=kind,
+            units=tuple(size for unit, size in units.items() if unit != experts_unit),
+            experts_unit=units[experts_unit] if experts_unit else None,
+            divisors=tuple((part.removeprefix(f"{name}."), *degrees) for part, *degrees in divisors),  # type: ignore[misc]
+            is_trained=2 * sum(each.used for each in base if each.parameter.trainable) > sum(e.used for e in base),
+            gradients=sum(each.gradient_bytes * (1 + mesh.tensor * (each is uncut)) for each in held),
+            lasting_gradients=sum(each.gradient_bytes for each in held if each.parameter.unit not in units),
+            adapters=self._adapters[name],
+            work=self._work(name, held),
+        )
+
+    def logits_width(self) -> int:
+        is_cut = self._styles[TAIL].get(self._graph.head or "", "").startswith("colwise")
+        return self._graph.vocab_size // (self._mesh.size(Axis.TENSOR) if is_cut else 1)
+
+
+def footprint_of(job: Job, layout: Layout, stand_ins: Mapping[str, str] | None = None) -> Footprint:
+    """With `stand_ins`, the layout holds only one block of each kind, which stands for the others."""
+    graph = job.placing.graph
+    stand_ins = stand_ins or {block: block for block in called_blocks(graph)}
+    copies = Counter(stand_ins.values())
+    kinds = dict(zip(graph.blocks, graph.activations.kinds, strict=True)) if graph.activations else {}
+    sorter = _Sorter(job, layout, list(copies))
+    blocks = {block: sorter.stage(block, kinds.get(block, 0)) for block in copies}
+    stages = [sorter.stage(STEM, STEM), *(blocks[each] for each in stand_ins.values()), sorter.stage(TAIL, TAIL)]
+    # The backward pass ends at the first stage that trains anything.
+    first = next((index for index, stage in enumerate(stages) if stage.gradients), 0)
+    stages[:first] = [replace(stage, has_backward=False) for stage in stages[:first]]
+    held = tuple((each, copies.get(name, 1)) for name, its in sorter.held.items() for each in its)
+    has_host_apart = layout.cpu_offload and job.cluster.device_type != "cpu"
+    is_offloaded = [has_host_apart and each.parameter.unit is not None for each, _ in held]
+    return Footprint(
+        mesh=layout.mesh,
+        stages=tuple(stages),
+        around=tuple(sorter.around),
+        held=held,
+        on_device=_state([each for each, away in zip(held, is_offloaded, strict=True) if not away], job),
+        offloaded=_state([each for each, away in zip(held, is_offloaded, strict=True) if away], job),
+        logits_width=sorter.logits_width(),
+    )

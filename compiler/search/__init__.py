@@ -1,0 +1,1 @@
+"""Ranks the ways to run a job by predicted step time, among those that fit."""

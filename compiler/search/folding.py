@@ -1,0 +1,63 @@
+"""Keeps one block of each kind, so that trying a mesh costs the same for any depth."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+
+from shardplan.compiler.job import Job
+from shardplan.compiler.memory.footprint import called_blocks
+from shardplan.schemas.names import enclosing, generalize
+
+
+@dataclass(frozen=True)
+class Folded:
+    job: Job
+    stand_ins: Mapping[str, str]
+    """For each block, the first that is like it."""
+
+
+def _stand_ins(job: Job) -> dict[str, str]:
+    placing, sharding, graph = job.placing, job.spec.sharding, job.placing.graph
+    blocks = dict.fromkeys(called_blocks(graph))
+    rules = (*sharding.units, *sharding.tensor, *sharding.expert, *sharding.dims, *graph.declared.tensor)
+    if any(generalize(pattern) != pattern for pattern in (*(rule.pattern for rule in rules), *sharding.ignore)):
+        return {block: block for block in blocks}  # a rule singles out a layer
+    kinds = dict(zip(graph.blocks, graph.activations.kinds, strict=True)) if graph.activations else {}
+    features: dict[str, list[Hashable]] = defaultdict(list)
+    for weight in placing.network.weights:
+        if block := enclosing(weight.name, blocks):
+            features[block].append((weight.name.removeprefix(block), weight.shape, weight.trainable, weight.aliases))
+        for alias in weight.aliases:
+            features[enclosing(alias, blocks) or ""].append(alias)
+    first: dict[Hashable, str] = {}
+    return {block: first.setdefault((generalize(block), kinds.get(block), *features[block]), block) for block in blocks}
+
+
+def fold(job: Job) -> Folded:
+    stand_ins, placing = _stand_ins(job), job.placing
+    dropped = stand_ins.keys() - set(stand_ins.values())
+
+    def remains(name: str) -> bool:
+        return enclosing(name, dropped) is None
+
+    # `blocks` stays whole, because the traces are listed by it.
+    graph = placing.graph.model_copy(
+        update={
+            "modules": tuple(each for each in placing.graph.modules if remains(each.name)),
+            "parameters": tuple(each for each in placing.graph.parameters if remains(each.name)),
+        }
+    )
+    network = replace(placing.network, weights=tuple(each for each in placing.network.weights if remains(each.name)))
+    tensor = replace(
+        placing.tensor, styles={name: each for name, each in placing.tensor.styles.items() if remains(name)}
+    )
+    strategies = {name: each for name, each in placing.rules.strategies.items() if remains(name)}
+    folded = replace(
+        placing,
+        graph=graph,
+        network=network,
+        rules=replace(placing.rules, strategies=strategies),
+        tensor=tensor,
+        experts=frozenset(filter(remains, placing.experts)),
+    )
+    return Folded(replace(job, placing=folded), stand_ins)

@@ -1,0 +1,136 @@
+"""Why a job does not fit, and the smallest change that is known to make it fit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from shardplan.compiler.job import Job
+from shardplan.compiler.memory.estimate import room_for_tensors
+from shardplan.compiler.search.folding import fold
+from shardplan.compiler.search.ranking import Option, leanest
+from shardplan.compiler.search.space import with_parallel
+from shardplan.compiler.wording import degrees_of, gib
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.estimates import Memory
+from shardplan.schemas.spec import Cluster, Data, Spec
+
+Resolve = Callable[[Spec], Job | None]
+"""The independent passes. None: the spec has an error."""
+
+MOST_DEVICES_TRIED = 2**14
+_NODE_COUNTS_TRIED = 48
+_SHORTEST_SUGGESTED = 128
+
+
+def _legal_fit(options: list[Option], resolve: Resolve) -> Option | None:
+    fitting = (each for each in options if each.tensor_bytes <= room_for_tensors(each.estimator.job.cluster))
+    return next((each for each in fitting if resolve(with_parallel(each.estimator.job.spec, each.parallel))), None)
+
+
+def _fit(spec: Spec, resolve: Resolve) -> Option | None:
+    job = resolve(spec)
+    return _legal_fit(leanest(fold(job)), resolve) if job else None
+
+
+def fewest_devices(job: Job, resolve: Resolve) -> Cluster | None:
+    """Part of one node, or whole nodes, with any mesh. None: no cluster of this kind of node is enough."""
+    automatic = resolve(with_parallel(job.spec, "auto"))
+    if automatic is None:
+        return None
+    folded, per_node = fold(automatic), job.cluster.devices_per_node
+
+    def sized(nodes: int, devices: int = per_node) -> Cluster | None:
+        size = {"nodes": nodes, "devices_per_node": devices}
+        spec = folded.job.spec.model_copy(update={"cluster": job.spec.cluster.model_copy(update=size)})
+        resized = replace(folded.job, spec=spec, cluster=job.cluster.model_copy(update=size))
+        return spec.cluster if _legal_fit(leanest(replace(folded, job=resized)), resolve) else None
+
+    enough = 1
+    while not sized(enough):
+        if (enough := enough * 2) * per_node > MOST_DEVICES_TRIED:
+            return None
+    if enough == 1:
+        return next(filter(None, (sized(1, devices) for devices in range(1, per_node + 1))))
+    # Not by bisection: a count that the experts divide may fit where the next does not.
+    step = max(enough // 2 // _NODE_COUNTS_TRIED, 1)
+    return next(filter(None, map(sized, (*range(enough // 2 + step, enough, step), enough))))
+
+
+def _changed(spec: Spec, section: str, **changes: object) -> Spec:
+    current = getattr(spec, section) or Data(path="data")
+    return spec.model_copy(update={section: current.model_copy(update=changes)})
+
+
+def _settings_freed(spec: Spec) -> Iterator[tuple[str, Spec]]:
+    """Settings that cost memory and leave the result alone, each handed back to the compiler."""
+    train, sharding = spec.train, spec.sharding
+    fixed = [
+        (section, key)
+        for section, key, costs_memory in (
+            ("sharding", "defer_reduction", sharding.defer_reduction is True),
+            ("sharding", "keep_gathered", sharding.keep_gathered is True),
+            ("train", "micro_batch_tokens", train.micro_batch_tokens != "auto"),
+            ("train", "activation_checkpointing", train.activation_checkpointing is False),
+        )
+        if costs_memory
+    ]
+    for section, key in fixed:
+        yield f"{section}.{key}: auto", _changed(spec, section, **{key: "auto"})
+    for section, key in fixed:
+        spec = _changed(spec, section, **{key: "auto"})
+    yield " and ".join(f"{section}.{key}: auto" for section, key in fixed), spec
+
+
+def _with_less(job: Job) -> Iterator[tuple[str, Spec]]:
+    """On the same devices, at the price of shorter examples or a much slower step."""
+    length = job.training.max_length
+    while (length := length // 2) >= max(_SHORTEST_SUGGESTED, job.training.max_length // 16):
+        yield f"data.max_length: {length}", _changed(job.spec, "data", max_length=length)
+    if job.cluster.device_type == "cuda" and not job.spec.sharding.cpu_offload:
+        yield "sharding.cpu_offload: true", _changed(job.spec, "sharding", cpu_offload=True)
+
+
+def _needing(option: Option) -> str:
+    return f"needs {gib(option.estimator.memory(option.settings).needed_bytes)}"
+
+
+def _remedy(job: Job, resolve: Resolve) -> str:
+    changes = list(_settings_freed(job.spec))
+    for change, spec in changes:
+        if change and (found := _fit(spec, resolve)):
+            return f"set {change}; the job then {_needing(found)} at the least"
+    all_freed, freed_spec = changes[-1]
+    also = f", with {all_freed}" if all_freed else ""
+    if job.spec.parallel != "auto":
+        for suffix, spec in {"": job.spec, also: freed_spec}.items():
+            if found := _fit(with_parallel(spec, "auto"), resolve):
+                return (
+                    f"set parallel: {degrees_of(found.parallel)}{suffix}; the job then {_needing(found)} at the least"
+                )
+    ways = []
+    if cluster := fewest_devices(replace(job, spec=freed_spec), resolve):
+        opened = " and parallel: auto" if job.spec.parallel != "auto" else ""
+        ways.append(f"cluster.nodes: {cluster.nodes}{opened}{also}")
+    ways += next(([change] for change, spec in _with_less(job) if _fit(spec, resolve)), [])
+    if ways:
+        return f"it fits with {', or on these devices with '.join(ways)}"
+    return "no one change is enough: shard over more devices, and use larger ones, shorter examples or an adapter"
+
+
+def fit_diagnostics(job: Job, memory: Memory, resolve: Resolve) -> Iterator[Diagnostic]:
+    cluster = job.cluster
+    if cluster.host_memory_bytes is not None and memory.host.peak_bytes > cluster.host_memory_bytes:
+        message = f"a node needs {gib(memory.host.peak_bytes)} of host memory, and has {gib(cluster.host_memory_bytes)}"
+        hint = "use more nodes, or turn sharding.cpu_offload off" if memory.host.offload_bytes else "use larger nodes"
+        yield codes.HOST_DOES_NOT_FIT.at("cluster.host_memory_gib", message, hint)
+    if cluster.memory_bytes is None or max(memory.peak_bytes, memory.export_peak_bytes) <= room_for_tensors(cluster):
+        return
+    when = memory.at_peak.when if memory.peak_bytes >= memory.export_peak_bytes else "the export"
+    tensors = f"{gib(memory.needed_bytes - memory.headroom_bytes)} of tensors in {when}"
+    message = (
+        f"each device needs {gib(memory.needed_bytes)} ({tensors}, {gib(memory.headroom_bytes)} of headroom), "
+        f"and {cluster.device} has {gib(cluster.memory_bytes)}"
+    )
+    state = memory.parameter_bytes + memory.gradient_bytes + memory.optimizer_bytes
+    code = codes.DOES_NOT_FIT if memory.traced or state > cluster.memory_bytes else codes.MAY_NOT_FIT
+    yield code.at("cluster", message, _remedy(job, resolve))

@@ -1,0 +1,71 @@
+"""`shardplan explain` and `shardplan diff`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardplan.api import check_file
+from shardplan.cli.output import refuse_to_overwrite
+from shardplan.compiler.wording import suggest
+from shardplan.files.stored import as_stored
+from shardplan.files.text import read_text, write_text
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.plan import Plan, ServingPlan
+
+
+def _compiled(file: Path, plan_folder: Path | None = None) -> Plan | ServingPlan:
+    result = check_file(file, plan_folder)
+    if result.compiled is None:
+        raise ShardplanError(*result.diagnostics)
+    return result.compiled
+
+
+def _explain_code(slug: str) -> None:
+    from shardplan.catalog import all_codes
+
+    known = all_codes()
+    if slug not in known:
+        hint = suggest(slug, known, "name a spec, a plan or a diagnostic's code")
+        raise ShardplanError(codes.FILE_UNREADABLE.at("", f"{slug} is neither a file nor a code", hint))
+    print(f"{known[slug].severity}[{slug}]: {known[slug].description}")
+
+
+def explain(
+    subject: Annotated[Path, typer.Argument(metavar="FILE|CODE", help="A spec, a plan or a diagnostic's code.")],
+    html: Annotated[Path | None, typer.Option(metavar="PAGE", help="Write one offline HTML page instead.")] = None,
+) -> None:
+    """Show a plan: its mesh, memory, units, traffic, adapters, serving and choices. Or say what a code means."""
+    from shardplan.reports.facts import tables_of
+    from shardplan.reports.tables import as_text
+
+    if html is None and str(subject) == subject.stem and not subject.is_file():
+        _explain_code(subject.name)
+    elif html is None:
+        print(as_text(tables_of(_compiled(subject))))
+    else:
+        from shardplan.reports.page import as_html
+
+        refuse_to_overwrite(html, subject, option="--html")
+        write_text(html, as_html(_compiled(subject), subject.name))
+        print(html)
+
+
+def diff(
+    before: Annotated[Path, typer.Argument(metavar="A", help="A spec or a plan.")],
+    after: Annotated[Path, typer.Argument(metavar="B", help="A spec or a plan.")],
+    exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if they differ.")] = False,
+) -> None:
+    """Show what changed between two plans."""
+    from shardplan.reports.changes import changes_between, effect_on_results
+    from shardplan.reports.tables import as_text
+
+    # A spec is compiled as if its plan lay beside the plan that it is held against, so that relative paths compare.
+    folder = next((file.parent for file in (before, after) if as_stored(file, read_text(file)) is not None), None)
+    old, new = _compiled(before, folder), _compiled(after, folder)
+    changes = changes_between(old, new)
+    print(as_text(changes) if changes else "The plans are the same.")
+    if changes and (effect := effect_on_results(old, new)):
+        print(f"\n{effect}")
+    raise typer.Exit(1 if changes and exit_code else 0)

@@ -1,0 +1,109 @@
+"""`shardplan search`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from returns.result import Failure
+
+from shardplan.api import located, read_spec
+from shardplan.cli.output import Format, FormatOption, report
+from shardplan.compiler.compile import compile_plan, resolve_job, resolver
+from shardplan.compiler.job import Job
+from shardplan.compiler.search.listing import fastest
+from shardplan.compiler.search.remedies import MOST_DEVICES_TRIED, fewest_devices
+from shardplan.compiler.search.space import with_parallel
+from shardplan.compiler.wording import degrees_of, duration, gib
+from shardplan.models.locks import load_lock
+from shardplan.render import printable
+from shardplan.reports.tables import aligned
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
+from shardplan.schemas.estimates import Candidate
+from shardplan.schemas.graph import ModelLock
+from shardplan.schemas.spec import Spec
+
+_COLUMNS = ("", "parallel", "micro-batch", "gathered for", "memory", "step", "reason")
+
+
+def _job(spec: Spec, lock: ModelLock) -> Job:
+    job = resolve_job(with_parallel(spec, "auto"), lock)
+    if isinstance(job, Failure):
+        raise ShardplanError(*job.failure())
+    return job.unwrap()
+
+
+def _search(file: Path, top: int, fewest: bool) -> tuple[Job, list[Candidate]]:
+    spec = read_spec(file)
+    lock = load_lock(spec.model, file.parent)
+    job = _job(spec, lock)
+    if fewest:
+        if (cluster := fewest_devices(job, resolver(lock))) is None:
+            message = f"no cluster of up to {MOST_DEVICES_TRIED} x {job.cluster.device} is enough"
+            hint = "use a larger device, a shorter data.max_length or an adapter"
+            raise ShardplanError(codes.DOES_NOT_FIT.at("cluster", message, hint))
+        job = _job(spec.model_copy(update={"cluster": cluster}), lock)
+    if found := fastest(job, resolver(lock), top):
+        return job, found
+    message = "no layout stays under the memory that is assumed for a CPU rank"
+    assumed = codes.DOES_NOT_FIT.at("cluster", message, "set cluster.memory_gib")
+    raise ShardplanError(*compile_plan(job.spec, lock).swap().value_or((assumed,)))
+
+
+def _row(place: int, candidate: Candidate) -> tuple[str, ...]:
+    is_sharded = any(each.collective == "reduce_scatter" for each in candidate.speed.traffic)
+    briefly = "each micro-batch" if candidate.keep_gathered else "each pass"
+    return (
+        str(place),
+        degrees_of(candidate.parallel),
+        f"{candidate.speed.micro_batches} x {candidate.micro_batch_tokens}",
+        briefly if is_sharded and not candidate.defer_reduction else "the whole step",
+        gib(candidate.memory.needed_bytes),
+        duration(candidate.speed.step_seconds),
+        candidate.reason,
+    )
+
+
+def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
+    cluster, best = job.cluster, found[0]
+    size = f"cluster: {{nodes: {cluster.nodes}, devices_per_node: {cluster.devices_per_node}}}"
+    if fewest:
+        print(f"The fewest devices that will do: {cluster.nodes * cluster.devices_per_node}, as {size}\n")
+    limit = f" of {gib(cluster.memory_bytes)}" if cluster.memory_bytes else ""
+    devices = f"{cluster.nodes} x {cluster.devices_per_node} {cluster.device}{limit}"
+    step = f"{job.training.batch_size} examples of {job.training.max_length} tokens a step"
+    print(printable(f"{job.model.architecture} on {devices}, {step}"))
+    print(*aligned([_COLUMNS, *(_row(place, each) for place, each in enumerate(found, start=1))]), sep="\n")
+    gathering = f"keep_gathered: {best.keep_gathered}, defer_reduction: {best.defer_reduction}".lower()
+    print("\nMemory includes headroom, and times are predictions. `parallel: auto` takes the first. To pin it:")
+    print(f"  parallel: {degrees_of(best.parallel)}\n  sharding: {{{gathering}}}")
+    print(f"  train: {{micro_batch_tokens: {best.micro_batch_tokens}}}")
+
+
+def search(
+    file: Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON spec. Its `parallel` is ignored.")],
+    top: Annotated[int, typer.Option(min=1, help="How many layouts to show.")] = 5,
+    fewest: Annotated[bool, typer.Option("--fewest", help="Use the fewest devices that will do.")] = False,
+    output_format: FormatOption = Format.TEXT,
+) -> None:
+    """Rank the layouts that fit by their predicted step time. Exits with 1 if none fits."""
+    errors: Diagnostics = ()
+    try:
+        job, found = _search(file, top, fewest)
+    except ShardplanError as error:
+        job, found, errors = None, [], located(file, error.diagnostics)
+    if output_format == Format.JSON:
+        answer = {
+            "ok": not errors,
+            "cluster": job and job.cluster.model_dump(mode="json"),
+            "layouts": [each.model_dump(mode="json") for each in found],
+            "diagnostics": [each.model_dump() for each in errors],
+        }
+        print(json.dumps(answer, indent=2))
+    elif job is not None:
+        _show(job, found, fewest)
+    else:
+        report(errors)
+    raise typer.Exit(1 if errors else 0)

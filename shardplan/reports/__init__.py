@@ -1,0 +1,1 @@
+"""Plans, searches and diagnostics, put into words and pictures."""

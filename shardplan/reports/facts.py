@@ -1,0 +1,212 @@
+"""A plan as tables."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from shardplan.compiler.wording import duration, gib
+from shardplan.reports.tables import Table
+from shardplan.schemas.base import DTYPE_BYTES, Axis
+from shardplan.schemas.graph import HubSource, Source
+from shardplan.schemas.layout import Mesh, PlannedParameter, ShardedUnit, Unit
+from shardplan.schemas.names import generalize, lineage, parent_of
+from shardplan.schemas.plan import Plan, PlannedCluster, PlannedPhase, PlannedServing, ServingPlan
+
+MESH, MEMORY = "Mesh", "Memory on the fullest device"
+NODES_SHOWN = 4
+
+
+def _source(source: Source) -> str:
+    return f"{source.id} at {source.revision[:12]}" if isinstance(source, HubSource) else source.path
+
+
+def _cluster(cluster: PlannedCluster) -> str:
+    return f"{cluster.nodes} node{'s' * (cluster.nodes > 1)} of {cluster.devices_per_node} x {cluster.device}"
+
+
+def _flattened(prefix: str, value: object) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from _flattened(f"{prefix}.{key}" if prefix else key, inner)
+    elif value is not None:
+        yield prefix, str(value)
+
+
+def _job(plan: Plan) -> Table:
+    summary, data = plan.summary, plan.data
+    rows = [
+        ("model", f"{plan.model.architecture}, {plan.model.init}, from {_source(plan.model.source)}"),
+        ("parameters", f"{summary.base_parameters:,}"),
+        ("trained", f"{summary.trainable_parameters:,}"),
+        ("cluster", _cluster(plan.cluster)),
+        ("precision", plan.precision),
+        ("data", f"{data.path}, {'shuffled' if data.shuffle else 'in order'}" if data else "none"),
+        ("output", plan.output or "none"),
+        ("job id", plan.job_id[:12]),
+    ]
+    return Table("Job", (), rows)
+
+
+def active_axes(mesh: Mesh) -> tuple[Axis, ...]:
+    dense = mesh.active((Axis.REPLICATE, Axis.SHARD, Axis.TENSOR))
+    return (*dense, *mesh.active((Axis.EXPERT_SHARD, Axis.EXPERT))) if mesh.expert > 1 else dense
+
+
+def _mesh(plan: Plan) -> Table:
+    mesh, nodes, per_node = plan.layout.mesh, plan.cluster.nodes, plan.cluster.devices_per_node
+    axes = active_axes(mesh)
+
+    def node_row(node: int) -> tuple[str, ...]:
+        ranks = range(node * per_node, (node + 1) * per_node)
+        places = [mesh.coordinates(rank) for rank in ranks]
+        spans = [
+            (ranks[0], ranks[-1]),
+            *((min(each[a] for each in places), max(each[a] for each in places)) for a in axes),
+        ]
+        return (f"node {node}", *(str(low) if low == high else f"{low}-{high}" for low, high in spans))
+
+    rows = [("size", str(mesh.devices), *(str(mesh.size(axis)) for axis in axes))]
+    rows += map(node_row, range(min(nodes, NODES_SHOWN)))
+    return Table(MESH, ("", "ranks", *axes), rows, f"and {nodes - NODES_SHOWN} more nodes" * (nodes > NODES_SHOWN))
+
+
+def _stays_gathered(unit: Unit) -> str:
+    if not isinstance(unit, ShardedUnit) or unit.defer_reduction:
+        return "the whole step"
+    return "each pass" if unit.reshard_after_forward else "each micro-batch"
+
+
+def _units(plan: Plan) -> Table:
+    layout, checkpointed = plan.layout, set(plan.layout.checkpointed)
+    sizes: Counter[str | None] = Counter()
+    for parameter in layout.parameters:
+        sizes[parameter.unit] += parameter.elements * DTYPE_BYTES[parameter.compute_dtype]
+    alike: dict[tuple[str, ...], list[Unit]] = defaultdict(list)
+    for unit in layout.units:
+        alike[generalize(unit.name), unit.kind, " x ".join(unit.axes), _stays_gathered(unit)].append(unit)
+    rows = [
+        (
+            name,
+            str(len(units)),
+            gib(max(sizes[unit.name] for unit in units)),
+            *how,
+            str(sum(unit.name in checkpointed for unit in units)),
+        )
+        for (name, *how), units in alike.items()
+        if any(sizes[unit.name] for unit in units)
+    ]
+    columns = ("unit", "count", "whole size", "kind", "over", "gathered for", "checkpointed")
+    return Table("Units", columns, rows, f"{gib(sizes[None])} of weights are in no unit" * bool(sizes[None]))
+
+
+def peak_parts(plan: Plan) -> list[tuple[str, int]]:
+    """They add up to the peak."""
+    memory = plan.memory
+    return [
+        ("parameters", memory.parameter_bytes),
+        ("optimizer state", memory.optimizer_bytes),
+        ("gradients", memory.at_peak.gradient_bytes),
+        ("gathered units and buffers", memory.at_peak.buffer_bytes),
+        ("activations", memory.at_peak.activation_bytes),
+    ]
+
+
+def _memory(plan: Plan) -> Table:
+    memory, limit, host = plan.memory, plan.cluster.memory_bytes, plan.memory.host
+    rows = [
+        *((name, gib(size)) for name, size in peak_parts(plan)),
+        ("peak", f"{gib(memory.peak_bytes)}, in {memory.at_peak.when}"),
+        ("peak of the export", gib(memory.export_peak_bytes)),
+        ("headroom", gib(memory.headroom_bytes)),
+        ("needed", gib(memory.needed_bytes) + (f" of {gib(limit)}" if limit else "")),
+        ("host, each node", f"{gib(host.load_bytes)} to load, {gib(host.export_bytes)} to export"),
+        *([("host, offloaded", gib(host.offload_bytes))] if host.offload_bytes else []),
+    ]
+    return Table(MEMORY, (), rows, "activations are a guess: the model could not be traced" * (not memory.traced))
+
+
+def _step(plan: Plan) -> Table:
+    speed, forward = plan.speed, plan.forward
+    rows = [
+        ("micro-batches", f"{speed.micro_batches} of at most {plan.micro_batch_tokens} tokens"),
+        ("checkpointed blocks", str(len(plan.layout.checkpointed))),
+        ("forward", f"{forward.batching} examples, {forward.attention} attention, {forward.loss.kind} loss"),
+        ("predicted time", f"{duration(speed.step_seconds)}, of which compute is {duration(speed.compute_seconds)}"),
+    ]
+    return Table("Step", (), rows, f"for examples of {plan.training.max_length} tokens")
+
+
+def _traffic(plan: Plan) -> Table:
+    rows = [
+        (
+            f"{each.collective} over {each.axis}",
+            f"{each.calls:,}",
+            gib(each.sent_bytes),
+            "between nodes" if each.crosses_nodes else "inside a node",
+            duration(each.seconds),
+        )
+        for each in plan.speed.traffic
+    ]
+    return Table("Traffic in a step", ("collective", "calls", "sent by a rank", "where", "time"), rows)
+
+
+def _adapters(plan: Plan) -> Table:
+    dumps = (adapter.model_dump(mode="json") for adapter in plan.adapters)
+    rows = [
+        (f"{dump['scheme']}.{key}", f"{len(value)} listed" if isinstance(value, list) else str(value))
+        for dump in dumps
+        for key, value in dump.items()
+        if value and key != "scheme"
+    ]
+    return Table("Adapters", (), rows)
+
+
+def _coverage(plan: Plan) -> Table:
+    new = [each for each in plan.layout.parameters if not isinstance(each.origin, str)]
+    names = {each.name for each in new}
+    names |= {alias for tie in plan.layout.ties if tie[0] in names for alias in tie}
+    adapted = {ancestor for name in names for ancestor in lineage(name)}
+    alike: dict[str, list[PlannedParameter]] = defaultdict(list)
+    for parameter in plan.layout.parameters if plan.adapters else ():
+        if isinstance(parameter.origin, str) and (len(parameter.shape) > 1 or parameter.trainable):
+            alike[generalize(parameter.origin)].append(parameter)
+    rows = [
+        (
+            name,
+            f"{sum(each.trainable or parent_of(str(each.origin)) in adapted for each in its)} of {len(its)}",
+            "/".join(sorted({each.dtype for each in its})),
+        )
+        for name, its in alike.items()
+    ]
+    return Table("Adapter coverage", ("base weight", "adapted", "stored as"), rows)
+
+
+def _phase(name: str, phase: PlannedPhase) -> tuple[str, ...]:
+    capacity, how = phase.capacity, "the fewest GPUs that serve the load" if phase.is_auto else "the spec"
+    weights = gib(capacity.weight_bytes) if capacity else "unknown"
+    tokens = f"{capacity.tokens:,}" if capacity and capacity.tokens is not None else "unknown"
+    return name, phase.mapping.label, weights, tokens, how
+
+
+def _serving(serving: PlannedServing) -> Iterator[Table]:
+    needs = serving.model_dump(exclude={"cluster", "prefill", "decode", "shape", "engine_args"})
+    arguments = [("engine_args", " ".join(serving.engine_args))] if serving.engine_args else []
+    yield Table("Serving", (), [("cluster", _cluster(serving.cluster)), *_flattened("", needs), *arguments])
+    columns = ("phase", "mapping", "weights on a GPU", "cached tokens", "chosen by")
+    yield Table("Serving mappings", columns, [_phase("prefill", serving.prefill), _phase("decode", serving.decode)])
+
+
+def tables_of(plan: Plan | ServingPlan) -> list[Table]:
+    if isinstance(plan, ServingPlan):
+        tables = [Table("Job", (), [("model", _source(plan.source))])]
+    else:
+        decisions = [(each.subject, each.choice, each.reason) for each in plan.decisions]
+        tables = [
+            *(build(plan) for build in (_job, _mesh, _memory, _units, _step, _traffic, _adapters, _coverage)),
+            Table("Automatic choices", ("subject", "choice", "reason"), decisions),
+            Table("Training", (), list(_flattened("", plan.training.model_dump(mode="json")))),
+        ]
+    tables += _serving(plan.serving) if plan.serving else ()
+    tables.append(
+        Table("Diagnostics", (), [(f"{each.severity}[{each.code}]", each.message) for each in plan.diagnostics])
+    )
+    return [table for table in tables if table.rows]

@@ -1,0 +1,1 @@
+"""Runs the real model on fake tensors, and counts the bytes that are alive."""

@@ -1,0 +1,73 @@
+"""Two steps of a plan as its first rank would run them, on fake tensors and a fake process group."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from shardplan.runtime.apply import apply_plan
+from shardplan.runtime.sharded import ShardedModel
+from shardplan.runtime.tensors import local
+from shardplan.schemas.base import DATA_AXES
+from shardplan.schemas.plan import Plan
+from shardplan.tracing.dry import dry_run
+from shardplan.tracing.live import LiveBytes
+from shardplan.training.examples import Example
+from shardplan.training.forward import LossForward
+from shardplan.training.step import StepBatch, accumulate_gradients
+
+# The first, a middle and the last micro-batch differ in what they hold; more would only repeat the middle one.
+_MOST_MICRO_BATCHES = 3
+
+
+def fullest_batch(plan: Plan) -> StepBatch:
+    """Every example has the greatest length, and every token a label."""
+    training, ranks = plan.training, plan.layout.mesh.size(*DATA_AXES)
+    each_round = ranks * (
+        1 if plan.forward.batching == "single" else max(plan.micro_batch_tokens // training.max_length, 1)
+    )
+    if training.router_loss:
+        each_round = training.router_loss.batch_size
+    count = min(training.batch_size, each_round * _MOST_MICRO_BATCHES)
+    tokens = [(7 * place + 4) % plan.model.vocab_size for place in range(training.max_length)]
+    example = Example(tokens, tokens)
+    return StepBatch([len(tokens)] * count, example.label_count * count, lambda indices: [example] * len(indices))
+
+
+def peak_of_two_steps(sharded: ShardedModel) -> int:
+    """A collective. The most bytes of tensors that this rank holds at once, whether they are real or fake."""
+    plan, batch = sharded.plan, fullest_batch(sharded.plan)
+    forward, counted = LossForward(sharded.module, plan.forward), LiveBytes()
+    gc.collect()
+    state = (local(tensor) for _, tensor in sharded.optimizer.named_state())
+    for tensor in (*map(local, sharded.parameters.values()), *sharded.module.buffers(), *state):
+        counted.add(tensor)
+    with counted:
+        for _ in range(2):
+            accumulate_gradients(sharded, forward, batch)
+            sharded.step()
+    return counted.peak
+
+
+@contextmanager
+def _fake_ranks(count: int) -> Iterator[None]:
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def traced_peak(plan: Plan, plan_folder: Path) -> int:
+    """It reads no weights and no data. Only the device differs from the plan's, since this machine need have none."""
+    here = {
+        "cluster": plan.cluster.model_copy(update={"device_type": "cpu"}),
+        "model": plan.model.model_copy(update={"init": "random"}),
+    }
+    with _fake_ranks(plan.layout.mesh.devices), ExitStack() as modes:
+        start_faking = partial(modes.enter_context, dry_run())
+        return peak_of_two_steps(apply_plan(plan.model_copy(update=here), plan_folder, before_loading=start_faking))

@@ -1,0 +1,28 @@
+"""The memory that a run really took, beside what its plan predicted."""
+
+import resource
+import sys
+
+import torch
+import torch.distributed as dist
+
+from shardplan.schemas.base import GIB
+from shardplan.schemas.plan import Plan
+
+
+def peak_so_far(device: torch.device) -> int:
+    """On a GPU, of its tensors. On a CPU, of the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def describe_peak(plan: Plan, device: torch.device, before_model: int) -> str:
+    """A collective."""
+    fullest = torch.tensor(peak_so_far(device) - before_model * (device.type == "cpu"), device=device)
+    dist.all_reduce(fullest, dist.ReduceOp.MAX)
+    what = "of tensors" if device.type == "cuda" else "more resident memory than before the model"
+    return (
+        f"peak on the fullest rank: {fullest.item() / GIB:.2f} GiB {what}; "
+        f"predicted: {plan.memory.peak_bytes / GIB:.2f} GiB of tensors, if all examples have max_length"
+    )
