@@ -17,8 +17,10 @@ from tempfile import TemporaryDirectory
 from transformers import AutoTokenizer
 
 from shardplan import compile_file
+from shardplan.schemas.spec import Columns
 from shardplan.training.encoding import encode_rows
-from shardplan.training.rows import read_rows
+from shardplan.training.rows import BadRows
+from shardplan.training.sources import DataSource
 
 PEERS = ("default", "tuned-ddp", "tuned-fsdp", "tuned-tensor", "tuned-expert")
 WARM_UP_STEPS = 2
@@ -35,7 +37,8 @@ class Timing:
 def write_examples(settings: argparse.Namespace, file: Path) -> None:
     """Tokenised once for all contenders."""
     tokenizer = AutoTokenizer.from_pretrained(settings.model)
-    examples = encode_rows(list(read_rows(settings.data)), lambda: tokenizer)
+    source, bad = DataSource("data.path", settings.data, None, None, Columns()), BadRows(stop_at_first=True)
+    examples = [example for _, example in encode_rows(source.rows(bad), lambda: tokenizer, bad)]
     length, needed = settings.max_length, settings.batch_size * settings.steps
     rows = [{"input_ids": each.input_ids[:length], "labels": each.labels[:length]} for each in examples]
     if settings.full_length:

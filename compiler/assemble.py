@@ -4,14 +4,15 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from shardplan.compiler.choices import Choice
+from shardplan.compiler.data import resolve_data, trained_rows
 from shardplan.compiler.identity import digest, fingerprint_of
 from shardplan.compiler.model import seen_from
 from shardplan.compiler.placement import Placing
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.plan import (
+    RESUMABLE_SETTINGS,
     Plan,
-    PlannedData,
     ServingPlan,
     Summary,
     Training,
@@ -28,8 +29,8 @@ def _job_id(spec: Spec, lock: ModelLock, placing: Placing, training: Training) -
             "model": [lock.source.model_dump(mode="json"), lock.graph.config, spec.model.init],
             "precision": spec.precision,
             "adapters": [adapter.model_dump(mode="json", exclude={"merge"}) for adapter in placing.network.adapters],
-            "data": spec.data and [spec.data.path, spec.data.shuffle],
-            "training": training.model_dump(mode="json", exclude={"length", "checkpoint_every"}),
+            "data": spec.data and trained_rows(spec.data),
+            "training": training.model_dump(mode="json", exclude=RESUMABLE_SETTINGS),
         }
     )
 
@@ -54,7 +55,7 @@ def assemble(choice: Choice, lock: ModelLock, spec_folder: str, diagnostics: Ite
         diagnostics=tuple(diagnostics),
         cluster=job.cluster,
         precision=spec.precision,
-        data=PlannedData(path=seen_from(spec_folder, data.path), shuffle=data.shuffle) if (data := spec.data) else None,
+        data=resolve_data(spec.data, spec_folder) if spec.data else None,
         output=spec.output and seen_from(spec_folder, spec.output),
         training=training,
         micro_batch_tokens=choice.micro_batch_tokens,

@@ -43,6 +43,7 @@ def resolve_model(model: Model, lock: ModelLock, spec_folder: str) -> Checked[Pl
         architecture=graph.architecture,
         init=model.init,
         remote_code=graph.remote_code,
+        own_module=graph.own_module,
         vocab_size=graph.vocab_size,
         quantization=graph.quantization,
         config=graph.config,
@@ -61,6 +62,6 @@ def model_advice(model: Model, lock: ModelLock) -> Iterator[Diagnostic]:
     if graph.towers:
         message = f"training is on text, so these stay frozen: {', '.join(graph.towers)}"
         yield codes.TOWER_FROZEN.at("model.source", message, "they are loaded and exported unchanged")
-    if isinstance(graph.probe, FailedProbe):
+    if isinstance(graph.probe, FailedProbe) and not graph.own_module:
         message = f"a shrunken {graph.architecture} did not run, so it is not known to train: {graph.probe.reason}"
         yield codes.MODEL_NOT_PROBED.at("model.source", message, "examples run one at a time; try a short run first")

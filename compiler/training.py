@@ -37,6 +37,9 @@ def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagn
         length = f"max_length={training.max_length}" + (f", after {prompt} virtual tokens," if prompt else "")
         message = f"{length} is past the {table} positions of {graph.architecture}"
         yield codes.TOO_LONG.at("data.max_length", message, f"use at most {max(table - prompt, 0)}")
+    if training.eval_every and spec.data and spec.data.eval is None:
+        hint = "add data.eval, as in {path: valid.jsonl} or {fraction: 0.05}"
+        yield codes.MISSING_KEY.at("train.eval_every", "eval_every is set, and there is no data to evaluate on", hint)
     if spec.train.router_loss and training.router_loss is None:
         has_experts = any(isinstance(module, Experts) for module in graph.modules)
         lack = "does not use the usual load-balancing loss" if has_experts else "has no routed experts"
@@ -61,6 +64,9 @@ def resolve_training(spec: Spec, graph: ModelGraph) -> Checked[Training]:
         clip=train.clip,
         router_loss=_router_loss(train, graph),
         checkpoint_every=train.checkpoint_every,
+        keep_checkpoints=train.keep_checkpoints,
+        eval_every=train.eval_every,
+        tensorboard=train.tensorboard,
     )
     return unless(_errors(spec, training, graph), training)
 

@@ -2,32 +2,56 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, overload
+
+from transformers import PreTrainedModel
 
 from shardplan.runtime.adapters import attach_adapters
 from shardplan.runtime.adapters.start import adapter_starts
 from shardplan.runtime.conformance import require_placements, require_structure
 from shardplan.runtime.initializers import initialize_on_meta
-from shardplan.runtime.loading import fill_parameters, pretrained_base, random_base
+from shardplan.runtime.loading import ReadBase, fill_parameters, pretrained_base, random_base
 from shardplan.runtime.model import build_model
 from shardplan.runtime.model_parallel import apply_expert_dispatch, apply_tensor_styles
+from shardplan.runtime.modules import take_module
 from shardplan.runtime.ranks import join_ranks
-from shardplan.runtime.sharded import ShardedModel
+from shardplan.runtime.sharded import AnyModule, ShardedModel
 from shardplan.runtime.transformers_internals import mark_fsdp_managed
 from shardplan.runtime.units import apply_checkpointing, apply_units, cast_unmanaged_on_use, prepare_parameters
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
 
 
+def _planned_model(plan: Plan, plan_folder: Path) -> tuple[PreTrainedModel, ReadBase]:
+    if plan.model.own_module:
+        message = f"the plan was compiled from a {plan.model.architecture} that only its own script can build"
+        raise ShardplanError(codes.NOT_RUNNABLE.at("", message, "pass it, as in apply_plan(plan, module=...)"))
+    model, seed, is_random = build_model(plan, plan_folder), plan.training.seed, plan.model.init == "random"
+    initial = initialize_on_meta(model, seed, random_weights=is_random)
+    return model, random_base(initial, seed) if is_random else pretrained_base(model, plan, plan_folder)
+
+
+@overload
+def apply_plan(plan: Plan, plan_folder: Path = ..., *, before_loading: Callable[[], object] = ...) -> ShardedModel: ...
+@overload
+def apply_plan(plan: Plan, plan_folder: Path = ..., *, module: AnyModule) -> ShardedModel[AnyModule]: ...
+@overload
+def apply_plan(plan: Plan, plan_folder: Path = ..., *, module: Callable[[], AnyModule]) -> ShardedModel[AnyModule]: ...
 def apply_plan(
-    plan: Plan, plan_folder: Path = Path(), *, before_loading: Callable[[], object] = lambda: None
-) -> ShardedModel:
-    """Builds the plan's model on this rank. Every rank calls it. The plan's relative paths start at `plan_folder`."""
-    ranks, layout, seed = join_ranks(plan), plan.layout, plan.training.seed
+    plan: Plan, plan_folder: Path = Path(), *, module: Any = None, before_loading: Callable[[], object] = lambda: None
+) -> ShardedModel[Any]:
+    """Builds the plan's model on this rank. Every rank calls it. The plan's relative paths start at `plan_folder`.
+
+    `module` is what `compile_module` was given. A module is sharded in place.
+    """
+    ranks, layout = join_ranks(plan), plan.layout
 
     # Until the last stage, all weights are on the meta device.
-    model = build_model(plan, plan_folder)
-    is_random = plan.model.init == "random"
-    initial = initialize_on_meta(model, seed, random_weights=is_random)
-    read_base = random_base(initial, seed) if is_random else pretrained_base(model, plan, plan_folder)
+    model: Any
+    model, read_base = (
+        _planned_model(plan, plan_folder) if module is None else take_module(module, plan, plan_folder, ranks)
+    )
 
     # Adapters come before the units, or nothing would reduce their gradients.
     attach_adapters(model, plan.adapters)

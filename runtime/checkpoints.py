@@ -1,39 +1,132 @@
 """Sharded checkpoints of what training changes. They load on any layout."""
 
+import json
+import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 
-from shardplan.runtime.folders import written_whole
+from shardplan.runtime.folders import cause_of, writing, written_whole
+from shardplan.runtime.peers import on_first_rank
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import persistent_buffers
+from shardplan.schemas import codes
+from shardplan.schemas.base import Frozen, Natural
+from shardplan.schemas.diagnostic import ShardplanError
 
-_KEPT = 2
-_PREFIX = "step-"
+FORMAT_VERSION = 1
+_RECORD = "checkpoint.json"
 
 
-def _state(sharded: ShardedModel) -> dict[str, torch.Tensor]:
+class Progress(Frozen):
+    """How far a run has come. The learning rate and the random state follow from the step."""
+
+    step: Natural = 0
+    examples: Natural = 0
+    """Taken by all ranks together: the one data cursor."""
+
+
+class _Record(Frozen):
+    format_version: int
+    job_id: str
+    progress: Progress
+    file_sizes: Mapping[str, int]
+
+
+def _unusable(message: str, hint: str) -> ShardplanError:
+    return ShardplanError(codes.BAD_CHECKPOINT.at("output", message, hint))
+
+
+def _state(sharded: ShardedModel[Any]) -> dict[str, torch.Tensor]:
     """The live tensors themselves, so that loading fills them in place."""
+    sharded.reshard()
     state = {f"buffer/{name}": buffer for name, buffer in persistent_buffers(sharded.module).items()}
     state |= {f"weight/{name}": parameter.detach() for name, parameter in sharded.trainable.items()}
     return state | dict(sharded.optimizer.named_state())
 
 
-def saved_steps(folder: Path) -> list[int]:
-    numbers = (each.name.removeprefix(_PREFIX) for each in folder.glob(f"{_PREFIX}*"))
-    return sorted(int(number) for number in numbers if number.isdigit())
+def step_folders(folder: Path) -> list[Path]:
+    """The latest first, whole or not."""
+    found = (each for each in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", each.name))
+    return sorted(found, key=lambda each: -int(each.name.removeprefix("step-")))
 
 
-def save_checkpoint(sharded: ShardedModel, folder: Path, step: int) -> None:
-    """A collective. Older checkpoints go only once the new one is whole."""
-    with written_whole(folder / f"{_PREFIX}{step}") as partial:
-        dcp.save(_state(sharded), checkpoint_id=partial)
-    if sharded.ranks.rank == 0:
-        for old in saved_steps(folder)[:-_KEPT]:
-            shutil.rmtree(folder / f"{_PREFIX}{old}")
+def _record_if_whole(checkpoint: Path) -> _Record | None:
+    try:
+        content = json.loads((checkpoint / _RECORD).read_bytes())
+        if (version := content["format_version"]) != FORMAT_VERSION:
+            message = f"{checkpoint} has format version {version}, and this shardplan reads {FORMAT_VERSION}"
+            raise ShardplanError(codes.FORMAT_VERSION.at("output", message, "upgrade shardplan"))
+        record = _Record.model_validate(content)
+        is_whole = all((checkpoint / name).stat().st_size == size for name, size in record.file_sizes.items())
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+    except OSError as error:
+        raise _unusable(f"cannot read {checkpoint}: {error.strerror}", "check the folder's permissions") from None
+    return record if is_whole else None
 
 
-def load_checkpoint(sharded: ShardedModel, folder: Path, step: int) -> None:
-    dcp.load(_state(sharded), checkpoint_id=folder / f"{_PREFIX}{step}")
+def _latest(folder: Path) -> tuple[Path, _Record] | None:
+    return next(((each, record) for each in step_folders(folder) if (record := _record_if_whole(each))), None)
+
+
+def saved_progress(folder: Path) -> Progress:
+    """Of the latest whole checkpoint; step 0 if there is none."""
+    latest = _latest(folder)
+    return latest[1].progress if latest else Progress()
+
+
+def _remove_old(folder: Path, saved: Path, keep: int) -> None:
+    folders = step_folders(folder)
+    earlier = folders[folders.index(saved) + 1 :]
+    kept = [each for each in earlier if _record_if_whole(each)][: keep - 1]
+    for each in (*earlier, *folder.glob(".step-*")):
+        if each not in kept:
+            shutil.rmtree(each, ignore_errors=True)
+
+
+def _require_job(checkpoint: Path, record: _Record, job_id: str) -> None:
+    if record.job_id != job_id:
+        message = f"{checkpoint} was saved by a job with another model, data or training settings"
+        raise ShardplanError(codes.OUTPUT_IN_USE.at("output", message, "choose another folder"))
+
+
+def save_checkpoint(sharded: ShardedModel[Any], folder: Path | str, step: int, examples: int = 0) -> None:
+    """A collective. Writes `folder/step-N`. Older checkpoints go only once the new one is whole."""
+    folder, plan = Path(folder), sharded.plan
+    checkpoint, progress = folder / f"step-{step}", Progress(step=step, examples=examples)
+
+    def write_record() -> None:
+        with writing(checkpoint):
+            sizes = {file.name: file.stat().st_size for file in sorted(partial.iterdir())}
+            record = _Record(format_version=FORMAT_VERSION, job_id=plan.job_id, progress=progress, file_sizes=sizes)
+            (partial / _RECORD).write_text(record.model_dump_json(indent=2) + "\n")
+
+    if latest := on_first_rank(lambda: _latest(folder)):
+        _require_job(*latest, plan.job_id)
+    with written_whole(checkpoint) as partial:
+        dcp.save(_state(sharded), storage_writer=dcp.FileSystemWriter(partial))
+        on_first_rank(write_record)
+    on_first_rank(lambda: _remove_old(folder, checkpoint, plan.training.keep_checkpoints))
+
+
+def load_checkpoint(sharded: ShardedModel[Any], folder: Path | str) -> Progress:
+    """A collective. Restores the latest whole checkpoint in `folder`. Without one, it returns step 0."""
+    latest = on_first_rank(lambda: _latest(Path(folder)))
+    if latest is None:
+        return Progress()
+    checkpoint, record = latest
+    _require_job(checkpoint, record, sharded.plan.job_id)
+    state, reader = _state(sharded), dcp.FileSystemReader(checkpoint)
+    hint = "remove it to go back to the checkpoint before"
+    try:
+        dcp.load(state, storage_reader=reader)
+    except dcp.CheckpointException as error:
+        raise _unusable(f"cannot load {checkpoint}: {cause_of(error)}", hint) from None
+    if unused := sorted(reader.read_metadata().state_dict_metadata.keys() - state.keys()):
+        raise _unusable(f"{checkpoint} holds {unused[0]}, which this model does not train", hint)
+    return record.progress

@@ -6,9 +6,11 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from transformers import PreTrainedModel
 
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.saved import save_adapters, under_every_name
@@ -109,11 +111,11 @@ def _describe_adapter(plan: Plan, plan_folder: Path) -> SavedAdapter:
     )
 
 
-def export_model(sharded: ShardedModel, folder: Path, plan_folder: Path = Path()) -> None:
+def export_model(sharded: ShardedModel[Any], folder: Path | str, plan_folder: Path = Path()) -> None:
     """A collective. The model is saved in the precision that it computed in; an adapter, in fp32."""
     plan, is_first = sharded.plan, sharded.ranks.rank == 0
     merges = any(adapter.merge for adapter in plan.adapters)
-    with written_whole(folder) as partial:
+    with written_whole(Path(folder)) as partial:
         weights: Tensors = {}
         for name in (name for adapter in plan.adapters for name in adapter.weights):
             gathered = whole(sharded.parameters[name], sharded.ranks.device)
@@ -126,7 +128,7 @@ def export_model(sharded: ShardedModel, folder: Path, plan_folder: Path = Path()
         if merges or not plan.adapters:
             layers = _layers(sharded, under_every_name(plan.adapters, weights) if is_first else {})
             _write_weights(_in_files(layers), partial)
-            if is_first:
+            if is_first and isinstance(sharded.module, PreTrainedModel):
                 _write_config(plan, partial)
         for file in companion_files(plan, plan_folder) if is_first else ():
             shutil.copyfile(file, partial / file.name)

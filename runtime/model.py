@@ -45,6 +45,8 @@ def fetch_files(source: Source, base: Path, patterns: tuple[str, ...]) -> Path:
 
 
 def companion_files(plan: Plan, base: Path) -> list[Path]:
+    if plan.model.own_module and plan.model.init == "random":
+        return []
     patterns = (*COMPANION_FILES, "*.py") if plan.model.remote_code else COMPANION_FILES
     folder = fetch_files(plan.model.source, base, patterns)
     files = sorted(folder.iterdir()) if folder.is_dir() else []

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from shardplan.runtime.peers import require_one_plan
 from shardplan.schemas import codes
 from shardplan.schemas.base import DENSE_VIEW, EXPERT_VIEW, Axis
 from shardplan.schemas.diagnostic import ShardplanError
@@ -80,6 +81,8 @@ def join_ranks(plan: Plan) -> Ranks:
             dist.init_process_group(backend)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if dist.get_backend() != "fake":  # a dry run has no other ranks to ask
+        require_one_plan(plan.fingerprint)
     mesh = plan.layout.mesh
     dense = _view(device.type, mesh, DENSE_VIEW, dist.group.WORLD)
     expert = _view(device.type, mesh, EXPERT_VIEW, dist.group.WORLD) if mesh.expert > 1 else dense

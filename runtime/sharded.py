@@ -3,26 +3,32 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Generic
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
+from typing_extensions import TypeVar
 
+from shardplan.runtime.draws import seed_for
 from shardplan.runtime.grad_norm import clip_grad_norm
 from shardplan.runtime.optimizer import ShardOptimizer
 from shardplan.runtime.ranks import Ranks
+from shardplan.runtime.schedule import rate_factor
 from shardplan.runtime.tensors import local, parameters_by_name
-from shardplan.schemas.base import Axis
+from shardplan.schemas.base import DATA_AXES, Axis
 from shardplan.schemas.layout import ReplicatedUnit, Unit
-from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan import Plan, Steps
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module, default=PreTrainedModel)
 
 
-class ShardedModel:
+class ShardedModel(Generic[AnyModule]):
     """Gradients are summed over ranks and micro-batches, so divide each loss by the step's global label count."""
 
-    def __init__(self, module: PreTrainedModel, plan: Plan, ranks: Ranks, units: Mapping[Unit, FSDPModule]) -> None:
+    def __init__(self, module: AnyModule, plan: Plan, ranks: Ranks, units: Mapping[Unit, FSDPModule]) -> None:
         self.module, self.plan, self.ranks, self._units = module, plan, ranks, units
         # Taken before any forward pass: after one, the module may hold gathered copies instead.
         live = parameters_by_name(module)
@@ -30,8 +36,54 @@ class ShardedModel:
         self.trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
         self.optimizer = ShardOptimizer(self.trainable, plan.training.optimizer)
 
+    def begin_step(self, step: int, steps: int | None = None) -> float:
+        """Seeds dropout and sets the scheduled learning rate, which it returns. Steps count from 1.
+
+        `steps` is the length of the run, where the plan has epochs in its place.
+        """
+        training = self.plan.training
+        if steps is None and isinstance(training.length, Steps):
+            steps = training.length.steps
+        if steps is None and (training.schedule.name != "constant" or training.schedule.warmup_ratio):
+            raise ValueError("the schedule needs the length of the run: set train.steps, or pass `steps`")
+        # Dropout follows the step, so a resumed run repeats it; ranks that share examples share their masks.
+        torch.manual_seed(seed_for(training.seed, step, self.ranks.data_rank))
+        assert training.optimizer.lr is not None  # the compiler fills it in
+        rate = training.optimizer.lr * rate_factor(training.schedule, step, steps or 1)
+        self.optimizer.set_learning_rate(rate)
+        return rate
+
+    def share(self, examples: int) -> slice:
+        """This rank's part of a batch of that many examples, for indexing a list or a tensor."""
+        rank, ranks = self.ranks.data_rank, self.ranks.data_ranks
+        return slice(examples * rank // ranks, examples * (rank + 1) // ranks)
+
+    def total(self, value: torch.Tensor | float) -> float:
+        """A collective: the sum over the ranks that see different examples, such as of a label count or a loss."""
+        summed = torch.as_tensor(value, dtype=torch.float64).detach().to(self.ranks.device, copy=True)
+        self.ranks.sum_over(summed, DATA_AXES)
+        return summed.item()
+
+    def reshard(self) -> None:
+        """Drops the gathered copies that a forward pass with no backward pass leaves, before they go stale."""
+        for wrapped in self._units.values():
+            wrapped.reshard()
+
     @contextmanager
-    def micro_batch(self, last: bool) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
+        """No dropout and no gradients. Every rank must still run the same number of forward passes."""
+        modes = {module: module.training for module in self.module.modules()}
+        self.module.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+            self.reshard()
+
+    @contextmanager
+    def micro_batch(self, last: bool = True) -> Iterator[None]:
         """Wraps one forward and backward pass. Replicas talk only in the last of a step."""
         for unit, wrapped in self._units.items():
             if isinstance(unit, ReplicatedUnit) or unit.defer_reduction:
@@ -61,6 +113,7 @@ class ShardedModel:
 
         If that is not finite, on any rank, no rank updates anything.
         """
+        self.reshard()
         clip = self.plan.training.clip
         norm = clip_grad_norm(self.trainable.values(), clip.max_norm, clip.norm_type)
         if norm.isfinite():

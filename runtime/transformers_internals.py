@@ -141,8 +141,10 @@ class Recipe:
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
-def find_recipes(model: PreTrainedModel, keys: Iterable[str], targets: Collection[str]) -> dict[str, Recipe]:
+def find_recipes(model: nn.Module, keys: Iterable[str], targets: Collection[str]) -> dict[str, Recipe]:
     """By the name that `from_pretrained` would load each into. It also records what `to_disk_layout` must undo."""
+    if not isinstance(model, PreTrainedModel):
+        return {key: Recipe(key, None, {"": [key]}) for key in keys if key in targets}
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -165,6 +167,8 @@ def find_recipes(model: PreTrainedModel, keys: Iterable[str], targets: Collectio
     return recipes
 
 
-def to_disk_layout(model: PreTrainedModel, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def to_disk_layout(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if not isinstance(model, PreTrainedModel):
+        return dict(tensors)
     converted: dict[str, torch.Tensor] = revert_weight_conversion(model, dict(tensors))
     return converted

@@ -50,8 +50,9 @@ def _wrap(
     target = modules if len(modules) > 1 else modules[0]
     mesh = ranks.submesh(*unit.axes, of_experts=unit.modules[0] in plan.layout.dispatched_experts)
     ignored = {parameter for module in modules for parameter in module.parameters() if parameter not in owned}
-    # Inputs pass as they are, so that a model which keeps some activations in fp32 still does.
-    precision = MixedPrecisionPolicy(TORCH_DTYPES[plan.precision], torch.float32, cast_forward_inputs=False)
+    # A language model's inputs pass as they are, so that one which keeps some activations in fp32 still does.
+    casts = plan.model.own_module
+    precision = MixedPrecisionPolicy(TORCH_DTYPES[plan.precision], torch.float32, cast_forward_inputs=casts)
     offload = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if plan.layout.cpu_offload else OffloadPolicy()
 
     def shard_dim(parameter: nn.Parameter) -> Shard:

@@ -147,6 +147,8 @@ class ModelGraph(Frozen):
     config: str
     """The text of config.json. The runtime builds from this, whatever the source holds by then."""
     remote_code: bool = False
+    own_module: bool = False
+    """The caller builds it and runs its forward pass."""
     vocab_size: int
     max_positions: int | None
     rescales_past: int | None = None

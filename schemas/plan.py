@@ -12,7 +12,7 @@ from shardplan.schemas.layout import Layout
 from shardplan.schemas.resolved_adapters import ResolvedAdapter
 from shardplan.schemas.serving import Capacity, Labelled, ServingNeeds
 from shardplan.schemas.serving_shape import ServingShape
-from shardplan.schemas.spec import Clip, Optimizer, Schedule
+from shardplan.schemas.spec import Clip, Columns, Evaluation, Optimizer, Schedule
 
 PLAN_FORMAT_VERSION = 1
 
@@ -28,6 +28,8 @@ class PlannedModel(Frozen):
     architecture: str
     init: Literal["pretrained", "random"]
     remote_code: bool
+    own_module: bool
+    """The caller builds it. `init: random` then means the values that it is built with."""
     vocab_size: Count
     quantization: Quantization | None
     config: str
@@ -45,6 +47,10 @@ class PlannedCluster(Frozen):
 
 class PlannedData(Frozen):
     path: str
+    subset: str | None
+    split: str | None
+    columns: Columns
+    eval: Evaluation | None
     shuffle: bool
 
 
@@ -63,7 +69,7 @@ class PlannedRouterLoss(Frozen):
 
 
 class Training(Frozen):
-    """The maths of a run. None of it depends on the layout."""
+    """The maths of a run, and when it saves and reports. None of it depends on the layout."""
 
     max_length: Count
     batch_size: Count
@@ -74,6 +80,13 @@ class Training(Frozen):
     clip: Clip
     router_loss: PlannedRouterLoss | None
     checkpoint_every: Count | None
+    keep_checkpoints: Count
+    eval_every: Count | None
+    tensorboard: bool
+
+
+# What may change between one start of a job and the next.
+RESUMABLE_SETTINGS = {"length", "checkpoint_every", "keep_checkpoints", "eval_every", "tensorboard"}
 
 
 class ChunkedLoss(Frozen):

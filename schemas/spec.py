@@ -85,8 +85,44 @@ class Sharding(Frozen):
     """Also keep them, and whole gradients, between micro-batches. The default is that of `keep_gathered`."""
 
 
+HUB_PREFIX = "hf://"
+
+
+class Columns(Frozen):
+    """What the data calls each column, where that is not shardplan's name for it."""
+
+    text: Text | None = None
+    prompt: Text | None = None
+    completion: Text | None = None
+    messages: Text | None = None
+    input_ids: Text | None = None
+    labels: Text | None = None
+
+
+class Evaluation(Frozen):
+    path: Text | None = None
+    """Other data, with the same columns."""
+    split: Text | None = None
+    """A split of that dataset, or else of the one that is trained on."""
+    fraction: Annotated[Positive, Field(lt=1)] | None = None
+    """The share of the rows that is held out from training."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.fraction is None) == (self.path is None and self.split is None):
+            raise ValueError("should have a path or split, or else a fraction")
+        return self
+
+
 class Data(Frozen):
     path: Text
+    """A JSONL, JSON, CSV, TSV or Parquet file, a dataset's folder, or hf://datasets/OWNER/NAME."""
+    subset: Text | None = None
+    """Of a dataset that has several."""
+    split: Text | None = None
+    """Of a dataset. Default: train."""
+    columns: Columns = Columns()
+    eval: Evaluation | None = None
     max_length: Annotated[Count, Field(ge=2)] | None = None
     """Longer examples are cut. Default: 2048, or the model's limit if that is lower."""
     shuffle: bool = True
@@ -116,6 +152,14 @@ Optimizer = Annotated[
 class Schedule(Frozen):
     name: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Natural = 0
+    warmup_ratio: Fraction = 0.0
+    """The warm-up as a share of the run's steps."""
+
+    @model_validator(mode="after")
+    def _has_one_warmup(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("should have warmup_steps or warmup_ratio, not both")
+        return self
 
 
 class Clip(Frozen):
@@ -132,7 +176,7 @@ class RouterLoss(Frozen):
 
 
 class Train(Frozen):
-    batch_size: Count = 32
+    batch_size: Annotated[Count, Field(le=2**24)] = 32
     """Examples per optimizer step, over all ranks."""
     steps: Count | None = None
     epochs: Positive | None = None
@@ -147,6 +191,12 @@ class Train(Frozen):
     router_loss: RouterLoss | None = None
     """Adds a mixture of experts' load-balancing loss."""
     checkpoint_every: Count | None = None
+    """A run also saves at its end, and when it is asked to stop."""
+    keep_checkpoints: Count = 2
+    eval_every: Count | None = None
+    """With `data.eval`, a run also evaluates at its end."""
+    tensorboard: bool = False
+    """Also write the metrics to OUTPUT/tensorboard."""
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:

@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from shardplan.api import Report, check_file, compile_file, compile_spec, inspect_model, load_plan, read_spec
     from shardplan.compiler.compile import compile_plan
     from shardplan.compiler.verifier import verify_plan
+    from shardplan.own_module import compile_module
     from shardplan.runtime.adapters.loader import load_adapted
     from shardplan.runtime.apply import apply_plan
+    from shardplan.runtime.checkpoints import Progress, load_checkpoint, save_checkpoint
     from shardplan.runtime.export import export_model
     from shardplan.runtime.grad_norm import clip_grad_norm
     from shardplan.runtime.sharded import ShardedModel
@@ -24,8 +26,10 @@ _HOMES = {
     "api": ("Report", "check_file", "compile_file", "compile_spec", "inspect_model", "load_plan", "read_spec"),
     "compiler.compile": ("compile_plan",),
     "compiler.verifier": ("verify_plan",),
+    "own_module": ("compile_module",),
     "runtime.adapters.loader": ("load_adapted",),
     "runtime.apply": ("apply_plan",),
+    "runtime.checkpoints": ("Progress", "load_checkpoint", "save_checkpoint"),
     "runtime.export": ("export_model",),
     "runtime.grad_norm": ("clip_grad_norm",),
     "runtime.sharded": ("ShardedModel",),
@@ -36,9 +40,10 @@ _HOMES = {
 }
 
 __all__ = [
-    "Diagnostic", "ModelGraph", "ModelLock", "Plan", "Report", "ShardedModel", "ShardplanError", "Spec", "apply_plan",
-    "check_file", "clip_grad_norm", "compile_file", "compile_plan", "compile_spec", "export_model", "inspect_model",
-    "load_adapted", "load_plan", "read_spec", "verify_plan",
+    "Diagnostic", "ModelGraph", "ModelLock", "Plan", "Progress", "Report", "ShardedModel", "ShardplanError", "Spec",
+    "apply_plan", "check_file", "clip_grad_norm", "compile_file", "compile_module", "compile_plan", "compile_spec",
+    "export_model", "inspect_model", "load_adapted", "load_checkpoint", "load_plan", "read_spec", "save_checkpoint",
+    "verify_plan",
 ]  # fmt: skip
 
 

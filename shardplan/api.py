@@ -7,6 +7,7 @@ from pathlib import Path
 from returns.result import Failure, Result, Success
 
 from shardplan.compiler.compile import cluster_errors, compile_plan
+from shardplan.compiler.data import resolve_data
 from shardplan.compiler.model import source_seen_from
 from shardplan.compiler.results import unless
 from shardplan.compiler.verifier import broken_invariants
@@ -23,6 +24,7 @@ from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.plan import Plan, ServingPlan
 from shardplan.schemas.spec import Model, Spec
+from shardplan.training.data_check import check_data
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def _compile_what_parsed(parsed: ParsedSpec, spec_folder: Path, plan_folder: Pat
     return Report(result.failure())
 
 
-def _compile_document(document: Document, plan_folder: Path | None) -> Report:
+def _compile_document(document: Document, plan_folder: Path | None, with_data: bool) -> Report:
     parsed = parse_spec(document)
     report = _compile_what_parsed(parsed, document.file.parent, plan_folder)
     later = (
@@ -109,8 +111,11 @@ def _compile_document(document: Document, plan_folder: Path | None) -> Report:
         for found in report.diagnostics
         if not parsed.errors or (found.severity == "error" and not parsed.follows_from_errors(found))
     )
+    # Beside the plan's diagnostics and not among them, so that the plan is the same wherever the data is.
+    data = parsed.spec.data if with_data and not any(path.startswith("data") for path in parsed.dropped) else None
+    in_data = check_data(resolve_data(data, "."), document.file.parent) if data else ()
     located = sorted(
-        map(document.locate, (*parsed.errors, *later)), key=lambda each: (each.line or 0, each.column or 0)
+        map(document.locate, (*parsed.errors, *later, *in_data)), key=lambda each: (each.line or 0, each.column or 0)
     )
     return Report(tuple(located), None if has_errors(located) else report.compiled)
 
@@ -127,16 +132,17 @@ def located(file: Path, diagnostics: Diagnostics) -> Diagnostics:
     return tuple(_in_plan(file, found) for found in diagnostics)
 
 
-def _check(file: Path, plan_folder: Path | None) -> Report:
+def _check(file: Path, plan_folder: Path | None, with_data: bool = True) -> Report:
     try:
         text = read_text(file)
         if (stored := as_stored(file, text)) is None:
-            return _compile_document(parse_document(file, text), plan_folder)
+            return _compile_document(parse_document(file, text), plan_folder, with_data)
         plan = parse_plan(file, stored)
     except ShardplanError as error:
         return Report(tuple(_in_plan(file, found) for found in error.diagnostics))
-    errors = _plan_errors(plan)
-    return Report(tuple(_in_plan(file, found) for found in errors + plan.diagnostics), None if errors else plan)
+    in_data = check_data(plan.data, file.parent) if with_data and isinstance(plan, Plan) and plan.data else ()
+    diagnostics = tuple(_in_plan(file, found) for found in _plan_errors(plan) + plan.diagnostics + in_data)
+    return Report(diagnostics, None if has_errors(diagnostics) else plan)
 
 
 def check_file(file: Path | str, plan_folder: Path | None = None, deep: bool = False) -> Report:
@@ -188,7 +194,7 @@ def read_spec(file: Path | str) -> Spec:
 
 def load_plan(file: Path | str) -> Plan:
     """A verified plan, from a plan file or a spec."""
-    return check_file(file).unwrap()
+    return _check(Path(file), None, with_data=False).unwrap()
 
 
 def inspect_model(model: Model, lock_file: Path | None = None) -> ModelLock:

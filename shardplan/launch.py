@@ -3,16 +3,22 @@
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
+from shardplan.training.data_check import absent_data
+from shardplan.training.stop import STOP_SIGNALS
 
-_SECONDS_FOR_FIRST_RANK = 3
+SECONDS_FOR_FIRST_RANK = 3
+SECONDS_TO_SAVE = 600
+"""How long ranks get after SIGTERM. torchrun's own 30 seconds are too few for a large checkpoint."""
 
 
 def is_launched() -> bool:
@@ -33,10 +39,18 @@ def require_runnable(plan: Plan, plan_folder: Path) -> None:
     if plan.model.init == "pretrained" and not plan.model.source.has_weights:
         hint = "name a source with weights, or set model.init: random"
         errors.append(codes.NOT_RUNNABLE.at("model.source", "the model's source has no safetensors weights", hint))
-    if plan.data and not (data_file := plan_folder / Path(plan.data.path).expanduser()).is_file():
-        errors.append(codes.BAD_DATA.at("data.path", f"{data_file} is not a file", "check data.path"))
+    if plan.training.tensorboard and not find_spec("tensorboard"):
+        hint = "pip install 'shardplan[tensorboard]'"
+        errors.append(codes.NOT_RUNNABLE.at("train.tensorboard", "TensorBoard is not installed", hint))
+    if plan.data and os.environ.get("RANK", "0") == "0":  # no other rank reads it
+        errors += absent_data(plan.data, plan_folder, codes.BAD_DATA)
     if errors:
         raise ShardplanError(*errors)
+
+
+def for_torchrun(argument: str) -> str:
+    """torchrun reads each argument as a template."""
+    return argument.replace("$", "$$")
 
 
 def launch(processes: int, arguments: Sequence[str]) -> int:
@@ -47,6 +61,7 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // processes, 1)))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     config = LaunchConfig(
         min_nodes=1,
@@ -59,25 +74,39 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
         run_id="shardplan",
     )
     try:
-        elastic_launch(config, sys.executable)("-m", "shardplan", *arguments)
+        elastic_launch(config, sys.executable)("-m", "shardplan", *map(for_torchrun, arguments))
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode > 0:  # it has said why
-            return 1
+            return failure.exitcode if failure.exitcode - 128 in STOP_SIGNALS else 1
         message = f"rank {rank} was ended by {failure.signal_name()}"
         hint = "SIGKILL usually means that the host ran out of memory"
         raise ShardplanError(codes.RANK_FAILED.at("", message, hint)) from None
     return 0
 
 
+def _end_with_launcher() -> None:
+    """torchrun gives each rank a session of its own, so a rank would outlive a launcher that is killed."""
+    launcher = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=watch, daemon=True).start()
+
+
 @contextmanager
 def as_rank() -> Iterator[None]:
     """Around the work of one rank."""
+    _end_with_launcher()
     import torch.distributed as dist
     import transformers
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     transformers.logging.set_verbosity_error()
     disable_progress_bars("huggingface_hub.snapshot_download")
@@ -86,7 +115,7 @@ def as_rank() -> Iterator[None]:
     except ShardplanError:
         # Most errors strike all ranks. The first one's exit ends the others before they repeat its message.
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(_SECONDS_FOR_FIRST_RANK)
+            time.sleep(SECONDS_FOR_FIRST_RANK)
         raise
     if dist.is_initialized():
         dist.destroy_process_group()

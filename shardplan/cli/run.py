@@ -18,12 +18,16 @@ def run(file: Annotated[Path, typer.Argument(metavar="PLAN", help="A plan, or a 
     cluster = plan.cluster
     if not is_launched() and cluster.nodes > 1:
         message = f"the plan is for {cluster.nodes} nodes, and `shardplan run` launches only on this one"
-        torchrun = f"torchrun --nnodes {cluster.nodes} --nproc-per-node {cluster.devices_per_node} --rdzv-endpoint HOST"
-        hint = f"on each node: {torchrun} --rdzv-backend c10d -m shardplan run PLAN"
+        hint = "`shardplan launch PLAN` prints the torchrun line for each node, a Slurm script or a Kubernetes job"
         raise ShardplanError(codes.WORLD_SIZE.at("cluster.nodes", message, hint))
     if not is_launched() and cluster.devices_per_node > 1:
         raise typer.Exit(launch(cluster.devices_per_node, ["run", "--", str(file)]))
     with as_rank():
+        from shardplan.runtime.ranks import join_ranks
         from shardplan.training.loop import train
+        from shardplan.watch import ending_together
 
-        train(plan, file.parent)
+        join_ranks(plan)
+        with ending_together():
+            stopped_by = train(plan, file.parent)
+    raise typer.Exit(128 + stopped_by if stopped_by else 0)

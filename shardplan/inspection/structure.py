@@ -47,11 +47,13 @@ def _towers(model: PreTrainedModel, modules: Mapping[str, nn.Module], text_parts
     return towers
 
 
-def find_blocks(modules: Mapping[str, nn.Module], towers: Sequence[str] = ()) -> list[str]:
+def find_blocks(
+    modules: Mapping[str, nn.Module], towers: Sequence[str] = (), containers: tuple[type, ...] = (nn.ModuleList,)
+) -> list[str]:
     """The outermost members of module lists that have weights in layers of their own."""
     blocks: dict[str, None] = {}
     for name, module in modules.items():
-        is_member = name and isinstance(modules[parent_of(name)], nn.ModuleList)
+        is_member = name and isinstance(modules[parent_of(name)], containers)
         if not is_member or type(module).forward is nn.Module.forward or enclosing(name, blocks):
             continue
         if not enclosing(name, towers) and any(

@@ -15,6 +15,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph import FolderSource, HubSource, Source
+from shardplan.schemas.spec import Model
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
@@ -109,6 +110,15 @@ def find_model_files(source: str, base: Path, revision: str | None = None, refre
     if source.endswith(".json") or not _HUB_ID.fullmatch(source):
         raise _not_found(f"{base / written} does not exist", "a relative path starts at the spec's folder")
     return _from_hub_or_cache(source, revision, refresh)
+
+
+def find_weights(model: Model, base: Path) -> Source:
+    """For a module that the caller builds: a folder needs no config.json."""
+    folder = Path(model.source).expanduser()
+    if not (base / folder).is_dir():
+        return find_model_files(model.source, base, model.revision).source
+    files = [name for name in _WEIGHT_FILES if (base / folder / name).is_file()]
+    return FolderSource(path=folder.as_posix(), has_weights=model.init == "pretrained" and _has_weights(files))
 
 
 def parse_config(text: str) -> dict[str, object]:

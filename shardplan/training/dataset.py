@@ -1,26 +1,36 @@
-"""The tokenised data: written once for a job, and memory-mapped by every rank."""
+"""The tokenised data: written once for a job, by its first rank, and memory-mapped by every rank."""
 
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import transformers
 from datasets import Dataset, Features, List, Value
 from datasets.arrow_writer import ArrowWriter
-from filelock import FileLock
+from numpy.typing import NDArray
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from shardplan.runtime.folders import sync, writing
 from shardplan.runtime.model import companion_files, load_config
 from shardplan.schemas import codes
+from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
 from shardplan.training.encoding import encode_rows
 from shardplan.training.examples import IGNORED, Example
-from shardplan.training.rows import Row, bad_data, read_rows
+from shardplan.training.order import held_out
+from shardplan.training.rows import BadRows, Row, bad_data
+from shardplan.training.sources import DataSource, hash_files, sources_of
 from shardplan.training.step import StepBatch
 
+# Raise it whenever the same rows would give other tokens.
+_ENCODING_REVISION = 1
 _ROWS_AT_ONCE = 1000
 _FEATURES = Features(
     input_ids=List(Value("int32")),
@@ -31,25 +41,41 @@ _FEATURES = Features(
 )
 
 
+class Tokens(Frozen):
+    """A file of tokenised examples."""
+
+    file_name: str
+    digest: str
+    """Of the tokens, so that saving the same rows in another way does not make another job."""
+    examples: int
+    cut: int
+    unlabelled: int
+
+
+@dataclass(frozen=True)
 class TokenizedData:
-    def __init__(self, file: Path) -> None:
-        self._table = Dataset.from_file(str(file))
-        self._lengths, self._label_counts, was_cut = (
-            self._table.data.column(name).to_numpy() for name in ("length", "label_count", "was_cut")
-        )
-        self.cut = int(was_cut.sum())
-        self.unlabelled = int((self._label_counts == 0).sum())
+    table: Dataset
+    lengths: NDArray[np.int32]
+    label_counts: NDArray[np.int32]
+    rows: NDArray[np.int64] | None = None
+    """The table's rows that belong to it, if not all do."""
+
+    @classmethod
+    def from_file(cls, file: Path) -> "TokenizedData":
+        table = Dataset.from_file(str(file))
+        return cls(table, table.data.column("length").to_numpy(), table.data.column("label_count").to_numpy())
 
     def __len__(self) -> int:
-        return len(self._lengths)
+        return len(self.lengths if self.rows is None else self.rows)
 
-    def batch(self, rows: Sequence[int]) -> StepBatch:
+    def batch(self, examples: Sequence[int]) -> StepBatch:
+        rows = np.asarray(examples) if self.rows is None else self.rows[np.asarray(examples)]
+
         def fetch(indices: Sequence[int]) -> list[Example]:
-            found = self._table[[rows[index] for index in indices]]
+            found = self.table[[int(rows[index]) for index in indices]]
             return list(map(Example, found["input_ids"], found["labels"]))
 
-        chosen = np.asarray(rows)
-        return StepBatch(self._lengths[chosen].tolist(), int(self._label_counts[chosen].sum()), fetch)
+        return StepBatch(self.lengths[rows].tolist(), int(self.label_counts[rows].sum()), fetch)
 
 
 def _load_tokenizer(plan: Plan, files: Sequence[Path]) -> PreTrainedTokenizerBase:
@@ -80,45 +106,90 @@ def _cut(row: Row, example: Example, plan: Plan) -> Example:
     return Example(example.input_ids[:max_length], example.labels[:max_length])
 
 
-def _columns(plan: Plan, data_file: Path, companions: Sequence[Path]) -> Iterator[dict[str, Sequence[object]]]:
-    get_tokenizer = cache(partial(_load_tokenizer, plan, companions))
-    rows = read_rows(data_file)
-    while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        whole = encode_rows(chunk, get_tokenizer)
-        examples = [_cut(row, example, plan) for row, example in zip(chunk, whole, strict=True)]
-        yield {
-            "input_ids": [example.input_ids for example in examples],
-            "labels": [example.labels for example in examples],
-            "length": [len(example.input_ids) for example in examples],
-            "label_count": [example.label_count for example in examples],
-            "was_cut": [len(example.input_ids) > plan.training.max_length for example in whole],
-        }
-
-
-def data_digest(plan: Plan, plan_folder: Path, data_file: Path) -> str:
-    """Changes whenever the tokens would."""
-    digest = hashlib.sha256(f"{plan.training.max_length} {plan.model.vocab_size}".encode())
-    for file in (data_file, *companion_files(plan, plan_folder)):
+def _table(encoded: Sequence[tuple[Row, Example]], plan: Plan, bad: BadRows) -> pa.Table:
+    examples, was_cut = [], []
+    for row, whole in encoded:
         try:
-            with file.open("rb") as content:
-                digest.update(hashlib.file_digest(content, "sha256").digest())
-        except OSError as error:
-            raise bad_data(f"cannot read {file}: {error.strerror}", "check the path") from None
-    return digest.hexdigest()
+            examples.append(_cut(row, whole, plan))
+            was_cut.append(len(whole.input_ids) > plan.training.max_length)
+        except ShardplanError as error:
+            bad.add(error)
+    columns = {
+        "input_ids": [example.input_ids for example in examples],
+        "labels": [example.labels for example in examples],
+        "length": [len(example.input_ids) for example in examples],
+        "label_count": [example.label_count for example in examples],
+        "was_cut": was_cut,
+    }
+    return pa.table(columns, schema=_FEATURES.arrow_schema)
 
 
-def tokenize_once(plan: Plan, plan_folder: Path, data_file: Path, cache_file: Path) -> TokenizedData:
-    """Whichever rank comes first does the work. A lock, unlike a barrier, has no timeout for large data to hit."""
-    with FileLock(cache_file.with_suffix(".lock")):
-        if not cache_file.exists():
-            partial_file = cache_file.with_suffix(".partial")
-            with ArrowWriter(features=_FEATURES, path=str(partial_file)) as writer:
-                for columns in _columns(plan, data_file, companion_files(plan, plan_folder)):
-                    writer.write_batch(columns)
-                writer.finalize()
-            partial_file.replace(cache_file)
-    data = TokenizedData(cache_file)
-    if data.unlabelled == len(data):
-        problem = "no example has a labelled token within max_length" if len(data) else "it has no rows"
-        raise bad_data(f"there is nothing to learn from {data_file}: {problem}", "check the data and data.max_length")
-    return data
+def _tables(plan: Plan, source: DataSource, companions: Sequence[Path]) -> Iterator[pa.Table]:
+    get_tokenizer, bad = cache(partial(_load_tokenizer, plan, companions)), BadRows()
+    rows = source.rows(bad)
+    try:
+        for first in rows:
+            chunk = itertools.chain([first], itertools.islice(rows, _ROWS_AT_ONCE - 1))
+            table = _table(encode_rows(chunk, get_tokenizer, bad), plan, bad)
+            yield from () if bad else [table]
+    except ShardplanError as error:  # the rest of the file cannot be read
+        bad.add(error)
+    bad.stop_if_any()
+
+
+def _tokenize(plan: Plan, source: DataSource, companions: Sequence[Path], file: Path) -> Tokens:
+    digest, examples, cut, unlabelled = hashlib.sha256(), 0, 0, 0
+    with ArrowWriter(features=_FEATURES, path=str(file)) as writer:
+        for table in _tables(plan, source, companions):
+            writer.write_table(table)
+            for column in (each.combine_chunks() for each in table.drop_columns("was_cut").columns):
+                values = column.flatten() if isinstance(column, pa.ListArray) else column
+                digest.update(values.to_numpy(zero_copy_only=False).tobytes())
+            examples += len(table)
+            cut += int(table["was_cut"].to_numpy().sum())
+            unlabelled += int((table["label_count"].to_numpy() == 0).sum())
+        writer.finalize()
+    sync(file)
+    if unlabelled == examples:
+        problem = "no example has a labelled token within max_length" if examples else "it has no rows"
+        raise bad_data(f"there is nothing to learn from {source.location}: {problem}", "check it and data.max_length")
+    return Tokens(file_name=file.name, digest=digest.hexdigest(), examples=examples, cut=cut, unlabelled=unlabelled)
+
+
+def _tokens_of(plan: Plan, source: DataSource, companions: Sequence[Path], folder: Path) -> Tokens:
+    inputs = (source.digest(), source.columns, hash_files(companions), plan.job_id, transformers.__version__)
+    name = hashlib.sha256(repr((_ENCODING_REVISION, *inputs)).encode()).hexdigest()[:32]
+    record, file = folder / f"{name}.json", folder / f"{name}.arrow"
+    with suppress(OSError, ValueError):
+        if file.exists():
+            return Tokens.model_validate_json(record.read_bytes())
+    with writing(folder):
+        record.unlink(missing_ok=True)
+        tokens = _tokenize(plan, source, companions, file)
+        record.write_text(tokens.model_dump_json())  # last, so that it vouches for the file
+    return tokens
+
+
+def tokenize(plan: Plan, plan_folder: Path, folder: Path) -> list[Tokens]:
+    """One for each of the plan's sources. What `folder` already holds is reused, and the rest of it removed."""
+    assert plan.data is not None
+    companions, found = companion_files(plan, plan_folder), []
+    for source in sources_of(plan.data, plan_folder):
+        with source.blamed():
+            found.append(_tokens_of(plan, source, companions, folder))
+    for file in folder.iterdir():
+        if not any(tokens.file_name.startswith(file.stem) for tokens in found):
+            file.unlink()
+    return found
+
+
+def open_data(plan: Plan, tokens: Sequence[Tokens], folder: Path) -> tuple[TokenizedData, TokenizedData | None]:
+    """The examples to train on, and those to evaluate on."""
+    data, *others = (TokenizedData.from_file(folder / each.file_name) for each in tokens)
+    fraction = plan.data and plan.data.eval and plan.data.eval.fraction
+    if not fraction:
+        return data, next(iter(others), None)
+    if len(data) < 2:
+        raise bad_data("the data has one row, so none can be held out", "remove data.eval")
+    trained, evaluated = held_out(len(data), fraction)
+    return replace(data, rows=trained), replace(data, rows=evaluated)

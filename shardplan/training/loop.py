@@ -1,30 +1,35 @@
 """A whole run: data, model, steps, checkpoints and export."""
 
 import math
+import signal
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
-from transformers import get_scheduler
 
 from shardplan.runtime.apply import apply_plan
-from shardplan.runtime.checkpoints import load_checkpoint, save_checkpoint, saved_steps
-from shardplan.runtime.draws import seed_for
+from shardplan.runtime.checkpoints import Progress, load_checkpoint, save_checkpoint, saved_progress, step_folders
 from shardplan.runtime.export import export_model
+from shardplan.runtime.folders import sync
+from shardplan.runtime.peers import largest, on_first_rank
 from shardplan.runtime.ranks import join_ranks
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
-from shardplan.training.dataset import TokenizedData, data_digest, tokenize_once
+from shardplan.training.dataset import TokenizedData, Tokens, open_data, tokenize
+from shardplan.training.evaluation import evaluate
 from shardplan.training.forward import LossForward
-from shardplan.training.order import rows_of_step, steps_in_run
-from shardplan.training.output import Output
+from shardplan.training.metrics import Metrics, log_metrics
+from shardplan.training.order import end_of_run, rows_at
+from shardplan.training.output import Output, in_use, job_of
 from shardplan.training.peak import describe_peak, peak_so_far
 from shardplan.training.progress import show_progress
 from shardplan.training.step import accumulate_gradients
+from shardplan.training.stop import stop_requests
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
@@ -34,74 +39,121 @@ def _say(message: str) -> None:
         print(message, file=sys.stderr)
 
 
-def _train(sharded: ShardedModel, data: TokenizedData, output: Output, done: int, total: int) -> None:
-    plan, ranks, training = sharded.plan, sharded.ranks, sharded.plan.training
+@contextmanager
+def _reporting(plan: Plan, output: Output, done: int, total: int) -> Iterator[Callable[[Metrics], None]]:
+    with ExitStack() as stack:
+        reporters: list[Callable[[Metrics], None]] = []
+        if dist.get_rank() == 0:
+            tensorboard = output.tensorboard if plan.training.tensorboard else None
+            reporters.append(stack.enter_context(log_metrics(output.metrics, done, tensorboard)))
+            reporters.append(stack.enter_context(show_progress(done, total)))
+
+        def report(metrics: Metrics) -> None:
+            for reporter in reporters:
+                reporter(metrics)
+
+        yield report
+
+
+def _take_step(sharded: ShardedModel, forward: LossForward, data: TokenizedData, positions: range) -> dict[str, float]:
+    plan = sharded.plan
     assert plan.data is not None
-    forward = LossForward(sharded.module, plan.forward)
-    name = "constant_with_warmup" if training.schedule.name == "constant" else training.schedule.name
-    schedule = get_scheduler(name, sharded.optimizer.inner, training.schedule.warmup_steps, total)
-    (rate_at, *_), peak_rate = schedule.lr_lambdas, schedule.base_lrs[0]
-    skipped = 0
-    with show_progress(done, total, visible=ranks.rank == 0) as show:
-        for step in range(done + 1, total + 1):
+    batch = data.batch(rows_at(positions, len(data), plan.training.seed, plan.data.shuffle))
+    losses = accumulate_gradients(sharded, forward, batch)
+    norm = sharded.step()
+    token_loss, router_loss = losses.tolist()
+    metrics = {"loss": token_loss + router_loss, "grad_norm": norm, "tokens": sum(batch.lengths)}
+    return metrics | ({"router_loss": router_loss} if plan.training.router_loss else {})
+
+
+def _count_skipped(skipped: int, metrics: Metrics, total: int) -> int:
+    """How many steps in a row have had no update."""
+    if math.isfinite(metrics["grad_norm"]):
+        return 0
+    _say(f"step {metrics['step']} was skipped: its gradients are not finite")
+    if skipped + 1 == min(_MOST_SKIPPED_IN_A_ROW, total):
+        message = f"the gradients were not finite for {skipped + 1} steps in a row"
+        raise ShardplanError(codes.DIVERGED.at("train.optimizer.lr", message, "lower the learning rate"))
+    return skipped + 1
+
+
+def _train(
+    sharded: ShardedModel,
+    data: TokenizedData,
+    held_out: TokenizedData | None,
+    output: Output,
+    done: Progress,
+    end: Progress,
+) -> int:
+    """Returns the signal that stopped it early, or 0."""
+    training, forward = sharded.plan.training, LossForward(sharded.module, sharded.plan.forward)
+    cursor, skipped = done.examples, 0
+
+    def is_due(every: int | None) -> bool:
+        return step == end.step or (every is not None and step % every == 0)
+
+    with stop_requests() as requested, _reporting(sharded.plan, output, done.step, end.step) as report:
+        for step in range(done.step + 1, end.step + 1):
             started = time.perf_counter()
-            # Dropout follows the step, so a resumed run repeats it; ranks that share examples share their masks.
-            torch.manual_seed(seed_for(training.seed, step, ranks.data_rank))
-            rate = peak_rate * rate_at(step - 1)
-            sharded.optimizer.set_learning_rate(rate)
-            batch = data.batch(rows_of_step(step, training, len(data), plan.data.shuffle))
-            losses = accumulate_gradients(sharded, forward, batch)
-            norm = sharded.step()
-            token_loss, router_loss = losses.tolist()
-            metrics = {"step": step, "loss": token_loss + router_loss, "grad_norm": norm, "lr": rate}
-            metrics |= {"router_loss": router_loss} if training.router_loss else {}
-            metrics |= {"tokens": sum(batch.lengths), "seconds": time.perf_counter() - started}
-            if ranks.rank == 0:
-                output.log(metrics)
-            show(metrics)
-
-            skipped = 0 if math.isfinite(norm) else skipped + 1
-            if skipped:
-                _say(f"step {step} was skipped: its gradients are not finite")
-            if skipped == min(_MOST_SKIPPED_IN_A_ROW, total):
-                message = f"the gradients were not finite for {skipped} steps in a row"
-                raise ShardplanError(codes.DIVERGED.at("train.optimizer.lr", message, "lower the learning rate"))
-            # Always at the end, so that the run can be extended.
-            if step == total or (training.checkpoint_every and step % training.checkpoint_every == 0):
-                save_checkpoint(sharded, output.checkpoints, step)
+            rate = sharded.begin_step(step, end.step)
+            positions = range(cursor, min(cursor + training.batch_size, end.examples))
+            metrics = {"step": step, **_take_step(sharded, forward, data, positions)}
+            cursor, stopped_by = positions.stop, largest(requested())
+            metrics |= {"seconds": time.perf_counter() - started, "lr": rate, "epoch": cursor / len(data)}
+            if held_out is not None and is_due(training.eval_every):
+                metrics["eval_loss"] = evaluate(sharded, forward, held_out)
+            report(metrics)
+            skipped = _count_skipped(skipped, metrics, end.step)
+            # Also at the end, so that the run can be extended.
+            if stopped_by or is_due(training.checkpoint_every):
+                on_first_rank(lambda: sync(output.metrics))
+                save_checkpoint(sharded, output.checkpoints, step, cursor)
+            if stopped_by:
+                _say(f"{signal.Signals(stopped_by).name}: saved after step {step}; run the plan again to resume")
+                return stopped_by
+    return 0
 
 
-def train(plan: Plan, plan_folder: Path) -> None:
-    """Every rank calls it. It resumes from the output folder's last checkpoint."""
-    assert plan.data is not None and plan.output is not None
-    ranks = join_ranks(plan)
-    data_file, output = (
-        plan_folder / Path(plan.data.path).expanduser(),
-        Output(plan_folder / Path(plan.output).expanduser()),
-    )
+def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[Tokens], Progress, int]:
+    """The first rank's work before any weight loads. Returns the data, the checkpoint's progress and the export's."""
+    job = job_of(plan, plan_folder, output.folder)
+    output.require_free_for(job)
+    tokens = tokenize(plan, plan_folder, output.tokens)
+    output.claim(job.model_copy(update={"tokens": tokens[0].digest}))
+    for each, kind in zip(tokens, ("examples", "evaluation examples"), strict=False):
+        cut = f"{each.cut:,} cut to {plan.training.max_length} tokens"
+        _say(f"{each.examples:,} {kind}, {cut}, {each.unlabelled:,} with no label")
+    done = saved_progress(output.checkpoints)
+    for folder in step_folders(output.checkpoints):
+        if folder.name == f"step-{done.step}":
+            break
+        _say(f"{folder} is incomplete, and is passed over")
+    return tokens, done, output.exported_step()
 
-    digest = data_digest(plan, plan_folder, data_file)
-    output.claim(plan.job_id, digest)
-    data = tokenize_once(plan, plan_folder, data_file, output.tokens(digest))
-    total, done = steps_in_run(plan.training, len(data)), max(saved_steps(output.checkpoints), default=0)
-    if output.exported_step() >= max(total, done):
-        _say(f"{output.folder} is already finished; compile with more steps to extend it")
-        return
-    if output.exported_step() > done:
-        message = f"{output.folder} holds a finished model but no longer its checkpoint, so the run cannot be extended"
-        raise ShardplanError(codes.OUTPUT_IN_USE.at("output", message, "choose another output folder"))
-    _say(f"{len(data)} examples, {data.cut} cut to {plan.training.max_length} tokens, {data.unlabelled} with no label")
 
-    before_model = peak_so_far(ranks.device)
-    sharded = apply_plan(plan, plan_folder)
-    if done:
-        load_checkpoint(sharded, output.checkpoints, done)
-        _say(f"resuming after step {done}")
-    if ranks.rank == 0:
-        output.keep_metrics_through(done)
-    _train(sharded, data, output, done, total)
-    _say(describe_peak(plan, ranks.device, before_model))
-    export_model(sharded, output.model, plan_folder)
-    if ranks.rank == 0:
-        output.record_export(max(total, done))
+def train(plan: Plan, plan_folder: Path) -> int:
+    """Every rank calls it. It resumes from the last checkpoint. Returns the signal that stopped it early, or 0."""
+    assert plan.output is not None
+    device = join_ranks(plan).device
+    output = Output(plan_folder / Path(plan.output).expanduser())
+    with output.held():
+        tokens, done, exported = on_first_rank(lambda: _prepare(plan, plan_folder, output))
+        data, held_out = open_data(plan, tokens, output.tokens)
+        end = end_of_run(plan.training, len(data), done)
+        if exported >= end.step:
+            _say(f"{output.folder} is already finished at step {exported}; compile with more steps to extend it")
+            return 0
+        if exported > done.step:
+            raise in_use(f"{output.folder} holds a finished model but no longer its checkpoint, so it cannot go on")
+
+        before_model = peak_so_far(device)
+        sharded = apply_plan(plan, plan_folder)
+        if load_checkpoint(sharded, output.checkpoints).step:
+            _say(f"resuming after step {done.step}")
+        if stopped_by := _train(sharded, data, held_out, output, done, end):
+            return stopped_by
+        _say(describe_peak(plan, device, before_model))
+        export_model(sharded, output.model, plan_folder)
+        on_first_rank(lambda: output.record_export(end.step))
     _say(f"saved {output.model}")
+    return 0

@@ -88,6 +88,8 @@ def chunked_cross_entropy(
     group = weight.device_mesh.get_group() if isinstance(weight, DTensor) and is_cut_by_token else None
 
     def plain(tensor: torch.Tensor | None) -> torch.Tensor | None:
+        if tensor is not None and not torch.is_grad_enabled():
+            tensor = tensor.detach()  # or the forward pass would still take its gradient
         if not isinstance(tensor, DTensor):
             return tensor
         return tensor.to_local() if is_cut_by_token else tensor.full_tensor()

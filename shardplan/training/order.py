@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.runtime.checkpoints import Progress
 from shardplan.schemas.plan import Steps, Training
 
 
@@ -15,19 +16,23 @@ def _shuffled(examples: int, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.RandomState([seed % 2**32, seed >> 32, epoch]).permutation(examples)
 
 
-def examples_in_run(training: Training, examples: int) -> int:
+def held_out(examples: int, fraction: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The rows to train on and to evaluate on, at least one each. Jobs with other seeds get the same split."""
+    count = min(max(round(examples * fraction), 1), examples - 1)
+    order = np.random.RandomState(0).permutation(examples)
+    return np.sort(order[count:]), np.sort(order[:count])
+
+
+def end_of_run(training: Training, examples: int, done: Progress) -> Progress:
+    """Only the last step can be short. A run that is extended goes on with the next example."""
     if isinstance(training.length, Steps):
-        return training.length.steps * training.batch_size
-    return max(round(training.length.epochs * examples), 1)
+        steps = max(training.length.steps - done.step, 0)
+        return Progress(step=done.step + steps, examples=done.examples + steps * training.batch_size)
+    left = max(max(round(training.length.epochs * examples), 1) - done.examples, 0)
+    return Progress(step=done.step + math.ceil(left / training.batch_size), examples=done.examples + left)
 
 
-def steps_in_run(training: Training, examples: int) -> int:
-    return math.ceil(examples_in_run(training, examples) / training.batch_size)
-
-
-def rows_of_step(step: int, training: Training, examples: int, shuffle: bool) -> list[int]:
-    """Epochs follow each other in one stream, so only the run's last step can be short. Steps count from 1."""
-    start = (step - 1) * training.batch_size
-    stream = range(start, min(start + training.batch_size, examples_in_run(training, examples)))
-    places = (divmod(position, examples) for position in stream)
-    return [int(_shuffled(examples, training.seed, epoch)[row]) if shuffle else row for epoch, row in places]
+def rows_at(positions: range, examples: int, seed: int, shuffle: bool) -> list[int]:
+    """Epochs follow each other in one stream, each in an order of its own."""
+    places = (divmod(position, examples) for position in positions)
+    return [int(_shuffled(examples, seed, epoch)[row]) if shuffle else row for epoch, row in places]

@@ -1,16 +1,97 @@
-"""A run's output folder: whose it is, how far it got, and its metrics."""
+"""A run's output folder: whose it is, and how far it got."""
 
+import hashlib
 import json
-import math
-from collections.abc import Mapping
+import os
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from shardplan.runtime.checkpoints import saved_steps
+from shardplan.runtime.checkpoints import step_folders
+from shardplan.runtime.folders import sync, writing
+from shardplan.runtime.peers import on_first_rank, rank_where
 from shardplan.schemas import codes
+from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph import HubSource
+from shardplan.schemas.plan import RESUMABLE_SETTINGS, Plan
+from shardplan.schemas.spec import HUB_PREFIX
+
+# For an earlier run's ranks to be gone, and for a network file system to show a new file.
+SECONDS_TO_SETTLE = 10.0
+_MOST_DIFFERENCES_SHOWN = 4
+
+
+class Job(Frozen):
+    job_id: str
+    settings: Mapping[str, str]
+    """What the id stands for, by place in the spec, so that a refusal can name the difference."""
+    tokens: str | None = None
+    """The digest of the tokenised data, once it is known."""
+
+
+def in_use(message: str, hint: str = "choose another output folder") -> ShardplanError:
+    return ShardplanError(codes.OUTPUT_IN_USE.at("output", message, hint))
+
+
+def _flattened(value: object, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _flattened(inner, f"{path}.{key}" if path else key)
+    elif value is not None:
+        text = value if isinstance(value, str) else json.dumps(value)
+        yield path, text if len(text) <= 100 else f"#{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+
+def job_of(plan: Plan, plan_folder: Path, output: Path) -> Job:
+    def from_output(path: str) -> str:
+        is_remote = path.startswith((HUB_PREFIX, "~/"))
+        return path if is_remote else os.path.relpath((plan_folder / path).resolve(), output.resolve())
+
+    assert plan.data is not None
+    source, data = plan.model.source, plan.data.model_dump(mode="json", exclude={"eval"})
+    train = plan.training.model_dump(mode="json", exclude=RESUMABLE_SETTINGS)
+    held_out = {"fraction": plan.data.eval and plan.data.eval.fraction}
+    adapters = [adapter.model_dump(mode="json") for adapter in plan.adapters]
+    settings = {
+        "model": {
+            "source": f"{source.id}@{source.revision}" if isinstance(source, HubSource) else from_output(source.path),
+            "init": plan.model.init,
+            "config": plan.model.config,
+        },
+        "precision": plan.precision,
+        "adapter": adapters[0] if len(adapters) == 1 else dict(enumerate(adapters)),
+        "data": data | {"path": from_output(plan.data.path), "max_length": train.pop("max_length"), "eval": held_out},
+        "train": train,
+    }
+    return Job(job_id=plan.job_id, settings=dict(_flattened(settings, "")))
+
+
+def _difference(theirs: Job, mine: Job) -> str | None:
+    if theirs.job_id == mine.job_id:
+        is_same = mine.tokens is None or theirs.tokens == mine.tokens
+        return None if is_same else "the data's rows or the tokenizer have changed"
+    found = [
+        f"{key} was {theirs.settings.get(key, 'not set')} and is {mine.settings.get(key, 'not set')}"
+        for key in {**theirs.settings, **mine.settings}
+        if theirs.settings.get(key) != mine.settings.get(key)
+    ]
+    more = len(found) - _MOST_DIFFERENCES_SHOWN
+    shown = "; ".join(found[:_MOST_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+    return shown or "the spec writes the path of the model or the data in another way"
+
+
+def _replace_text(file: Path, text: str) -> None:
+    partial = file.with_name(f".{file.name}.partial")
+    with writing(file):
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(file)
 
 
 @dataclass(frozen=True)
@@ -29,43 +110,66 @@ class Output:
     def metrics(self) -> Path:
         return self.folder / "metrics.jsonl"
 
-    def tokens(self, data_digest: str) -> Path:
-        return self.folder / ".tokens" / f"{data_digest[:32]}.arrow"
+    @property
+    def tensorboard(self) -> Path:
+        return self.folder / "tensorboard"
 
-    def claim(self, job_id: str, data_digest: str) -> None:
+    @property
+    def tokens(self) -> Path:
+        return self.folder / ".tokens"
+
+    def _shows(self, mark: str) -> bool:
+        deadline = time.monotonic() + SECONDS_TO_SETTLE
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                if (self.folder / ".started").read_text() == mark:
+                    return True
+            time.sleep(0.1)
+        return False
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """A collective. Keeps other runs out, and makes sure that every rank sees the same folder."""
+
+        def take() -> str:
+            with writing(self.folder):
+                self.tokens.mkdir(parents=True, exist_ok=True)
+                try:
+                    with suppress(NotImplementedError):  # some cluster file systems have no locks
+                        stack.enter_context(FileLock(self.folder / ".lock", timeout=SECONDS_TO_SETTLE))
+                except Timeout:
+                    raise in_use(f"another run is writing to {self.folder}", "wait for it, or stop it") from None
+            _replace_text(self.folder / ".started", mark := uuid.uuid4().hex)
+            return mark
+
+        with ExitStack() as stack:
+            if (rank := rank_where(not self._shows(on_first_rank(take)))) is not None:
+                message = f"rank {rank} does not see what rank 0 wrote to {self.folder}"
+                hint = "put output on a file system that all nodes share"
+                raise ShardplanError(codes.OUTPUT_NOT_SHARED.at("output", message, hint))
+            yield
+
+    def _job(self) -> Job | None:
+        with suppress(OSError, ValueError):
+            return Job.model_validate_json((self.folder / "job.json").read_bytes())
+        return None
+
+    def require_free_for(self, mine: Job) -> None:
         """Refuses a folder that holds results of another job. One that never saved anything can be taken over."""
-        record, mine = self.folder / "job.json", {"job_id": job_id, "data": data_digest}
-        try:
-            self.tokens(data_digest).parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / ".tokens" / "job.lock"):
-                theirs = json.loads(record.read_text()) if record.exists() else {}
-                if theirs == mine:
-                    return
-                if self.model.exists() or saved_steps(self.checkpoints) or (not theirs and self.metrics.exists()):
-                    difference = (
-                        "other data or another tokenizer" if theirs.get("job_id") == job_id else "other settings"
-                    )
-                    message = f"{self.folder} holds the results of a job with {difference}"
-                    raise ShardplanError(codes.OUTPUT_IN_USE.at("output", message, "choose another output folder"))
-                record.write_text(json.dumps(mine) + "\n")
-        except (OSError, ValueError) as error:
-            message = f"cannot use {self.folder}: {error}"
-            raise ShardplanError(codes.FILE_UNWRITABLE.at("output", message, "choose another output folder")) from None
+        theirs, has_results = self._job(), self.model.exists() or bool(step_folders(self.checkpoints))
+        if theirs is None and (has_results or self.metrics.exists() or (self.folder / "job.json").exists()):
+            raise in_use(f"{self.folder} holds results, and no job.json that says they are this job's")
+        if theirs and has_results and (difference := _difference(theirs, mine)):
+            raise in_use(f"{self.folder} holds the results of another job: {difference}")
+
+    def claim(self, mine: Job) -> None:
+        self.require_free_for(mine)
+        _replace_text(self.folder / "job.json", mine.model_dump_json(indent=2) + "\n")
 
     def exported_step(self) -> int:
-        record = self.folder / "exported_step"
-        return int(record.read_text() or 0) if self.model.exists() and record.exists() else 0
+        with suppress(OSError, ValueError):
+            return int((self.folder / "exported_step").read_text()) if self.model.exists() else 0
+        return 0
 
     def record_export(self, step: int) -> None:
-        (self.folder / "exported_step").write_text(f"{step}\n")
-
-    def keep_metrics_through(self, step: int) -> None:
-        """Steps after the checkpoint will run again."""
-        with self.metrics.open("a+b") as file:
-            file.seek(0)
-            file.truncate(sum(len(file.readline()) for _ in range(step)))
-
-    def log(self, metrics: Mapping[str, float]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(finite) + "\n")
+        _replace_text(self.folder / "exported_step", f"{step}\n")

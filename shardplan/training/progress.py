@@ -10,9 +10,9 @@ _LINES_IN_A_LOG = 100
 
 
 @contextmanager
-def show_progress(done: int, total: int, visible: bool) -> Iterator[Callable[[Mapping[str, float]], None]]:
+def show_progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, float]], None]]:
     """A bar on a terminal, and plain lines in a log."""
-    console = Console(stderr=True, quiet=not visible, highlight=False)
+    console = Console(stderr=True, highlight=False)
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=total, completed=done)
@@ -20,6 +20,8 @@ def show_progress(done: int, total: int, visible: bool) -> Iterator[Callable[[Ma
         def show(metrics: Mapping[str, float]) -> None:
             step, speed = int(metrics["step"]), metrics["tokens"] / metrics["seconds"]
             summary = f"loss {metrics['loss']:.4f}  grad_norm {metrics['grad_norm']:.3f}  {speed:,.0f} tokens/s"
+            if "eval_loss" in metrics:
+                console.print(f"step {step}/{total}  eval_loss {metrics['eval_loss']:.4f}")
             bar.update(task, completed=step, description=summary)
             if not console.is_terminal and (step in (1, total) or step % max(total // _LINES_IN_A_LOG, 1) == 0):
                 console.print(f"step {step}/{total}  {summary}")

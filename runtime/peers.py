@@ -1,0 +1,61 @@
+"""What ranks tell each other besides tensors. It goes over the CPU, so it never waits for a device."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+
+T = TypeVar("T")
+
+
+@cache
+def _beside(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    # Tokenising may take hours. A rank that dies closes its connections, which ends the wait at once.
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=365)))
+
+
+def side_group() -> dist.ProcessGroup:
+    """The first call is a collective."""
+    return _beside(dist.group.WORLD)
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """A collective. Every rank gets the first rank's result, or raises its `ShardplanError`."""
+    group = side_group()
+    outcome: list[T | ShardplanError | None] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = work()
+        except ShardplanError as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome, src=0, group=group)
+    if isinstance(outcome[0], ShardplanError):
+        raise outcome[0]
+    return cast(T, outcome[0])
+
+
+def largest(value: int) -> int:
+    """A collective: the largest of the ranks' values."""
+    tensor = torch.tensor(value)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, side_group())
+    return int(tensor)
+
+
+def rank_where(condition: bool) -> int | None:
+    """A collective: a rank on which the condition holds, if there is one."""
+    rank = largest(dist.get_rank() + 1 if condition else 0)
+    return rank - 1 if rank else None
+
+
+def require_one_plan(fingerprint: str) -> None:
+    """A collective."""
+    first = on_first_rank(lambda: fingerprint)
+    if (rank := rank_where(fingerprint != first)) is not None:
+        message = f"rank {rank} has another plan than rank 0, whose fingerprint is {first[:12]}"
+        raise ShardplanError(codes.PLANS_DIFFER.at("", message, "compile once, and give every node that file"))

@@ -1,0 +1,30 @@
+"""The loss on examples that are not trained on."""
+
+import math
+
+import torch
+
+from shardplan.runtime.sharded import ShardedModel
+from shardplan.training.dataset import TokenizedData
+from shardplan.training.examples import collate
+from shardplan.training.forward import LossForward
+from shardplan.training.packing import deal
+
+# Dealt together, so that few ranks are left without work.
+_EXAMPLES_AT_ONCE = 1024
+
+
+def evaluate(sharded: ShardedModel, forward: LossForward, data: TokenizedData) -> float:
+    """A collective: the mean loss over all labelled tokens. Every rank runs the same number of micro-batches."""
+    plan, ranks = sharded.plan, sharded.ranks
+    total, labels = torch.zeros((), dtype=torch.float64, device=ranks.device), 0
+    examples, at_once = range(len(data)), max(_EXAMPLES_AT_ONCE, plan.training.batch_size)
+    with sharded.evaluating():
+        for start in examples[::at_once]:
+            batch = data.batch(examples[start : start + at_once])
+            labels += batch.label_count
+            for bins in deal(batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching):
+                mine = batch.fetch(bins[ranks.data_rank])
+                with forward(collate(mine, plan.forward.batching == "packed", ranks.device)) as losses:
+                    total += losses.tokens
+    return sharded.total(total) / labels if labels else math.nan

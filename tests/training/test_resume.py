@@ -1,0 +1,146 @@
+"""Runs on several ranks: resuming on any layout, failed writes, and ranks with uneven work."""
+
+import resource
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from shardplan import ShardplanError, apply_plan, load_checkpoint, save_checkpoint
+from shardplan.runtime.peers import on_first_rank
+from shardplan.training import dataset, loop, output
+from shardplan.training.loop import train
+from tests.jobs import LORA, id_rows, write_rows
+from tests.runs import assert_same_run, column, run_plan, write_project
+
+# With Adam's usual eps, the rounding in a gradient that is zero becomes a whole step.
+ADAM = {"lr": 0.01, "eps": 1e-4}
+
+
+def shared_project(folder, model="llama"):
+    return on_first_rank(lambda: write_project(folder, model))
+
+
+def run(folder, parallel, **settings):
+    plan = run_plan(folder, parallel, optimizer=ADAM, **settings)
+    train(plan, folder)
+    return folder / plan.output
+
+
+def stored_shapes(checkpoint):
+    stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    return {name: tuple(each.size) for name, each in stored.items()}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("model", "before", "after", "adapter"),
+    [
+        ("gpt2", {"shard": 2}, {"shard": 2}, None),
+        ("qwen3_moe", {"shard": 2, "expert": 2}, {"shard": 2, "expert": 2}, LORA),
+        ("qwen3_moe", {"shard": 2, "expert": 2}, {"replicate": 2}, None),
+        ("tied_llama", {"tensor": 2}, {"shard": 2}, None),
+        ("llama", {"replicate": 2}, {"tensor": 2}, LORA),
+    ],
+)
+def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, model, before, after, adapter):
+    """On the same layout bit for bit, dropout included. Also from two data ranks to one, and from one to two."""
+    shared_project(tmp_path, model)
+    run(tmp_path, before, adapter=adapter, steps=2)
+    resumed, whole = run(tmp_path, after, adapter=adapter), run(tmp_path, before, adapter=adapter, output="whole")
+    assert_same_run(resumed, whole, exactly=before == after)
+
+
+@pytest.mark.ranks(4)
+def test_a_checkpoint_cut_along_three_axes_resumes_on_other_axes(tmp_path):
+    shared_project(tmp_path, "granitemoe")
+    run(tmp_path, {"shard": 2, "tensor": 2, "expert": 2}, steps=2)
+    after = {"replicate": 2, "shard": 2}
+    assert_same_run(run(tmp_path, after), run(tmp_path, after, output="whole"), exactly=False)
+
+
+@pytest.mark.ranks(2)
+def test_each_rank_saves_its_own_part_of_all_the_experts(tmp_path):
+    checkpoint = run(shared_project(tmp_path, "qwen3_moe"), {"shard": 2, "expert": 2}, steps=1) / "checkpoints/step-1"
+    assert stored_shapes(checkpoint)["weight/model.layers.0.mlp.experts.down_proj"] == (8, 32, 16)
+    first, second = (file.stat().st_size for file in checkpoint.glob("*.distcp"))
+    assert first == pytest.approx(second, rel=0.2)
+
+
+@pytest.mark.ranks(2)
+def test_an_adapter_checkpoint_holds_the_adapter_alone_and_must_match_key_for_key(tmp_path):
+    sharded = apply_plan(run_plan(shared_project(tmp_path), {"shard": 2}, adapter=LORA), tmp_path)
+    save_checkpoint(sharded, tmp_path / "saved", 1)
+    assert all("lora_" in name for name in stored_shapes(tmp_path / "saved" / "step-1"))
+    sharded.trainable = dict(sharded.trainable)
+    name, weight = sharded.trainable.popitem()
+    with pytest.raises(ShardplanError, match=f"holds weight/{name}"):
+        load_checkpoint(sharded, tmp_path / "saved")
+    sharded.trainable |= {name: weight, "new": torch.zeros(2)}
+    with pytest.raises(ShardplanError, match="weight/new"):
+        load_checkpoint(sharded, tmp_path / "saved")
+
+
+@contextmanager
+def no_room_on(rank):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if dist.get_rank() == rank:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_failed_write_leaves_the_last_checkpoint_and_the_model_whole(tmp_path, rank):
+    out = run(shared_project(tmp_path), {"shard": 2}, steps=2, keep_checkpoints=1)
+    model = (out / "model" / "model.safetensors").read_bytes()
+    with no_room_on(rank), pytest.raises(ShardplanError, match=r"cannot write .*step-4: File too large"):
+        run(tmp_path, {"shard": 2}, keep_checkpoints=1)
+    dist.barrier()
+    assert [each.name for each in (out / "checkpoints").iterdir()] == ["step-2"]
+    assert (out / "model" / "model.safetensors").read_bytes() == model
+    assert_same_run(run(tmp_path, {"shard": 2}), run(tmp_path, {"shard": 2}, output="whole"))
+
+
+@pytest.mark.ranks(2)
+def test_ranks_with_nothing_to_do_stay_in_step(tmp_path):
+    """The last step has one example for two ranks, and evaluation an odd number of micro-batches."""
+    shared_project(tmp_path, "qwen3_moe")
+    on_first_rank(lambda: write_rows(tmp_path / "valid.jsonl", id_rows(3)))
+    settings = {"data": {"eval": {"path": "valid.jsonl"}}, "epochs": 1, "batch_size": 11, "eval_every": 1}
+    uneven = run(tmp_path, {"shard": 2, "expert": 2}, micro_batch_tokens=4, **settings)
+    together = run(tmp_path, {"tensor": 2}, output="together", **settings)
+    assert_same_run(uneven, together, exactly=False)
+    assert column(uneven, "eval_loss") == pytest.approx(column(together, "eval_loss"), rel=1e-5)
+
+
+@pytest.mark.ranks(2)
+def test_only_the_first_rank_reads_the_data_and_all_hear_of_its_errors(tmp_path):
+    shared_project(tmp_path)
+    with mock.patch.object(dataset, "encode_rows", wraps=dataset.encode_rows) as encode:
+        run(tmp_path, {"shard": 2}, steps=1)
+        run(tmp_path, {"replicate": 2}, steps=2)
+    assert encode.call_count == (dist.get_rank() == 0)
+    on_first_rank(lambda: write_rows(tmp_path / "train.jsonl", [{"input_ids": [999]}]))
+    with mock.patch.object(loop, "apply_plan", None), pytest.raises(ShardplanError, match="line 1: token 999"):
+        run(tmp_path, {"shard": 2}, output="bad")
+
+
+@pytest.mark.ranks(2)
+def test_ranks_with_different_plans_stop_before_anything_is_written(tmp_path):
+    with pytest.raises(ShardplanError, match="rank 1 has another plan"):
+        run(shared_project(tmp_path), {"shard": 2}, seed=dist.get_rank())
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.ranks(2)
+def test_an_output_folder_that_is_not_shared_is_refused(tmp_path):
+    own = write_project(tmp_path / f"node{dist.get_rank()}")
+    with mock.patch.object(output, "SECONDS_TO_SETTLE", 0.2), pytest.raises(ShardplanError, match="does not see"):
+        run(own, {"shard": 2})
