@@ -11,13 +11,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shardplan.schemas import codes
-from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
 from shardplan.schemas.plan import Plan
 from shardplan.training.data_check import absent_data
 from shardplan.training.stop import STOP_SIGNALS
 
 SECONDS_FOR_FIRST_RANK = 3
-SECONDS_TO_SAVE = 600
+SECONDS_TO_SAVE = 300
 """How long ranks get after SIGTERM. torchrun's own 30 seconds are too few for a large checkpoint."""
 
 
@@ -26,8 +26,8 @@ def is_launched() -> bool:
     return "WORLD_SIZE" in os.environ
 
 
-def require_runnable(plan: Plan, plan_folder: Path) -> None:
-    """What a run needs beyond a sound plan, checked before torch loads."""
+def missing_from_plan(plan: Plan) -> list[Diagnostic]:
+    """What a run needs beyond a sound plan, on any machine."""
     errors = [
         codes.NOT_RUNNABLE.at(key, f"a run needs {key}, and the spec has none", f"add {example}, then compile again")
         for key, value, example in (
@@ -39,6 +39,15 @@ def require_runnable(plan: Plan, plan_folder: Path) -> None:
     if plan.model.init == "pretrained" and not plan.model.source.has_weights:
         hint = "name a source with weights, or set model.init: random"
         errors.append(codes.NOT_RUNNABLE.at("model.source", "the model's source has no safetensors weights", hint))
+    if plan.model.own_module:
+        message = f"the plan was compiled from a {plan.model.architecture} that only its own script can build"
+        errors.append(codes.NOT_RUNNABLE.at("", message, "start that script with torchrun"))
+    return errors
+
+
+def require_runnable(plan: Plan, plan_folder: Path) -> None:
+    """Checked before torch loads."""
+    errors = missing_from_plan(plan)
     if plan.training.tensorboard and not find_spec("tensorboard"):
         hint = "pip install 'shardplan[tensorboard]'"
         errors.append(codes.NOT_RUNNABLE.at("train.tensorboard", "TensorBoard is not installed", hint))

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shardplan.cli import check, deploy, explain, inspect, mappings, run, schema, search, verify
+from shardplan.cli import check, deploy, explain, init, inspect, launch, mappings, run, schema, search, verify
 from shardplan.cli.output import report
 from shardplan.schemas.diagnostic import ShardplanError
 
@@ -14,9 +14,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(init.init)
 app.command()(check.compile)
 app.command()(check.check)
 app.command()(run.run)
+app.command()(launch.launch)
 app.command()(inspect.inspect)
 app.command()(verify.verify)
 app.command()(search.search)

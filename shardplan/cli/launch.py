@@ -1,0 +1,56 @@
+"""`shardplan launch`."""
+
+from enum import StrEnum
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import typer
+
+from shardplan.api import load_plan
+from shardplan.launch import missing_from_plan
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.templates import kubernetes_job, slurm_script, torchrun_line
+
+
+class Launcher(StrEnum):
+    TORCHRUN = "torchrun"
+    SLURM = "slurm"
+    KUBERNETES = "kubernetes"
+
+
+def _volume(volume: str | None, plan: PurePosixPath) -> tuple[str, str]:
+    claim, _, mount = (volume or "").partition(":")
+    if not claim or not mount.startswith("/"):
+        raise typer.BadParameter("Kubernetes needs the shared storage, as CLAIM:/mount/path", param_hint="--volume")
+    if not plan.is_relative_to(mount):
+        raise typer.BadParameter(f"{plan} is not under {mount}; say where the pods find it", param_hint="--plan-path")
+    return claim, mount
+
+
+def launch(
+    file: Annotated[Path, typer.Argument(metavar="PLAN", help="A plan or a spec.")],
+    launcher: Annotated[Launcher, typer.Option("--format", help="What to print.")] = Launcher.TORCHRUN,
+    plan_path: Annotated[str | None, typer.Option(help="Where the nodes find the plan. Default: as here.")] = None,
+    name: Annotated[str | None, typer.Option(help="The job's name. Default: the output folder's.")] = None,
+    host: Annotated[str | None, typer.Option(help="torchrun: one of the nodes. Default: $MASTER_ADDR.")] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="Where the nodes meet.")] = 29500,
+    image: Annotated[str | None, typer.Option(help="Kubernetes: an image with shardplan installed.")] = None,
+    volume: Annotated[str | None, typer.Option(help="Kubernetes: shared storage, as CLAIM:/mount/path.")] = None,
+) -> None:
+    """Print the torchrun line, a Slurm script or a Kubernetes job that runs a plan. Nothing is started."""
+    plan = load_plan(file)
+    if errors := missing_from_plan(plan):
+        raise ShardplanError(*errors)
+    there = PurePosixPath(plan_path or file.absolute())
+    if not there.is_absolute():
+        raise typer.BadParameter("it must start with /", param_hint="--plan-path")
+    name = name or PurePosixPath(plan.output or "").name
+    if launcher == Launcher.TORCHRUN:
+        text = torchrun_line(plan.cluster, str(there), name, host, port)
+    elif launcher == Launcher.SLURM:
+        text = slurm_script(plan.cluster, str(there), name, port)
+    elif image:
+        text = kubernetes_job(plan.cluster, str(there), name, port, image, *_volume(volume, there))
+    else:
+        raise typer.BadParameter("Kubernetes needs an image with shardplan installed", param_hint="--image")
+    print(text, end="")

@@ -1,0 +1,122 @@
+import json
+import os
+import re
+import subprocess
+from string import Template
+
+import pytest
+from ruamel.yaml import YAML
+from typer.testing import CliRunner
+
+from shardplan import check_file, compile_file, read_spec
+from shardplan.cli import app
+from tests.jobs import write_config, write_rows
+
+ODD = 'it\'s "$(touch x)" `touch x` $$ ${local_rank}; # é\n#SBATCH --nodes=9'
+SPEC = """\
+model: {source: model, init: random}
+cluster: {nodes: 2, devices_per_node: 8, device: h100-80gb}
+data: {path: not-on-this-machine.jsonl}
+output: "runs/7B\\n$(touch x)"
+"""
+
+
+def cli(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+@pytest.fixture
+def plan(tmp_path):
+    folder = write_config(tmp_path / ODD / "model", "llama").parent
+    (folder / "job.yaml").write_text(SPEC)
+    compile_file(folder / "job.yaml", folder / "plan.json").unwrap()
+    return folder / "plan.json"
+
+
+def torchrun_arguments(script, folder):
+    """What torchrun would get from the script, with stand-ins for the cluster's programs."""
+    programs = {"torchrun": 'printf "%s\\0" "$@"', "scontrol": "echo node1; echo node2", "srun": 'shift 2; "$@"'}
+    for name, body in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    slurm = {"SLURM_JOB_NODELIST": "node[1-2]", "SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "4"}
+    environment = {"PATH": f"{folder}:{os.environ['PATH']}", "MASTER_ADDR": "node1", **slurm}
+    result = subprocess.run(["bash", "-c", script], env=environment, cwd=folder, capture_output=True, check=True)
+    assert not (folder / "x").exists()
+    return result.stdout.decode().split("\0")[:-1]
+
+
+def as_torchrun_reads(arguments):
+    from torch.distributed.run import parse_args
+
+    parsed = parse_args(arguments)
+    assert (parsed.nnodes, parsed.nproc_per_node, parsed.module, parsed.training_script) == (
+        "2",
+        "8",
+        True,
+        "shardplan",
+    )
+    return parsed, [Template(each).safe_substitute(local_rank=0) for each in parsed.training_script_args]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
+def test_a_script_gives_torchrun_the_plans_path_whatever_it_holds(plan, tmp_path, launcher):
+    script = cli("launch", plan, "--format", launcher).stdout
+    parsed, command = as_torchrun_reads(torchrun_arguments(script, tmp_path))
+    assert (parsed.rdzv_endpoint, command) == ("node1:29500", ["run", str(plan)])
+    if launcher == "slurm":
+        options = re.findall("#SBATCH (.*)", script.partition("set -e")[0])
+        assert {"--job-name=job-7b-touch-x", "--nodes=2", "--gpus-per-node=8"} <= set(options)
+
+
+def test_a_host_stays_text(plan, tmp_path):
+    parsed, _ = as_torchrun_reads(torchrun_arguments(cli("launch", plan, "--host", ODD).stdout, tmp_path))
+    assert parsed.rdzv_endpoint == f"{ODD}:29500"
+
+
+def test_a_kubernetes_job(plan, tmp_path):
+    text = cli("launch", plan, "--format", "kubernetes", "--image", ODD, "--volume", f"no:{tmp_path}").stdout
+    service, job = YAML(typ="safe").load_all(text)
+    pod = job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert service["metadata"]["name"] == pod["subdomain"] == job["metadata"]["name"] == "job-7b-touch-x"
+    assert job["spec"]["completions"] == 2 and container["resources"]["limits"] == {"nvidia.com/gpu": 8}
+    assert container["image"] == ODD and 'claimName: "no"' in text
+    expanded = [
+        re.sub(r"\$\$|\$\(.*?\)", lambda found: "$" if found[0] == "$$" else "1", each) for each in container["command"]
+    ]
+    parsed, command = as_torchrun_reads(expanded[1:])
+    assert (parsed.node_rank, command) == (1, ["run", str(plan)])
+
+
+@pytest.mark.parametrize(
+    ("options", "missing"),
+    [([], "--image"), (["--image", "i"], "--volume"), (["--image", "i", "--volume", "c:/shared"], "--plan-path")],
+)
+def test_kubernetes_asks_for_what_it_needs(plan, options, missing):
+    result = cli("launch", plan, "--format", "kubernetes", *options)
+    assert result.exit_code == 2 and missing in re.sub(r"\x1b\[[0-9;]*m", "", result.output)
+
+
+def test_a_plan_that_cannot_run_gets_no_script(plan):
+    plan.with_name("job.yaml").write_text(SPEC.partition("output")[0])
+    assert "a run needs output" in str(cli("launch", plan.with_name("job.yaml")).exception)
+
+
+def test_a_starting_spec_passes_as_written_and_with_every_option_switched_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_config(tmp_path / ODD, "llama", max_position_embeddings=512)
+    write_rows(tmp_path / "007", [{"text": "a", "question": "b", "answer": "c"}])
+    assert cli("init", ODD, "--data", "007", "--devices-per-node", 2, "-o", "jobs/job.yaml").exit_code == 0
+    spec = tmp_path / "jobs" / "job.yaml"
+    assert (read_spec(spec).model.source, read_spec(spec).data.path) == (f"../{ODD}", "../007")
+    assert [found.code for found in check_file(spec).diagnostics] == ["no-weights"]
+    spec.write_text(re.sub(r"(?m)^  # (\w+: )", r"  \1", spec.read_text()))
+    assert check_file(spec).diagnostics == () and read_spec(spec).train.tensorboard
+
+
+def test_init_overwrites_nothing_and_names_a_wrong_model_or_device(tmp_path):
+    config = write_config(tmp_path, "llama") / "config.json"
+    assert cli("init", tmp_path, "-o", config).exit_code == 2 and json.loads(config.read_text())
+    assert "does not exist" in str(cli("init", tmp_path / "absent").exception)
+    assert "did you mean h100-80gb" in str(cli("init", tmp_path, "--device", "h100-80g").exception)
