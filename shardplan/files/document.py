@@ -4,8 +4,10 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -15,7 +17,7 @@ from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.names import enclosing
 
 MAX_CHARACTERS = 2**20
-MAX_VALUES = 100_000
+MAX_VALUES = 10_000
 MAX_DEPTH = 32
 
 Position = tuple[int, int]
@@ -42,15 +44,31 @@ class _PastLimit(Exception):
     pass
 
 
+class _LimitedComposer(Composer):
+    """Stops at the limit, and not seconds later at the end of the text."""
+
+    _nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._nodes += 1
+        if self._nodes > 2 * MAX_VALUES:  # keys are nodes too
+            raise _PastLimit
+        return super().compose_node(parent, index)
+
+
 def _walk(path: str, key: Node, value: Node, depth: int) -> Iterator[tuple[str, Node, Node]]:
     if depth > MAX_DEPTH:
         raise _PastLimit
     yield path, key, value
     prefix = f"{path}." if path else ""
     if isinstance(value, MappingNode):
+        seen = set()  # ruamel.yaml misses a repeat in a mapping that has a merge
         for inner_key, inner in value.value:
             if not isinstance(inner_key, ScalarNode):
                 raise MarkedYAMLError(problem="a key must be a plain name", problem_mark=inner_key.start_mark)
+            if inner_key.value in seen:
+                raise MarkedYAMLError(problem=f'duplicate key "{inner_key.value}"', problem_mark=inner_key.start_mark)
+            seen.add(inner_key.value)
             yield from _walk(f"{prefix}{inner_key.value}", inner_key, inner, depth + 1)
     elif isinstance(value, SequenceNode):
         for index, inner in enumerate(value.value):
@@ -65,6 +83,7 @@ def _parse(file: Path, text: str) -> Document:
     if len(text) > MAX_CHARACTERS:
         raise _PastLimit
     yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _LimitedComposer
     root = yaml.compose(text)
     if root is None:
         return Document(file, {}, {}, {})
@@ -87,6 +106,7 @@ def parse_document(file: Path, text: str) -> Document:
         mark = error.problem_mark or error.context_mark
         message = " ".join(str(error.problem or error.context).split(" with value ")[0].split())
         hint = "indent with spaces" if "'\\t'" in message else "fix the YAML here, or just before"
+        hint = "merge the two, or remove one" if message.startswith("duplicate key") else hint
         raise error_in(file, codes.SYNTAX, message, hint, mark.line + 1, mark.column + 1) from None
     except (YAMLError, ValueError) as error:
         raise error_in(file, codes.SYNTAX, str(error).splitlines()[0], "save the file as UTF-8 YAML or JSON") from None

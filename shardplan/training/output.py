@@ -57,7 +57,7 @@ def job_of(plan: Plan, plan_folder: Path, output: Path) -> Job:
     source, data = plan.model.source, plan.data.model_dump(mode="json", exclude={"eval"})
     train = plan.training.model_dump(mode="json", exclude=RESUMABLE_SETTINGS)
     held_out = {"fraction": plan.data.eval and plan.data.eval.fraction}
-    adapters = [adapter.model_dump(mode="json") for adapter in plan.adapters]
+    adapters = [adapter.model_dump(mode="json", exclude={"merge"}) for adapter in plan.adapters]
     settings = {
         "model": {
             "source": f"{source.id}@{source.revision}" if isinstance(source, HubSource) else from_output(source.path),

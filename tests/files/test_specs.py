@@ -1,0 +1,125 @@
+"""Specs as people save and type them, and the limits on what is read."""
+
+import json
+
+import pytest
+
+from shardplan import ShardplanError, check_file, read_spec
+from shardplan.files import text
+from tests.jobs import write_config
+
+SPEC = """\
+model:
+  source: model
+  init: random
+cluster: {devices_per_node: 2, device: cpu}
+data:
+  path: café.jsonl
+  shuffle: false
+train:
+  steps: 1000
+  checkpoint_every: 1000
+  optimizer: {lr: 1.0e-4}
+"""
+
+
+def saved(folder, content):
+    (folder / "job.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / "job.yaml"
+
+
+def errors_in(file):
+    return [found for found in check_file(file).diagnostics if found.severity == "error"]
+
+
+SAME = {
+    "byte-order mark and CRLF": "\ufeff" + SPEC.replace("\n", "\r\n"),
+    "1e-4": SPEC.replace("1.0e-4", "1e-4"),
+    "quoted numbers": SPEC.replace("1.0e-4", '"1e-4"').replace("steps: 1000", "steps: '1000'"),
+    "other spellings": SPEC.replace("steps: 1000", "steps: 1_000").replace("every: 1000", "every: 1e3"),
+    "a leading zero": SPEC.replace("steps: 1000", "steps: 01000"),
+    "no": SPEC.replace("false", "no"),
+    "an anchor": SPEC.replace("steps: 1000", "steps: &n 1000").replace("every: 1000", "every: *n"),
+    "a merge": SPEC.replace("  init: random", "  <<: {init: random, source: other}"),
+    "markers and comments": f"# mine\n---\n{SPEC}\nadapter:\n  # scheme: lora\n...\n",
+    "JSON with tabs": json.dumps(
+        {
+            "model": {"source": "model", "init": "random"},
+            "cluster": {"devices_per_node": 2, "device": "cpu"},
+            "data": {"path": "café.jsonl", "shuffle": False},
+            "train": {"steps": 1000, "checkpoint_every": 1000, "optimizer": {"lr": 1e-4}},
+        },
+        indent="\t",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", SAME)
+def test_the_way_of_writing_changes_nothing(tmp_path, way):
+    assert read_spec(saved(tmp_path, SAME[way])) == read_spec(saved(tmp_path, SPEC))
+
+
+WRONG = {
+    "a repeated key": (SPEC + "  steps: 5\n", 12, 'duplicate key "steps"'),
+    "a repeated section": (SPEC + "train: {seed: 1}\n", 12, 'duplicate key "train"'),
+    "a repeated key beside a merge": (SPEC + "  <<: {seed: 1}\n  steps: 5\n", 13, 'duplicate key "steps"'),
+    "two documents": (SPEC + "---\noutput: a\n", 12, "another document"),
+    "tabs": (SPEC.replace("  init", "\tinit"), 3, "indent with spaces"),
+    "a thousands separator": (SPEC.replace("steps: 1000", "steps: 1,000"), 9, "not '1,000'"),
+    "a decimal comma": (SPEC.replace("1.0e-4", "0,001"), 11, "unknown key"),
+    "half a step": (SPEC.replace("steps: 1000", "steps: 2.5"), 9, "not 2.5"),
+    "true as a number": (SPEC.replace("steps: 1000", "steps: true"), 9, "not true or false"),
+    "not a number": (SPEC.replace("1.0e-4", ".nan"), 11, "finite"),
+    "a number as a name": (SPEC + "output: 007\n", 12, "put it in quotes"),
+    "a date as a name": (SPEC + "output: 2024-01-02\n", 12, "put it in quotes"),
+    "a Python tag": (SPEC + "output: !!python/name:os.getcwd\n", 12, "could not determine a constructor"),
+    "two warm-ups": (SPEC + "  schedule: {warmup_steps: 1, warmup_ratio: 0.1}\n", 12, "not both"),
+    "two kinds of evaluation": (SPEC.replace("shuffle: false", "eval: {path: a, fraction: 0.1}"), 7, "or else a"),
+    "UTF-16": (SPEC.encode("utf-16"), None, "is not UTF-8"),
+    "Windows-1252": (SPEC.encode("cp1252"), None, "is not UTF-8"),
+}
+
+
+@pytest.mark.parametrize("way", WRONG)
+def test_a_mistake_is_named_with_its_line(tmp_path, way):
+    content, line, cause = WRONG[way]
+    with pytest.raises(ShardplanError, match=cause) as raised:
+        read_spec(saved(tmp_path, content))
+    assert raised.value.diagnostics[0].line == line
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+PAST_LIMITS = {
+    "size": SPEC + "#" * 2**20,
+    "nesting": "a: " + "[" * 100_000,
+    "aliases": BOMB,
+    "a cycle": "a: &a [*a]",
+    "values": "a: [" + "1, " * 300_000 + "]",
+}
+
+
+@pytest.mark.parametrize("limit", PAST_LIMITS)
+def test_a_spec_past_a_limit_is_refused(tmp_path, limit):
+    (found,) = errors_in(saved(tmp_path, PAST_LIMITS[limit]))
+    assert "past the limits" in found.message
+
+
+@pytest.mark.parametrize(
+    ("changes", "edit", "cause"),
+    [
+        ({"num_hidden_layers": 10**9}, ("", ""), "layers is past the limit"),
+        ({}, ("devices_per_node: 2", "nodes: 1000000000"), "devices is past the limit"),
+        ({}, ("steps: 1000", "batch_size: 100000000"), "train.batch_size should be less"),
+    ],
+)
+def test_a_job_past_a_limit_is_refused(tmp_path, changes, edit, cause):
+    write_config(tmp_path / "model", "llama", **changes)
+    (found,) = errors_in(saved(tmp_path, SPEC.replace(*edit)))
+    assert cause in found.message
+
+
+def test_a_config_of_real_size_is_read_and_one_past_the_limit_is_not(tmp_path, monkeypatch):
+    write_config(tmp_path / "model", "llama", notes="x" * 4_000_000)
+    assert check_file(saved(tmp_path, SPEC)).ok
+    monkeypatch.setattr(text, "MAX_FILE_BYTES", 2**20)
+    assert "past the limit of 1 MiB" in errors_in(tmp_path / "job.yaml")[0].message
