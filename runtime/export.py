@@ -106,6 +106,7 @@ def _describe_adapter(plan: Plan, plan_folder: Path) -> SavedAdapter:
         source=source,
         architecture=plan.model.architecture,
         remote_code=plan.model.remote_code,
+        own_module=plan.model.own_module,
         precision=plan.precision,
         adapters=plan.adapters,
     )

@@ -16,6 +16,7 @@ class SavedAdapter(Frozen):
     """A folder's path is absolute."""
     architecture: str
     remote_code: bool
+    own_module: bool = False
     precision: DType
     adapters: tuple[ResolvedAdapter, ...]
 

@@ -48,6 +48,8 @@ def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folde
         assert form.config is not None
         revision = saved.source.revision if isinstance(saved.source, HubSource) else None
         form.config.base_model_name_or_path, form.config.revision = saved.base_model, revision
+        if saved.own_module:  # peft then wraps it without assuming a task
+            form.config.task_type = None
         form.config.save_pretrained(str(folder))
         prefix = "" if isinstance(form.config, PromptTuningConfig) else PEFT_PREFIX
         _save({prefix + name: tensor for name, tensor in form.tensors.items()}, folder / PEFT_WEIGHTS)

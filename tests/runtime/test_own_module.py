@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -166,6 +167,20 @@ def test_lora_in_bf16_resumes_bit_for_bit_into_a_model_that_has_already_run(tmp_
         backward(each), each.step()
     assert len(first.trainable) == 6 and all(each.any() for each in wholes(first.trainable).values())
     torch.testing.assert_close(wholes(second.trainable), wholes(first.trainable), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("factory", [Tagger, t5])
+def test_stock_peft_loads_the_adapter_of_any_module(tmp_path, factory):
+    sharded = apply_plan(plan_of(factory, adapter=LORA), module=factory)
+    backward(sharded), sharded.step()
+    export_model(sharded, tmp_path / "out")
+    torch.manual_seed(0)
+    plain, rows = factory(), slice(None)
+    with sharded.evaluating():
+        before, trained = summed_loss(plain, rows), summed_loss(sharded.module, rows)
+        torch.testing.assert_close(summed_loss(PeftModel.from_pretrained(plain, tmp_path / "out"), rows), trained)
+    assert abs(trained - before) > 0.01
 
 
 @pytest.mark.ranks(2)
