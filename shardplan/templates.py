@@ -8,7 +8,7 @@ import sys
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from shardplan.compiler.devices import MEMORY_GIB
+from shardplan.compiler.devices import GPUS
 from shardplan.launch import SECONDS_TO_SAVE, for_torchrun
 from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.spec import Cluster
@@ -125,7 +125,7 @@ model:
   # init: random
 
 cluster:
-  # cpu, {", ".join(MEMORY_GIB)}
+  # cpu, {", ".join(GPUS)}
   device: {_quoted(cluster.device)}
   nodes: {cluster.nodes}
   devices_per_node: {cluster.devices_per_node}
