@@ -10,7 +10,7 @@ from shardplan.inspection.architecture import unbuildable
 from shardplan.inspection.roles import describe_module
 from shardplan.inspection.structure import find_blocks, max_positions
 from shardplan.schemas.graph import FailedProbe, ModelGraph, Parameter, Plain
-from shardplan.schemas.names import parent_of
+from shardplan.schemas.names import leaf_of, parent_of
 
 
 def _parameter(parameter: nn.Parameter, names: list[str]) -> Parameter:
@@ -36,6 +36,11 @@ def record_module(module: nn.Module) -> ModelGraph:
         names[parameter].append(name)
     if not any(parameter.requires_grad for parameter in names):
         raise unbuildable(f"{type(module).__name__} has no trainable parameters", "pass the module to be trained")
+    if wrapped := next((name for name in modules if leaf_of(name) == "_orig_mod"), None):
+        message = (
+            f"{parent_of(wrapped) or 'the module'} is wrapped by torch.compile, which would rename its saved weights"
+        )
+        raise unbuildable(message, "pass the plain module, and call .compile() on its blocks after apply_plan")
     tied = {parameter for parameter, its_names in names.items() if len(its_names) > 1}
     blocks = dict.fromkeys(find_blocks(modules, containers=(nn.ModuleList, nn.Sequential)))
     known = module if isinstance(module, PreTrainedModel) else None

@@ -204,6 +204,13 @@ def test_a_factory_is_compiled_without_its_weights_and_gives_the_modules_plan():
     assert plan.summary.trainable_parameters == sum(each.numel() for each in Tagger().parameters()) - 50
 
 
+def test_a_compiled_module_is_refused_since_its_export_would_have_other_names():
+    module = Tagger()
+    module.layers[1] = torch.compile(module.layers[1])
+    with pytest.raises(ShardplanError, match=r"layers\.1 is wrapped by torch\.compile"):
+        plan_of(module)
+
+
 def test_mistakes_in_the_spec_are_reported_with_their_place(tmp_path):
     (tmp_path / "job.yaml").write_text("cluster: {device: cpu}\nadapter: {scheme: lora, targets: [out_proj]}\n")
     (found,) = compile_module(Tagger, tmp_path / "job.yaml").diagnostics

@@ -109,6 +109,16 @@ def test_a_failed_write_leaves_the_last_checkpoint_and_the_model_whole(tmp_path,
 
 
 @pytest.mark.ranks(2)
+def test_a_run_that_died_before_its_export_exports_without_training(tmp_path):
+    shared_project(tmp_path)
+    with mock.patch.object(loop, "export_model", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        run(tmp_path, {"shard": 2})
+    with mock.patch.object(loop, "accumulate_gradients", None):
+        out = run(tmp_path, {"replicate": 2})
+    assert_same_run(out, run(tmp_path, {"shard": 2}, output="whole"))
+
+
+@pytest.mark.ranks(2)
 def test_ranks_with_nothing_to_do_stay_in_step(tmp_path):
     """The last step has one example for two ranks, and evaluation an odd number of micro-batches."""
     shared_project(tmp_path, "qwen3_moe")
