@@ -178,8 +178,8 @@ class RouterLoss(Frozen):
 class Train(Frozen):
     batch_size: Annotated[Count, Field(le=2**24)] = 32
     """Examples per optimizer step, over all ranks."""
-    steps: Count | None = None
-    epochs: Positive | None = None
+    steps: Annotated[Count, Field(le=2**32)] | None = None
+    epochs: Annotated[Positive, Field(le=2**20)] | None = None
     """Default: one epoch, unless `steps` is given."""
     seed: Natural = 0
     optimizer: Optimizer = AdamW()

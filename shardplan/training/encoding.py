@@ -9,9 +9,12 @@ from transformers import PreTrainedTokenizerBase
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.training.examples import IGNORED, Example
-from shardplan.training.rows import BadRows, Chat, Ids, Row, Texts, bad_data, form_of
+from shardplan.training.rows import BadRows, Chat, Ids, Message, Row, Texts, bad_data, form_of
 
 GetTokenizer = Callable[[], PreTrainedTokenizerBase]
+Render = Callable[..., str]
+# Private-use characters, which no real content starts with.
+_STAND_IN = "\uf8fe\uf8fd"
 
 
 def _shared_start(first: Sequence[object], second: Sequence[object]) -> int:
@@ -32,24 +35,27 @@ def _from_texts(pairs: Sequence[tuple[str, str]], tokenizer: PreTrainedTokenizer
     return examples
 
 
-def _assistant_spans(messages: list[dict[str, Any]], text: str, render: Callable[..., str]) -> list[tuple[int, int]]:
-    """The characters of `text` that the assistant wrote, with the marker that ends each turn."""
-    spans: list[tuple[int, int]] = []
-    for index in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
-        before = render(messages[:index], add_generation_prompt=True) if index else ""
-        through = render(messages[: index + 1]).rstrip()
-        start = max(_shared_start(before, text), spans[-1][1] if spans else 0)
-        content = str(messages[index].get("content") or "").rpartition("</think>")[2].strip()
-        if index and text.startswith(before) and text.startswith(through):
-            spans.append((start, len(through)))
-        elif content and (found := text.find(content, start)) >= 0:
-            # Some templates write a turn differently once another follows it.
-            ending = through.rpartition(content)[2]
-            shared = _shared_start(ending, text[found + len(content) :])
-            spans.append((found, found + len(content) + shared))
-        else:
-            raise ValueError(f"message {index + 1} cannot be found in the rendered conversation")
-    return spans
+def _span_by_stand_in(messages: list[Message], index: int, text: str, render: Render) -> tuple[int, int]:
+    """Finds a turn by where the conversation changes when its content does."""
+    is_in_parts = isinstance(messages[index]["content"], list)
+    turn = messages[index] | {"content": [{"type": "text", "text": _STAND_IN}] if is_in_parts else _STAND_IN}
+    changed = render([*messages[:index], turn, *messages[index + 1 :]])
+    _, found, after = changed.rpartition(_STAND_IN)
+    ending = render([*messages[:index], turn]).rstrip().rpartition(_STAND_IN)[2]
+    later_turns = after[_shared_start(ending, after) :]
+    if not found or not text.endswith(later_turns):
+        raise ValueError(f"message {index + 1} cannot be found in the rendered conversation")
+    return _shared_start(changed, text), len(text) - len(later_turns)
+
+
+def _assistant_span(messages: list[Message], index: int, text: str, render: Render) -> tuple[int, int]:
+    """The characters of `text` that the assistant wrote in one turn, with the marker that ends it."""
+    if index:
+        before, through = render(messages[:index], add_generation_prompt=True), render(messages[: index + 1]).rstrip()
+        if text.startswith(before) and text.startswith(through):
+            return len(before), len(through)
+    # Some templates write a turn differently once another follows it.
+    return _span_by_stand_in(messages, index, text, render)
 
 
 def _from_chat(row: Row, chat: Chat, tokenizer: PreTrainedTokenizerBase) -> Example:
@@ -58,16 +64,16 @@ def _from_chat(row: Row, chat: Chat, tokenizer: PreTrainedTokenizerBase) -> Exam
         hint = "use an instruct model, or prompt and completion"
         raise ShardplanError(codes.NO_TOKENIZER.at("model.source", message, hint))
 
-    def render(turns: list[dict[str, Any]], **options: Any) -> str:
+    def render(turns: list[Message], **options: Any) -> str:
         return str(tokenizer.apply_chat_template(turns, tools=chat.tools, tokenize=False, **options))
 
+    learnt = [at for at, each in enumerate(chat.messages) if each["role"] == "assistant" and at >= chat.first_learnt]
     try:
         text = render(chat.messages)
-        spans = _assistant_spans(chat.messages, text, render)
+        spans = [_assistant_span(chat.messages, index, text, render) for index in learnt]
         encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     except (TemplateError, TypeError, ValueError, NotImplementedError) as error:
         raise bad_data(f"{row.place}: the chat template refuses it: {error}", "check the roles and contents") from None
-    spans = spans[sum(message["role"] == "assistant" for message in chat.messages[: chat.first_learnt]) :]
     labels = [
         token if any(start < last and first < end for start, end in spans) else IGNORED
         for token, (first, last) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)

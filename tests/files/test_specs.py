@@ -109,6 +109,7 @@ def test_a_spec_past_a_limit_is_refused(tmp_path, limit):
     [
         ({"num_hidden_layers": 10**9}, ("", ""), "layers is past the limit"),
         ({}, ("devices_per_node: 2", "nodes: 1000000000"), "devices is past the limit"),
+        ({}, ("steps: 1000", "epochs: 1e300"), "train.epochs should be less"),
         ({}, ("steps: 1000", "batch_size: 100000000"), "train.batch_size should be less"),
     ],
 )

@@ -73,6 +73,11 @@ def test_a_template_that_writes_the_last_turn_differently(project):
         "{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
     )
     assert as_text(project, [{"messages": turns("a", "b", "c", "d")}], [template])[0][1] == "b</s>(hm)d</s>"
+    assert as_text(project, [{"messages": turns("a", "", "c", "d")}], [template])[0][1] == "</s>(hm)d</s>"
+
+
+def test_an_opening_assistant_turn_is_not_mistaken_for_the_same_words_in_its_header(project):
+    assert as_text(project, [{"messages": turns("", "assistant", "a", "b")[1:]}])[0][1] == "assistant</s>b</s>"
 
 
 def test_ids_need_no_tokenizer_and_lose_their_padding(project):
