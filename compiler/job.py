@@ -54,11 +54,12 @@ def examples_per_rank(job: Job, mesh: Mesh) -> int:
 
 def batches_of(job: Job, mesh: Mesh, budget: int) -> Batches:
     training, share, length = job.training, examples_per_rank(job, mesh), job.training.max_length
-    if router := training.router_loss:  # its batch must be in memory at once
-        count = -(-training.batch_size // router.batch_size)
-        tokens = -(-router.batch_size // mesh.size(*DATA_AXES)) * length
-        return Batches(length, tokens, tokens * count, count, may_accumulate=count > 1)
     tokens = length if job.forward.batching == "single" else min(max(budget, length), share * length)
     count = -(-share // (tokens // length))
     # Examples of different lengths are not padded into one batch.
-    return Batches(length, tokens, share * length, count, count > 1 or (job.forward.batching == "padded" and share > 1))
+    may_accumulate = count > 1 or (job.forward.batching == "padded" and share > 1)
+    if router := training.router_loss:  # its batch must be in memory at once
+        at_once, count = -(-router.batch_size // mesh.size(*DATA_AXES)), -(-training.batch_size // router.batch_size)
+        tokens, share, may_accumulate = at_once * length, at_once * count, count > 1
+    prompted = length + job.forward.virtual_tokens
+    return Batches(prompted, tokens * prompted // length, share * prompted, count, may_accumulate)

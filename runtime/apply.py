@@ -10,7 +10,7 @@ from shardplan.runtime.adapters import attach_adapters
 from shardplan.runtime.adapters.start import adapter_starts
 from shardplan.runtime.conformance import require_placements, require_structure
 from shardplan.runtime.initializers import initialize_on_meta
-from shardplan.runtime.loading import ReadBase, fill_parameters, pretrained_base, random_base
+from shardplan.runtime.loading import ReadBase, Starts, fill_parameters, pretrained_base, random_base
 from shardplan.runtime.model import build_model
 from shardplan.runtime.model_parallel import apply_expert_dispatch, apply_tensor_styles
 from shardplan.runtime.modules import take_module
@@ -33,17 +33,18 @@ def _planned_model(plan: Plan, plan_folder: Path) -> tuple[PreTrainedModel, Read
 
 
 @overload
-def apply_plan(plan: Plan, plan_folder: Path = ..., *, before_loading: Callable[[], object] = ...) -> ShardedModel: ...
+def apply_plan(plan: Plan, plan_folder: Path = ..., *, stand_ins: Callable[[], Starts] = ...) -> ShardedModel: ...
 @overload
 def apply_plan(plan: Plan, plan_folder: Path = ..., *, module: AnyModule) -> ShardedModel[AnyModule]: ...
 @overload
 def apply_plan(plan: Plan, plan_folder: Path = ..., *, module: Callable[[], AnyModule]) -> ShardedModel[AnyModule]: ...
 def apply_plan(
-    plan: Plan, plan_folder: Path = Path(), *, module: Any = None, before_loading: Callable[[], object] = lambda: None
+    plan: Plan, plan_folder: Path = Path(), *, module: Any = None, stand_ins: Callable[[], Starts] | None = None
 ) -> ShardedModel[Any]:
     """Builds the plan's model on this rank. Every rank calls it. The plan's relative paths start at `plan_folder`.
 
     `module` is what `compile_module` was given. A module is sharded in place.
+    A dry run passes `stand_ins`. It is called once the model is sharded, and gives the values of the weights.
     """
     ranks, layout = join_ranks(plan), plan.layout
 
@@ -65,7 +66,7 @@ def apply_plan(
     mark_fsdp_managed(model)
     require_placements(model, layout, ranks)
 
-    before_loading()
-    fill_parameters(model, plan, ranks, read_base, adapter_starts(model, plan, plan_folder, read_base, ranks.device))
+    starts = stand_ins() if stand_ins else adapter_starts(model, plan, plan_folder, read_base, ranks.device)
+    fill_parameters(model, plan, ranks, read_base, starts)
     cast_unmanaged_on_use(model, layout)
     return ShardedModel(model, plan, ranks, units)

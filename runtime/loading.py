@@ -18,6 +18,7 @@ from shardplan.schemas.plan import Plan
 
 ReadBase = Callable[[str, tuple[int, ...], Box], torch.Tensor]
 """From a base parameter's name and shape, and the part that is wanted, to its values."""
+Starts = Mapping[str, Callable[[], torch.Tensor]]
 
 
 def random_base(initial: Mapping[str, Initial], seed: int) -> ReadBase:
@@ -82,9 +83,7 @@ def pretrained_base(model: PreTrainedModel, plan: Plan, base: Path) -> ReadBase:
     return read
 
 
-def fill_parameters(
-    model: nn.Module, plan: Plan, ranks: Ranks, read_base: ReadBase, starts: Mapping[str, Callable[[], torch.Tensor]]
-) -> None:
+def fill_parameters(model: nn.Module, plan: Plan, ranks: Ranks, read_base: ReadBase, starts: Starts) -> None:
     """A weight in `starts` takes its whole value from there, and not from its origin."""
     layout, live = plan.layout, parameters_by_name(model)
     aliases = {tie[0]: tie for tie in layout.ties}

@@ -51,6 +51,8 @@ class StageTrace(Frozen):
     """Whether `saved` includes the stage's input."""
     layers: tuple[str, ...] = ()
     """Linear layers in the order of their calls, named from the block."""
+    saved_before: tuple[Usage, ...] = ()
+    """For each layer, what is not saved if the backward pass ends there."""
     inputs: tuple[LayerInput, ...] = ()
 
 

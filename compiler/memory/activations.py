@@ -126,15 +126,18 @@ def stage_bytes(job: Job, footprint: Footprint, activations: Activations, stage:
         return int(sum(parts)) + masks
 
     order = {layer: index for index, layer in enumerate(trace.layers)}
-    readers = {order[layer] for layer in stage.adapters.readers if layer in order}
-    kept = [(order.get(layer, 0), per_token * batches.tokens) for layer, per_token in stage.adapters.kept]
-    kept += [
-        (min(its), size((each.size,)) - masks) for each in trace.inputs if (its := readers.intersection(each.layers))
-    ]
-    all_kept = sum(extra for _, extra in kept)
+    readers = {order[need.layer] for need in stage.adapters if need.keeps_input and need.layer in order}
+    own = [(need, need.per_token * batches.tokens) for need in stage.adapters]
+    in_experts = sum(extra for need, extra in own if need.is_in_experts)
+    kept = [(order.get(need.layer, 0), extra) for need, extra in own if not need.is_in_experts]
+    for shared in (each for each in trace.inputs if readers.intersection(each.layers)):
+        kept.append((min(readers.intersection(shared.layers)), size((shared.size,)) - masks))
+    all_kept = sum(extra for _, extra in kept) + in_experts
+    scratch = max((need.scratch for need in stage.adapters), default=0)
 
     def level(moment: Moment, reduced: set[str]) -> Level:
-        alive = sum(extra for layer, extra in kept if layer < max(moment.pending, 1)) + stage.adapters.scratch
+        alive = sum(extra for layer, extra in kept if layer < max(moment.pending, 1))
+        alive += scratch + in_experts * (not moment.past_experts)
         gradients = stage.gradients - (stage.experts_unit.gradients if reduced and stage.experts_unit else 0)
         if model.trained and isinstance(stage.kind, int):
             terms = (each for each in moment.usage if each.part not in reduced)
@@ -143,13 +146,15 @@ def stage_bytes(job: Job, footprint: Footprint, activations: Activations, stage:
 
     # The copies that leave for other ranks' experts, and those that come back.
     in_flight = 2 * stage.work.dispatched * stream // footprint.mesh.tensor
-    forward = Level(max(map(size, trace.forward), default=0) + all_kept + in_flight + stage.adapters.scratch)
+    forward = Level(max(map(size, trace.forward), default=0) + all_kept + in_flight + scratch)
     backward = [level(each, set()) for each in trace.backward if not (each.past_experts and experts)]
     if stage.kind == TAIL:
         logits = _logit_bytes(job, footprint, model, batches.tokens)
         forward = Level(forward.activations + logits, stage.gradients * isinstance(job.forward.loss, ChunkedLoss))
+    first = min((order.get(need.layer, -1) for need in stage.adapters), default=-1)
+    unneeded = size(trace.saved_before[first]) - masks if stage.ends_backward and first >= 0 else 0
     return StageBytes(
-        saved=size(trace.saved) + all_kept,
+        saved=size(trace.saved) + all_kept - unneeded,
         forward=forward,
         backward=_frontier(backward) or (Level(stream, stage.gradients),),
         after_experts=tuple(level(each, experts) for each in trace.backward if each.past_experts and experts),

@@ -1,5 +1,6 @@
 """The memory of a job on one mesh, under any settings."""
 
+import math
 from collections import Counter
 from functools import cache, cached_property
 
@@ -34,6 +35,8 @@ class Estimator:
     def __init__(self, job: Job, footprint: Footprint) -> None:
         self.job, self.footprint = job, footprint
         self.resident = footprint.on_device.parameters + footprint.on_device.optimizer
+        adapters = job.placing.network.adapters
+        self._exports_whole_model = not adapters or any(adapter.merge for adapter in adapters)
         self._runs: dict[Batches, list[Run]] = {}
 
     def _peak(self, settings: Settings) -> Peak:
@@ -48,7 +51,7 @@ class Estimator:
     @cached_property
     def _exported(self) -> list[tuple[str, int, bool]]:
         """The name and bytes of what is saved, and whether it must be gathered."""
-        is_whole_model = not self.job.placing.network.adapters
+        is_whole_model = self._exports_whole_model
         return [
             (
                 each.name,
@@ -75,12 +78,12 @@ class Estimator:
             layers[enclosing(name, blocks)] += size
         # The first rank holds a file's worth of layers, and the next layer twice.
         export = min(layers.total(), _EXPORT_FILE_BYTES) + 2 * max(layers.values(), default=0)
-        # Each rank reads or draws its part of one parameter, and converts it.
-        largest = max((each.stored for each, _ in footprint.held), default=0)
+        # Each rank reads or draws its part of one parameter, and converts it. To quantise one, it reads all of it.
+        largest = max((math.prod(each.parameter.unpacked or (each.stored,)) for each, _ in footprint.held), default=0)
         return HostMemory(
             offload_bytes=ranks * (offloaded.parameters + offloaded.gradients + offloaded.optimizer),
             load_bytes=ranks * largest * 2 * FP32,
-            export_bytes=layers.total() if job.placing.network.adapters else export,
+            export_bytes=export if self._exports_whole_model else layers.total(),
         )
 
     def memory(self, settings: Settings) -> Memory:

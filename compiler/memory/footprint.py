@@ -1,18 +1,20 @@
 """A layout as a row of stages: what comes before the blocks, each block, and what comes after them."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardplan.compiler.job import Job
-from shardplan.compiler.memory.adapters import AdapterUse, adapter_uses
+from shardplan.compiler.memory.adapters import Need, adapter_needs
 from shardplan.compiler.memory.sizes import FP32, Held, UnitBytes
 from shardplan.compiler.network import in_tower, is_called
 from shardplan.schemas.base import DTYPE_BYTES, Axis
 from shardplan.schemas.graph import Attention, Experts, ModelGraph
 from shardplan.schemas.layout import Layout, Mesh
 from shardplan.schemas.names import enclosing, parent_of
+from shardplan.schemas.resolved_adapters import ResolvedMlpHead
 from shardplan.schemas.spec import Sgd
 
 STEM, TAIL = "<stem>", "<tail>"
@@ -45,9 +47,10 @@ class Stage:
     gradients: int
     lasting_gradients: int
     """Those of them that belong to a unit around the stage, or to none."""
-    adapters: AdapterUse
+    adapters: tuple[Need, ...]
     work: Work
     has_backward: bool = True
+    ends_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,9 +104,11 @@ class _Sorter:
         graph = self._graph = job.placing.graph
         self._mesh, self._dispatched = layout.mesh, set(layout.dispatched_experts)
         ends = {graph.embedding: STEM, graph.final_norm: TAIL, graph.head: TAIL}
+        scores = (each for each in job.placing.network.adapters if isinstance(each, ResolvedMlpHead))
+        ends |= {name: TAIL for head in scores for name in head.weights}
         self._stage_of = {block: block for block in blocks} | {name: end for name, end in ends.items() if name}
         self._experts = {module.name: module for module in graph.modules if isinstance(module, Experts)}
-        self._adapters = adapter_uses(job, layout, self.stage_of)
+        self._adapters = adapter_needs(job, layout, self.stage_of)
         self.held: dict[str, list[Held]] = defaultdict(list)
         owned: dict[str | None, list[Held]] = defaultdict(list)
         # An embedding that is cut by token still makes a gradient for all of them. A tied head's then cuts it again.
@@ -146,7 +151,7 @@ class _Sorter:
     def _multiplies(self, held: Held) -> float:
         parameter = held.parameter
         if len(parameter.shape) < 2:
-            return 0
+            return math.prod(parameter.unpacked or (0,))
         if self._experts and (owner := enclosing(parameter.name, self._experts)):
             share = self._experts[owner].per_token / self._experts[owner].count
             return parameter.elements * share / (self._mesh.tensor if owner in self._dispatched else 1)
@@ -181,7 +186,7 @@ class _Sorter:
             is_trained=2 * sum(each.used for each in base if each.parameter.trainable) > sum(e.used for e in base),
             gradients=sum(each.gradient_bytes * (1 + mesh.tensor * (each is uncut)) for each in held),
             lasting_gradients=sum(each.gradient_bytes for each in held if each.parameter.unit not in units),
-            adapters=self._adapters[name],
+            adapters=tuple(self._adapters[name]),
             work=self._work(name, held),
         )
 
@@ -202,6 +207,7 @@ def footprint_of(job: Job, layout: Layout, stand_ins: Mapping[str, str] | None =
     # The backward pass ends at the first stage that trains anything.
     first = next((index for index, stage in enumerate(stages) if stage.gradients), 0)
     stages[:first] = [replace(stage, has_backward=False) for stage in stages[:first]]
+    stages[first] = replace(stages[first], ends_backward=True)
     held = tuple((each, copies.get(name, 1)) for name, its in sorter.held.items() for each in its)
     has_host_apart = layout.cpu_offload and job.cluster.device_type != "cpu"
     is_offloaded = [has_host_apart and each.parameter.unit is not None for each, _ in held]

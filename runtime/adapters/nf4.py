@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 from transformers import Conv1D
@@ -28,7 +29,8 @@ def _kernels() -> ModuleType:
 
 @cache
 def _scale_levels(device: torch.device) -> torch.Tensor:
-    levels: torch.Tensor = _kernels().create_dynamic_map().to(device)
+    with unset_fake_temporarily():  # the cache outlives a dry run
+        levels: torch.Tensor = _kernels().create_dynamic_map().to(device)
     return levels
 
 

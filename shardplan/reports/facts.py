@@ -167,13 +167,15 @@ def _coverage(plan: Plan) -> Table:
     adapted = {ancestor for name in names for ancestor in lineage(name)}
     alike: dict[str, list[PlannedParameter]] = defaultdict(list)
     for parameter in plan.layout.parameters if plan.adapters else ():
-        if isinstance(parameter.origin, str) and (len(parameter.shape) > 1 or parameter.trainable):
+        if isinstance(parameter.origin, str) and (
+            len(parameter.unpacked or parameter.shape) > 1 or parameter.trainable
+        ):
             alike[generalize(parameter.origin)].append(parameter)
     rows = [
         (
             name,
             f"{sum(each.trainable or parent_of(str(each.origin)) in adapted for each in its)} of {len(its)}",
-            "/".join(sorted({each.dtype for each in its})),
+            "/".join(sorted({"nf4" if each.unpacked else each.dtype for each in its})),
         )
         for name, its in alike.items()
     ]

@@ -26,14 +26,16 @@ from shardplan.training.loss import chunked_cross_entropy
 
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
 # Recurrent layers pad their input to whole chunks.
-_USUAL_CHUNK, _LARGEST_CHUNK = 64, 512
+_USUAL_CHUNK, _LARGEST_CHUNK, _SCANNED_STEP = 64, 512, 7
 
 
 def _length(model: PreTrainedModel, graph: ModelGraph) -> int:
     """One that no width of the model can be mistaken for."""
     settings = {key: value for key, value in model.config.get_text_config().to_dict().items() if type(value) is int}
-    chunks = (value for key, value in settings.items() if "chunk" in key and value <= _LARGEST_CHUNK)
-    step = max(_USUAL_CHUNK, *chunks, 0)
+    chunks = [value for key, value in settings.items() if "chunk" in key and value <= _LARGEST_CHUNK]
+    # A state that is not chunked is scanned token by token, which is slow to trace.
+    is_scanned = not chunks and any(key.endswith(("state_size", "d_state")) for key in settings)
+    step = _SCANNED_STEP if is_scanned else max([_USUAL_CHUNK, *chunks])
     has_table = isinstance(graph.probe, Probe) and graph.probe.reserved_positions is not None
     limit = (graph.max_positions if has_table else None) or 2**31
     widths = {size for parameter in graph.parameters for size in parameter.shape}

@@ -6,10 +6,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from shardplan.runtime.apply import apply_plan
+from shardplan.runtime.loading import Starts
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import local
 from shardplan.schemas.base import DATA_AXES
@@ -69,5 +71,9 @@ def traced_peak(plan: Plan, plan_folder: Path) -> int:
         "model": plan.model.model_copy(update={"init": "random"}),
     }
     with _fake_ranks(plan.layout.mesh.devices), ExitStack() as modes:
-        start_faking = partial(modes.enter_context, dry_run())
-        return peak_of_two_steps(apply_plan(plan.model_copy(update=here), plan_folder, before_loading=start_faking))
+
+        def fake_weights() -> Starts:
+            modes.enter_context(dry_run())
+            return {each.name: partial(torch.empty, each.shape) for each in plan.layout.parameters}
+
+        return peak_of_two_steps(apply_plan(plan.model_copy(update=here), plan_folder, stand_ins=fake_weights))

@@ -27,6 +27,16 @@ def _balanced_choice(like: torch.Tensor, options: int) -> torch.Tensor:
         return (torch.arange(like.numel()) % options).view(like.shape).clone()
 
 
+def _as_positions(indices: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """A fake tensor cannot be indexed by a mask, even a real one."""
+    positions: list[torch.Tensor | None] = []
+    with unset_fake_temporarily():
+        for index in indices:
+            is_real_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
+            positions += index.nonzero(as_tuple=True) if index is not None and is_real_mask else [index]
+    return positions
+
+
 def _grouped_mm(left: torch.Tensor, right: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     """torch's own shape function takes only bf16."""
     groups = (len(offsets),) if left.ndim == right.ndim == 2 else ()
@@ -52,6 +62,8 @@ class _RealIndices(TorchDispatchMode):
             return _grouped_mm(args[0], args[1], args[2] if len(args) > 2 else kwargs["offs"])
         if func in (aten.allclose.default, aten.equal.default):
             return True
+        if func is aten.index.Tensor:
+            args = (args[0], _as_positions(args[1]))
         try:
             result = func(*args, **kwargs)
         except DataDependentOutputException:

@@ -93,19 +93,25 @@ class Stages:
                 yield LayerInput(readers, Term(self._local(buffer.part, stage), buffer.size))
 
     def trace(self, stage: int) -> StageTrace:
+        inputs = self._timeline.inputs
         made = [each for each in self._born[stage] if each.born < self._turn]
         given = [self._handed[stage]] if stage in self._handed else []
         saved = [each for each in given + made if each.died > self._turn and each is not self._handed.get(stage + 1)]
         logits = [each for each in made if each.growth == "logits"]
         forward = (tally for _, tally in self._sweep(stage, given + made, logits or made))
-        layers = [name for name in self._timeline.inputs if name in self._cuts.linears and self._local(name, stage)]
+        layers = [name for name in inputs if name in self._cuts.linears and self._local(name, stage)]
         turn = Buffer(0, "linear", "", "", self._turn - 1)
+
+        def kept_of(buffers: Iterable[Buffer]) -> Usage:
+            return _usage(next(self._sweep(stage, buffers, [turn]))[1])
+
         return StageTrace(
-            saved=_usage(next(self._sweep(stage, saved, [turn]))[1]),
+            saved=kept_of(saved),
             forward=tuple(map(_usage, _undominated(forward, Counter.__ge__))),
             backward=self._backward(stage, saved, layers),
             keeps_input=any(each.died > self._turn for each in given),
             layers=tuple(self._local(layer, stage) for layer in layers),
+            saved_before=tuple(kept_of(each for each in saved if each.born < inputs[layer].born) for layer in layers),
             inputs=tuple(self._layer_inputs(stage, layers)),
         )
 
