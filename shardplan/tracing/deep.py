@@ -26,7 +26,7 @@ from shardplan.training.step import StepBatch, accumulate_gradients
 _MOST_MICRO_BATCHES = 3
 
 
-def fullest_batch(plan: Plan) -> StepBatch:
+def fullest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> StepBatch:
     """Every example has the greatest length, and every token a label."""
     training, ranks = plan.training, plan.layout.mesh.size(*DATA_AXES)
     each_round = ranks * (
@@ -34,7 +34,7 @@ def fullest_batch(plan: Plan) -> StepBatch:
     )
     if training.router_loss:
         each_round = training.router_loss.batch_size
-    count = min(training.batch_size, each_round * _MOST_MICRO_BATCHES)
+    count = min(training.batch_size, each_round * most_micro_batches)
     tokens = [(7 * place + 4) % plan.model.vocab_size for place in range(training.max_length)]
     example = Example(tokens, tokens)
     return StepBatch([len(tokens)] * count, example.label_count * count, lambda indices: [example] * len(indices))

@@ -1,0 +1,104 @@
+"""Times every mesh that fits on CPU ranks, and shows where the choice of `parallel: auto` comes.
+
+python -m benchmarks.layouts [--ranks 2]
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.memory_cases import MODELS, Case
+
+_LORA = {"adapter": {"scheme": "lora"}}
+_AUTO = {"activation_checkpointing": "auto"}
+JOBS = {
+    "dense, full, short step": Case(MODELS["wide qwen2"], {}, 128, 4),
+    "dense, full, long step": Case(MODELS["qwen2"], {}, 512, 16),
+    "dense, LoRA": Case(MODELS["wide qwen2"], {}, 256, 8, _LORA),
+    "large vocabulary, full": Case(MODELS["wordy qwen2"], {}, 128, 8),
+    "mixture of experts, full": Case(
+        MODELS["granitemoe"] | {"num_local_experts": 32, "num_hidden_layers": 4}, {}, 128, 8
+    ),
+}
+
+
+def _run_on_ranks(names: list[str], rounds: int, results: Path) -> None:
+    import torch.distributed as dist
+
+    from shardplan import apply_plan, compile_plan
+    from shardplan.compiler.compile import resolve_job, resolver
+    from shardplan.compiler.search.listing import fastest, pinned
+    from shardplan.models.inspect import quietly
+    from shardplan.models.locks import load_lock
+    from shardplan.tracing.deep import fullest_batch
+    from shardplan.training.forward import LossForward
+    from shardplan.training.step import accumulate_gradients
+
+    def seconds_of_a_step(sharded, forward) -> float:
+        batch = fullest_batch(sharded.plan, most_micro_batches=sharded.plan.training.batch_size)
+        dist.barrier()
+        started = time.perf_counter()
+        accumulate_gradients(sharded, forward, batch)
+        sharded.step()
+        return time.perf_counter() - started
+
+    dist.init_process_group("gloo")
+    for name in names:
+        with TemporaryDirectory() as folder, quietly():
+            spec = JOBS[name].write(Path(folder))
+            cluster = spec.cluster.model_copy(update={"devices_per_node": dist.get_world_size()})
+            train = spec.train.model_copy(update=_AUTO)
+            spec = spec.model_copy(update={"cluster": cluster, "parallel": "auto", "train": train})
+            lock = load_lock(spec.model, Path(folder))
+            candidates = fastest(resolve_job(spec, lock).unwrap(), resolver(lock), count=100)
+            models = [apply_plan(compile_plan(pinned(spec, each), lock).unwrap()) for each in candidates]
+        forwards = [LossForward(each.module, each.plan.forward) for each in models]
+        # In turn, so that a busy spell of the machine slows them all alike. The first round warms up.
+        times = [list(map(seconds_of_a_step, models, forwards)) for _ in range(rounds + 1)][1:]
+        rows = [
+            [each.parallel.model_dump(), each.speed.step_seconds, statistics.median(its)]
+            for each, its in zip(candidates, zip(*times, strict=True), strict=True)
+        ]
+        if dist.get_rank() == 0:
+            with results.open("a") as file:
+                print(json.dumps([name, rows]), file=file)
+    dist.destroy_process_group()
+
+
+def _label(degrees: dict[str, int]) -> str:
+    return " x ".join(f"{axis} {degree}" for axis, degree in degrees.items() if degree > 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5, help="timed steps of each mesh")
+    parser.add_argument("--only", default="", help="part of a job's name")
+    parser.add_argument("--verbose", action="store_true", help="show every mesh")
+    parser.add_argument("--results", type=Path, help=argparse.SUPPRESS)
+    settings = parser.parse_args()
+    if settings.results:
+        _run_on_ranks([name for name in JOBS if settings.only in name], settings.rounds, settings.results)
+        return
+    with TemporaryDirectory() as folder:
+        results = Path(folder, "results")
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={settings.ranks}"]
+        subprocess.run([*launcher, "-m", "benchmarks.layouts", *sys.argv[1:], f"--results={results}"], check=True)
+        jobs = [json.loads(line) for line in results.read_text().splitlines()]
+    print("| job | meshes | auto | its step, s | fastest | auto is slower by |\n|---|---|---|---|---|---|")
+    for name, rows in jobs:
+        (chosen, _, seconds), (best, _, least) = rows[0], min(rows, key=lambda row: row[2])
+        print(
+            f"| {name} | {len(rows)} | {_label(chosen)} | {seconds:.2f} | {_label(best)} | {seconds / least - 1:.0%} |"
+        )
+        for degrees, predicted, measured in rows if settings.verbose else ():
+            print(f"    {_label(degrees):40} predicted {predicted:.3f}  measured {measured:.3f}")
+
+
+if __name__ == "__main__":
+    main()
