@@ -44,6 +44,9 @@ def _comparison(plan: Plan, peak: int) -> Diagnostics:
 
 
 def check_deep(plan: Plan, plan_folder: Path = Path()) -> Diagnostics:
+    if plan.model.own_module:
+        message = f"only its own script can build a {plan.model.architecture}, so no deep run was made"
+        return (codes.DEEP_UNSUPPORTED.at("model.source", message, "try a short run of that script"),)
     try:
         with quietly():
             peak = traced_peak(plan, plan_folder)
