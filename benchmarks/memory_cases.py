@@ -1,4 +1,4 @@
-"""Small jobs whose peaks lie in different places. The estimate has no constant that was fitted to them."""
+"""Small jobs whose peaks lie in different places."""
 
 import json
 import math
@@ -125,6 +125,9 @@ CASES = dict(
         case("olmoe", SHARD, 256, 4, "checkpointed"),
         case("granitemoe", EXPERT, 256, 4),
         case("granitemoe", EXPERT, 256, 4, "lora"),
+        case("olmoe", EXPERT, 384, 2, "qlora"),
+        case("qwen2_moe", EXPERT, 128, 8, "accumulated"),
+        case("wide qwen2", SHARD, 96, 2, "fp32"),
         case("lfm2", SHARD, 512, 2, "lora"),
         case("bamba", SHARD, 256, 2, "checkpointed"),
         case("wide olmo2", REPLICATE | SHARD, 32, 8, "accumulated"),

@@ -23,7 +23,7 @@ def gib(size: int) -> str:
     """In a smaller unit where GiB would show next to nothing."""
     if size >= GIB / 2:
         return f"{size / GIB:.1f} GiB"
-    return f"{size / 2**20:.1f} MiB" if size >= 2**19 else f"{size / 2**10:.1f} KiB"
+    return f"{size / 2**20:.1f} MiB" if size >= 2**19 else f"{size / 2**10:.1f} KiB" if size else "0"
 
 
 def duration(seconds: float) -> str:

@@ -113,7 +113,7 @@ def stage_bytes(job: Job, footprint: Footprint, activations: Activations, stage:
     scale, stretch = batches.tokens / activations.tokens, batches.length / activations.tokens
     scratch_scale = stretch * (stretch if job.forward.batching == "packed" else scale)
     divisors = {part: (of_tokens, of_weights) for part, of_tokens, of_weights in stage.divisors}
-    experts = {part for part, _, _ in stage.divisors[len(stage.divisors) - bool(stage.experts_unit) :]}
+    experts = {stage.experts} if stage.experts else set()
     stream = int(model.stream * scale)
     masks = _window_masks(job, activations.windows[stage.kind], batches) if isinstance(stage.kind, int) else 0
 

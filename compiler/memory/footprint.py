@@ -18,6 +18,8 @@ from shardplan.schemas.resolved_adapters import ResolvedMlpHead
 from shardplan.schemas.spec import Sgd
 
 STEM, TAIL = "<stem>", "<tail>"
+# Routing is never quite even, so the fullest rank's experts get more than their share of the tokens.
+_FULLEST_SHARE = 1 + 1 / 16
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ class Stage:
     units: tuple[UnitBytes, ...]
     """Those that lie inside it, outermost first."""
     experts_unit: UnitBytes | None
-    divisors: tuple[tuple[str, int, int], ...]
+    experts: str | None
+    """The part that is that unit."""
+    divisors: tuple[tuple[str, float, int], ...]
     """For each part that the mesh cuts, what divides its activations and its weight gradients."""
     is_trained: bool
     """Most of its base weights get gradients."""
@@ -71,6 +75,8 @@ class Footprint:
     on_device: State
     offloaded: State
     logits_width: int
+    copies_reductions: bool
+    """gloo makes a reduce-scatter out of an all-reduce of a copy."""
 
     @cached_property
     def counted(self) -> list[tuple[Stage, int]]:
@@ -174,15 +180,17 @@ class _Sorter:
         held += [self._head] if self._head and name == TAIL else []
         base = [each for each in held if isinstance(each.parameter.origin, str)]
         experts = sorted(each for each in self._dispatched if self.stage_of(each) == name)
-        cut = {parent_of(layer): mesh.tensor for layer, style in self._styles[name].items() if style == "colwise"}
-        divisors = [(part, mesh.tensor, mesh.tensor) for part in cut] + [(e, mesh.tensor, mesh.expert) for e in experts]
+        cut = sorted({parent_of(layer) for layer, style in self._styles[name].items() if style == "colwise"})
+        divisors: list[tuple[str, float, int]] = [(part, mesh.tensor, mesh.tensor) for part in cut]
+        divisors += [(part, mesh.tensor / _FULLEST_SHARE, mesh.expert) for part in experts]
         experts_unit = next((each for each in experts if each in units), None)
         uncut = self._head if name == STEM and self._by_token else None
         return Stage(
             kind=kind,
             units=tuple(size for unit, size in units.items() if unit != experts_unit),
             experts_unit=units[experts_unit] if experts_unit else None,
-            divisors=tuple((part.removeprefix(f"{name}."), *degrees) for part, *degrees in divisors),  # type: ignore[misc]
+            divisors=tuple((part.removeprefix(f"{name}."), tokens, weights) for part, tokens, weights in divisors),
+            experts=experts_unit and experts_unit.removeprefix(f"{name}."),
             is_trained=2 * sum(each.used for each in base if each.parameter.trainable) > sum(e.used for e in base),
             gradients=sum(each.gradient_bytes * (1 + mesh.tensor * (each is uncut)) for each in held),
             lasting_gradients=sum(each.gradient_bytes for each in held if each.parameter.unit not in units),
@@ -219,4 +227,5 @@ def footprint_of(job: Job, layout: Layout, stand_ins: Mapping[str, str] | None =
         on_device=_state([each for each, away in zip(held, is_offloaded, strict=True) if not away], job),
         offloaded=_state([each for each, away in zip(held, is_offloaded, strict=True) if away], job),
         logits_width=sorter.logits_width(),
+        copies_reductions=job.cluster.device_type == "cpu",
     )
