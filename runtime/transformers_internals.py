@@ -70,6 +70,9 @@ def cut_parameter(module: nn.Module, name: str, style: TensorStyle, mesh: Device
 
 def hook_module(module: nn.Module, style: TensorStyle, mesh: DeviceMesh, config: PreTrainedConfig) -> None:
     ALL_PARALLEL_STYLES[style].install_forward(module, mesh, config=config)
+    if style.startswith("rowwise"):
+        # The result is a view that autograd forbids changing, and some models add to it in place.
+        module.register_forward_hook(lambda _module, _inputs, output: output.clone())
 
 
 def dispatch_experts(model: nn.Module, names: Iterable[str], expert: DeviceMesh, tensor: DeviceMesh) -> None:
