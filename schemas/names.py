@@ -1,6 +1,7 @@
 """Dotted module and parameter names."""
 
 from collections.abc import Container, Iterator
+from functools import lru_cache
 
 
 def parent_of(name: str) -> str:
@@ -21,9 +22,14 @@ def lineage(name: str) -> Iterator[str]:
 
 def enclosing(name: str, candidates: Container[str]) -> str | None:
     """The nearest of `candidates` that is the name or one of its ancestors."""
-    return next((ancestor for ancestor in lineage(name) if ancestor in candidates), None)
+    while name not in candidates:
+        if not name:
+            return None
+        name = parent_of(name)
+    return name
 
 
+@lru_cache(maxsize=2**14)
 def generalize(name: str) -> str:
     """The name with `*` for each layer number."""
     return ".".join("*" if part.isdigit() else part for part in name.split("."))

@@ -1,5 +1,7 @@
 """The command line. Each command is a module here, and a line in `app`."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -7,6 +9,8 @@ import typer
 from shardplan.cli import check, deploy, explain, init, inspect, launch, mappings, run, schema, search, verify
 from shardplan.cli.output import report
 from shardplan.schemas.diagnostic import ShardplanError
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(
     help="Compile a training spec to a plan, prove it without a GPU, and run exactly that plan.",
@@ -30,6 +34,9 @@ app.command()(schema.schema)
 
 
 def main() -> None:
+    # Importing torch makes millions of lasting objects, which the collector would walk often, and again at exit.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="shardplan")
     except ShardplanError as error:

@@ -1,12 +1,19 @@
 """`shardplan schema`."""
 
+import ast
+import inspect
 import json
+from collections.abc import Iterator
 from enum import StrEnum
+from itertools import pairwise
 from typing import Annotated
 
 import typer
 from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core.core_schema import ModelSchema
 
+from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.plan import Plan, ServingPlan
@@ -30,7 +37,26 @@ _RECORDS: dict[Document, type[BaseModel]] = {
 }
 
 
+def _field_docstrings(record: type[BaseModel]) -> Iterator[tuple[str, str]]:
+    for owner in (each for each in reversed(record.__mro__) if issubclass(each, Frozen)):
+        (definition,) = ast.parse(inspect.getsource(owner)).body
+        for pair in pairwise(getattr(definition, "body", ())):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    yield name, inspect.cleandoc(text)
+
+
+class _Described(GenerateJsonSchema):
+    """pydantic can read these docstrings itself, but only at import, where every `check` would pay for it."""
+
+    def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
+        described = super().model_schema(schema)
+        for name, text in _field_docstrings(schema["cls"]):
+            described.get("properties", {}).get(name, {})["description"] = text
+        return described
+
+
 def schema(document: Annotated[Document, typer.Argument()] = Document.SPEC) -> None:
     """Print a JSON Schema, for completion and checks in an editor."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    print(json.dumps(dialect | _RECORDS[document].model_json_schema(), indent=2))
+    print(json.dumps(dialect | _RECORDS[document].model_json_schema(schema_generator=_Described), indent=2))

@@ -1,5 +1,6 @@
 """Records the activations of the full-size model: one block of each kind, through the training loop's own code."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
@@ -120,6 +121,9 @@ def _trace(
     cuts, tokens = _cuts(graph), _length(model, graph)
     batch = collate([Example([0] * tokens, [0] * tokens)], forward.batching == "packed", torch.device("cpu"))
     with dry_run(), ExitStack() as undo:
+        if gc.isenabled():  # or the graph would depend on when a cycle happens to be collected
+            gc.disable()
+            undo.callback(gc.enable)
         _fill_with_fakes(modules, graph, precision, trained)
         _skip_blocks(model, blocks, skipped, undo)
         weights: list[torch.Tensor] = [each for module in modules.values() for each in module.parameters(recurse=False)]
