@@ -9,7 +9,7 @@ from shardplan.cli import app
 from shardplan.files.stored import write_record
 from shardplan.schemas.diagnostic import ShardplanError
 from tests.compiler.graphs import decoder
-from tests.jobs import shardplan, write_config
+from tests.jobs import id_rows, shardplan, write_config, write_rows
 from tests.serving.configs import LLAMA_70B
 
 SPEC = "model: {source: model.lock.json}\ncluster: {nodes: 2, devices_per_node: 4, device: h100-80gb}\n"
@@ -21,7 +21,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_record(tmp_path / "model.lock.json", decoder(layers=4, hidden=1024, width=4096, experts=8))
     (tmp_path / "job.yaml").write_text(SPEC)
-    (tmp_path / "warns.yaml").write_text(SPEC + "data: {path: a, max_length: 5000}\n")
+    (tmp_path / "warns.yaml").write_text(SPEC + "data: {path: rows.jsonl, max_length: 5000}\n")
+    write_rows(tmp_path / "rows.jsonl", id_rows())
     (tmp_path / "bad, 100%.yaml").write_text(SPEC + "parallel: {shard: 3}\n")
     return tmp_path
 
