@@ -78,4 +78,6 @@ class Activations(Frozen):
     """The kind of each block of the graph."""
     windows: tuple[int | None, ...]
     """For each kind, a sliding window that the traced length did not reach."""
+    buffer_bytes: int = 0
+    """The model's buffers, which every rank holds whole."""
     traces: tuple[ModelTrace, ...]

@@ -12,7 +12,7 @@ class PeakMoment(Frozen):
     when: str
     gradient_bytes: Natural
     buffer_bytes: Natural
-    """Gathered weights, their gradients before reduction, and the buffers of collectives."""
+    """Gathered weights, their gradients before reduction, and the buffers of collectives and of the model."""
     activation_bytes: Natural
     """With the loss's logits and the tokens sent to experts."""
 

@@ -10,15 +10,15 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
 from shardplan.schemas.plan import Plan
 from shardplan.tracing.deep import traced_peak
-from shardplan.tracing.dry import NEED_VALUES
+from shardplan.tracing.dry import NeedsValuesError
 
 
 def _failure(error: Exception) -> Diagnostic:
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = traceback.extract_tb(((isinstance(error, NeedsValuesError) and error.__cause__) or error).__traceback__)
     frame = next((each for each in reversed(frames) if "modeling_" in each.filename), frames[-1])
     place = f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})"
-    if isinstance(error, NEED_VALUES):
-        message = f"the deep run stopped in {place}, where {error.func} needs real values"
+    if isinstance(error, NeedsValuesError):
+        message = f"the deep run stopped in {place}, whose shapes depend on real values"
         return codes.DEEP_UNSUPPORTED.at("model.source", message, "`shardplan verify` runs a small copy for real")
     message = f"a step failed in {place}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return codes.DEEP_FAILED.at("", message, "a real run is likely to fail there too; `shardplan verify` will show")

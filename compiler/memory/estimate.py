@@ -34,7 +34,8 @@ def room_for_tensors(cluster: PlannedCluster) -> int:
 class Estimator:
     def __init__(self, job: Job, footprint: Footprint) -> None:
         self.job, self.footprint = job, footprint
-        self.resident = footprint.on_device.parameters + footprint.on_device.optimizer
+        self._activations = activations_of(job)
+        self.resident = footprint.on_device.parameters + footprint.on_device.optimizer + self._activations.buffer_bytes
         adapters = job.placing.network.adapters
         self._exports_whole_model = not adapters or any(adapter.merge for adapter in adapters)
         self._runs: dict[Batches, list[Run]] = {}
@@ -43,8 +44,7 @@ class Estimator:
         job, footprint = self.job, self.footprint
         batches = batches_of(job, footprint.mesh, settings.micro_batch_tokens)
         if batches not in self._runs:
-            activations = activations_of(job)
-            sizes_of = cache(lambda stage: stage_bytes(job, footprint, activations, stage, batches))
+            sizes_of = cache(lambda stage: stage_bytes(job, footprint, self._activations, stage, batches))
             self._runs[batches] = runs_of(footprint, sizes_of)
         return replay(footprint, self._runs[batches], settings, max(batches.count, 1 + batches.may_accumulate))
 
@@ -97,7 +97,7 @@ class Estimator:
             at_peak=PeakMoment(
                 when=peak.when,
                 gradient_bytes=peak.gradients,
-                buffer_bytes=peak.buffers,
+                buffer_bytes=peak.buffers + self._activations.buffer_bytes,
                 activation_bytes=peak.activations,
             ),
             export_peak_bytes=self.export_peak,

@@ -159,6 +159,7 @@ def _record(
         tokens=tokens,
         kinds=tuple(map(blocks.index, alike)),
         windows=tuple(window if (window := _window(model, block)) and window >= tokens else None for block in blocks),
+        buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
         traces=tuple(_trace(model, graph, blocks, *way, trained) for way in ways for trained in (True, False)),
     )
 

@@ -1,5 +1,6 @@
 """Fake tensors, with just enough real values for a model's control flow to run as it would."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -19,7 +20,14 @@ from shardplan.tracing.live import tensors_in
 aten = torch.ops.aten
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 _MOST_REAL_ELEMENTS = 2**23
-NEED_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+_NEED_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+
+# It logs each failed operator with a traceback, and then raises the same error.
+logging.getLogger(FakeTensor.__module__).setLevel(logging.CRITICAL)
+
+
+class NeedsValuesError(Exception):
+    """The model's shapes depend on values that fake tensors lack. Its cause says where."""
 
 
 def _balanced_choice(like: torch.Tensor, options: int) -> torch.Tensor:
@@ -49,6 +57,8 @@ class _RealIndices(TorchDispatchMode):
     A top-k choice goes round all options in turn, which is balanced routing. Any other number reads as 1.
     """
 
+    has_guessed_a_count = False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(kind is not FakeTensor for kind in types):
@@ -69,6 +79,7 @@ class _RealIndices(TorchDispatchMode):
         except DataDependentOutputException:
             if func is not aten._local_scalar_dense.default:
                 raise
+            self.has_guessed_a_count |= args[0].dtype in (torch.int64, torch.int32)
             return True if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
         if func is aten.topk.default:
             dim = args[2] if len(args) > 2 else -1
@@ -81,7 +92,7 @@ class _RealIndices(TorchDispatchMode):
             with unset_fake_temporarily():
                 args[0].copy_(args[1])  # balanced: every rank sends what this one does
         if not inputs or not (func.is_view or func._schema.is_mutable) or inputs[0].is_floating_point():
-            with suppress(*NEED_VALUES):
+            with suppress(*_NEED_VALUES):
                 fake = func(*args, **kwargs)
                 results = tensors_in(fake)
                 if any(each.dtype not in _INDEX_DTYPES or each.numel() > _MOST_REAL_ELEMENTS for each in results):
@@ -93,5 +104,11 @@ class _RealIndices(TorchDispatchMode):
 @contextmanager
 def dry_run() -> Iterator[None]:
     """Inside, floating-point tensors have shapes but no memory."""
-    with FakeTensorMode(allow_non_fake_inputs=True), _RealIndices():  # type: ignore[no-untyped-call]
-        yield
+    indices = _RealIndices()  # type: ignore[no-untyped-call]
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), indices:
+            yield
+    except Exception as error:
+        if indices.has_guessed_a_count or isinstance(error, _NEED_VALUES):
+            raise NeedsValuesError from error
+        raise

@@ -1,6 +1,7 @@
 """When each tensor of one forward and backward pass is born and dies, and which module made it."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -78,6 +79,10 @@ class Timeline(LiveBytes):
 
     def start_backward(self) -> None:
         self.backward_from = self.now
+        # A scan keeps a state for each token, which may have the shape of a weight.
+        alike = Counter((each.module, each.size) for each in self.buffers if each.growth == "weight")
+        for buffer in (each for each in self.buffers if alike[each.module, each.size] >= self._tokens):
+            buffer.growth = "linear"
 
     def _module(self) -> str:
         node: torch.autograd.graph.Node | None = torch._C._current_autograd_node()

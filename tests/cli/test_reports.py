@@ -146,3 +146,15 @@ def test_a_failure_in_the_deep_run_is_a_diagnostic(tmp_path, monkeypatch):
     assert [(found.code, found.line) for found in report.diagnostics] == [("deep-failed", 1)]
     assert not report.ok
     assert not deep.dist.is_initialized()
+
+
+def test_a_model_that_needs_values_is_guessed_and_not_failed(tmp_path):
+    from shardplan import check_file
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "kv_channels": 8, "num_key_value_heads": 2}
+    write_config(tmp_path / "model", {"model_type": "jetmoe", "vocab_size": 256, "num_hidden_layers": 2, **sizes})
+    (tmp_path / "job.yaml").write_text("model: {source: model, init: random}\ncluster: {device: cpu}\n")
+    report = check_file(tmp_path / "job.yaml", deep=True)
+    assert report.ok
+    assert not report.plan.memory.traced
+    assert "deep-unsupported" in [found.code for found in report.diagnostics]
