@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from shardplan.compiler.adapters import is_full_fine_tuning
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.estimate import room_for_tensors
 from shardplan.compiler.search.folding import fold
@@ -10,6 +11,7 @@ from shardplan.compiler.search.ranking import Option, leanest
 from shardplan.compiler.search.space import with_parallel
 from shardplan.compiler.wording import degrees_of, gib
 from shardplan.schemas import codes
+from shardplan.schemas.adapters import Lora, QLora
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.estimates import Memory
 from shardplan.schemas.spec import Cluster, Data, Spec
@@ -18,7 +20,7 @@ Resolve = Callable[[Spec], Job | None]
 """The independent passes. None: the spec has an error."""
 
 MOST_DEVICES_TRIED = 2**14
-_NODE_COUNTS_TRIED = 48
+_COUNTS_TRIED = 64
 _SHORTEST_SUGGESTED = 128
 
 
@@ -45,14 +47,14 @@ def fewest_devices(job: Job, resolve: Resolve) -> Cluster | None:
         resized = replace(folded.job, spec=spec, cluster=job.cluster.model_copy(update=size))
         return spec.cluster if _legal_fit(leanest(replace(folded, job=resized)), resolve) else None
 
+    if sized(1, some := min(per_node, _COUNTS_TRIED)):
+        return next(filter(None, (sized(1, devices) for devices in range(1, some + 1))))
     enough = 1
     while not sized(enough):
         if (enough := enough * 2) * per_node > MOST_DEVICES_TRIED:
             return None
-    if enough == 1:
-        return next(filter(None, (sized(1, devices) for devices in range(1, per_node + 1))))
     # Not by bisection: a count that the experts divide may fit where the next does not.
-    step = max(enough // 2 // _NODE_COUNTS_TRIED, 1)
+    step = max(enough // 2 // _COUNTS_TRIED, 1)
     return next(filter(None, map(sized, (*range(enough // 2 + step, enough, step), enough))))
 
 
@@ -82,12 +84,15 @@ def _settings_freed(spec: Spec) -> Iterator[tuple[str, Spec]]:
 
 
 def _with_less(job: Job) -> Iterator[tuple[str, Spec]]:
-    """On the same devices, at the price of shorter examples or a much slower step."""
+    """On the same devices, at the price of shorter examples, a much slower step or fewer trained weights."""
     length = job.training.max_length
     while (length := length // 2) >= max(_SHORTEST_SUGGESTED, job.training.max_length // 16):
         yield f"data.max_length: {length}", _changed(job.spec, "data", max_length=length)
     if job.cluster.device_type == "cuda" and not job.spec.sharding.cpu_offload:
         yield "sharding.cpu_offload: true", _changed(job.spec, "sharding", cpu_offload=True)
+    if is_full_fine_tuning(job.spec):
+        for adapter in (Lora(), QLora(scheme="qlora")):
+            yield f"adapter: {{scheme: {adapter.scheme}}}", job.spec.model_copy(update={"adapter": adapter})
 
 
 def _needing(option: Option) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardplan.reports.facts import tables_of
+from shardplan.reports.facts import MESH, tables_of
 from shardplan.reports.tables import Table
 from shardplan.schemas.plan import Plan, ServingPlan
 
@@ -15,7 +15,8 @@ def _cells(plan: Plan | ServingPlan) -> dict[str, Cells]:
     tables: dict[str, Cells] = {}
     for table in tables_of(plan):
         rows = tables[table.title] = {}
-        for name, *values in table.rows:
+        # Each node's coordinates follow from the mesh's size.
+        for name, *values in table.rows[:1] if table.title == MESH else table.rows:
             while name in rows:
                 name += "'"
             cells = zip(table.columns[1:] or ("",), values, strict=True)
