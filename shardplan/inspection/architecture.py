@@ -14,16 +14,27 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 
 MAX_LAYERS = 4096
+# Building the config, or the probe, takes time and memory in step with these.
+_MAX_COUNTS = {"vocab_size": 2**24, "num_labels": 2**20}
 
 
 def unbuildable(message: str, hint: str = "check the config against the model's original") -> ShardplanError:
     return ShardplanError(codes.MODEL_UNBUILDABLE.at("model.source", message, hint))
 
 
+def _require_small_counts(config: Mapping[str, object]) -> None:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _require_small_counts(value)
+        elif key in _MAX_COUNTS and isinstance(value, int) and value > _MAX_COUNTS[key]:
+            raise unbuildable(f"{key}={value} is past the limit of {_MAX_COUNTS[key]}")
+
+
 def needs_remote_code(config: Mapping[str, object]) -> bool:
     """Raises if neither transformers nor the repository defines the model."""
     if (layers := max(depths_in(config), default=0)) > MAX_LAYERS:
         raise unbuildable(f"{layers} layers is past the limit of {MAX_LAYERS}")
+    _require_small_counts(config)
     model_type = config.get("model_type")
     if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
         return False

@@ -108,6 +108,8 @@ def test_a_spec_past_a_limit_is_refused(tmp_path, limit):
     ("changes", "edit", "cause"),
     [
         ({"num_hidden_layers": 10**9}, ("", ""), "layers is past the limit"),
+        ({"vocab_size": 10**15}, ("", ""), "is past the limit"),
+        ({"num_labels": 10**9}, ("", ""), "is past the limit"),
         ({}, ("devices_per_node: 2", "nodes: 1000000000"), "devices is past the limit"),
         ({}, ("steps: 1000", "epochs: 1e300"), "train.epochs should be less"),
         ({}, ("steps: 1000", "batch_size: 100000000"), "train.batch_size should be less"),
