@@ -106,7 +106,8 @@ def test_two_nodes_match_one_process(tmp_path):
     assert_same_run(tmp_path / "out", tmp_path / "alone", exactly=False)
 
 
-@pytest.mark.parametrize("killed", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [0, 1])
 def test_killing_one_rank_ends_both_nodes(tmp_path, killed):
     with two_nodes(plan(write_project(tmp_path), "out", 10_000, nodes=2)) as nodes:
         wait_until(lambda: steps_in(tmp_path / "out") >= 2, nodes[0])
@@ -122,6 +123,25 @@ def test_an_error_is_printed_once_and_alone(tmp_path):
     result = shardplan("run", plan(folder, "out", 4, devices=2))
     assert result.returncode == 1 and result.stderr.count("error[") == 1 and "Traceback" not in result.stderr
     assert "train.jsonl, line 2: token 999" in result.stderr
+
+
+FAULTY_RANK = """
+import os
+from shardplan.cli import main
+from shardplan.training import loop
+if os.environ["RANK"] == "1":
+    loop.accumulate_gradients = lambda *arguments: 1 / 0
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_crash_on_one_rank_comes_first_in_the_log(tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY_RANK)
+    result = torchrun(2, tmp_path / "faulty.py", "run", plan(write_project(tmp_path), "out", 4, devices=2), timeout=120)
+    first_traceback = result.stderr.split("Traceback")[1]
+    assert result.returncode == 1 and "rank 1 failed" in result.stderr and "ZeroDivisionError" in first_traceback
+    assert "Connection" not in result.stderr
 
 
 @pytest.mark.slow

@@ -179,7 +179,9 @@ def test_stock_peft_loads_the_adapter_of_any_module(tmp_path, factory):
     plain, rows = factory(), slice(None)
     with sharded.evaluating():
         before, trained = summed_loss(plain, rows), summed_loss(sharded.module, rows)
-        torch.testing.assert_close(summed_loss(PeftModel.from_pretrained(plain, tmp_path / "out"), rows), trained)
+        # In eval mode, torch's encoder layer takes a fused path that skips peft's layers.
+        loaded = PeftModel.from_pretrained(plain, tmp_path / "out").train()
+        torch.testing.assert_close(summed_loss(loaded, rows), trained)
     assert abs(trained - before) > 0.01
 
 
