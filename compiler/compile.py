@@ -7,6 +7,7 @@ from shardplan.compiler.adapters.combinations import unadapted_experts, unevenly
 from shardplan.compiler.assemble import assemble
 from shardplan.compiler.choices import choose_layout
 from shardplan.compiler.devices import resolve_cluster
+from shardplan.compiler.diffusion import denoising_forward
 from shardplan.compiler.experts import resolve_experts
 from shardplan.compiler.forward import choose_forward
 from shardplan.compiler.job import Job
@@ -55,7 +56,7 @@ def resolve_job(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Checked[
         precision=spec.precision,
         cpu_offload=spec.sharding.cpu_offload,
     )
-    step = choose_forward(graph, placing.network, training, cluster, spec.precision)
+    step = denoising_forward(spec, graph) or choose_forward(graph, placing.network, training, cluster, spec.precision)
     return unless(
         unevenly_cut(placing.network, placing.tensor), Job(spec, model.unwrap(), cluster, placing, training, step)
     )

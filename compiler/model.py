@@ -62,6 +62,6 @@ def model_advice(model: Model, lock: ModelLock) -> Iterator[Diagnostic]:
     if graph.towers:
         message = f"training is on text, so these stay frozen: {', '.join(graph.towers)}"
         yield codes.TOWER_FROZEN.at("model.source", message, "they are loaded and exported unchanged")
-    if isinstance(graph.probe, FailedProbe) and not graph.own_module:
+    if isinstance(graph.probe, FailedProbe) and not graph.own_module and graph.latent_side is None:
         message = f"a shrunken {graph.architecture} did not run, so it is not known to train: {graph.probe.reason}"
         yield codes.MODEL_NOT_PROBED.at("model.source", message, "examples run one at a time; try a short run first")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, overload
 
-from transformers import PreTrainedModel
+from torch import nn
 
 from shardplan.runtime.adapters import attach_adapters
 from shardplan.runtime.adapters.start import adapter_starts
@@ -17,13 +17,16 @@ from shardplan.runtime.modules import take_module
 from shardplan.runtime.ranks import join_ranks
 from shardplan.runtime.sharded import AnyModule, ShardedModel
 from shardplan.runtime.transformers_internals import mark_fsdp_managed
+from shardplan.runtime.unet import planned_unet
 from shardplan.runtime.units import apply_checkpointing, apply_units, cast_unmanaged_on_use, prepare_parameters
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan import DenoisingLoss, Plan
 
 
-def _planned_model(plan: Plan, plan_folder: Path) -> tuple[PreTrainedModel, ReadBase]:
+def _planned_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
+    if isinstance(plan.forward.loss, DenoisingLoss):
+        return planned_unet(plan, plan_folder)
     if plan.model.own_module:
         message = f"the plan was compiled from a {plan.model.architecture} that only its own script can build"
         raise ShardplanError(codes.NOT_RUNNABLE.at("", message, "pass it, as in apply_plan(plan, module=...)"))

@@ -29,7 +29,7 @@ def random_base(initial: Mapping[str, Initial], seed: int) -> ReadBase:
     return read
 
 
-def _require_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+def require_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
     if found != wanted:
         raise bad_weights(f"{name} has the shape {found} in the weight files and {wanted} in the model")
 
@@ -40,18 +40,18 @@ def _read(
     # transformers' own sharded loader slices before it converts, which is wrong wherever a converter moves the cut dim.
     if recipe.converter is None:
         key = recipe.keys[""][0]
-        _require_shape(name, files.shape(key), shape)
+        require_shape(name, files.shape(key), shape)
         return files.read_weight(key, box)
     if not recipe.stacks_experts:
         converted = recipe.convert(model, files.read_weight)[name]
-        _require_shape(name, tuple(converted.shape), shape)
+        require_shape(name, tuple(converted.shape), shape)
         return converted[slices(box)]
     if any(len(keys) != shape[0] for keys in recipe.keys.values()):
         raise bad_weights(f"the weight files do not hold all {shape[0]} experts of {name}")
     experts = []
     for index in box[0]:
         (expert,) = recipe.convert(model, files.read_weight, only=index)[name]
-        _require_shape(name, (shape[0], *expert.shape), shape)
+        require_shape(name, (shape[0], *expert.shape), shape)
         experts.append(expert[slices(box[1:])].contiguous())
     return torch.stack(experts) if experts else torch.empty(tuple(map(len, box)))
 
@@ -69,7 +69,7 @@ def pretrained_base(model: PreTrainedModel, plan: Plan, base: Path) -> ReadBase:
     for name in buffers.keys() & recipes.keys():
         recipe = recipes[name]
         value = recipe.convert(model, files.read)[name] if recipe.converter else files.read(recipe.keys[""][0])
-        _require_shape(name, tuple(value.shape), tuple(buffers[name].shape))
+        require_shape(name, tuple(value.shape), tuple(buffers[name].shape))
         buffers[name].copy_(value)
 
     def read(name: str, shape: tuple[int, ...], box: Box) -> torch.Tensor:

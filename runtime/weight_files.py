@@ -32,21 +32,23 @@ def _open(file: Path) -> safe_open:
         raise bad_weights(f"cannot read {file}: {error}", "fetch the file again") from None
 
 
-def _list_files(model: PlannedModel, base: Path) -> list[Path]:
-    folder = fetch_files(model.source, base, (SINGLE_FILE, INDEX_FILE))
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [folder / SINGLE_FILE]
+def _list_files(model: PlannedModel, base: Path, single: str) -> list[Path]:
+    index = f"{single}.index.json"
+    folder = fetch_files(model.source, base, (single, index))
+    if (folder / single).exists() or not (folder / index).exists():
+        return [folder / single]
     try:
-        names = sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
+        parts = set(json.loads((folder / index).read_bytes())["weight_map"].values())
+        names = sorted((Path(single).parent / part).as_posix() for part in parts)
     except (ValueError, KeyError) as error:
-        raise bad_weights(f"cannot read {folder / INDEX_FILE}: {error!r}", "fetch the file again") from None
+        raise bad_weights(f"cannot read {folder / index}: {error!r}", "fetch the file again") from None
     return [fetch_files(model.source, base, tuple(names)) / names[0], *(folder / name for name in names[1:])]
 
 
 class WeightFiles:
-    def __init__(self, model: PlannedModel, base: Path) -> None:
+    def __init__(self, model: PlannedModel, base: Path, single: str = SINGLE_FILE) -> None:
         self._quantization = model.quantization
-        self._files = {key: file for file in map(_open, _list_files(model, base)) for key in file.keys()}  # noqa: SIM118
+        self._files = {key: file for file in map(_open, _list_files(model, base, single)) for key in file.keys()}  # noqa: SIM118
         self._scales: dict[str, str] = {}
         method = model.quantization and model.quantization.method
         for key in self._files:

@@ -34,7 +34,7 @@ class Tieable(PerLayer):
     """How tied weights learn which block they are in."""
 
 
-class LowRank(Mergeable, PerLayer):
+class LowRank(PerLayer):
     rank: Count = 16
     dropout: Fraction = 0.0
     dropout_position: Side = "pre"
@@ -47,7 +47,7 @@ class LowRank(Mergeable, PerLayer):
     """Taken out of the targets."""
 
 
-class LanguageLora(LowRank, Tieable):
+class LanguageLora(LowRank, Tieable, Mergeable):
     alpha: Positive | None = None
     """The update is scaled by alpha / rank. Default: the rank."""
     variant: Literal["canonical", "nemo"] = "canonical"
@@ -68,6 +68,14 @@ class QLora(LanguageLora):
     scheme: Literal["qlora"]
     quantize: Literal["all", "targets"] = "all"
     """Every linear layer but the head, or only the adapted ones."""
+
+
+class SdLora(LowRank):
+    """LoRA on a diffusion model's UNet."""
+
+    scheme: Literal["sdlora"]
+    network_alpha: NonNegative | None = None
+    """The update is scaled by network_alpha / rank. Without it, or at 0, by 1."""
 
 
 class Ia3(Mergeable, PerLayer):
@@ -136,6 +144,7 @@ Adapter = Annotated[
     | Annotated[Bottleneck, Tag("scheme=adapter")]
     | Annotated[MlpHead, Tag("scheme=mlp_head")]
     | Annotated[Selective, Tag("scheme=selective")]
+    | Annotated[SdLora, Tag("scheme=sdlora")]
     | Annotated[NoAdapter, Tag("scheme=none")],
     chosen_by("scheme", default="lora"),
 ]

@@ -10,6 +10,9 @@ from shardplan.schemas.activations import Activations
 from shardplan.schemas.base import Frozen, Rule
 
 LOCK_FORMAT_VERSION = 1
+# In a diffusers pipeline's folder.
+PIPELINE_INDEX, UNET_CONFIG = "model_index.json", "unet/config.json"
+UNET_WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 
 
 class Role(StrEnum):
@@ -149,6 +152,8 @@ class ModelGraph(Frozen):
     remote_code: bool = False
     own_module: bool = False
     """The caller builds it and runs its forward pass."""
+    latent_side: int | None = None
+    """For a diffusers UNet, the side of the latent images that it was made for. None: it is not one."""
     vocab_size: int
     max_positions: int | None
     rescales_past: int | None = None

@@ -111,6 +111,17 @@ class ScoreLoss(Frozen):
     outputs: Count
 
 
+class DenoisingLoss(Frozen):
+    """The mean squared error of a UNet's prediction for a noised image."""
+
+    kind: Literal["denoising"] = "denoising"
+    latent_side: Count
+    """What the UNet was made for."""
+    resolution: Count | None
+    """The side of each image in pixels. None: that which gives `latent_side`."""
+
+
+Loss = ChunkedLoss | ModelLoss | ScoreLoss | DenoisingLoss
 AttentionKernel = Literal["varlen", "sdpa", "eager"]
 
 
@@ -121,7 +132,7 @@ class Forward(Frozen):
     attention: AttentionKernel
     upcast_attention: bool = False
     """Packed attention runs in fp32, which a CPU does faster than bf16."""
-    loss: Annotated[ChunkedLoss | ModelLoss | ScoreLoss, Field(discriminator="kind")]
+    loss: Annotated[Loss, Field(discriminator="kind")]
     virtual_tokens: Natural = 0
     """Positions that the model puts before each example."""
 

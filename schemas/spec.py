@@ -97,6 +97,8 @@ class Columns(Frozen):
     messages: Text | None = None
     input_ids: Text | None = None
     labels: Text | None = None
+    label: Text | None = None
+    """The class or number that mlp_head learns."""
 
 
 class Evaluation(Frozen):
@@ -125,6 +127,8 @@ class Data(Frozen):
     eval: Evaluation | None = None
     max_length: Annotated[Count, Field(ge=2)] | None = None
     """Longer examples are cut. Default: 2048, or the model's limit if that is lower."""
+    resolution: Annotated[Count, Field(multiple_of=8, le=8192)] | None = None
+    """For sdlora, the side of each image in pixels. Default: what the UNet was made for."""
     shuffle: bool = True
 
 

@@ -113,7 +113,8 @@ def _compile_document(document: Document, plan_folder: Path | None, with_data: b
     )
     # Beside the plan's diagnostics and not among them, so that the plan is the same wherever the data is.
     data = parsed.spec.data if with_data and not any(path.startswith("data") for path in parsed.dropped) else None
-    in_data = check_data(resolve_data(data, "."), document.file.parent) if data else ()
+    loss = report.plan and report.plan.forward.loss
+    in_data = check_data(resolve_data(data, "."), document.file.parent, loss) if data else ()
     located = sorted(
         map(document.locate, (*parsed.errors, *later, *in_data)), key=lambda each: (each.line or 0, each.column or 0)
     )
@@ -140,7 +141,11 @@ def _check(file: Path, plan_folder: Path | None, with_data: bool = True) -> Repo
         plan = parse_plan(file, stored)
     except ShardplanError as error:
         return Report(tuple(_in_plan(file, found) for found in error.diagnostics))
-    in_data = check_data(plan.data, file.parent) if with_data and isinstance(plan, Plan) and plan.data else ()
+    in_data = (
+        check_data(plan.data, file.parent, plan.forward.loss)
+        if with_data and isinstance(plan, Plan) and plan.data
+        else ()
+    )
     diagnostics = tuple(_in_plan(file, found) for found in _plan_errors(plan) + plan.diagnostics + in_data)
     return Report(diagnostics, None if has_errors(diagnostics) else plan)
 

@@ -12,7 +12,9 @@ from shardplan.compiler.adapters.mlp_head import attach_mlp_head
 from shardplan.compiler.adapters.ptuning import attach_ptuning
 from shardplan.compiler.adapters.qlora import attach_qlora
 from shardplan.compiler.adapters.request import Request
+from shardplan.compiler.adapters.sdlora import attach_sdlora
 from shardplan.compiler.adapters.selective import attach_selective
+from shardplan.compiler.diffusion import diffusion_errors
 from shardplan.compiler.network import Network, base_network
 from shardplan.compiler.results import Checked, errors_of, unless
 from shardplan.schemas.adapters import (
@@ -25,6 +27,7 @@ from shardplan.schemas.adapters import (
     NoAdapter,
     PTuning,
     QLora,
+    SdLora,
     Selective,
 )
 from shardplan.schemas.diagnostic import Diagnostics
@@ -48,6 +51,8 @@ def _attach(network: Network, adapter: Adapter, request: Request) -> Checked[Net
             return attach_mlp_head(network, adapter, request)
         case Selective():
             return attach_selective(network, adapter, request)
+        case SdLora():
+            return attach_sdlora(network, adapter, request)
         case NoAdapter():
             return Success(network)
         case _:
@@ -70,7 +75,7 @@ def _turn(adapter: Adapter) -> tuple[bool, str]:
 
 def attach_adapters(spec: Spec, graph: ModelGraph) -> Checked[Network]:
     network = base_network(graph, trainable=is_full_fine_tuning(spec))
-    errors: Diagnostics = tuple(list_errors(spec))
+    errors: Diagnostics = (*list_errors(spec), *diffusion_errors(spec, graph))
     for path, adapter in sorted(spec.adapters, key=lambda entry: _turn(entry[1])):
         if not isinstance(adapter, NoAdapter):
             request = Request(adapter, path, graph, spec.degrees)

@@ -12,6 +12,7 @@ from shardplan.runtime.adapters.mlp_head import MlpHead
 from shardplan.runtime.adapters.ptuning import PTuning
 from shardplan.runtime.adapters.qlora import QLora
 from shardplan.runtime.adapters.scheme import Scheme, Weights
+from shardplan.runtime.adapters.sdlora import SdLora
 from shardplan.runtime.adapters.selective import Selective
 from shardplan.runtime.tensors import parameters_by_name, set_tensor
 from shardplan.schemas.resolved_adapters import Resolved, ResolvedAdapter
@@ -24,7 +25,7 @@ _SCHEMES: dict[str, Callable[[Any], Scheme[Resolved]]] = {
     "adapter": Bottleneck,
     "mlp_head": MlpHead,
     "selective": Selective,
-    "sdlora": Lora,
+    "sdlora": SdLora,
 }
 
 

@@ -26,6 +26,8 @@ def load_adapted(folder: Path | str, base: Path | str | None = None, **options: 
     except (OSError, ValidationError) as error:
         problem = error.strerror if isinstance(error, OSError) else "it does not describe an adapter"
         raise bad_adapter(f"cannot read {file}: {problem}", "name the model folder of a run with an adapter") from None
+    if any(adapter.scheme == "sdlora" for adapter in saved.adapters):
+        raise bad_adapter(f"{file.parent} is for a diffusion pipeline", "use the pipeline's load_lora_weights")
     weights = {name: each for one in saved.adapters for name, each in read_adapter_weights(file.parent, one).items()}
     defaults: dict[str, Any] = {"dtype": TORCH_DTYPES[saved.precision]}
     if base is None and isinstance(saved.source, HubSource):

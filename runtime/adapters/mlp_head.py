@@ -1,5 +1,7 @@
 """The scoring head. With it, the model's `logits` are the scores at each position."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,9 +28,11 @@ class _Score(nn.Linear):
     def after_head(self, head: nn.Module, inputs: object, logits: torch.Tensor) -> torch.Tensor | None:
         return self._running
 
-    def after_model(self, model: nn.Module, inputs: object, output: Any) -> None:
-        """Past whatever the model does to logits."""
+    def run_model(self, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        """Undoes whatever the model does to its logits."""
+        output = forward(*inputs, **options)
         output.logits, self._running = self._running, None
+        return output
 
 
 def _has_matching_classifier(model: nn.Module) -> bool:
@@ -48,7 +52,7 @@ class MlpHead(Scheme[ResolvedMlpHead]):
         head = model.get_submodule(self.settings.head)
         head.register_forward_pre_hook(score.before_head)
         head.register_forward_hook(score.after_head)
-        model.register_forward_hook(score.after_model)
+        model.forward = partial(score.run_model, model.forward)
 
     def to_peft(self, model: nn.Module, weights: Weights) -> PeftForm | None:
         return PeftForm(None, {_WEIGHT: weights[_WEIGHT]}) if _has_matching_classifier(model) else None

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from peft import PromptTuningConfig
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.mlp_head import SCORE
-from shardplan.runtime.adapters.scheme import PeftForm, Tensors, Weights, bad_adapter
+from shardplan.runtime.adapters.scheme import PeftForm, Tensors, Weights, bad_adapter, save_tensors
 from shardplan.schemas.graph import HubSource
 from shardplan.schemas.resolved_adapters import ResolvedAdapter
 from shardplan.schemas.saved_adapter import OWN_CONFIG, OWN_WEIGHTS, PEFT_PREFIX, PEFT_WEIGHTS, SavedAdapter
@@ -19,12 +18,6 @@ from shardplan.schemas.saved_adapter import OWN_CONFIG, OWN_WEIGHTS, PEFT_PREFIX
 
 def under_every_name(adapters: Sequence[ResolvedAdapter], weights: Weights) -> Tensors:
     return {**weights, **{name: weights[tie[0]] for adapter in adapters for tie in adapter.ties for name in tie}}
-
-
-def _save(tensors: Weights, file: Path) -> None:
-    # Copied, because safetensors refuses tensors that share memory, as tied ones do.
-    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    save_file(copies, file, metadata={"format": "pt"})
 
 
 def _peft_form(model: nn.Module, adapters: Sequence[ResolvedAdapter], weights: Weights) -> PeftForm | None:
@@ -35,7 +28,7 @@ def _peft_form(model: nn.Module, adapters: Sequence[ResolvedAdapter], weights: W
     if len(forms) < len(adapters) or len(configs) != 1 or (has_head and isinstance(configs[0], PromptTuningConfig)):
         return None
     (config,) = configs
-    config.task_type, config.inference_mode = "SEQ_CLS" if has_head else "CAUSAL_LM", True
+    config.task_type, config.inference_mode = "SEQ_CLS" if has_head else scheme_of(adapters[0]).task_type, True
     if has_head:
         vars(config)["modules_to_save"] = [SCORE]
     return PeftForm(config, {name: tensor for form in forms for name, tensor in form.tensors.items()})
@@ -52,10 +45,12 @@ def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folde
             form.config.task_type = None
         form.config.save_pretrained(str(folder))
         prefix = "" if isinstance(form.config, PromptTuningConfig) else PEFT_PREFIX
-        _save({prefix + name: tensor for name, tensor in form.tensors.items()}, folder / PEFT_WEIGHTS)
-        recoverable = {name for adapter in saved.adapters for name in scheme_of(adapter).from_peft(form.tensors)}
+        save_tensors({prefix + name: tensor for name, tensor in form.tensors.items()}, folder / PEFT_WEIGHTS)
+        for scheme in map(scheme_of, saved.adapters):
+            scheme.save_beside_peft(form, folder)
+            recoverable.update(scheme.from_peft(form.tensors))
     if weights.keys() - recoverable:
-        _save(weights, folder / OWN_WEIGHTS)
+        save_tensors(weights, folder / OWN_WEIGHTS)
 
 
 def read_adapter_weights(folder: Path, adapter: ResolvedAdapter) -> Tensors:

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
 from peft import PeftConfig
+from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -30,6 +32,9 @@ class PeftForm:
 
 
 class Scheme(ABC, Generic[Settings]):
+    task_type: str | None = "CAUSAL_LM"
+    """As peft names it."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
@@ -45,6 +50,10 @@ class Scheme(ABC, Generic[Settings]):
         """None if peft has no exact form of it."""
         return None
 
+    def save_beside_peft(self, form: PeftForm, folder: Path) -> None:
+        """For a library with a file of its own."""
+        return
+
     def from_peft(self, stored: Weights) -> Tensors:
         """Undoes `to_peft`, under every name of each weight. It leaves out what it cannot find."""
         return {}
@@ -56,6 +65,12 @@ class Scheme(ABC, Generic[Settings]):
 
 def bad_adapter(message: str, hint: str = "give the spec the rank, targets and options of that one") -> ShardplanError:
     return ShardplanError(codes.BAD_ADAPTER.at("adapter", message, hint))
+
+
+def save_tensors(tensors: Weights, file: Path, **metadata: str) -> None:
+    # Copied, because safetensors refuses tensors that share memory, as tied ones do.
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    save_file(copies, file, metadata={"format": "pt", **metadata})
 
 
 def on_meta(*shape: int) -> nn.Parameter:

@@ -14,9 +14,11 @@ from shardplan.compiler.forward import ways_to_run
 from shardplan.inspection.architecture import language_model_class, needs_remote_code, unbuildable
 from shardplan.inspection.probe import FastPaths, Rows, take_probe
 from shardplan.inspection.structure import find_quantization, record_structure
+from shardplan.inspection.unet import record_unet, require_text_to_image
 from shardplan.models.sources import ModelFiles, parse_config
 from shardplan.runtime.model import build_remote, load_config
 from shardplan.runtime.transformers_internals import build_on_meta, stays_fp32, swap_attention
+from shardplan.runtime.unet import build_unet, diffusers
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph import ModelGraph
@@ -64,9 +66,19 @@ def build_for_inspection(files: ModelFiles, base: Path, trust_remote_code: bool)
     return build_on_meta(language_model_class(config), config, torch.bfloat16)
 
 
+def _inspect_unet(files: ModelFiles) -> ModelGraph:
+    config = parse_config(files.config)
+    require_text_to_image(config)
+    diffusers()
+    with torch.device("meta"):
+        return record_unet(build_unet(config), files.config)
+
+
 def inspect_files(files: ModelFiles, base: Path, trust_remote_code: bool) -> ModelGraph:
     with quietly():
         try:
+            if {"_class_name", "_diffusers_version"} <= parse_config(files.config).keys():
+                return _inspect_unet(files)
             model = build_for_inspection(files, base, trust_remote_code)
             graph = record_structure(model, files.config, partial(stays_fp32, model))
             quantization = find_quantization(files.config, files.quantization_config)

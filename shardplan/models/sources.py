@@ -14,11 +14,11 @@ from shardplan.inspection.cache import cache_folder
 from shardplan.schemas import codes
 from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.graph import FolderSource, HubSource, Source
+from shardplan.schemas.graph import PIPELINE_INDEX, UNET_CONFIG, UNET_WEIGHTS, FolderSource, HubSource, Source
 from shardplan.schemas.spec import Model
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", UNET_WEIGHTS, f"{UNET_WEIGHTS}.index.json")
 # NVIDIA's ModelOpt describes its quantisation here, and not always in config.json.
 _QUANTIZATION_FILE = "hf_quant_config.json"
 
@@ -43,6 +43,8 @@ def _from_disk(written: Path, base: Path) -> ModelFiles:
     is_folder = (base / written).is_dir()
     folder = written if is_folder else written.parent
     config = base / (written / "config.json" if is_folder else written)
+    if is_folder and (base / folder / PIPELINE_INDEX).is_file() and (base / folder / UNET_CONFIG).is_file():
+        config = base / folder / UNET_CONFIG
     if not config.is_file():
         raise _not_found(f"{base / folder} has no config.json", "name the folder that save_pretrained wrote")
     files = [name for name in (*_WEIGHT_FILES, _QUANTIZATION_FILE) if (base / folder / name).is_file()]
@@ -56,20 +58,31 @@ def _from_disk(written: Path, base: Path) -> ModelFiles:
 def _from_hub(repository: str, revision: str | None) -> ModelFiles:
     from huggingface_hub import errors, file_exists, hf_hub_download, try_to_load_from_cache
 
+    def download_config() -> tuple[Path, str]:
+        """The model's own, or that of a pipeline's UNet; and the commit."""
+        try:
+            file = Path(hf_hub_download(repository, "config.json", revision=revision))
+            return file, file.parent.name
+        except errors.EntryNotFoundError as missing:
+            with suppress(Exception):
+                file = Path(hf_hub_download(repository, UNET_CONFIG, revision=revision))
+                return file, file.parent.parent.name
+            raise missing
+
     def exists(name: str) -> bool:
-        if isinstance(try_to_load_from_cache(repository, name, revision=config.parent.name), str):
+        if isinstance(try_to_load_from_cache(repository, name, revision=commit), str):
             return True
         # A mirror's 404 is not the error that `file_exists` expects. Offline, only the cache counts.
         with suppress(Exception):
-            return file_exists(repository, name, revision=config.parent.name)
+            return file_exists(repository, name, revision=commit)
         return False
 
     try:
-        config = Path(hf_hub_download(repository, "config.json", revision=revision))
+        config, commit = download_config()
         files = [name for name in (*_WEIGHT_FILES, _QUANTIZATION_FILE) if exists(name)]
         quantization = None
         if _QUANTIZATION_FILE in files:
-            quantization = read_text(Path(hf_hub_download(repository, _QUANTIZATION_FILE, revision=config.parent.name)))
+            quantization = read_text(Path(hf_hub_download(repository, _QUANTIZATION_FILE, revision=commit)))
     except errors.GatedRepoError:
         hint = f"accept its terms at huggingface.co/{repository}, then run `hf auth login`"
         raise _not_found(f"{repository} is gated", hint) from None
@@ -82,7 +95,7 @@ def _from_hub(repository: str, revision: str | None) -> ModelFiles:
         cause = str(error.__cause__ or error).partition("\n")[0]
         message = f"{repository} is not a path, and the hub is unreachable or refused it: {cause}"
         raise _not_found(message, "check the name and the network, or use a folder or a lock file") from None
-    source = HubSource(id=repository, revision=config.parent.name, has_weights=_has_weights(files))
+    source = HubSource(id=repository, revision=commit, has_weights=_has_weights(files))
     return ModelFiles(source=source, config=read_text(config), quantization_config=quantization)
 
 

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Code, Diagnostic, Diagnostics, ShardplanError
-from shardplan.schemas.plan import PlannedData
+from shardplan.schemas.plan import DenoisingLoss, Loss, PlannedData, ScoreLoss
 from shardplan.training.data_files import read_text_rows
+from shardplan.training.image_folder import captioned_images
 from shardplan.training.rows import BadRows, Row, bad_data, form_of, renamed
+from shardplan.training.scores import score_of
 from shardplan.training.sources import DataSource, is_parquet, numbered, reading, sources_of
 
 CHECKED_ROWS = 100
@@ -25,11 +27,13 @@ def _first_rows(file: Path, source: DataSource, bad: BadRows) -> Iterator[Row]:
         yield from numbered((row for rows in table.iter_batches(CHECKED_ROWS) for row in rows.to_pylist()), file)
 
 
-def _require_first_rows(file: Path, source: DataSource) -> None:
+def _require_first_rows(file: Path, source: DataSource, loss: Loss | None) -> None:
     """Raises for the first bad row alone, since a wrong column makes all of them bad."""
     bad, count = BadRows(stop_at_first=True), 0
     for row in itertools.islice(_first_rows(file, source, bad), CHECKED_ROWS):
-        form_of(renamed(row, source.columns))
+        form_of(mapped := renamed(row, source.columns))
+        if isinstance(loss, ScoreLoss):
+            score_of(mapped, loss.outputs)
         count += 1
     if not count:
         raise bad_data(f"{file} has no rows", "a table's first line names its columns, and the rows follow")
@@ -48,19 +52,22 @@ def absent_data(data: PlannedData, folder: Path, code: Code) -> Diagnostics:
     )
 
 
-def _problems(source: DataSource) -> Iterator[Diagnostic]:
+def _problems(source: DataSource, loss: Loss | None) -> Iterator[Diagnostic]:
     path = source.location
-    if isinstance(path, str) or not _exists(path) or path.is_dir():
+    if isinstance(path, Path) and not _exists(path):
         return
     try:
         with source.blamed():
-            source.require_plain_file(path)
-            _require_first_rows(path, source)
+            if isinstance(loss, DenoisingLoss):
+                list(itertools.islice(captioned_images(path, BadRows(stop_at_first=True)), CHECKED_ROWS))
+            elif isinstance(path, Path) and not path.is_dir():
+                source.require_plain_file(path)
+                _require_first_rows(path, source, loss)
     except ShardplanError as error:
         yield from error.diagnostics
 
 
-def check_data(data: PlannedData, folder: Path) -> Diagnostics:
+def check_data(data: PlannedData, folder: Path, loss: Loss | None = None) -> Diagnostics:
     """Absent data is only a warning, so that CI passes on a machine without it."""
     absent = absent_data(data, folder, codes.DATA_NOT_FOUND)
-    return absent + tuple(found for source in sources_of(data, folder) for found in _problems(source))
+    return absent + tuple(found for source in sources_of(data, folder) for found in _problems(source, loss))

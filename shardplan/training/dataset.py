@@ -21,11 +21,12 @@ from shardplan.runtime.model import companion_files, load_config
 from shardplan.schemas import codes
 from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan import Plan, ScoreLoss
 from shardplan.training.encoding import encode_rows
 from shardplan.training.examples import IGNORED, Example
 from shardplan.training.order import held_out
 from shardplan.training.rows import BadRows, Row, bad_data
+from shardplan.training.scores import score_of
 from shardplan.training.sources import DataSource, hash_files, sources_of
 from shardplan.training.step import StepBatch
 
@@ -35,6 +36,7 @@ _ROWS_AT_ONCE = 1000
 _FEATURES = Features(
     input_ids=List(Value("int32")),
     labels=List(Value("int32")),
+    score=Value("float32"),
     length=Value("int32"),
     label_count=Value("int32"),
     was_cut=Value("bool"),
@@ -68,12 +70,12 @@ class TokenizedData:
     def __len__(self) -> int:
         return len(self.lengths if self.rows is None else self.rows)
 
-    def batch(self, examples: Sequence[int]) -> StepBatch:
+    def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Example]:
         rows = np.asarray(examples) if self.rows is None else self.rows[np.asarray(examples)]
 
         def fetch(indices: Sequence[int]) -> list[Example]:
             found = self.table[[int(rows[index]) for index in indices]]
-            return list(map(Example, found["input_ids"], found["labels"]))
+            return list(map(Example, found["input_ids"], found["labels"], found["score"]))
 
         return StepBatch(self.lengths[rows].tolist(), int(self.label_counts[rows].sum()), fetch)
 
@@ -103,7 +105,8 @@ def _cut(row: Row, example: Example, plan: Plan) -> Example:
         outside = next(token for token in ids if not 0 <= token < vocab_size)
         message = f"{row.place}: token {outside} is outside the model's vocabulary of {vocab_size}"
         raise bad_data(message, "tokenise with this model's tokenizer")
-    return Example(example.input_ids[:max_length], example.labels[:max_length])
+    score = score_of(row, loss.outputs) if isinstance(loss := plan.forward.loss, ScoreLoss) else None
+    return Example(example.input_ids[:max_length], example.labels[:max_length], score)
 
 
 def _table(encoded: Sequence[tuple[Row, Example]], plan: Plan, bad: BadRows) -> pa.Table:
@@ -117,6 +120,7 @@ def _table(encoded: Sequence[tuple[Row, Example]], plan: Plan, bad: BadRows) -> 
     columns = {
         "input_ids": [example.input_ids for example in examples],
         "labels": [example.labels for example in examples],
+        "score": [example.score for example in examples],
         "length": [len(example.input_ids) for example in examples],
         "label_count": [example.label_count for example in examples],
         "was_cut": was_cut,
@@ -126,11 +130,12 @@ def _table(encoded: Sequence[tuple[Row, Example]], plan: Plan, bad: BadRows) -> 
 
 def _tables(plan: Plan, source: DataSource, companions: Sequence[Path]) -> Iterator[pa.Table]:
     get_tokenizer, bad = cache(partial(_load_tokenizer, plan, companions)), BadRows()
-    rows = source.rows(bad)
+    # A classifier is later given text as the tokenizer encodes it.
+    rows, with_end = source.rows(bad), not isinstance(plan.forward.loss, ScoreLoss)
     try:
         for first in rows:
             chunk = itertools.chain([first], itertools.islice(rows, _ROWS_AT_ONCE - 1))
-            table = _table(encode_rows(chunk, get_tokenizer, bad), plan, bad)
+            table = _table(encode_rows(chunk, get_tokenizer, bad, with_end), plan, bad)
             yield from () if bad else [table]
     except ShardplanError as error:  # the rest of the file cannot be read
         bad.add(error)
@@ -183,13 +188,17 @@ def tokenize(plan: Plan, plan_folder: Path, folder: Path) -> list[Tokens]:
     return found
 
 
+def split_off(plan: Plan, examples: int) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+    """The rows to train on and to evaluate on, if the plan holds a fraction out."""
+    fraction = plan.data and plan.data.eval and plan.data.eval.fraction
+    if fraction and examples < 2:
+        raise bad_data("the data has one row, so none can be held out", "remove data.eval")
+    return held_out(examples, fraction) if fraction else None
+
+
 def open_data(plan: Plan, tokens: Sequence[Tokens], folder: Path) -> tuple[TokenizedData, TokenizedData | None]:
     """The examples to train on, and those to evaluate on."""
     data, *others = (TokenizedData.from_file(folder / each.file_name) for each in tokens)
-    fraction = plan.data and plan.data.eval and plan.data.eval.fraction
-    if not fraction:
+    if (rows := split_off(plan, len(data))) is None:
         return data, next(iter(others), None)
-    if len(data) < 2:
-        raise bad_data("the data has one row, so none can be held out", "remove data.eval")
-    trained, evaluated = held_out(len(data), fraction)
-    return replace(data, rows=trained), replace(data, rows=evaluated)
+    return replace(data, rows=rows[0]), replace(data, rows=rows[1])

@@ -22,14 +22,14 @@ def _shared_start(first: Sequence[object], second: Sequence[object]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def _from_texts(pairs: Sequence[tuple[str, str]], tokenizer: PreTrainedTokenizerBase) -> list[Example]:
+def _from_texts(pairs: Sequence[tuple[str, str]], tokenizer: PreTrainedTokenizerBase, with_end: bool) -> list[Example]:
     """Prompt and completion are tokenised as one text. A token that straddles them belongs to the completion."""
     prompts = tokenizer([prompt for prompt, _ in pairs], verbose=False)["input_ids"]
     wholes = tokenizer([prompt + completion for prompt, completion in pairs], verbose=False)["input_ids"]
     examples = []
     for prompt, ids in zip(prompts, wholes, strict=True):
         unlabelled = _shared_start(prompt, ids)
-        if tokenizer.eos_token_id is not None and ids[unlabelled:][-1:] != [tokenizer.eos_token_id]:
+        if with_end and tokenizer.eos_token_id is not None and ids[unlabelled:][-1:] != [tokenizer.eos_token_id]:
             ids = [*ids, tokenizer.eos_token_id]
         examples.append(Example(ids, [IGNORED] * unlabelled + ids[unlabelled:]))
     return examples
@@ -81,8 +81,13 @@ def _from_chat(row: Row, chat: Chat, tokenizer: PreTrainedTokenizerBase) -> Exam
     return Example(encoded["input_ids"], labels)
 
 
-def encode_rows(rows: Iterable[Row], get_tokenizer: GetTokenizer, bad: BadRows) -> list[tuple[Row, Example]]:
-    """In order, without those that go to `bad`. Rows of token ids never ask for the tokenizer."""
+def encode_rows(
+    rows: Iterable[Row], get_tokenizer: GetTokenizer, bad: BadRows, with_end: bool = True
+) -> list[tuple[Row, Example]]:
+    """In order, without those that go to `bad`. Rows of token ids never ask for the tokenizer.
+
+    `with_end` closes a text with the end-of-text token.
+    """
     good: list[tuple[Row, Example | Texts]] = []
     for row in rows:
         try:
@@ -99,5 +104,5 @@ def encode_rows(rows: Iterable[Row], get_tokenizer: GetTokenizer, bad: BadRows) 
             bad.add(error)
     # All texts in one call, which the tokenizer spreads over its threads.
     texts = [(each.prompt, each.completion) for _, each in good if isinstance(each, Texts)]
-    encoded = iter(_from_texts(texts, get_tokenizer()) if texts else ())
+    encoded = iter(_from_texts(texts, get_tokenizer(), with_end) if texts else ())
     return [(row, next(encoded) if isinstance(each, Texts) else each) for row, each in good]

@@ -5,16 +5,14 @@ import math
 import torch
 
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.training.dataset import TokenizedData
-from shardplan.training.examples import collate
-from shardplan.training.forward import LossForward
 from shardplan.training.packing import deal
+from shardplan.training.step import Batches, Objective
 
 # Dealt together, so that few ranks are left without work.
 _EXAMPLES_AT_ONCE = 1024
 
 
-def evaluate(sharded: ShardedModel, forward: LossForward, data: TokenizedData) -> float:
+def evaluate(sharded: ShardedModel, forward: Objective, data: Batches) -> float:
     """A collective: the mean loss over all labelled tokens. Every rank runs the same number of micro-batches."""
     plan, ranks = sharded.plan, sharded.ranks
     total, labels = torch.zeros((), dtype=torch.float64, device=ranks.device), 0
@@ -25,6 +23,6 @@ def evaluate(sharded: ShardedModel, forward: LossForward, data: TokenizedData) -
             labels += batch.label_count
             for bins in deal(batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching):
                 mine = batch.fetch(bins[ranks.data_rank])
-                with forward(collate(mine, plan.forward.batching == "packed", ranks.device)) as losses:
+                with forward(forward.collate(mine, ranks.device)) as losses:
                     total += losses.tokens
     return sharded.total(total) / labels if labels else math.nan

@@ -14,10 +14,12 @@ class Example:
     input_ids: Sequence[int]
     labels: Sequence[int]
     """Unshifted, as in transformers: the first is never predicted."""
+    score: float | None = None
+    """The class or number of the whole example, for a head that learns it in place of the labels."""
 
     @property
     def label_count(self) -> int:
-        return sum(label != IGNORED for label in self.labels[1:])
+        return sum(label != IGNORED for label in self.labels[1:]) if self.score is None else 1
 
 
 # Run by a rank that has nothing to do, so that it still joins every collective.
@@ -30,7 +32,7 @@ class MicroBatch:
     position_ids: torch.Tensor | None
     lengths: tuple[int, ...]
     positions: torch.Tensor
-    """Indices, among all tokens in row order, of those whose next token is labelled."""
+    """Indices, among all tokens in row order, of those whose next token is labelled, or that end a scored example."""
     targets: torch.Tensor
     real: torch.Tensor
     """For each token in row order, whether it is neither padding nor filler."""
@@ -45,13 +47,18 @@ def collate(examples: Sequence[Example], packed: bool, device: torch.device) -> 
 
     present = examples or [FILLER]
     lengths = tuple(len(example.input_ids) for example in present)
-    targets = joined([[*example.labels[1:], IGNORED] for example in present], IGNORED).flatten()
-    (positions,) = (targets != IGNORED).nonzero(as_tuple=True)
+    if scores := [example.score for example in present if example.score is not None]:
+        (positions,) = joined([[0] * (length - 1) + [1] for length in lengths], 0).flatten().nonzero(as_tuple=True)
+        targets = torch.tensor(scores)
+    else:
+        labels = joined([[*example.labels[1:], IGNORED] for example in present], IGNORED).flatten()
+        (positions,) = (labels != IGNORED).nonzero(as_tuple=True)
+        targets = labels[positions]
     return MicroBatch(
         input_ids=joined([example.input_ids for example in present], 0).to(device),
         position_ids=joined([range(length) for length in lengths], 0).to(device) if packed else None,
         lengths=lengths,
         positions=positions.to(device),
-        targets=targets[positions].to(device),
+        targets=targets.to(device),
         real=joined([[bool(examples)] * length for length in lengths], 0).flatten().to(device),
     )

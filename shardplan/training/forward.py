@@ -1,20 +1,20 @@
 """Computes a micro-batch's loss in the way that the plan names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, mse_loss
 from transformers import AttentionInterface, PreTrainedModel
 
 from shardplan.runtime.conformance import plan_mismatch
 from shardplan.runtime.transformers_internals import swap_attention
-from shardplan.schemas.plan import ChunkedLoss, Forward
+from shardplan.schemas.plan import ChunkedLoss, Forward, ScoreLoss
 from shardplan.training.attention import PackedAttention
-from shardplan.training.examples import MicroBatch
+from shardplan.training.examples import Example, MicroBatch, collate
 from shardplan.training.loss import chunked_cross_entropy, transform_logits
 
 _PACKED = "shardplan_packed"
@@ -36,6 +36,9 @@ class LossForward:
         self._attention = PackedAttention(settings.attention, settings.upcast_attention)
         self._head_loss = torch.zeros(())
         self._is_transform_confirmed = False
+
+    def collate(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
+        return collate(examples, self._settings.batching == "packed", device)
 
     @contextmanager
     def __call__(self, batch: MicroBatch, with_router_logits: bool = False) -> Iterator[Losses]:
@@ -81,7 +84,9 @@ class LossForward:
         router_logits = tuple(output.get("router_logits") or ())
         if not isinstance(self._settings.loss, ChunkedLoss):
             logits = output.logits.flatten(0, -2)[batch.positions].float()
-            return Losses(cross_entropy(logits, batch.targets, reduction="sum"), router_logits)
+            if self._settings.loss == ScoreLoss(outputs=1):
+                return Losses(mse_loss(logits[:, 0], batch.targets.float(), reduction="sum"), router_logits)
+            return Losses(cross_entropy(logits, batch.targets.long(), reduction="sum"), router_logits)
         if not self._is_transform_confirmed:
             expected = transform_logits(torch.tensor(_STAND_IN_LOGITS), self._settings.loss.transform)
             if not torch.allclose(output.logits.flatten().float().cpu(), expected, rtol=1e-5):

@@ -19,17 +19,17 @@ from shardplan.runtime.ranks import join_ranks
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.plan import Plan
-from shardplan.training.dataset import TokenizedData, Tokens, open_data, tokenize
+from shardplan.schemas.plan import DenoisingLoss, Plan
+from shardplan.training.dataset import Tokens
 from shardplan.training.evaluation import evaluate
-from shardplan.training.forward import LossForward
 from shardplan.training.metrics import Metrics, log_metrics
 from shardplan.training.order import end_of_run, rows_at
 from shardplan.training.output import Output, in_use, job_of
 from shardplan.training.peak import describe_peak, peak_so_far
 from shardplan.training.progress import show_progress
-from shardplan.training.step import accumulate_gradients
+from shardplan.training.step import Batches, Objective, accumulate_gradients
 from shardplan.training.stop import stop_requests
+from shardplan.training.tasks import objective_for, open_prepared, prepare_data
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
@@ -55,10 +55,10 @@ def _reporting(plan: Plan, output: Output, done: int, total: int) -> Iterator[Ca
         yield report
 
 
-def _take_step(sharded: ShardedModel, forward: LossForward, data: TokenizedData, positions: range) -> dict[str, float]:
+def _take_step(sharded: ShardedModel, forward: Objective, data: Batches, positions: range) -> dict[str, float]:
     plan = sharded.plan
     assert plan.data is not None
-    batch = data.batch(rows_at(positions, len(data), plan.training.seed, plan.data.shuffle))
+    batch = data.batch(rows_at(positions, len(data), plan.training.seed, plan.data.shuffle), positions.start)
     losses = accumulate_gradients(sharded, forward, batch)
     norm = sharded.step()
     token_loss, router_loss = losses.tolist()
@@ -79,14 +79,14 @@ def _count_skipped(skipped: int, metrics: Metrics, total: int) -> int:
 
 def _train(
     sharded: ShardedModel,
-    data: TokenizedData,
-    held_out: TokenizedData | None,
+    data: Batches,
+    held_out: Batches | None,
     output: Output,
     done: Progress,
     end: Progress,
 ) -> int:
     """Returns the signal that stopped it early, or 0."""
-    training, forward = sharded.plan.training, LossForward(sharded.module, sharded.plan.forward)
+    training, forward = sharded.plan.training, objective_for(sharded, data)
     cursor, skipped = done.examples, 0
 
     def is_due(every: int | None) -> bool:
@@ -118,11 +118,11 @@ def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[Tokens
     """The first rank's work before any weight loads. Returns the data, the checkpoint's progress and the export's."""
     job = job_of(plan, plan_folder, output.folder)
     output.require_free_for(job)
-    tokens = tokenize(plan, plan_folder, output.tokens)
+    tokens = prepare_data(plan, plan_folder, output.tokens)
     output.claim(job.model_copy(update={"tokens": tokens[0].digest}))
     for each, kind in zip(tokens, ("examples", "evaluation examples"), strict=False):
-        cut = f"{each.cut:,} cut to {plan.training.max_length} tokens"
-        _say(f"{each.examples:,} {kind}, {cut}, {each.unlabelled:,} with no label")
+        of_tokens = f", {each.cut:,} cut to {plan.training.max_length} tokens, {each.unlabelled:,} with no label"
+        _say(f"{each.examples:,} {kind}{'' if isinstance(plan.forward.loss, DenoisingLoss) else of_tokens}")
     done = saved_progress(output.checkpoints)
     for folder in step_folders(output.checkpoints):
         if folder.name == f"step-{done.step}":
@@ -138,7 +138,7 @@ def train(plan: Plan, plan_folder: Path) -> int:
     output = Output(plan_folder / Path(plan.output).expanduser())
     with output.held():
         tokens, done, exported = on_first_rank(lambda: _prepare(plan, plan_folder, output))
-        data, held_out = open_data(plan, tokens, output.tokens)
+        data, held_out = open_prepared(plan, plan_folder, tokens, output.tokens, device)
         end = end_of_run(plan.training, len(data), done)
         if exported >= end.step:
             _say(f"{output.folder} is already finished at step {exported}; compile with more steps to extend it")

@@ -1,37 +1,56 @@
 """The gradients of one optimizer step."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas.base import DATA_AXES
-from shardplan.training.examples import Example, collate
-from shardplan.training.forward import LossForward
+from shardplan.training.examples import Example
+from shardplan.training.forward import Losses
 from shardplan.training.packing import deal, deal_in_groups
 from shardplan.training.router_loss import balancing_loss
 
+AnyExample = TypeVar("AnyExample")
+
 
 @dataclass(frozen=True)
-class StepBatch:
+class StepBatch(Generic[AnyExample]):
     """A step's examples over all ranks. Each rank knows their sizes, and fetches only its own."""
 
     lengths: Sequence[int]
     label_count: int
-    fetch: Callable[[Sequence[int]], Sequence[Example]]
+    fetch: Callable[[Sequence[int]], Sequence[AnyExample]]
 
-    @classmethod
-    def of(cls, examples: Sequence[Example]) -> "StepBatch":
-        return cls(
+    @staticmethod
+    def of(examples: Sequence[Example]) -> "StepBatch[Example]":
+        return StepBatch(
             lengths=[len(example.input_ids) for example in examples],
             label_count=sum(example.label_count for example in examples),
             fetch=lambda indices: [examples[index] for index in indices],
         )
 
 
-def accumulate_gradients(sharded: ShardedModel, forward: LossForward, batch: StepBatch) -> torch.Tensor:
+class Batches(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Any]:
+        """`start` is how many examples the run has taken before these."""
+
+
+class Objective(Protocol):
+    """Turns examples into a micro-batch, and that into its summed loss."""
+
+    def collate(self, examples: Sequence[Any], device: torch.device) -> Any: ...
+
+    def __call__(self, batch: Any, with_router_logits: bool = False) -> AbstractContextManager[Losses]: ...
+
+
+def accumulate_gradients(sharded: ShardedModel[Any], forward: Objective, batch: StepBatch[Any]) -> torch.Tensor:
     """A collective. Returns the step's mean loss over labelled tokens and its weighted router loss, as two numbers."""
     plan, ranks, router = sharded.plan, sharded.ranks, sharded.plan.training.router_loss
     if router:
@@ -41,7 +60,7 @@ def accumulate_gradients(sharded: ShardedModel, forward: LossForward, batch: Ste
     sum_over_ranks = partial(ranks.sum_over, axes=DATA_AXES)
     totals = torch.zeros(2, device=ranks.device)
     for bins in rounds:
-        micro_batch = collate(batch.fetch(bins[ranks.data_rank]), plan.forward.batching == "packed", ranks.device)
+        micro_batch = forward.collate(batch.fetch(bins[ranks.data_rank]), ranks.device)
         with sharded.micro_batch(last=bins is rounds[-1]), forward(micro_batch, router is not None) as losses:
             terms = [losses.tokens / max(batch.label_count, 1)]
             if router:

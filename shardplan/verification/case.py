@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from safetensors.torch import save_file
+from torch import nn
 from transformers import PreTrainedModel
 
 from shardplan.api import Report, compile_spec
@@ -21,9 +22,10 @@ from shardplan.runtime.weight_files import SINGLE_FILE
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.layout import ShardedUnit
-from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan import DenoisingLoss, Plan
 from shardplan.schemas.spec import Clip, Cluster, Data, Model, Parallel, RouterLoss, Sgd, Sharding, Spec, Train
 from shardplan.verification.adapters import for_miniature
+from shardplan.verification.unet import save_miniature_unet
 
 MAX_LENGTH = 24
 _MICRO_BATCH_TOKENS = 32
@@ -49,7 +51,7 @@ def _save_miniature(plan: Plan, plan_folder: Path, parallel: Parallel, folder: P
     return miniature
 
 
-def _rules_that_remain(sharding: Sharding, miniature: PreTrainedModel) -> Sharding:
+def _rules_that_remain(sharding: Sharding, miniature: nn.Module) -> Sharding:
     """Without those for layers that shrinking removed."""
     parts = (*miniature.named_modules(), *miniature.named_parameters(remove_duplicate=False))
     names = Names(name for name, _ in parts)
@@ -70,10 +72,13 @@ def _as_chosen(sharding: Sharding, plan: Plan) -> Sharding:
 
 def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, cluster: Cluster, folder: Path) -> Plan:
     """Writes the miniature into `folder`, where the returned plan's paths start. `plan` was compiled from `spec`."""
+    is_unet = isinstance(plan.forward.loss, DenoisingLoss)
     with quietly():
-        miniature = _save_miniature(plan, plan_folder, parallel, folder)
+        miniature = (
+            save_miniature_unet(plan, folder) if is_unet else _save_miniature(plan, plan_folder, parallel, folder)
+        )
     spec, _ = with_adapter_read(spec, plan_folder)
-    router, blocks = plan.training.router_loss, len(find_blocks(dict(miniature.named_modules())))
+    router, blocks = plan.training.router_loss, 1 if is_unet else len(find_blocks(dict(miniature.named_modules())))
     case = Spec(
         model=Model(source=".", trust_remote_code=plan.model.remote_code),
         cluster=cluster,
@@ -81,7 +86,7 @@ def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, 
         sharding=_rules_that_remain(_as_chosen(spec.sharding, plan), miniature),
         precision="fp32",
         adapter=tuple(for_miniature(adapter, blocks) for _, adapter in spec.adapters),
-        data=Data(path="drawn", max_length=MAX_LENGTH),
+        data=Data(path="drawn", max_length=None if is_unet else MAX_LENGTH),
         train=Train(
             # Adam would hide a wrong scale, and turn the rounding in a zero gradient into a full step.
             optimizer=Sgd(name="sgd", lr=1.0),

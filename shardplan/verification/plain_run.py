@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from shardplan.runtime.adapters import attach_trained
-from shardplan.schemas.plan import Plan, PlannedRouterLoss
+from shardplan.schemas.plan import DenoisingLoss, Plan, PlannedRouterLoss
+from shardplan.training.denoising import Noised
 from shardplan.training.examples import Example
 from shardplan.verification.trace import NORM_TYPES, Tensors, Trace
+from shardplan.verification.unet import load_unet
 
 
-def _load(plan: Plan, folder: Path, adapter_weights: Tensors) -> PreTrainedModel:
+def _language_model(plan: Plan, folder: Path) -> PreTrainedModel:
     loader = getattr(transformers, "AutoModelForCausalLM" if plan.model.remote_code else plan.model.architecture)
     model: PreTrainedModel = loader.from_pretrained(
         folder,
@@ -25,6 +28,11 @@ def _load(plan: Plan, folder: Path, adapter_weights: Tensors) -> PreTrainedModel
         experts_implementation="eager",
         trust_remote_code=plan.model.remote_code,
     )
+    return model
+
+
+def _load(plan: Plan, folder: Path, adapter_weights: Tensors) -> Any:
+    model = load_unet(folder) if isinstance(plan.forward.loss, DenoisingLoss) else _language_model(plan, folder)
     attach_trained(model, plan.adapters, adapter_weights)
     for planned in plan.layout.parameters:
         model.get_parameter(planned.name).requires_grad_(planned.trainable)
@@ -32,8 +40,15 @@ def _load(plan: Plan, folder: Path, adapter_weights: Tensors) -> PreTrainedModel
     return model
 
 
-def _token_loss(model: PreTrainedModel, example: Example) -> torch.Tensor:
+def _summed_loss(model: nn.Module, example: Example | Noised) -> torch.Tensor:
+    if isinstance(example, Noised):
+        extras = {key: each[None] for key, each in example.extras.items()}
+        predicted = model(example.latents[None], example.timestep, example.caption[None], added_cond_kwargs=extras)
+        return mse_loss(predicted.sample[0], example.target)
     logits = model(input_ids=torch.tensor([example.input_ids]), use_cache=False).logits[0]
+    if example.score is not None:
+        scores, score = logits[-1], torch.tensor(example.score)
+        return mse_loss(scores[0], score) if len(scores) == 1 else cross_entropy(scores, score.long())
     return cross_entropy(logits[:-1], torch.tensor(example.labels[1:]), reduction="sum")
 
 
@@ -46,14 +61,14 @@ def _router_loss(model: PreTrainedModel, examples: Sequence[Example], settings: 
     return settings.coefficient * torch.stack(terms).mean()
 
 
-def run_plain(plan: Plan, folder: Path, steps: Sequence[Sequence[Example]], adapter_weights: Tensors) -> Trace:
+def run_plain(plan: Plan, folder: Path, steps: Sequence[Sequence[Any]], adapter_weights: Tensors) -> Trace:
     model, training = _load(plan, folder, adapter_weights), plan.training
     trained = {each.name: model.get_parameter(each.name) for each in plan.layout.parameters if each.trainable}
     optimizer = torch.optim.SGD(trained.values(), lr=training.optimizer.lr or 0)
     trace = Trace(start={name: each.detach().clone() for name, each in trained.items()})
     for examples in steps:
-        labels = sum(example.label_count for example in examples)
-        loss = torch.stack([_token_loss(model, example) for example in examples]).sum() / labels
+        labels = sum(1 if isinstance(example, Noised) else example.label_count for example in examples)
+        loss = torch.stack([_summed_loss(model, example) for example in examples]).sum() / labels
         if training.router_loss:
             loss = loss + _router_loss(model, examples, training.router_loss)
         loss.backward()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,10 +12,10 @@ from shardplan.runtime.grad_norm import clip_grad_norm
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import local, whole
 from shardplan.schemas.layout import Normal
-from shardplan.schemas.plan import Plan
-from shardplan.training.examples import Example
+from shardplan.schemas.plan import DenoisingLoss, Plan
+from shardplan.training.denoising import DenoisingForward
 from shardplan.training.forward import LossForward
-from shardplan.training.step import StepBatch, accumulate_gradients
+from shardplan.training.step import Objective, StepBatch, accumulate_gradients
 from shardplan.verification.trace import NORM_TYPES, Tensors, Trace
 
 
@@ -32,14 +33,25 @@ def _gathered(tensors: Mapping[str, torch.Tensor | None], device: torch.device) 
     return {name: whole(each, device).to("cpu", copy=True) for name, each in tensors.items() if each is not None}
 
 
-def run_sharded(plan: Plan, folder: Path, steps: Sequence[Sequence[Example]]) -> Trace:
+def _one_at_a_time(images: Sequence[Any], plan: Plan) -> StepBatch[Any]:
+    lengths = [plan.micro_batch_tokens] * len(images)
+    return StepBatch(lengths, len(images), lambda indices: [images[index] for index in indices])
+
+
+def run_sharded(plan: Plan, folder: Path, steps: Sequence[Sequence[Any]]) -> Trace:
     """A collective."""
     sharded = apply_plan(plan, folder)
     _move_adapters_off_zero(sharded)
-    forward, device = LossForward(sharded.module, plan.forward), sharded.ranks.device
+    device, is_denoising = sharded.ranks.device, isinstance(plan.forward.loss, DenoisingLoss)
+    forward: Objective = (
+        DenoisingForward(sharded.module, torch.float32, steps[0][0])
+        if is_denoising
+        else LossForward(sharded.module, plan.forward)
+    )
     trace = Trace(start=_gathered(sharded.trainable, device))
     for examples in steps:
-        loss = accumulate_gradients(sharded, forward, StepBatch.of(examples)).sum().item()
+        batch = _one_at_a_time(examples, plan) if is_denoising else StepBatch.of(examples)
+        loss = accumulate_gradients(sharded, forward, batch).sum().item()
         trace.gradients.append(_gathered({name: each.grad for name, each in sharded.trainable.items()}, device))
         norms = {f"{order}-norm": clip_grad_norm(sharded.trainable.values(), 0, order).item() for order in NORM_TYPES}
         trace.numbers.append({"loss": loss, **norms})

@@ -24,14 +24,19 @@ class Trace:
     end: Tensors = field(default_factory=dict)
 
 
-def draw_steps(data_ranks: int) -> list[list[Example]]:
+def draw_steps(data_ranks: int, score_outputs: int | None = None) -> list[list[Example]]:
     """Uneven lengths over several micro-batches; then a step that leaves ranks with no labels or no examples."""
     generator = random.Random(0)
 
     def example(labelled: bool = True) -> Example:
         ids = generator.choices(TOKENS, k=generator.randint(4, MAX_LENGTH))
         unlabelled = generator.randint(1, len(ids) // 2) if labelled else len(ids)
-        return Example(ids, [IGNORED] * unlabelled + ids[unlabelled:])
+        score = (
+            None
+            if score_outputs is None
+            else float(generator.randrange(score_outputs) if score_outputs > 1 else generator.random())
+        )
+        return Example(ids, [IGNORED] * unlabelled + ids[unlabelled:], score)
 
     return [
         [example() for _ in range(9 * min(data_ranks, 8))],

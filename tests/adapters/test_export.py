@@ -13,7 +13,7 @@ from shardplan.runtime.tensors import whole
 from shardplan.training.examples import Example
 from shardplan.training.forward import LossForward
 from shardplan.training.step import StepBatch, accumulate_gradients
-from tests.adapters.models import IA3, MODELS, NEMO, PTUNING, QLORA, SELECTIVE, bottleneck, label_of, lora, tied
+from tests.adapters.models import HEAD, IA3, MODELS, NEMO, PTUNING, QLORA, SELECTIVE, bottleneck, label_of, lora, tied
 from tests.jobs import id_rows, plan_for, share_model
 from tests.ranks import run
 
@@ -32,6 +32,7 @@ QUICK = [
     ("llama", {"replicate": 2}, PTUNING, {"peft"}),
     ("llama", SHARD, bottleneck(weight_tying=True, position_strategy="add"), set()),
     ("tied_llama", SHARD, SELECTIVE | MERGE, {"merged"}),
+    ("llama", SHARD, [HEAD, lora()], {"peft"}),
 ]
 MORE = [
     *(("llama", SHARD, tied(strategy, variant="nemo"), {"peft"}) for strategy in (None, "add", "biasadd", "concat")),
@@ -43,6 +44,8 @@ MORE = [
     ("qwen3_moe", EXPERT, IA3, {"peft"}),
     ("llama4", SHARD, lora() | MERGE, {"peft", "merged"}),
     ("llama", SHARD, [lora(targets=["attention"]) | MERGE, IA3, SELECTIVE], {"merged"}),
+    ("gpt2", SHARD, [HEAD, IA3], {"peft"}),
+    ("gemma2", SHARD, HEAD, set()),
     ("gpt2", SHARD, [PTUNING, lora()], set()),
 ]
 
@@ -63,10 +66,12 @@ def live(folder, model, parallel, adapter):
     stock = share_model(folder / "model", MODELS[model])
     sharded = apply_plan(plan_for(folder, parallel, adapter=adapter, train=TRAIN), folder)
     assert sum(each.numel() for each in sharded.trainable.values()) == sharded.plan.summary.trainable_parameters
-    if not {"qlora", "ptuning"} & {entry["scheme"] for entry in entries}:
+    schemes = {entry["scheme"] for entry in entries}
+    if not {"qlora", "ptuning", "mlp_head"} & schemes:
         torch.testing.assert_close(logits_of(sharded), stock(IDS).logits, rtol=1e-4, atol=1e-4, msg=label)
 
-    batch = StepBatch.of([Example(row["input_ids"], row["input_ids"]) for row in id_rows(4)])
+    score = 1.0 if "mlp_head" in schemes else None
+    batch = StepBatch.of([Example(row["input_ids"], row["input_ids"], score) for row in id_rows(4)])
     forward, losses = LossForward(sharded.module, sharded.plan.forward), []
     for _ in range(4):
         torch.manual_seed(0)  # the same dropout, so that only learning moves the loss

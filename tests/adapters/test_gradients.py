@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.adapters.models import IA3, MODELS, NEMO, PTUNING, QLORA, SELECTIVE, bottleneck, label_of, lora, tied
+from tests.adapters.models import HEAD, IA3, MODELS, NEMO, PTUNING, QLORA, SELECTIVE, bottleneck, label_of, lora, tied
 from tests.jobs import assert_matches_one_process
 
 SHARD, REPLICATE, TENSOR, EXPERT = {"shard": 2}, {"replicate": 2}, {"tensor": 2}, {"shard": 2, "expert": 2}
@@ -18,6 +18,7 @@ SCHEMES = (
     PTUNING,
     bottleneck(weight_tying=True, position_strategy="concat"),
     SELECTIVE,
+    [HEAD, lora()],
 )
 
 
@@ -39,6 +40,9 @@ def case(model, parallel, adapter, slow=False, **sections):
         case("granitemoe", EXPERT, lora()),
         case("gpt_oss", EXPERT, [lora(rank=3), bottleneck()], **RECOMPUTE),
         case("qwen3_moe", EXPERT, [QLORA, IA3]),
+        case("llama", TENSOR, [HEAD | {"out_features": 1}, IA3]),
+        case("gemma2", SHARD, HEAD),
+        case("bloom", SHARD, [HEAD, PTUNING], slow=True),
         case("llama4", SHARD, lora()),
         case("gpt2", SHARD, [QLORA | {"dora": True}, PTUNING], **RECOMPUTE),
         case("qwen3", SHARD, tied(None, layers=[1]), **RECOMPUTE),

@@ -1,0 +1,59 @@
+"""The denoising loss of a UNet."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from shardplan.training.forward import Losses
+
+
+class Noised(NamedTuple):
+    """One example, as the UNet meets it. Stacked, several."""
+
+    latents: torch.Tensor
+    timestep: torch.Tensor
+    caption: torch.Tensor
+    extras: dict[str, torch.Tensor]
+    """What SDXL also takes: the pooled caption, and the image's size."""
+    target: torch.Tensor
+    weight: torch.Tensor
+    """0 for the filler that a rank with nothing to do runs, so that it still joins every collective."""
+
+
+def denoising_loss(unet: nn.Module, batch: Noised) -> torch.Tensor:
+    """The sum over examples of each one's mean squared error."""
+    (predicted,) = unet(batch.latents, batch.timestep, batch.caption, added_cond_kwargs=batch.extras, return_dict=False)
+    loss: torch.Tensor = (predicted.float() - batch.target).square().flatten(1).mean(dim=1) @ batch.weight
+    return loss
+
+
+def stacked(examples: Sequence[Noised], device: torch.device, dtype: torch.dtype) -> Noised:
+    batch: Noised = torch.utils.data.default_collate(list(examples))
+    return Noised(
+        latents=batch.latents.to(device, dtype),
+        timestep=batch.timestep.to(device),
+        caption=batch.caption.to(device, dtype),
+        # Sizes are whole numbers, which bf16 would round.
+        extras={
+            key: each.to(device, dtype if each.is_floating_point() else None) for key, each in batch.extras.items()
+        },
+        target=batch.target.to(device),
+        weight=batch.weight.to(device),
+    )
+
+
+class DenoisingForward:
+    """Takes the place of `LossForward`."""
+
+    def __init__(self, unet: nn.Module, dtype: torch.dtype, filler: Noised) -> None:
+        self._unet, self._dtype, self._filler = unet, dtype, filler._replace(weight=torch.zeros(()))
+
+    def collate(self, examples: Sequence[Noised], device: torch.device) -> Noised:
+        return stacked(examples or [self._filler], device, self._dtype)
+
+    @contextmanager
+    def __call__(self, batch: Noised, with_router_logits: bool = False) -> Iterator[Losses]:
+        yield Losses(denoising_loss(self._unet, batch), ())
