@@ -102,3 +102,30 @@ def test_from_the_base_model_to_a_fresh_process(tmp_path, cases):
         errors = json.loads(result.stdout)
         assert {job: set(found) for job, found in errors.items()} == {job: {"ours", *jobs[job][3]} for job in jobs}
         assert not {job: found for job, found in errors.items() if not max(found.values()) < 1e-4}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("model", "parallel", "adapter"),
+    [
+        ("wide_llama", SHARD, [QLORA | {"dropout": 0.1, "variant": "nemo"}, IA3, PTUNING, bottleneck(dropout=0.1)]),
+        ("granitemoe", EXPERT, lora(rank=3, dropout=0.1, dropout_position="post")),
+        ("llama", {"tensor": 2}, [tied("mlpconcat", dropout=0.1), IA3, HEAD]),
+        ("gpt2", {"replicate": 2}, [lora(dora=True, dropout=0.1), bottleneck(norm_position="post")]),
+    ],
+)
+def test_bf16_with_dropout_gives_the_same_gradients_when_blocks_are_recomputed(tmp_path, model, parallel, adapter):
+    share_model(tmp_path / "model", MODELS[model])
+    score = 1.0 if HEAD in (adapter if isinstance(adapter, list) else ()) else None
+    batch = StepBatch.of([Example(row["input_ids"], row["input_ids"], score) for row in id_rows(4)])
+
+    def after_two_steps(recompute):
+        train = TRAIN | {"activation_checkpointing": recompute}
+        sharded = apply_plan(plan_for(tmp_path, parallel, adapter=adapter, precision="bf16", train=train), tmp_path)
+        for step in (1, 2):
+            sharded.begin_step(step)
+            accumulate_gradients(sharded, LossForward(sharded.module, sharded.plan.forward), batch)
+            assert 0 < sharded.step() < 1e3
+        return trained(sharded)
+
+    torch.testing.assert_close(after_two_steps(True), after_two_steps(False))
