@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from shardplan.schemas.adapters import PositionStrategy, Side
-from shardplan.schemas.base import Count, Fraction, Frozen, Natural, Positive
+from shardplan.schemas.base import Count, DType, Fraction, Frozen, Natural, Positive
 from shardplan.schemas.names import parent_of
 
 
@@ -45,6 +45,8 @@ class ResolvedLora(Resolved):
     experts: tuple[str, ...] = ()
     """Parameters of fused experts. Each expert has its own pair."""
     quantized: tuple[str, ...] = ()
+    quantized_from: DType | None = None
+    """The precision that those are rounded to first, and that a run computes with them in."""
 
     @property
     def scale(self) -> float:

@@ -8,7 +8,7 @@ from shardplan.compiler.wording import gib
 from shardplan.models.inspect import quietly
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
-from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan import DenoisingLoss, Plan
 from shardplan.tracing.deep import traced_peak
 from shardplan.tracing.dry import NeedsValuesError
 
@@ -47,6 +47,9 @@ def check_deep(plan: Plan, plan_folder: Path = Path()) -> Diagnostics:
     if plan.model.own_module:
         message = f"only its own script can build a {plan.model.architecture}, so no deep run was made"
         return (codes.DEEP_UNSUPPORTED.at("model.source", message, "try a short run of that script"),)
+    if isinstance(plan.forward.loss, DenoisingLoss):
+        message, hint = "the deep run is for language models", "`shardplan verify` runs a small copy of the UNet"
+        return (codes.DEEP_UNSUPPORTED.at("model.source", message, hint),)
     try:
         with quietly():
             peak = traced_peak(plan, plan_folder)

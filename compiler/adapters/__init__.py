@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from returns.result import Success
+from returns.result import Failure, Success
 
 from shardplan.compiler.adapters.bottleneck import attach_bottleneck
 from shardplan.compiler.adapters.combinations import list_errors
@@ -78,8 +78,9 @@ def attach_adapters(spec: Spec, graph: ModelGraph) -> Checked[Network]:
     errors: Diagnostics = (*list_errors(spec), *diffusion_errors(spec, graph))
     for path, adapter in sorted(spec.adapters, key=lambda entry: _turn(entry[1])):
         if not isinstance(adapter, NoAdapter):
-            request = Request(adapter, path, graph, spec.degrees)
-            attached = unless(request.layer_errors(), network).bind(lambda base: _attach(base, adapter, request))  # noqa: B023
+            request = Request(adapter, path, graph, spec.degrees, spec.precision)
+            no_such_layers = tuple(request.layer_errors())
+            attached = Failure(no_such_layers) if no_such_layers else _attach(network, adapter, request)
             errors += errors_of(attached)
             network = attached.value_or(network)
     return unless(errors, network)

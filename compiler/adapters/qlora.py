@@ -57,8 +57,8 @@ def _quantized(network: Network, qlora: QLora, request: Request) -> Network:
         for weight in network.weights
     )
     layers = tuple(parent_of(str(weight.origin)) for weight in weights if weight.unpacked)
-    adapters = (*network.adapters[:-1], network.adapters[-1].model_copy(update={"quantized": layers}))
-    return _report(replace(network, weights=weights, adapters=adapters), layers, request)
+    resolved = network.adapters[-1].model_copy(update={"quantized": layers, "quantized_from": request.precision})
+    return _report(replace(network, weights=weights, adapters=(*network.adapters[:-1], resolved)), layers, request)
 
 
 def _errors(request: Request) -> Iterator[Diagnostic]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from shardplan.compiler.network import Network, Weight, is_called
 from shardplan.schemas import codes
 from shardplan.schemas.adapters import Mergeable, PerLayer, Scheme
+from shardplan.schemas.base import DType
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import Linear, ModelGraph
 from shardplan.schemas.names import enclosing, leaf_of
@@ -23,6 +24,7 @@ class Request:
     """The adapter's place in the spec."""
     graph: ModelGraph
     degrees: Parallel
+    precision: DType
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:

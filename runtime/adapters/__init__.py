@@ -1,8 +1,10 @@
 """Attaches a plan's adapters to a model. A scheme is a file here and a line in `_SCHEMES`."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardplan.runtime.adapters.bottleneck import Bottleneck
@@ -11,10 +13,11 @@ from shardplan.runtime.adapters.lora import Lora
 from shardplan.runtime.adapters.mlp_head import MlpHead
 from shardplan.runtime.adapters.ptuning import PTuning
 from shardplan.runtime.adapters.qlora import QLora
-from shardplan.runtime.adapters.scheme import Scheme, Weights
+from shardplan.runtime.adapters.scheme import Scheme, Weights, bad_adapter
 from shardplan.runtime.adapters.sdlora import SdLora
 from shardplan.runtime.adapters.selective import Selective
 from shardplan.runtime.tensors import parameters_by_name, set_tensor
+from shardplan.schemas.names import lineage, parent_of
 from shardplan.schemas.resolved_adapters import Resolved, ResolvedAdapter
 
 _SCHEMES: dict[str, Callable[[Any], Scheme[Resolved]]] = {
@@ -41,9 +44,16 @@ def attach_adapters(model: nn.Module, adapters: Sequence[ResolvedAdapter]) -> No
             set_tensor(model, aliases, model.get_parameter(first))
 
 
+def _beside(model: nn.Module, name: str) -> torch.Tensor:
+    """The nearest real weight. A model may be spread over devices."""
+    nearby = (each for ancestor in lineage(parent_of(name)) for each in model.get_submodule(ancestor).parameters())
+    return next(
+        each for each in chain([model.get_parameter(name)], nearby) if each.is_floating_point() and not each.is_meta
+    )
+
+
 def attach_trained(model: nn.Module, adapters: Sequence[ResolvedAdapter], weights: Weights) -> None:
     """For a whole model in one process. Only the adapters' weights are left trainable."""
-    like = next(model.parameters())
     attach_adapters(model, adapters)
     model.requires_grad_(False)
     names: dict[nn.Parameter, list[str]] = {}
@@ -51,4 +61,7 @@ def attach_trained(model: nn.Module, adapters: Sequence[ResolvedAdapter], weight
         names.setdefault(parameter, []).append(name)
     for name in (name for adapter in adapters for name in adapter.weights):
         old = model.get_parameter(name)
-        set_tensor(model, names[old], nn.Parameter(weights[name].to(like if old.is_meta else old, copy=True)))
+        if weights[name].shape != old.shape:
+            message = f"{name} has the shape {tuple(weights[name].shape)} as saved and {tuple(old.shape)} on this model"
+            raise bad_adapter(message, "use the base model that the adapter was trained on")
+        set_tensor(model, names[old], nn.Parameter(weights[name].to(_beside(model, name), copy=True)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 from pydantic import ValidationError
-from transformers import PreTrainedModel
+from torch import nn
 
 from shardplan.runtime.adapters import attach_trained
 from shardplan.runtime.adapters.saved import read_adapter_weights
@@ -15,25 +15,34 @@ from shardplan.schemas.graph import HubSource
 from shardplan.schemas.saved_adapter import OWN_CONFIG, SavedAdapter
 
 
-def load_adapted(folder: Path | str, base: Path | str | None = None, **options: Any) -> PreTrainedModel:
-    """The base model with the saved adapter on it, ready for inference.
-
-    `base` names another place for the base model. `options` go to its `from_pretrained`.
-    """
-    file = Path(folder).expanduser() / OWN_CONFIG
+def _description(file: Path) -> SavedAdapter:
     try:
-        saved = SavedAdapter.model_validate_json(file.read_bytes())
+        return SavedAdapter.model_validate_json(file.read_bytes())
     except (OSError, ValidationError) as error:
         problem = error.strerror if isinstance(error, OSError) else "it does not describe an adapter"
         raise bad_adapter(f"cannot read {file}: {problem}", "name the model folder of a run with an adapter") from None
-    if any(adapter.scheme == "sdlora" for adapter in saved.adapters):
-        raise bad_adapter(f"{file.parent} is for a diffusion pipeline", "use the pipeline's load_lora_weights")
-    weights = {name: each for one in saved.adapters for name, each in read_adapter_weights(file.parent, one).items()}
+
+
+def _base_model(saved: SavedAdapter, place: Path | str | None, options: dict[str, Any]) -> Any:
+    if saved.own_module or any(adapter.scheme == "sdlora" for adapter in saved.adapters):
+        message = f"the adapter is for a {saved.architecture}, which shardplan does not load"
+        raise bad_adapter(message, "pass it, as in load_adapted(folder, base=module)")
     defaults: dict[str, Any] = {"dtype": TORCH_DTYPES[saved.precision]}
-    if base is None and isinstance(saved.source, HubSource):
+    if place is None and isinstance(saved.source, HubSource):
         defaults["revision"] = saved.source.revision
     loader = getattr(transformers, "AutoModelForCausalLM" if saved.remote_code else saved.architecture)
-    model: PreTrainedModel = loader.from_pretrained(base or saved.base_model, **defaults | options)
+    return loader.from_pretrained(place or saved.base_model, **defaults | options)
+
+
+def load_adapted(folder: Path | str, base: nn.Module | Path | str | None = None, **options: Any) -> Any:
+    """The base model with the saved adapter on it, ready for inference.
+
+    `base` is the base model, which is changed in place, or another place to load it from.
+    `options` go to its `from_pretrained`.
+    """
+    folder = Path(folder).expanduser()
+    saved = _description(folder / OWN_CONFIG)
+    weights = {name: each for one in saved.adapters for name, each in read_adapter_weights(folder, one).items()}
+    model = base if isinstance(base, nn.Module) else _base_model(saved, base, options)
     attach_trained(model, saved.adapters, weights)
-    model.eval()
-    return model
+    return model.eval()

@@ -1,5 +1,6 @@
 """Linear layers whose weight is stored in NF4, with bitsandbytes' kernels and exactly its bits."""
 
+import logging
 import math
 from functools import cache
 from types import ModuleType
@@ -15,6 +16,9 @@ from transformers import Conv1D
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.nf4 import SCALES_PER_BLOCK, VALUES_PER_SCALE, Sections
+
+# On import, it reports a missing inference kernel that is never used here.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def _kernels() -> ModuleType:
@@ -69,10 +73,11 @@ class Nf4Layer(nn.Module):
 
     packed: nn.Parameter
     rows_shape: tuple[int, ...]
+    rounded_to: torch.dtype
     compute_dtype: torch.dtype
 
     def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        return pack((weight.T if isinstance(self, Conv1D) else weight).to(self.compute_dtype))
+        return pack((weight.T if isinstance(self, Conv1D) else weight).to(self.rounded_to))
 
     def unpack(self, packed: torch.Tensor) -> torch.Tensor:
         rows = unpack(packed, self.rows_shape, self.compute_dtype)
@@ -86,7 +91,7 @@ class Nf4Layer(nn.Module):
         return checkpoint(super().forward, hidden, use_reentrant=False, preserve_rng_state=False)
 
 
-def quantize_layer(layer: nn.Module) -> None:
+def quantize_layer(layer: nn.Module, precision: torch.dtype) -> None:
     """In place. On the meta device, the bytes are left to be filled."""
     _kernels()
     weight = layer.get_parameter("weight").detach()
@@ -94,7 +99,7 @@ def quantize_layer(layer: nn.Module) -> None:
     layer.__class__ = type(f"Nf4{type(layer).__name__}", (Nf4Layer, type(layer)), {})
     assert isinstance(layer, Nf4Layer)
     layer.rows_shape = tuple((weight.T if isinstance(layer, Conv1D) else weight).shape)
-    layer.compute_dtype = weight.dtype
+    layer.rounded_to, layer.compute_dtype = precision, precision if weight.is_meta else weight.dtype
     size = sum(Sections.of(weight.numel()).padded)
     packed = weight.new_empty(size, dtype=torch.uint8) if weight.is_meta else layer.pack(weight)
     layer.packed = nn.Parameter(packed, requires_grad=False)

@@ -9,6 +9,7 @@ from torch import nn
 from shardplan.runtime.adapters.lora import Lora
 from shardplan.runtime.adapters.nf4 import Nf4Layer, quantize_layer
 from shardplan.runtime.adapters.scheme import Read, Weights
+from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.names import leaf_of, parent_of
 
 
@@ -25,7 +26,7 @@ class QLora(Lora):
     def attach(self, model: nn.Module) -> None:
         super().attach(model)
         for name in self.settings.quantized:
-            quantize_layer(self._layer(model, name))
+            quantize_layer(self._layer(model, name), TORCH_DTYPES[self.settings.quantized_from or "fp32"])
 
     def base_weight(self, model: nn.Module, module: str, read: Read) -> torch.Tensor:
         if isinstance(layer := self._layer(model, module), Nf4Layer):

@@ -2,13 +2,15 @@
 
 import json
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
+from torch import nn
 
-from shardplan import apply_plan, export_model
+from shardplan import apply_plan, compile_module, export_model, load_adapted
 from shardplan.runtime.tensors import whole
 from shardplan.training.examples import Example
 from shardplan.training.forward import LossForward
@@ -129,3 +131,25 @@ def test_bf16_with_dropout_gives_the_same_gradients_when_blocks_are_recomputed(t
         return trained(sharded)
 
     torch.testing.assert_close(after_two_steps(True), after_two_steps(False))
+
+
+def own_module():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(OrderedDict(fc1=nn.Linear(8, 24), fc2=nn.Linear(24, 8))) for _ in range(2)))
+
+
+@pytest.mark.ranks(2)
+def test_qlora_on_a_module_of_the_caller(tmp_path):
+    cluster, inputs = {"devices_per_node": 2, "device": "cpu"}, torch.ones(3, 8, dtype=torch.bfloat16)
+    plan = compile_module(
+        own_module, {"cluster": cluster, "parallel": SHARD, "adapter": QLORA, "train": TRAIN}
+    ).unwrap()
+    sharded = apply_plan(plan, module=own_module)
+    with sharded.micro_batch():
+        (before := sharded.module(inputs)).sum().backward()
+    sharded.step()
+    export_model(sharded, tmp_path / "out")
+    with sharded.evaluating():
+        after = sharded.module(inputs)
+    assert after.sum() < before.sum()
+    torch.testing.assert_close(load_adapted(tmp_path / "out", base=own_module().bfloat16())(inputs), after)
