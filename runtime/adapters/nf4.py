@@ -1,6 +1,5 @@
 """Linear layers whose weight is stored in NF4, with bitsandbytes' kernels and exactly its bits."""
 
-import logging
 import math
 from functools import cache
 from types import ModuleType
@@ -16,9 +15,6 @@ from transformers import Conv1D
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.nf4 import SCALES_PER_BLOCK, VALUES_PER_SCALE, Sections
-
-# On import, it reports a missing inference kernel that is never used here.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def _kernels() -> ModuleType:

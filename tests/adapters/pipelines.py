@@ -10,7 +10,7 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProject
 
 UNET = {
     "_class_name": "UNet2DConditionModel",
-    "_diffusers_version": "0",
+    "_diffusers_version": "0.36.0",
     "sample_size": 8,
     "block_out_channels": [8, 16],
     "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"],
