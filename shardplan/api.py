@@ -113,7 +113,7 @@ def _compile_document(document: Document, plan_folder: Path | None, with_data: b
     )
     # Beside the plan's diagnostics and not among them, so that the plan is the same wherever the data is.
     data = parsed.spec.data if with_data and not any(path.startswith("data") for path in parsed.dropped) else None
-    loss = report.plan and report.plan.forward.loss
+    loss = report.plan.forward.loss if report.plan else None
     in_data = check_data(resolve_data(data, "."), document.file.parent, loss) if data else ()
     located = sorted(
         map(document.locate, (*parsed.errors, *later, *in_data)), key=lambda each: (each.line or 0, each.column or 0)

@@ -11,7 +11,7 @@ from shardplan.compiler.wording import suggest
 from shardplan.schemas import codes
 from shardplan.schemas.adapters import Selective
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph import Attention, Experts, Parameter, Role
+from shardplan.schemas.graph import Parameter
 from shardplan.schemas.names import enclosing, generalize, parent_of
 from shardplan.schemas.resolved_adapters import ResolvedSelective
 
@@ -22,10 +22,10 @@ def _modules_by_word(request: Request) -> dict[str, set[str]]:
     words = {
         word: {layer.name for layer in request.linears if layer.role in roles} for word, roles in ROLE_TARGETS.items()
     }
-    for module in graph.modules:
-        role = {Attention: Role.ATTENTION_QKV, Experts: Role.MLP_FC1}.get(type(module))
-        for word in ("all", "attention" if role == Role.ATTENTION_QKV else "mlp") if role else ():
-            words[word].add(module.name)
+    for word, kind in (("attention", "attention"), ("mlp", "experts")):
+        whole = {module.name for module in graph.modules if module.kind == kind}
+        words[word] |= whole
+        words["all"] |= whole
     ends = {"embedding": graph.embedding, "head": graph.head, "final_norm": graph.final_norm}
     norms = {module.name for module in graph.modules if module.kind == "norm"}
     return words | {word: {name} for word, name in ends.items() if name} | {"norms": norms}

@@ -26,7 +26,7 @@ from shardplan.training.step import StepBatch, accumulate_gradients
 _MOST_MICRO_BATCHES = 3
 
 
-def fullest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> StepBatch:
+def fullest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> StepBatch[Example]:
     """Every example has the greatest length, and every token a label."""
     training, ranks = plan.training, plan.layout.mesh.size(*DATA_AXES)
     each_round = ranks * (
