@@ -45,7 +45,9 @@ class Ia3(Scheme[ResolvedIa3]):
             fan_in_fan_out=any(is_conv1d(model.get_submodule(layer.name)) for layer in layers),
         )
         vectors = {layer: _for_every_row(weights[f"{layer.name}.ia3.weight"], layer) for layer in layers}
-        stored = {f"{each.name}.ia3_l": vector.unsqueeze(each.side == "outputs") for each, vector in vectors.items()}
+        stored = {
+            f"{each.name}.ia3_l": vector.unsqueeze(int(each.side == "outputs")) for each, vector in vectors.items()
+        }
         return PeftForm(config, stored)
 
     def from_peft(self, stored: Weights) -> Tensors:
