@@ -6,10 +6,10 @@ from pathlib import Path
 
 from returns.result import Failure, Result, Success
 
-from shardplan.compiler.compile import cluster_errors, compile_plan
+from shardplan.compiler.compile import cluster_errors, compile_plan, resolve_job
 from shardplan.compiler.data import resolve_data
 from shardplan.compiler.model import source_seen_from
-from shardplan.compiler.results import unless
+from shardplan.compiler.results import errors_of, unless
 from shardplan.compiler.verifier import broken_invariants
 from shardplan.files.adapters import with_adapter_read
 from shardplan.files.adapters.saved import init_from_errors
@@ -53,11 +53,18 @@ class Report:
 
 
 def _compile_training(spec: Spec, spec_folder: Path, plan_folder: Path | None) -> Result[Plan, Diagnostics]:
+    unread: Diagnostics = ()
     try:
         spec, notes = with_adapter_read(spec, spec_folder)
+    except ShardplanError as error:
+        spec, notes, unread = spec.model_copy(update={"adapter": None}), (), error.diagnostics
+    try:
         lock = load_lock(spec.model, spec_folder)
     except ShardplanError as error:
-        return Failure(error.diagnostics + cluster_errors(spec))
+        return Failure(unread + error.diagnostics + cluster_errors(spec))
+    if unread:
+        others = (found for found in errors_of(resolve_job(spec, lock)) if found.path != "adapter")
+        return Failure((*unread, *others))
     compiled = compile_plan(spec, lock, way_between(plan_folder or spec_folder, spec_folder), notes)
     return compiled.bind(lambda plan: unless(init_from_errors(plan, (plan_folder or spec_folder).resolve()), plan))
 

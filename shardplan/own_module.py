@@ -10,6 +10,7 @@ from torch import nn
 from shardplan.api import Report
 from shardplan.compiler.compile import compile_plan
 from shardplan.compiler.verifier import broken_invariants
+from shardplan.files.adapters import with_adapter_read
 from shardplan.files.document import Document, parse_document
 from shardplan.files.specs import parse_spec
 from shardplan.files.text import read_text
@@ -48,11 +49,12 @@ def compile_module(module: ModuleOrFactory, spec: Mapping[str, object] | Path | 
         parsed = parse_spec(document)
         if parsed.errors:
             return Report(located(parsed.errors))
-        source = find_weights(parsed.spec.model, document.file.parent)
+        job, notes = with_adapter_read(parsed.spec, document.file.parent)
+        source = find_weights(job.model, document.file.parent)
         graph = record_module(module if isinstance(module, nn.Module) else build_skeleton(module))
     except ShardplanError as error:
         return Report(error.diagnostics)
-    result = compile_plan(parsed.spec, ModelLock(source=source, graph=graph))
+    result = compile_plan(job, ModelLock(source=source, graph=graph), notes=notes)
     if isinstance(result, Failure):
         return Report(located(result.failure()))
     plan = result.unwrap()

@@ -16,6 +16,7 @@ from shardplan.compiler.search.listing import fastest
 from shardplan.compiler.search.remedies import MOST_DEVICES_TRIED, fewest_devices
 from shardplan.compiler.search.space import with_parallel
 from shardplan.compiler.wording import degrees_of, duration, gib
+from shardplan.files.adapters import with_adapter_read
 from shardplan.models.locks import load_lock
 from shardplan.render import printable
 from shardplan.reports.tables import aligned
@@ -36,7 +37,7 @@ def _job(spec: Spec, lock: ModelLock) -> Job:
 
 
 def _search(file: Path, top: int, fewest: bool) -> tuple[Job, list[Candidate]]:
-    spec = read_spec(file)
+    spec = with_adapter_read(read_spec(file), file.parent)[0]
     lock = load_lock(spec.model, file.parent)
     job = _job(spec, lock)
     if fewest:

@@ -7,7 +7,7 @@ from peft import IA3Config, LoraConfig, get_peft_model
 
 from shardplan import ShardplanError, compile_spec
 from shardplan.files.adapters import with_adapter_read
-from tests.jobs import plan_for, save_model, spec_for
+from tests.jobs import plan_for, save_model, spec_for, write_config
 
 NEMO = """
 trainer: {devices: '${oc.env:GPUS}'}
@@ -143,3 +143,9 @@ def test_check_finds_a_start_that_does_not_suit(tmp_path, change, problem):
     adapter = {"rank": 8, "targets": ["q_proj", "v_proj"], "init_from": "old"} | change
     (found,) = compile_spec(spec_for(adapter=adapter), tmp_path).failure()
     assert (found.code, problem in found.message) == ("bad-adapter", True), found
+
+
+def test_a_missing_file_does_not_hide_other_errors(tmp_path):
+    write_config(tmp_path / "model", "llama")
+    found = compile_spec(spec_for({"tensor": 4}, adapter={"file": "absent.yaml"}), tmp_path).failure()
+    assert [each.path for each in found] == ["adapter.file", "parallel.tensor"]

@@ -51,6 +51,9 @@ def with_adapter_read(spec: Spec, spec_folder: Path) -> tuple[Spec, Diagnostics]
         return spec, ()
     file = spec_folder / Path(asked.file).expanduser()
     file = file / PEFT_CONFIG if file.is_dir() else file
+    if not file.is_file():
+        hint = "a relative path starts at the spec's folder"
+        raise ShardplanError(codes.FILE_UNREADABLE.at("adapter.file", f"{file} is not a file", hint))
     document = parse_document(file, read_text(file))
     found: list[Diagnostic] = []
     adapters = tuple(_adapters(_entries(document.content, found), asked, found))
