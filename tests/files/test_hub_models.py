@@ -62,3 +62,19 @@ def test_a_pinned_revision_runs_offline_from_the_cache(shardplan, tmp_path):
     result = shardplan("run", "job.yaml", HF_HUB_OFFLINE="1")
     assert result.returncode == 0, result.stderr
     assert column(tmp_path / "out", "step") == [1]
+
+
+@pytest.mark.slow
+def test_a_diffusion_pipeline_is_found_by_its_hub_id(shardplan, tmp_path):
+    from tests.adapters.pipelines import save_pipeline, write_images
+
+    commit = "b2" * 20
+    save_pipeline(tmp_path / "hub" / "models--owner--name" / "snapshots" / commit, xl=True)
+    write_images(tmp_path / "photos")
+    (tmp_path / "job.yaml").write_text(
+        f"model: {{source: owner/name, revision: {commit}}}\ncluster: {{device: cpu}}\n"
+        "adapter: {scheme: sdlora}\ndata: {path: photos}\noutput: out\n"
+    )
+    result = shardplan("run", "job.yaml", HF_HUB_OFFLINE="1")
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "out/model/pytorch_lora_weights.safetensors").is_file()
