@@ -58,15 +58,15 @@ GPUS = {
 # One core a rank. gloo reduces the whole tensor for a reduce-scatter, and computes on the cores that the ranks use.
 _CPU = Hardware(
     memory_gib=None,
-    bf16_flops=250 * _GIGA,
+    bf16_flops=150 * _GIGA,
     fp32_flops=100 * _GIGA,
-    memory_bandwidth=8 * _GIGA,
-    link_bandwidth=1 * _GIGA,
+    memory_bandwidth=12 * _GIGA,
+    link_bandwidth=2 * _GIGA,
     network_bandwidth=1 * _GIGA,
     efficiency=1.0,
     overhead_tokens=48,
     overlap=0.0,
-    call_seconds=300e-6,
+    call_seconds=2e-3,
     hop_seconds=100e-6,
     reduce_scatter_cost=2.0,
 )

@@ -31,6 +31,10 @@ class Work:
     attention_width: int
     tensor_sums: int
     """How often the forward pass adds up a hidden state over the tensor axis."""
+    gradient_sums: int
+    """How often the backward pass does: once for each layer whose outputs are cut."""
+    adapter_sums: int
+    """Sums of next to nothing, which cost only their calls."""
     dispatched: int
     """Copies that are sent to experts."""
 
@@ -114,6 +118,7 @@ class _Sorter:
         ends |= {name: TAIL for head in scores for name in head.weights}
         self._stage_of = {block: block for block in blocks} | {name: end for name, end in ends.items() if name}
         self._experts = {module.name: module for module in graph.modules if isinstance(module, Experts)}
+        self._modules = {module.name for module in graph.modules}
         self._adapters = adapter_needs(job, layout, self.stage_of)
         self.held: dict[str, list[Held]] = defaultdict(list)
         owned: dict[str | None, list[Held]] = defaultdict(list)
@@ -166,11 +171,14 @@ class _Sorter:
     def _work(self, name: str, held: Sequence[Held]) -> Work:
         styles, multiplied = self._styles[name], () if name == STEM else held
         is_cut = "colwise" in styles.values()
+        of_base = [style for layer, style in styles.items() if layer in self._modules]
         return Work(
             multiplies=sum(map(self._multiplies, multiplied)),
             trained_multiplies=sum(self._multiplies(each) for each in multiplied if each.parameter.trainable),
             attention_width=self._attention[name] // (self._mesh.tensor if is_cut else 1),
-            tensor_sums=sum("rowwise" in style for style in styles.values()),
+            tensor_sums=sum("rowwise" in style for style in of_base),
+            gradient_sums=sum("colwise" in style for style in of_base),
+            adapter_sums=len(styles) - len(of_base),
             dispatched=sum(self._experts[each].per_token for each in self._dispatched if self.stage_of(each) == name),
         )
 

@@ -13,7 +13,7 @@ from shardplan.schemas.estimates import Speed, Traffic
 
 Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
 # Bytes that norms, residuals and activation functions move for each byte of a block's hidden state, in one pass.
-_ELEMENTWISE_PASSES = 30
+_ELEMENTWISE_PASSES = 48
 # A fused optimizer reads the weight, the gradient and two moments, and writes three; clipping adds three more.
 _OPTIMIZER_PASSES = 10
 # Along an axis that talks in every layer, each rank keeps waiting for the slowest. This share of compute is lost.
@@ -76,11 +76,12 @@ class SpeedModel:
                 yield _Calls(unit.axis, "reduce_scatter", count * reductions, count * reductions * unit.reduced)
             yield _Calls(Axis.REPLICATE, "all_reduce", count * (unit.reduced > 0), count * unit.reduced / unit.shards)
         for stage, count in self._footprint.counted:
-            passes = count * sum(self._passes(settings, isinstance(stage.kind, int), stage.has_backward))
-            hidden, work = passes * batches.step_tokens * self._hidden, stage.work
-            yield _Calls(
-                Axis.TENSOR, "all_reduce", passes * batches.count * work.tensor_sums, hidden * work.tensor_sums
-            )
+            forwards, backward = self._passes(settings, isinstance(stage.kind, int), stage.has_backward)
+            passes, work = count * (forwards + backward), stage.work
+            sums = count * (forwards * work.tensor_sums + backward * work.gradient_sums)
+            calls = batches.count * (sums + passes * work.adapter_sums)
+            yield _Calls(Axis.TENSOR, "all_reduce", calls, sums * batches.step_tokens * self._hidden)
+            hidden = passes * batches.step_tokens * self._hidden
             if work.dispatched:
                 sent = 2 * hidden * work.dispatched / self._mesh.tensor
                 yield _Calls(Axis.EXPERT, "all_to_all", 3 * passes * batches.count, sent)
