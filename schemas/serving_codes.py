@@ -26,6 +26,9 @@ CLUSTER_TOO_SMALL = Code("cluster-too-small", "error", "The mapping needs more G
 # Capacity
 WEIGHTS_DO_NOT_FIT = Code("weights-do-not-fit", "error", "The weights leave no room for a cache on one GPU.")
 CACHE_DOES_NOT_FIT = Code("cache-does-not-fit", "error", "The cache cannot hold the context and concurrency.")
+LONGEST_REQUEST = Code(
+    "longest-request", "warning", "The cache cannot hold one request of the length that the engine takes."
+)
 CONTEXT_TOO_LONG = Code("context-past-model", "warning", "The context is past the length that the config states.")
 
 # Deployments
@@ -33,6 +36,9 @@ NOT_A_DEPLOYMENT = Code("not-a-deployment", "error", "The file does not hold exa
 NO_WORKER = Code("no-worker", "error", "The worker for the phase, or its engine, cannot be told from the document.")
 CANNOT_EDIT = Code("cannot-edit", "error", "The worker is written in a way that cannot be edited safely.")
 OTHER_MODEL = Code("other-model", "warning", "The worker names another model than the one that was verified.")
-UNREAD_SETTINGS = Code("unread-settings", "warning", "The worker takes settings from a file that was not read.")
+UNREAD_SETTINGS = Code(
+    "unread-settings", "warning", "The worker takes settings from a file, variable or value that was not read."
+)
 FLAGS_REMOVED = Code("flags-removed", "note", "Flags of the previous mapping were removed.")
+LIMITS_CHANGED = Code("limits-changed", "note", "A batch or token limit was replaced or removed.")
 SEVERAL_NODES = Code("several-nodes", "note", "The mapping spans nodes.")

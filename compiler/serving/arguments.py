@@ -1,6 +1,7 @@
 """An engine's command-line arguments, edited so that every other word keeps its place."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -47,13 +48,16 @@ class Arguments:
     def has(self, flag: Flag) -> bool:
         return any(self._uses(flag))
 
+    def _value_at(self, use: tuple[int, ...]) -> str:
+        last = str(self.slots[use[-1]])
+        return last if len(use) == 2 else last.partition("=")[2]
+
+    def values(self, flag: Flag) -> list[str]:
+        return [self._value_at(use) for use in self._uses(flag)]
+
     def value(self, flag: Flag) -> str | None:
         """The last use counts, as in argparse."""
-        uses = list(self._uses(flag))
-        if not uses:
-            return None
-        last = str(self.slots[uses[-1][-1]])
-        return last if len(uses[-1]) == 2 else last.partition("=")[2]
+        return next(reversed(self.values(flag)), None)
 
     def number(self, flag: Flag, default: int) -> int | None:
         """None if the value is no plain number, such as a shell variable."""
@@ -62,6 +66,11 @@ class Arguments:
 
     def without(self, *flags: Flag) -> Self:
         return self._with({index: None for flag in flags for use in self._uses(flag) for index in use})
+
+    def without_values(self, flag: Flag, is_unwanted: Callable[[str], bool]) -> Self:
+        """For a flag that may be repeated."""
+        unwanted = (use for use in self._uses(flag) if is_unwanted(self._value_at(use)))
+        return self._with({index: None for use in unwanted for index in use})
 
     def adding(self, flag: Flag, *value: object) -> Self:
         return replace(self, slots=(*self.slots, flag.spellings[0], *map(str, value)))
@@ -79,6 +88,14 @@ class Arguments:
 
     def updating(self, flag: Flag, value: object) -> Self:
         return self.setting(flag, value) if self.has(flag) else self
+
+
+def as_amount(text: str, units: Mapping[str, int]) -> int | None:
+    """A number that may end in one of the engine's units, as in 32k."""
+    written = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)([a-zA-Z]*)", text)
+    if written is None or (written[2] and written[2] not in units):
+        return None
+    return round(float(written[1]) * units.get(written[2], 1))
 
 
 def as_number(value: object) -> int | None:

@@ -18,8 +18,6 @@ from shardplan.schemas.serving_shape import (
     ServingShape,
 )
 
-# The share of a GPU that weights and cache may take. The rest is for activations and the engine itself.
-USABLE_SHARE = 0.9
 _UNQUANTIZED_BITS = 16
 _FP8_BLOCK = 128
 _FP32_BYTES = 4

@@ -10,6 +10,7 @@ from returns.result import Failure, Success
 from shardplan.compiler.results import Checked
 from shardplan.compiler.serving.arguments import Arguments, option
 from shardplan.compiler.serving.engine import Engine, Launch
+from shardplan.compiler.serving.remarks import edit_remarks, unread_variables
 from shardplan.compiler.serving.verdicts import Needs, diagnostics_for, judge, model_warnings
 from shardplan.compiler.serving.workers import Section, Worker, find_worker, section_at, workers_of
 from shardplan.schemas import serving_codes as codes
@@ -109,19 +110,11 @@ def _looks_like(model: str, loaded: str) -> bool:
     return name(model) == name(loaded)
 
 
-def _remarks(order: Order, engine: Engine, before: Arguments, after: Arguments, path: str) -> Iterator[Diagnostic]:
-    loaded = after.value(engine.model_flag)
+def _other_model(order: Order, engine: Engine, arguments: Arguments, path: str) -> Iterator[Diagnostic]:
+    loaded = arguments.value(engine.model_flag)
     if order.model_path is None and loaded and "$" not in loaded and not _looks_like(order.model, loaded):
         message = f"the worker loads {loaded}, and {order.mapping.label} was verified for {order.model}"
         yield codes.OTHER_MODEL.at(path, message, "if these differ, set what the worker loads with --model-path")
-    if engine.settings_file_flag and (file := after.value(engine.settings_file_flag)):
-        message = f"the worker also reads {file}, which was not checked"
-        yield codes.UNREAD_SETTINGS.at(path, message, "remove any parallel settings from that file")
-    was, now = (
-        [word.partition("=")[0] for word in each.words if re.match(r"--?[a-z]", word)] for each in (before, after)
-    )
-    if removed := [flag for flag in dict.fromkeys(was) if flag not in now]:
-        yield codes.FLAGS_REMOVED.at(path, f"removed {', '.join(removed)}", f"{order.mapping.label} replaces them")
 
 
 def _spread(order: Order, hint: str) -> Iterator[Diagnostic]:
@@ -144,7 +137,11 @@ def _edit(original: Section, order: Order) -> Deployed:
     lists = call.lists_with(edited)
     worker.container.update({key: items for key, items in lists.items() if items or worker.container.get(key)})
     _set_resources(worker, launch)
-    found += tuple(_remarks(order, engine, call.arguments, edited, worker.path))
+    found += (
+        *_other_model(order, engine, edited, worker.path),
+        *unread_variables(edited, worker.path),
+        *edit_remarks(engine, launch, call.arguments, edited, worker.path),
+    )
     if launch.gpus_per_pod < order.gpus_per_node:
         found += tuple(_spread(order, f"a multiple of {order.gpus_per_node} GPUs would fill the nodes"))
     return Deployed(document, worker.name, engine, found)
@@ -169,6 +166,8 @@ def engine_command(engine: Engine, order: Order) -> Checked[tuple[str, Diagnosti
         found = _verified(order, replace(order.needs, engine=engine), "")
     except ShardplanError as error:
         return Failure(error.diagnostics)
-    words = engine.command(order.model_path or order.model, order.needs.arguments, order.launch)
+    edited = engine.write_for_server(order.needs.arguments, order.launch)
+    found += tuple(edit_remarks(engine, order.launch, order.needs.arguments, edited, ""))
+    words = (*engine.server, order.model_path or order.model, *edited.words)
     hint = f"start it on each node with {engine.title}'s own multi-node flags or launcher"
     return Success((shlex.join(words), (*found, *_spread(order, hint))))

@@ -1,10 +1,11 @@
 """What shardplan must know about an engine. Each file in `engines/` fills this in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from shardplan.compiler.serving.arguments import Arguments, Flag
+from shardplan.compiler.serving.memory import MemoryFlags
 from shardplan.schemas.serving import MAX_GPUS, ParallelMapping, Phase
 from shardplan.schemas.serving_shape import ExpertDesign
 
@@ -54,15 +55,21 @@ class Engine:
     name: str
     title: str
     model_flag: Flag
-    settings_file_flag: Flag | None
+    settings_file_flag: Flag
     """Names a file that may hold parallel settings which the flags do not override."""
+    limit_flags: tuple[Flag, Flag]
+    """The batch and token limits, which a prefill edit sets."""
+    memory_flags: MemoryFlags
     rules: Callable[[Arguments], Rules]
     write: Callable[[Arguments, Launch], Arguments]
     """For a Dynamo worker."""
     read: Callable[[Arguments], ParallelMapping | None]
     """None if the arguments describe a layout that is not TP, TEP or DEP."""
-    command: Callable[[str, Arguments, Launch], tuple[str, ...]]
-    """The engine's own server, without Dynamo."""
+    server: tuple[str, ...]
+    """The engine's own server, without Dynamo: the words before the model."""
+    write_for_server: Callable[[Arguments, Launch], Arguments]
+    as_flags: Callable[[Arguments], Arguments] = field(default=lambda arguments: arguments)
+    """For reading: the settings that count, as plain flags, whichever way they were given."""
 
     @property
     def module(self) -> str:

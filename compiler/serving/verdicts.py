@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from shardplan.compiler.serving.arguments import Arguments
-from shardplan.compiler.serving.capacity import USABLE_SHARE, cache_of, weight_bytes
+from shardplan.compiler.serving.capacity import Cache, cache_of, weight_bytes
 from shardplan.compiler.serving.cuts import cuts_of
 from shardplan.compiler.serving.engine import Engine, Launch
 from shardplan.compiler.serving.engines import ENGINES
+from shardplan.compiler.serving.memory import Memory, memory_of
 from shardplan.compiler.serving.rules import Case, check_shape
 from shardplan.compiler.wording import either, gib
 from shardplan.schemas import serving_codes as codes
@@ -27,10 +28,11 @@ class Needs:
     engine: Engine | None = None
     """None: every engine."""
     arguments: Arguments = field(default_factory=Arguments)
-    """The engine's other arguments. Some change how it cuts the model."""
+    """The engine's other arguments. Some change how it cuts the model, or what memory it needs."""
     replicate_kv_heads: bool = True
     memory_bytes: int | None = None
     cache_dtype: CacheDType = "bf16"
+    """Unless the arguments give one."""
     context: int | None = None
     concurrency: int = 1
 
@@ -45,11 +47,20 @@ def candidates(shape: ServingShape, gpus: int) -> tuple[ParallelMapping, ...]:
     return (TP(devices=gpus), TEP(devices=gpus), DEP(devices=gpus))
 
 
+def _memory(shape: ServingShape, needs: Needs) -> Memory:
+    if needs.engine is None:
+        return Memory(context=shape.context, quantization=shape.quantization)
+    return memory_of(needs.engine.memory_flags, needs.engine.as_flags(needs.arguments), shape)
+
+
 def model_warnings(shape: ServingShape, needs: Needs) -> Iterator[Diagnostic]:
     """What holds for every mapping alike."""
     for key in shape.unknown:
         message = f"the config gives no usable {key}, so memory and the rules that need it were not checked"
         yield codes.SIZE_UNKNOWN.at("model.source", message, "add it to a copy of config.json, or check these by hand")
+    if needs.memory_bytes is not None and (unread := _memory(shape, needs).unread):
+        message = f"memory was estimated without {', '.join(unread)}"
+        yield codes.UNREAD_SETTINGS.at("", message, "write the values out as flags, or check the memory by hand")
     if needs.context and shape.context and needs.context > shape.context:
         message = f"a context of {needs.context} is past the model's {shape.context} positions"
         yield codes.CONTEXT_TOO_LONG.at(
@@ -78,12 +89,10 @@ def _merged(cases: list[tuple[Engine, Case]]) -> Iterator[Diagnostic]:
         yield found.model_copy(update={"message": found.message + on})
 
 
-def _capacity(cases: Iterable[Case], shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Capacity:
-    weights = max(weight_bytes(shape, case.cuts, case.rules.redundant_experts) for case in cases)
-    cache, ranks = cache_of(shape, mapping.tensor_size, needs.cache_dtype), mapping.attention_dp_size
+def _capacity(weights: int, cache: Cache, ranks: int, memory: Memory, needs: Needs) -> Capacity:
     tokens = requests = None
     if needs.memory_bytes is not None:
-        free = max(0, int(needs.memory_bytes * USABLE_SHARE) - weights)
+        free = memory.cache_room(needs.memory_bytes, weights)
         tokens = ranks * (free // cache.per_token) if cache.per_token else None
         requests = ranks * (free // max(1, cache.of_request(needs.context))) if needs.context else None
     return Capacity(
@@ -95,19 +104,43 @@ def _capacity(cases: Iterable[Case], shape: ServingShape, mapping: ParallelMappi
     )
 
 
-def _memory_errors(capacity: Capacity, needs: Needs) -> Iterator[Diagnostic]:
+def _longest_request(room: int, cache: Cache, memory: Memory, needs: Needs) -> Iterator[Diagnostic]:
+    """A request lives on one attention rank, so `room` is that of one GPU."""
+    if memory.context is None or (needed := cache.of_request(memory.context)) <= room:
+        return
+    engines = ENGINES.values() if needs.engine is None else (needs.engine,)
+    refusing = [engine for engine in engines if engine.memory_flags.needs_room_for_context]
+    engine = (refusing or list(engines))[0]
+    flag = engine.memory_flags.context.spellings[0]
+    message = (
+        f"one request of {memory.context:,} tokens ({flag if memory.states_context else 'the default length'}) "
+        f"takes {gib(needed)} of cache per GPU, and there is room for {gib(room)}, "
+        f"so {engine.title} {'will not start' if refusing else 'will take only shorter ones'}"
+    )
+    fitting = max(0, room - cache.per_request) // cache.per_token if cache.per_token else 0
+    hint = "use more GPUs or an fp8 cache" + (f", or set {flag} below {fitting}" if fitting else "")
+    is_certain = refusing and memory.states_context and not memory.unread
+    yield (codes.CACHE_DOES_NOT_FIT if is_certain else codes.LONGEST_REQUEST).at("", message, hint)
+
+
+def _memory_findings(capacity: Capacity, cache: Cache, memory: Memory, needs: Needs) -> Iterator[Diagnostic]:
     if needs.memory_bytes is None:
         return
-    usable = int(needs.memory_bytes * USABLE_SHARE)
+    usable, room = memory.usable_bytes(needs.memory_bytes), memory.cache_room(needs.memory_bytes, capacity.weight_bytes)
     if capacity.weight_bytes >= usable:
         message = (
             f"the weights take {gib(capacity.weight_bytes)} per GPU, "
             f"and {gib(usable)} of its {gib(needs.memory_bytes)} is usable"
         )
         yield codes.WEIGHTS_DO_NOT_FIT.at("", message, "use more GPUs, larger ones or a quantised checkpoint")
+    elif memory.cache_bytes and memory.cache_bytes > room:
+        message = f"the cache is set to {gib(memory.cache_bytes)} per GPU, and the weights leave {gib(room)}"
+        yield codes.CACHE_DOES_NOT_FIT.at("", message, "set a smaller cache, or use more GPUs")
     elif capacity.requests is not None and capacity.requests < needs.concurrency:
         message = f"the cache holds {capacity.requests} requests of {needs.context} tokens, not {needs.concurrency}"
         yield codes.CACHE_DOES_NOT_FIT.at("", message, "use more GPUs, more workers or an fp8 cache")
+    else:
+        yield from _longest_request(room, cache, memory, needs)
 
 
 def _errors(diagnostics: Iterable[Diagnostic]) -> Diagnostics:
@@ -117,11 +150,15 @@ def _errors(diagnostics: Iterable[Diagnostic]) -> Diagnostics:
 def judge(shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Verdict:
     cases = list(_cases(shape, mapping, needs))
     findings = tuple(_merged(cases))
-    errors, capacity = _errors(findings), None
-    if not errors and not shape.unknown:
-        capacity = _capacity((case for _, case in cases), shape, mapping, needs)
-        errors = tuple(_memory_errors(capacity, needs))
-    diagnostics = (*(errors or findings), *model_warnings(shape, needs))
+    capacity = None
+    if not _errors(findings) and not shape.unknown:
+        memory = _memory(shape, needs)
+        loaded = shape.model_copy(update={"quantization": memory.quantization})
+        weights = max(weight_bytes(loaded, case.cuts, case.rules.redundant_experts) for _, case in cases)
+        cache = cache_of(shape, mapping.tensor_size, memory.cache_dtype or needs.cache_dtype)
+        capacity = _capacity(max(0, weights - memory.offloaded_bytes), cache, mapping.attention_dp_size, memory, needs)
+        findings += tuple(_memory_findings(capacity, cache, memory, needs))
+    diagnostics = (*(_errors(findings) or findings), *model_warnings(shape, needs))
     return Verdict(mapping=mapping, capacity=capacity, diagnostics=diagnostics)
 
 

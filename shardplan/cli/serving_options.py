@@ -12,7 +12,7 @@ ModelArgument = Annotated[str, typer.Argument(help="A hub id, a folder, a config
 RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")]
 EngineOption = Annotated[str | None, typer.Option(help="vllm, sglang or trtllm.")]
 EngineArgsOption = Annotated[
-    str, typer.Option(help="The engine's other arguments, in quotes. Some change how it cuts the model.")
+    str, typer.Option(help="The engine's other arguments, in quotes. Some change its cuts or its memory.")
 ]
 DeviceOption = Annotated[str | None, typer.Option(help="Check memory on this GPU: h100-80gb, b200-180gb, ...")]
 MemoryOption = Annotated[float | None, typer.Option(help="Memory of one GPU, for a device that is not in the table.")]

@@ -92,6 +92,33 @@ def test_wrong_usage(run, line):
     assert run(line)[0] == 2
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        "--pp_size 2 --cp_size=2",
+        "--pipeline_parallel_size 2 --context_parallel_size 2",
+        "--set pipeline_parallel_size=2 --set=context_parallel_size=2 --set cp_config.cp_type=HELIX",
+    ],
+)
+def test_a_trtllm_command_takes_only_the_mappings_gpus(run, sizes):
+    code, out, err = run(f"deploy model --mapping TP=2 --engine trtllm --engine-args '{sizes} --set a=1'")
+    assert (code, out) == (0, "trtllm-serve model --set a=1 --tp_size 2\n")
+    assert "flags-removed" in err
+
+
+def test_a_commands_settings_file_is_a_warning(run):
+    assert "unread-settings" in run("deploy model --mapping TP=2 --engine trtllm --engine-args '--config a.yaml'")[2]
+
+
+def test_the_workers_memory_arguments_count(run):
+    Path("model/config.json").write_text(json.dumps(configs.LLAMA_8B))
+    Path("base.yaml").write_text(document("vllm", ["--max-model-len", "131072"]))
+    code, out, err = run("deploy model --mapping TP=1 --base base.yaml --device l4-24gb")
+    assert (code, out) == (1, "")
+    assert "cache-does-not-fit" in err
+    assert "TP=2 would work" in err
+
+
 def test_serving_never_imports_torch(run):
     command = [sys.executable, "-X", "importtime", "-m", "shardplan", "mappings", "model"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}

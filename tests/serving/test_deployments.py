@@ -99,6 +99,7 @@ def test_trtllm_takes_every_strategy_as_overrides(label, sizes):
         "a": {"b": "it's"},
         "tensor_parallel_size": 8,
         "pipeline_parallel_size": 1,
+        "context_parallel_size": 1,
         **dict(
             zip(("moe_expert_parallel_size", "moe_tensor_parallel_size", "enable_attention_dp"), sizes, strict=True)
         ),
@@ -182,6 +183,60 @@ def script_of(text):
 def test_a_shell_line_stays_one_item_and_changes_only_in_the_engines_words(before, after):
     engine = "python3 -m dynamo.vllm"
     assert script_of(applied(with_script(before.format(engine)), "TP=4")) == after.format(engine)
+
+
+@pytest.mark.parametrize(
+    ("line", "unread"),
+    [
+        ("-tp 1 $EXTRA_ARGS", "$EXTRA_ARGS"),
+        ("${MORE} -tp 1", "${MORE}"),
+        ('-tp=1 "$@"', "$@"),
+        ("-tp 1 --enforce-eager $MORE | tee $LOG", "$MORE"),
+        ("-tp 1 --headless $VLLM_OPTS", "$VLLM_OPTS"),
+        ("-tp 1 $(cat flags)", "$(cat flags)"),
+        ('--model $MODEL -tp $N --port=$PORT --seed "${SEED}" >$LOG', None),
+    ],
+)
+def test_a_variable_that_may_hold_flags_is_a_warning(line, unread):
+    text, deployed = edit(with_script(f"python3 -m dynamo.vllm {line}"), "TP=4")
+    expected = [("unread-settings", f"the worker also takes arguments from {unread}, which was not checked")]
+    assert [(found.code, found.message) for found in deployed.diagnostics] == (expected if unread else [])
+    assert (unread or "$MODEL") in script_of(text)
+
+
+@pytest.mark.parametrize(
+    ("engine", "limits"),
+    [
+        ("vllm", ["--max-num-seqs", "256", "--max-num-batched-tokens=8192"]),
+        ("sglang", ["--max-running-requests", "256", "--chunked-prefill-size", "8192"]),
+        ("trtllm", ["--max-batch-size", "256", "--max-num-tokens", "8192"]),
+        ("trtllm", ["--trtllm.max_batch_size", "256", "--trtllm.max_num_tokens", "8192"]),
+        ("trtllm", ["--override-engine-args", '{"max_batch_size": 256, "max_num_tokens": 8192}']),
+    ],
+)
+def test_limits_that_change_are_told_with_their_values(engine, limits):
+    base = document(engine, limits)
+    text, deployed = edit(base, "TP=2", "prefill")
+    (note,) = deployed.diagnostics
+    assert note.code == "limits-changed"
+    assert " 256 with 1 and " in note.message
+    assert note.message.endswith(" 8192 with 32768")
+    (note,) = edit(text, "TP=2", "decode")[1].diagnostics
+    assert (note.code, note.message.count("removed")) == ("limits-changed", 2)
+    assert edit(text, "TP=2", "prefill")[1].diagnostics == edit(base, "TP=2", "decode")[1].diagnostics == ()
+
+
+@pytest.mark.parametrize("key", ["pipeline_parallel_size", "context_parallel_size"])
+@pytest.mark.parametrize(
+    "form", ["--{} 2", "--trtllm.{} 2 --trtllm.cp_config.a b", '--override-engine-args {{"{}":2,"cp_config":{{}}}}']
+)
+def test_trtllm_loses_pipeline_and_context_sizes(key, form):
+    base = document("trtllm", form.format(key).split())
+    text, deployed = edit(base, "TP=4")
+    assert read_mapping(load(base), "decode") is None
+    assert read_mapping(load(text), "decode").label == "TP=4"
+    assert "cp_config" not in text
+    assert [found.message for found in deployed.diagnostics] == [f"removed --{key}"]
 
 
 def test_a_real_shell_passes_the_words_that_were_meant():

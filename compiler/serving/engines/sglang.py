@@ -11,6 +11,7 @@ from shardplan.compiler.serving.engine import (
     has_stale_limits,
     is_gpu_count,
 )
+from shardplan.compiler.serving.memory import ALL_PARTS, EXPERTS, MemoryFlags
 from shardplan.schemas.serving import DEP, TEP, TP, ParallelMapping
 
 RULES = Rules(
@@ -49,6 +50,23 @@ NEED_EXPERT_SPLIT = (
 NEED_ATTENTION_DP = (switch("--enable-dp-lm-head"), switch("--enable-tp-lm-head-all-to-all"))
 BATCH = option("--max-running-requests")
 TOKENS = option("--chunked-prefill-size")
+
+MEMORY = MemoryFlags(
+    context=option("--context-length"),
+    cache_dtype=option("--kv-cache-dtype"),
+    units={"k": 10**3, "Ki": 2**10, "M": 10**6, "Mi": 2**20},
+    share=option("--mem-fraction-static"),
+    offloaded_gib=option("--cpu-offload-gb"),
+    quantization=option("--quantization"),
+    formats={
+        "fp8": (8, ALL_PARTS),
+        "w8a8_fp8": (8, ALL_PARTS),
+        "mxfp8": (8.25, ALL_PARTS),
+        "mxfp4": (4.25, EXPERTS),
+        "quark_mxfp4": (4.25, ALL_PARTS),
+    },
+    opaque=(option("--max-total-tokens"), option("--config")),
+)
 
 
 def _rules(arguments: Arguments) -> Rules:
@@ -108,17 +126,16 @@ def _read(arguments: Arguments) -> ParallelMapping | None:
     return TP(devices=size) if expert == 1 else None
 
 
-def _command(model: str, arguments: Arguments, launch: Launch) -> tuple[str, ...]:
-    return ("python3", "-m", "sglang.launch_server", "--model-path", model, *_write(arguments, launch).words)
-
-
 ENGINE = Engine(
     name="sglang",
     title="SGLang",
     model_flag=option("--model-path", "--model"),
     settings_file_flag=option("--config"),
+    limit_flags=(BATCH, TOKENS),
+    memory_flags=MEMORY,
     rules=_rules,
     write=_write,
     read=_read,
-    command=_command,
+    server=("python3", "-m", "sglang.launch_server", "--model-path"),
+    write_for_server=_write,
 )

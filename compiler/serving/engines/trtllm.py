@@ -1,14 +1,15 @@
 """TensorRT-LLM's PyTorch backend.
 
 Dynamo's worker takes plain flags, then a YAML file over those, then overrides over both. Only overrides are sure to
-count, so the mapping is written there, with every size spelled out.
+count, so the mapping is written there, with every size spelled out. `trtllm-serve` has `--set` for overrides.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from shardplan.compiler.serving.arguments import Arguments, as_number, option, switch
+from shardplan.compiler.serving.arguments import Arguments, option, switch
 from shardplan.compiler.serving.engine import (
     PREFILL_TOKENS_PER_RANK,
     Engine,
@@ -17,6 +18,7 @@ from shardplan.compiler.serving.engine import (
     has_stale_limits,
     is_gpu_count,
 )
+from shardplan.compiler.serving.memory import MemoryFlags
 from shardplan.schemas import serving_codes as codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.serving import DEP, TEP, TP, ParallelMapping
@@ -25,19 +27,39 @@ RULES = Rules(deepseek_dense_cut="whole_blocks", deepseek_shared_cut="whole_bloc
 
 OVERRIDES = option("--override-engine-args")
 DOTTED_OVERRIDES = option("--trtllm")
-ATTENTION_DP = switch("--enable-attention-dp")
-PLAIN_SIZES = {
-    "tensor_parallel_size": option("--tensor-parallel-size"),
-    "pipeline_parallel_size": option("--pipeline-parallel-size"),
-    "moe_expert_parallel_size": option("--expert-parallel-size"),
+SERVER_OVERRIDES = option("--set")
+SERVER_FILE = option("--config", "--extra_llm_api_options")
+ATTENTION_DP = switch("--enable_attention_dp")
+TENSOR = option("--tp_size", "--tensor_parallel_size")
+EXPERT = option("--ep_size", "--moe_expert_parallel_size", "--expert-parallel-size")
+# By the engine's own names for them, which overrides use.
+OTHER_AXES = {
+    "pipeline_parallel_size": option("--pipeline_parallel_size", "--pp_size"),
+    "context_parallel_size": option("--context_parallel_size", "--cp_size"),
 }
-PLAIN_LIMITS = {"max_batch_size": option("--max-batch-size"), "max_num_tokens": option("--max-num-tokens")}
+PLAIN_SIZES = {"tensor_parallel_size": TENSOR, "moe_expert_parallel_size": EXPERT, **OTHER_AXES}
+NEEDS_CONTEXT_SPLIT = "cp_config"
+BATCH, TOKENS = option("--max_batch_size"), option("--max_num_tokens")
+PLAIN_LIMITS = {"max_batch_size": BATCH, "max_num_tokens": TOKENS}
+
+FREE_SHARE = option("--free_gpu_memory_fraction", "--kv_cache_free_gpu_memory_fraction")
+MEMORY = MemoryFlags(
+    context=option("--max_seq_len"),
+    cache_dtype=option("--kv_cache_dtype"),
+    free_share=FREE_SHARE,
+    opaque=(option("--extra-engine-args"), SERVER_FILE),
+)
+PLAIN_MEMORY = {
+    "max_seq_len": MEMORY.context,
+    "kv_cache_config.dtype": MEMORY.cache_dtype,
+    "kv_cache_config.free_gpu_memory_fraction": FREE_SHARE,
+}
 
 
 def _layout(mapping: ParallelMapping) -> dict[str, object]:
     return {
         "tensor_parallel_size": mapping.devices,
-        "pipeline_parallel_size": 1,
+        **dict.fromkeys(OTHER_AXES, 1),
         "moe_expert_parallel_size": mapping.expert_split,
         "moe_tensor_parallel_size": mapping.devices // mapping.expert_split,
         "enable_attention_dp": isinstance(mapping, DEP),
@@ -58,12 +80,30 @@ def _json_overrides(arguments: Arguments) -> dict[str, object]:
 
 
 def _override(arguments: Arguments, key: str) -> object:
-    return _json_overrides(arguments).get(key, arguments.value(option(f"--trtllm.{key}")))
+    """Dots in `key` lead into nested settings."""
+    found: object = _json_overrides(arguments)
+    for name in key.split("."):
+        found = found.get(name) if isinstance(found, dict) else None
+    if found is not None:
+        return found
+    assigned = dict(each.partition("=")[::2] for each in arguments.values(SERVER_OVERRIDES))
+    return assigned.get(key, arguments.value(option(f"--trtllm.{key}")))
+
+
+def _as_flags(arguments: Arguments) -> Arguments:
+    plain = arguments.without(OVERRIDES, DOTTED_OVERRIDES, SERVER_OVERRIDES)
+    for key, flag in (PLAIN_SIZES | PLAIN_LIMITS | PLAIN_MEMORY).items():
+        if (value := _override(arguments, key)) is not None:
+            plain = plain.setting(flag, value)
+    if (attention_dp := _override(arguments, "enable_attention_dp")) is not None:
+        plain = plain.without(ATTENTION_DP)
+        plain = plain.adding(ATTENTION_DP) if str(attention_dp).lower() == "true" else plain
+    return plain.without(*(axis for axis in OTHER_AXES.values() if plain.value(axis) == "1"))
 
 
 def _with_overrides(arguments: Arguments, settings: Mapping[str, object], dropped: tuple[str, ...]) -> Arguments:
     """Keeps to the form that the worker uses already, since it exits when given both."""
-    overrides = _json_overrides(arguments)
+    overrides, dropped = _json_overrides(arguments), (*dropped, NEEDS_CONTEXT_SPLIT)
     if arguments.has(DOTTED_OVERRIDES) and not overrides:
         arguments = arguments.without(OVERRIDES, *(option(f"--trtllm.{key}") for key in dropped))
         for key, value in settings.items():
@@ -89,40 +129,41 @@ def _write(arguments: Arguments, launch: Launch) -> Arguments:
 
 
 def _read(arguments: Arguments) -> ParallelMapping | None:
-    size, pipeline, expert = (
-        as_number(_override(arguments, key) or arguments.value(flag) or 1) or 0 for key, flag in PLAIN_SIZES.items()
-    )
-    if not is_gpu_count(size) or pipeline != 1:
+    plain = _as_flags(arguments)
+    size, expert = plain.number(TENSOR, 1) or 0, plain.number(EXPERT, 1)
+    if not is_gpu_count(size) or any(map(plain.has, OTHER_AXES.values())):
         return None
-    attention_dp = _override(arguments, "enable_attention_dp")
-    if arguments.has(ATTENTION_DP) if attention_dp is None else str(attention_dp).lower() == "true":
+    if plain.has(ATTENTION_DP):
         return DEP(devices=size) if expert == size else None
     if expert == 1:
         return TP(devices=size)
     return TEP(devices=size) if expert == size else None
 
 
-def _command(model: str, arguments: Arguments, launch: Launch) -> tuple[str, ...]:
+def _write_for_server(arguments: Arguments, launch: Launch) -> Arguments:
     mapping = launch.mapping
-    edited = arguments.setting(option("--tp_size", "--tensor_parallel_size"), mapping.devices)
-    edited = edited.without(option("--ep_size", "--moe_expert_parallel_size"), ATTENTION_DP)
-    if launch.phase == "prefill":
-        for key, limit in zip(PLAIN_LIMITS, _limits(mapping), strict=True):
-            edited = edited.setting(option(f"--{key}"), limit)
+    limits = dict(zip(PLAIN_LIMITS, _limits(mapping), strict=True)) if launch.phase == "prefill" else {}
+    settled = {*_layout(mapping), *limits, NEEDS_CONTEXT_SPLIT}
+    edited = arguments.without_values(SERVER_OVERRIDES, lambda each: re.split("[.=]", each)[0] in settled)
+    edited = edited.without(EXPERT, ATTENTION_DP, *OTHER_AXES.values()).setting(TENSOR, mapping.devices)
+    for key, limit in limits.items():
+        edited = edited.setting(PLAIN_LIMITS[key], limit)
     if not isinstance(mapping, TP):
-        edited = edited.adding(option("--ep_size"), mapping.devices)
-    if isinstance(mapping, DEP):
-        edited = edited.adding(switch("--enable_attention_dp"))
-    return ("trtllm-serve", model, *edited.words)
+        edited = edited.adding(EXPERT, mapping.devices)
+    return edited.adding(ATTENTION_DP) if isinstance(mapping, DEP) else edited
 
 
 ENGINE = Engine(
     name="trtllm",
     title="TensorRT-LLM",
     model_flag=option("--model-path", "--model"),
-    settings_file_flag=None,
+    settings_file_flag=SERVER_FILE,
+    limit_flags=(BATCH, TOKENS),
+    memory_flags=MEMORY,
     rules=lambda arguments: RULES,
     write=_write,
     read=_read,
-    command=_command,
+    server=("trtllm-serve",),
+    write_for_server=_write_for_server,
+    as_flags=_as_flags,
 )

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from shardplan.compiler.serving.arguments import Arguments, option, switch
+from shardplan.compiler.serving.arguments import Arguments, as_amount, option, switch
 from shardplan.compiler.serving.engine import (
     PREFILL_TOKENS_PER_RANK,
     Engine,
@@ -12,6 +12,7 @@ from shardplan.compiler.serving.engine import (
     has_stale_limits,
     is_gpu_count,
 )
+from shardplan.compiler.serving.memory import ALL_PARTS, EXPERTS, LINEAR_PARTS, MemoryFlags
 from shardplan.schemas.serving import DEP, TEP, TP, ParallelMapping
 
 RULES = Rules(
@@ -46,6 +47,28 @@ NEED_ATTENTION_DP = (
 BATCH = option("--max-num-seqs")
 TOKENS = option("--max-num-batched-tokens")
 
+MEMORY = MemoryFlags(
+    context=option("--max-model-len"),
+    cache_dtype=option("--kv-cache-dtype"),
+    needs_room_for_context=True,
+    fitted_contexts=("auto", "-1"),
+    units={"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30},
+    share=option("--gpu-memory-utilization", "--device-memory-utilization"),
+    cache_bytes=option("--kv-cache-memory-bytes", "--kv-cache-memory"),
+    offloaded_gib=option("--cpu-offload-gb"),
+    quantization=option("--quantization", "-q"),
+    formats={
+        **dict.fromkeys(("fp8", "fp8_per_tensor", "fp8_per_channel", "fp8_per_block"), (8, ALL_PARTS)),
+        **dict.fromkeys(("experts_int8", "int8_per_channel_weight_only"), (8, EXPERTS)),
+        "mxfp8": (8.25, ALL_PARTS),
+        "mxfp4": (4.25, ALL_PARTS),
+        "mxfp4_hadamard32": (4.25, LINEAR_PARTS),
+        "nvfp4_per_token": (4.5, EXPERTS),
+        "nvfp4_weight_only": (4.5, LINEAR_PARTS),
+    },
+    opaque=(option("--quantization-config"), option("--num-gpu-blocks-override"), option("--config")),
+)
+
 
 def _rules(arguments: Arguments) -> Rules:
     if not arguments.has(EXPERT_BALANCING):
@@ -56,10 +79,7 @@ def _rules(arguments: Arguments) -> Rules:
 
 
 def _longest_request(arguments: Arguments, launch: Launch) -> int:
-    written = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kKmM]?)", arguments.value(option("--max-model-len")) or "")
-    if written is None:
-        return launch.model_context or 0
-    return round(float(written[1]) * {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[written[2]])
+    return as_amount(arguments.value(MEMORY.context) or "", MEMORY.units) or launch.model_context or 0
 
 
 def _write_limits(arguments: Arguments, launch: Launch, previous: ParallelMapping | None) -> Arguments:
@@ -106,8 +126,11 @@ ENGINE = Engine(
     title="vLLM",
     model_flag=option("--model"),
     settings_file_flag=option("--config"),
+    limit_flags=(BATCH, TOKENS),
+    memory_flags=MEMORY,
     rules=_rules,
     write=_write,
     read=_read,
-    command=lambda model, arguments, launch: ("vllm", "serve", model, *_write(arguments, launch).words),
+    server=("vllm", "serve"),
+    write_for_server=_write,
 )
