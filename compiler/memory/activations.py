@@ -15,6 +15,7 @@ from shardplan.schemas.plan import ChunkedLoss, ModelLoss
 
 # The log-probabilities, their gradient and that of the logits, all in fp32.
 _WHOLE_LOGIT_BYTES = 3 * FP32
+_NORM_COPIES = 4
 # For the guess: besides each linear layer's input and output, a block keeps the results of norms and activations.
 _SAVED_PER_LINEAR = 1.5
 
@@ -132,6 +133,7 @@ def stage_bytes(job: Job, footprint: Footprint, activations: Activations, stage:
     kept = [(order.get(need.layer, 0), extra) for need, extra in own if not need.is_in_experts]
     for shared in (each for each in trace.inputs if readers.intersection(each.layers)):
         kept.append((min(readers.intersection(shared.layers)), size((shared.size,)) - masks))
+    kept.append((0, stage.casts))
     all_kept = sum(extra for _, extra in kept) + in_experts
     scratch = max((need.scratch for need in stage.adapters), default=0)
 
@@ -150,6 +152,8 @@ def stage_bytes(job: Job, footprint: Footprint, activations: Activations, stage:
     backward = [level(each, set()) for each in trace.backward if not (each.past_experts and experts)]
     if stage.kind == TAIL:
         logits = _logit_bytes(job, footprint, model, batches.tokens)
+        # With no logits at all, the peak is among the final norm's copies in fp32.
+        logits = logits or _NORM_COPIES * stream
         forward = Level(forward.activations + logits, stage.gradients * isinstance(job.forward.loss, ChunkedLoss))
     first = min((order.get(need.layer, -1) for need in stage.adapters), default=-1)
     unneeded = size(trace.saved_before[first]) - masks if stage.ends_backward and first >= 0 else 0

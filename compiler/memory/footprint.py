@@ -55,6 +55,8 @@ class Stage:
     gradients: int
     lasting_gradients: int
     """Those of them that belong to a unit around the stage, or to none."""
+    casts: int
+    """Copies in the compute dtype of trained weights that no unit manages."""
     adapters: tuple[Need, ...]
     work: Work
     has_backward: bool = True
@@ -202,6 +204,7 @@ class _Sorter:
             is_trained=2 * sum(each.used for each in base if each.parameter.trainable) > sum(e.used for e in base),
             gradients=sum(each.gradient_bytes * (1 + mesh.tensor * (each is uncut)) for each in held),
             lasting_gradients=sum(each.gradient_bytes for each in held if each.parameter.unit not in units),
+            casts=sum(each.gradient_bytes for each in held if each.is_cast_on_use),
             adapters=tuple(self._adapters[name]),
             work=self._work(name, held),
         )

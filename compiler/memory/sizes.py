@@ -32,6 +32,10 @@ class Held:
         return cls(parameter, math.prod(stored), math.prod(used), in_gradient * parameter.trainable)
 
     @property
+    def is_cast_on_use(self) -> bool:
+        return self.parameter.unit is None and self.parameter.dtype != self.parameter.compute_dtype
+
+    @property
     def gradient_bytes(self) -> int:
         """As the backward pass makes it."""
         return self.in_gradient * DTYPE_BYTES[self.parameter.compute_dtype]

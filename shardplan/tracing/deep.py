@@ -15,7 +15,7 @@ from shardplan.runtime.loading import Starts
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import local
 from shardplan.schemas.base import DATA_AXES
-from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan import Plan, ScoreLoss
 from shardplan.tracing.dry import dry_run
 from shardplan.tracing.live import LiveBytes
 from shardplan.training.examples import Example
@@ -36,7 +36,7 @@ def fullest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> 
         each_round = training.router_loss.batch_size
     count = min(training.batch_size, each_round * most_micro_batches)
     tokens = [(7 * place + 4) % plan.model.vocab_size for place in range(training.max_length)]
-    example = Example(tokens, tokens)
+    example = Example(tokens, tokens, score=0.0 if isinstance(plan.forward.loss, ScoreLoss) else None)
     return StepBatch([len(tokens)] * count, example.label_count * count, lambda indices: [example] * len(indices))
 
 
