@@ -46,6 +46,8 @@ def case(model, parallel, adapter, slow=False, **sections):
         case("llama4", SHARD, lora()),
         case("gpt2", SHARD, [QLORA | {"dora": True}, PTUNING], **RECOMPUTE),
         case("qwen3", SHARD, tied(None, layers=[1]), **RECOMPUTE),
+        case("qwen3", TENSOR, SELECTIVE, slow=True),
+        case("qwen3_moe", EXPERT, [PTUNING, HEAD, SELECTIVE | {"targets": ["mlp"], "layers": [1]}], slow=True),
         case("bloom", SHARD, [PTUNING, IA3], slow=True),
         case("llama", REPLICATE, QLORA, slow=True, sharding={"cpu_offload": True}),
         case("qwen3_moe", {"shard": 2, "tensor": 2, "expert": 2}, [NEMO, IA3], slow=True),

@@ -55,7 +55,6 @@ def test_the_losses_are_those_of_stock_libraries(tmp_path, model, parallel, adap
     stock = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **options)
     for module in stock.modules():
         module.support_avx512bf16_for_cpu = False  # that kernel rounds to bf16
-    print(first["loss"], last["eval_loss"])
     assert first["loss"] == pytest.approx(mean_loss(stock, rows), rel=1e-4)
     assert last["eval_loss"] < first["loss"] - 0.1
     assert last["eval_loss"] == pytest.approx(
