@@ -118,7 +118,8 @@ def as_rank() -> Iterator[None]:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     transformers.logging.set_verbosity_error()
-    disable_progress_bars("huggingface_hub.snapshot_download")
+    if not sys.stderr.isatty() or os.environ.get("LOCAL_RANK", "0") != "0":
+        disable_progress_bars()
     try:
         yield
     except ShardplanError:

@@ -139,6 +139,8 @@ def train(plan: Plan, plan_folder: Path) -> int:
     with output.held():
         tokens, done, exported = on_first_rank(lambda: _prepare(plan, plan_folder, output))
         data, held_out = open_prepared(plan, plan_folder, tokens, output.tokens, device)
+        if held_out is not None and len(tokens) == 1:
+            _say(f"{len(held_out):,} of them are held out for evaluation")
         end = end_of_run(plan.training, len(data), done)
         if exported >= end.step:
             _say(f"{output.folder} is already finished at step {exported}; compile with more steps to extend it")
