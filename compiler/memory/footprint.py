@@ -28,6 +28,8 @@ class Work:
 
     multiplies: float
     trained_multiplies: float
+    matrix_elements: int
+    """All that the rank holds once gathered, whether or not this token meets them."""
     attention_width: int
     tensor_sums: int
     """How often the forward pass adds up a hidden state over the tensor axis."""
@@ -177,6 +179,7 @@ class _Sorter:
         return Work(
             multiplies=sum(map(self._multiplies, multiplied)),
             trained_multiplies=sum(self._multiplies(each) for each in multiplied if each.parameter.trainable),
+            matrix_elements=sum(math.prod(each.parameter.unpacked or (each.used,)) for each in multiplied),
             attention_width=self._attention[name] // (self._mesh.tensor if is_cut else 1),
             tensor_sums=sum("rowwise" in style for style in of_base),
             gradient_sums=sum("colwise" in style for style in of_base),

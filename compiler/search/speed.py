@@ -41,16 +41,20 @@ class SpeedModel:
 
     def _compute(self, settings: Settings, batches: Batches) -> float:
         hardware, footprint = self._hardware, self._footprint
-        operations = moved = 0.0
+        operations = fixed = moved = 0.0
         for stage, count in footprint.counted:
             work, is_block = stage.work, isinstance(stage.kind, int)
             forwards, backward = self._passes(settings, is_block, stage.has_backward)
             weights = 2 * (work.multiplies * (forwards + backward) + work.trained_multiplies)
             attention = 2 * work.attention_width * batches.length * (forwards + 2.5 * backward)
             operations += count * (weights + attention)
+            is_trained = work.trained_multiplies / max(work.multiplies, 1)
+            fixed += count * 2 * work.matrix_elements * (forwards + backward + is_trained)
             moved += count * is_block * _ELEMENTWISE_PASSES * self._hidden * (forwards + 2 * backward)
-        # Each micro-batch costs as much as a few more tokens: launches, and weights read for fewer rows.
-        operations *= batches.step_tokens + batches.count * hardware.overhead_tokens * self._mesh.tensor
+        # Reading a matrix, each expert's included, costs as much as multiplying it by a few more tokens.
+        operations = (
+            operations * batches.step_tokens + fixed * batches.count * hardware.overhead_tokens * self._mesh.tensor
+        )
         moved *= batches.step_tokens
         for unit, count in footprint.units:
             gathers, reductions = self._visits(unit, settings, batches)
