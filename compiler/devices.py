@@ -12,6 +12,7 @@ from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.spec import Cluster
 
 MAX_DEVICES = 2**20
+_OTHER_BACKENDS = ("mps", "tpu", "xla", "xpu", "hpu", "npu")
 _GIGA, _TERA = 1e9, 1e12
 
 
@@ -92,6 +93,9 @@ def resolve_cluster(cluster: Cluster) -> Checked[PlannedCluster]:
     if cluster.devices > MAX_DEVICES:
         message = f"{cluster.devices} devices is past the limit of {MAX_DEVICES}"
         return Failure((codes.TOO_MANY_DEVICES.at("cluster", message, "lower nodes or devices_per_node"),))
+    if device.startswith(_OTHER_BACKENDS):
+        message = f"{cluster.device} is not supported: plans run on the CPU or through CUDA or ROCm"
+        return Failure((codes.UNKNOWN_DEVICE.at("cluster.device", message, "use cpu, or name a GPU"),))
     if memory_gib is None and device != "cpu":
         known = ["cpu", *GPUS]
         hint = f"{suggest(device, known, f'use {either(known)}.')} Any other GPU needs memory_gib"

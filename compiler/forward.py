@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shardplan.compiler.devices import GPUS
 from shardplan.compiler.network import Network
 from shardplan.schemas import codes
 from shardplan.schemas.base import DType
@@ -51,7 +52,10 @@ def _attention(probe: Probe, graph: ModelGraph, packed_bf16_on_cuda: bool) -> tu
     fits_flash = probe.flash_attention and all(dim % 8 == 0 and dim <= _FLASH_MAX_HEAD_DIM for dim in head_dims)
     if packed_bf16_on_cuda and fits_flash and head_dims:
         return "varlen", "one flash kernel covers all packed examples"
-    return "sdpa", "the variable-length kernel needs CUDA, bf16, packing, no dropout and heads of at most 256"
+    return (
+        "sdpa",
+        "the variable-length kernel needs a GPU from the table, bf16, packing, no dropout and heads up to 256",
+    )
 
 
 def _loss(
@@ -93,7 +97,7 @@ def choose_forward(
 ) -> ChosenForward:
     probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
     batching, batching_reason = _batching(probe, graph, training)
-    is_flash_job = batching == "packed" and precision == "bf16" and cluster.device_type == "cuda"
+    is_flash_job = batching == "packed" and precision == "bf16" and cluster.device in GPUS
     attention, attention_reason = _attention(probe, graph, is_flash_job)
     loss, loss_reason = _loss(probe, graph, network, _CHUNK_LOGITS[cluster.device_type])
     way = "in padded batches" if batching == "padded" else "one at a time"

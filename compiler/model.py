@@ -7,6 +7,7 @@ from shardplan.compiler.results import Checked, unless
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import FailedProbe, FolderSource, ModelGraph, ModelLock, Probe, Source
+from shardplan.schemas.names import parent_of
 from shardplan.schemas.plan import PlannedModel
 from shardplan.schemas.spec import Model
 
@@ -54,11 +55,17 @@ def resolve_model(model: Model, lock: ModelLock, spec_folder: str) -> Checked[Pl
 def model_advice(model: Model, lock: ModelLock) -> Iterator[Diagnostic]:
     graph = lock.graph
     if model.init == "pretrained" and not lock.source.has_weights:
-        message = f"{model.source} has a config but no safetensors weights, so this plan cannot run"
+        message = f"{model.source} has a config but no complete safetensors weights, so this plan cannot run"
         yield codes.NO_WEIGHTS.at("model.source", message, "name a source with weights, or set model.init: random")
     if model.init == "pretrained" and graph.quantization and graph.quantization.method in DEQUANTIZABLE:
         message = f"the {graph.quantization.method} weights are dequantised as they load"
         yield codes.DEQUANTIZED.at("model.source", message, "memory is counted, and results are saved, at full width")
+    has_own_head = any(parent_of(each.name) == graph.head and not each.aliases for each in graph.parameters)
+    if model.init == "pretrained" and graph.saved_from and has_own_head:
+        message = (
+            f"the weights were saved from {graph.saved_from}, so they may lack the {graph.head} of {graph.architecture}"
+        )
+        yield codes.NO_WEIGHTS.at("model.source", message, "use the language model's checkpoint")
     if graph.towers:
         message = f"training is on text, so these stay frozen: {', '.join(graph.towers)}"
         yield codes.TOWER_FROZEN.at("model.source", message, "they are loaded and exported unchanged")

@@ -10,7 +10,7 @@ from shardplan.compiler.tensor import TensorPlan
 from shardplan.compiler.unit_rules import FREE, UnitRules
 from shardplan.compiler.units import Group, assign_owners, group_modules
 from shardplan.schemas.base import Axis, DType, StoredType
-from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph import ModelGraph, Probe
 from shardplan.schemas.layout import (
     Layout,
     Mesh,
@@ -38,6 +38,12 @@ class Placing:
     precision: DType
     cpu_offload: bool
 
+    @property
+    def can_defer(self) -> bool:
+        """In mixed precision, FSDP cannot add up a unit's gradients unless each micro-batch gives it all of them."""
+        probe = self.graph.probe
+        return self.precision == "fp32" or (isinstance(probe, Probe) and not probe.skips_weights)
+
 
 def _shards(mesh: Mesh, placing: Placing) -> bool:
     """All units are of one kind: under a `replicate` root, each sharded block would stay gathered."""
@@ -50,7 +56,13 @@ def _shard_axis(name: str, placing: Placing) -> Axis:
 
 def _unit(group: Group, mesh: Mesh, placing: Placing) -> Unit:
     if not _shards(mesh, placing):
-        return ReplicatedUnit(name=group.name, modules=group.modules, axes=(Axis.REPLICATE,), gradient_divisor=1)
+        return ReplicatedUnit(
+            name=group.name,
+            modules=group.modules,
+            axes=(Axis.REPLICATE,),
+            gradient_divisor=1,
+            defer_reduction=placing.can_defer,
+        )
     return ShardedUnit(
         name=group.name,
         modules=group.modules,

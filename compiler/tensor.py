@@ -91,6 +91,17 @@ def _partial_gradients(
     return frozenset((*found, *(name for name, style in wanted.items() if style == _SUMMED)))
 
 
+def _needless_sums(
+    styles: Mapping[str, TensorStyle], names: Names, spec: Spec, graph: ModelGraph
+) -> Iterator[Diagnostic]:
+    """Summing a gradient that each rank already holds in full would multiply it."""
+    for rule in (rule for rule in spec.sharding.tensor if rule.value == _SUMMED):
+        inside = {ancestor for _, source in inside_cuts(styles, graph) for ancestor in (source, parent_of(source))}
+        if inside and not inside.issuperset(names.matching(rule.pattern)):
+            message = f"{rule.pattern} is not between a colwise and a rowwise layer, so its gradient is already whole"
+            yield codes.STYLE_MISMATCH.at(f"sharding.tensor.{rule.pattern}", message, "remove the rule")
+
+
 def resolve_tensor_plan(spec: Spec, graph: ModelGraph) -> Checked[TensorPlan]:
     degree = spec.degrees.tensor
     if degree == 1 and not spec.sharding.tensor:
@@ -110,7 +121,7 @@ def resolve_tensor_plan(spec: Spec, graph: ModelGraph) -> Checked[TensorPlan]:
     }
     styles = _without_misfits({name: _STYLES[each] for name, each in wanted.items() if each in _STYLES}, degree, graph)
     plan = TensorPlan(styles, _partial_gradients(styles, wanted, graph))
-    return unless(tensor_errors(styles, spec, graph), plan)
+    return unless((*tensor_errors(styles, spec, graph), *_needless_sums(styles, names, spec, graph)), plan)
 
 
 def left_replicated(layout: Layout, graph: ModelGraph) -> Iterator[Diagnostic]:

@@ -72,6 +72,9 @@ def resolve_training(spec: Spec, graph: ModelGraph) -> Checked[Training]:
 
 
 def length_advice(training: Training, graph: ModelGraph) -> Iterator[Diagnostic]:
+    if isinstance(training.length, Steps) and training.schedule.warmup_steps > training.length.steps:
+        message = f"the warm-up of {training.schedule.warmup_steps} steps outlasts the run of {training.length.steps}"
+        yield codes.LONG_WARMUP.at("train.schedule.warmup_steps", message, "shorten it, or lr is never reached")
     if graph.max_positions is not None and training.max_length > graph.max_positions:
         message = f"max_length={training.max_length} is past the {graph.max_positions} tokens the model was made for"
         yield codes.BEYOND_CONTEXT.at("data.max_length", message, "lower it, unless you mean to extend the context")

@@ -24,17 +24,24 @@ _FALLBACK = Normal(std=0.02)
 Initial = Draw | torch.Tensor
 
 
-def _as_draw(operation: str, numbers: tuple[Any, ...]) -> Draw | None:
-    first, second = (*numbers, *(0.0, 1.0)[len(numbers) :])[:2]
-    if isinstance(first, torch.Tensor):
+def _after(draw: Draw | None, operation: str, arguments: tuple[Any, ...]) -> Draw | None:
+    """The draw that an in-place operation on a whole weight leaves, if the result is still a plain one."""
+    if any(not isinstance(each, int | float) for each in arguments):
         return None
-    draws: dict[str, Draw] = {
-        "normal_": Normal(mean=first, std=second),
-        "uniform_": Uniform(low=first, high=second),
-        "fill_": Constant(value=first),
-        "zero_": Constant(value=0),
-    }
-    return draws[operation]
+    first, second = (*arguments, *(0.0, 1.0)[len(arguments) :])[:2]
+    factor = 1 / first if operation == "div_" else first
+    match operation, draw:
+        case "normal_", _:
+            return Normal(mean=first, std=second)
+        case "uniform_", _:
+            return Uniform(low=first, high=second)
+        case "fill_" | "zero_", _:
+            return Constant(value=first)
+        case "mul_" | "div_", Normal(mean=mean, std=std) if factor > 0:
+            return Normal(mean=mean * factor, std=std * factor)
+        case "mul_" | "div_", Uniform(low=low, high=high) if factor > 0:
+            return Uniform(low=low * factor, high=high * factor)
+    return None
 
 
 class _Recorder(TorchDispatchMode):
@@ -47,10 +54,10 @@ class _Recorder(TorchDispatchMode):
         operation = func.overloadpacket.__name__
         if operation.endswith("_") and (found := self._parameters.get(args[0].untyped_storage()._cdata)):
             name, parameter = found
-            is_draw = operation in ("normal_", "uniform_", "fill_", "zero_") and args[0].numel() == parameter.numel()
-            draw = _as_draw(operation, args[1:]) if is_draw else None
-            if draw or not parameter.is_meta:
-                self.draws[name] = draw
+            if args[0].numel() == parameter.numel():
+                self.draws[name] = _after(self.draws.get(name), operation, args[1:])
+            elif not parameter.is_meta:  # a change to a part of a large weight, such as a padding row, is dropped
+                self.draws[name] = None
             if parameter.is_meta:
                 return args[0]
         return func(*args, **(kwargs or {}))

@@ -1,9 +1,11 @@
 """Gives each sharded parameter its values. A rank reads or draws only its own part."""
 
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -11,7 +13,7 @@ from shardplan.runtime.draws import draw_part
 from shardplan.runtime.initializers import Initial
 from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.tensors import TORCH_DTYPES, like, parameters_by_name, persistent_buffers, set_tensor, slices
-from shardplan.runtime.transformers_internals import Recipe, find_recipes
+from shardplan.runtime.transformers_internals import Recipe, find_recipes, unexplained_keys
 from shardplan.runtime.weight_files import WeightFiles, bad_weights
 from shardplan.schemas.layout import Box
 from shardplan.schemas.plan import Plan
@@ -64,8 +66,14 @@ def pretrained_base(model: PreTrainedModel, plan: Plan, base: Path) -> ReadBase:
     stored: dict[nn.Parameter, list[str]] = {parameter: [] for parameter in parameters.values()}
     for name in parameters.keys() & recipes.keys():
         stored[parameters[name]].append(name)
-    if missing := [name for name, parameter in model.named_parameters() if not stored[parameter]]:
-        raise bad_weights(f"the weight files lack {len(missing)} of the model's parameters, first {missing[0]}")
+    missing = [name for name, parameter in model.named_parameters() if not stored[parameter]]
+    used = {key for recipe in recipes.values() for keys in recipe.keys.values() for key in keys}
+    missing_buffers, unused = unexplained_keys(model, buffers.keys() - recipes.keys(), files.keys() - used)
+    if missing := missing + missing_buffers:
+        raise bad_weights(f"the weight files lack {len(missing)} of the model's tensors, first {missing[0]}")
+    # Not an error: a config with fewer layers, or without an extra head, is a usual way to train part of a model.
+    if unused and dist.get_rank() == 0:
+        print(f"{len(unused)} tensors in the weight files are not in the model, first {unused[0]}", file=sys.stderr)
     for name in buffers.keys() & recipes.keys():
         recipe = recipes[name]
         value = recipe.convert(model, files.read)[name] if recipe.converter else files.read(recipe.keys[""][0])

@@ -19,7 +19,7 @@ from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.schedule import rate_factor
 from shardplan.runtime.tensors import local, parameters_by_name
 from shardplan.schemas.base import DATA_AXES, Axis
-from shardplan.schemas.layout import ReplicatedUnit, Unit
+from shardplan.schemas.layout import Unit
 from shardplan.schemas.plan import Plan, Steps
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module, default=PreTrainedModel)
@@ -86,7 +86,7 @@ class ShardedModel(Generic[AnyModule]):
     def micro_batch(self, last: bool = True) -> Iterator[None]:
         """Wraps one forward and backward pass. Replicas talk only in the last of a step."""
         for unit, wrapped in self._units.items():
-            if isinstance(unit, ReplicatedUnit) or unit.defer_reduction:
+            if unit.defer_reduction:
                 wrapped.set_requires_gradient_sync(last, recurse=False)
                 wrapped.set_reshard_after_backward(last, recurse=False)
             else:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -168,6 +169,25 @@ def find_recipes(model: nn.Module, keys: Iterable[str], targets: Collection[str]
             recipes[target.replace(outputs[0], other)] = recipe
     vars(model)["_weight_conversions"] = [each for each in transforms if each.was_used()]
     return recipes
+
+
+def unexplained_keys(model: nn.Module, missing: Iterable[str], unused: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Without those that the model says its checkpoints may lack or add."""
+    keys = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unused))
+    if isinstance(model, PreTrainedModel):
+        model._adjust_missing_and_unexpected_keys(keys)  # type: ignore[arg-type]
+    return sorted(keys.missing_keys), sorted(keys.unexpected_keys)
+
+
+def forget_longest_example(model: nn.Module) -> None:
+    """Dynamic rotary embeddings keep the frequencies of the longest example so far, until they see a short one."""
+    for module in model.modules():
+        if "dynamic" in str(vars(module).get("rope_type")):
+            for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
+                setattr(module, name, module.original_max_seq_len)
+                prefix = name.removesuffix("max_seq_len_cached")
+                if f"{prefix}original_inv_freq" in module._buffers:
+                    setattr(module, f"{prefix}inv_freq", module.get_buffer(f"{prefix}original_inv_freq"))
 
 
 def to_disk_layout(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

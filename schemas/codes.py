@@ -17,7 +17,7 @@ MODEL_UNBUILDABLE = Code("model-unbuildable", "error", "transformers cannot buil
 REMOTE_CODE = Code("remote-code", "error", "The model needs code from its repository, and the spec does not allow it.")
 MODEL_NOT_CAUSAL = Code("model-not-causal", "error", "The model sees later tokens, so it cannot learn to predict them.")
 MODEL_NOT_PROBED = Code("model-not-probed", "warning", "A shrunken copy did not run, so the plan takes the slow path.")
-NO_WEIGHTS = Code("no-weights", "warning", "The source has a config but no safetensors weights.")
+NO_WEIGHTS = Code("no-weights", "warning", "The source has a config, but not all of the safetensors weights.")
 QUANTIZED_CHECKPOINT = Code("quantized-checkpoint", "error", "The weights are in a format that cannot be trained.")
 DEQUANTIZED = Code("dequantized", "note", "Quantised weights are expanded to full width as they load.")
 TOWER_FROZEN = Code("tower-frozen", "note", "Parts of the model that text does not reach stay frozen.")
@@ -60,6 +60,7 @@ MISSING_EXTRA = Code("missing-extra", "error", "The job needs an optional librar
 EXPERTS_NOT_ADAPTED = Code("experts-not-adapted", "note", "The adapter leaves the routed experts as they are.")
 TOO_LONG = Code("too-long", "error", "`max_length` is past the positions that the model has.")
 BEYOND_CONTEXT = Code("beyond-context", "warning", "`max_length` is past the length that the model was made for.")
+LONG_WARMUP = Code("long-warmup", "warning", "The warm-up is longer than the run.")
 NO_ROUTER_LOSS = Code("no-router-loss", "error", "The model has no load-balancing loss that can be taken over ranks.")
 
 # Plans and runs

@@ -132,6 +132,8 @@ class Probe(Frozen):
     routing: Routing | None = None
     uncalled: tuple[str, ...] = ()
     """Patterns of modules whose forward never runs, so that hooks and adapters on them do nothing."""
+    skips_weights: bool = False
+    """Some weight outside the towers can be left without a gradient."""
     flows: tuple[Flow, ...] = ()
     reserved_positions: int | None = None
     """With a fixed table of positions, the rows that tokens cannot use. None: there is no such table."""
@@ -149,6 +151,8 @@ class ModelGraph(Frozen):
     architecture: str
     config: str
     """The text of config.json. The runtime builds from this, whatever the source holds by then."""
+    saved_from: str | None = None
+    """The class that the config names, if that one has no language-model head."""
     remote_code: bool = False
     own_module: bool = False
     """The caller builds it and runs its forward pass."""

@@ -107,13 +107,13 @@ class _Unit(Frozen):
     """The mesh that its gradients are summed over."""
     gradient_divisor: Positive
     """Applied to that sum. It is 1, because the loss is already divided by the step's global label count."""
+    defer_reduction: bool = False
+    """It stays gathered, and adds up whole gradients, until the step's last micro-batch."""
 
 
 class ShardedUnit(_Unit):
     kind: Literal["fully_shard"] = "fully_shard"
     reshard_after_forward: bool
-    defer_reduction: bool = False
-    """It stays gathered, and adds up whole gradients, until the step's last micro-batch."""
 
 
 class ReplicatedUnit(_Unit):

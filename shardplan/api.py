@@ -16,7 +16,7 @@ from shardplan.files.adapters.saved import init_from_errors
 from shardplan.files.document import Document, parse_document
 from shardplan.files.specs import ParsedSpec, parse_spec
 from shardplan.files.stored import as_stored, parse_plan, to_json, write_record
-from shardplan.files.text import read_text
+from shardplan.files.text import error_in, read_text
 from shardplan.models.locks import load_lock, way_between
 from shardplan.render import has_errors
 from shardplan.schemas import codes
@@ -197,7 +197,10 @@ def compile_file(spec_file: Path | str, plan_file: Path | str, only_check: bool 
 
 
 def read_spec(file: Path | str) -> Spec:
-    document = parse_document(Path(file), read_text(Path(file)))
+    file, text = Path(file), read_text(Path(file))
+    if as_stored(file, text) is not None:
+        raise error_in(file, codes.INVALID_VALUE, f"{file} is not a spec", "name the spec that it came from")
+    document = parse_document(file, text)
     parsed = parse_spec(document)
     if parsed.errors:
         raise ShardplanError(*map(document.locate, parsed.errors))

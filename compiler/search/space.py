@@ -78,7 +78,7 @@ def settings_to_try(job: Job, parallel: Parallel) -> Iterator[Settings]:
     is_sharded = mesh.shard > 1 or (mesh.expert > 1 and mesh.expert_shard > 1)
     for budget in token_budgets(job, mesh):
         accumulates = budget < examples_per_rank(job, mesh) * job.training.max_length or bool(job.training.router_loss)
-        for defer in _options(sharding.defer_reduction, is_open, is_sharded and accumulates):
+        for defer in _options(job.placing.can_defer and sharding.defer_reduction, is_open, is_sharded and accumulates):
             if defer and sharding.keep_gathered is False and sharding.defer_reduction is not True:
                 continue
             for keep in (True,) if defer else _options(sharding.keep_gathered, is_open, is_sharded):

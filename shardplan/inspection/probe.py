@@ -19,7 +19,7 @@ from shardplan.inspection.roles import first_int
 from shardplan.inspection.shrink import POSITIONS, TOKENS, Size
 from shardplan.inspection.structure import max_positions
 from shardplan.schemas.graph import Batching, FailedProbe, LogitTransform, ModelGraph, Probe, Routing
-from shardplan.schemas.names import generalize
+from shardplan.schemas.names import enclosing, generalize
 from shardplan.schemas.plan import AttentionKernel, ChunkedLoss, Forward, ModelLoss
 
 # Past the miniature's windows each, and past its position limit together.
@@ -71,6 +71,14 @@ def _plain_pass(model: PreTrainedModel, rows: Rows) -> tuple[torch.Tensor, tuple
     }
     used = {generalize(name) for name, module in weighted.items() if module in called}
     return _take_gradients(model), tuple(sorted(set(map(generalize, weighted)) - used))
+
+
+def _skips_weights(model: PreTrainedModel, towers: Sequence[str]) -> bool:
+    """The shortest example reaches the fewest."""
+    model.zero_grad()
+    _logits(model, TOKENS[:2]).sum().backward()
+    trained = ((name, each) for name, each in model.named_parameters() if each.requires_grad)
+    return any(each.grad is None and enclosing(name, towers) is None for name, each in trained)
 
 
 @torch.no_grad()
@@ -181,6 +189,7 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
         logits=transform,
         routing=_routing(model, real, rows[0], paths),
         uncalled=uncalled,
+        skips_weights=_skips_weights(model, graph.towers),
         fused_qkv=fused_qkv,
         flows=trace_flows(model, rows[0]),
         reserved_positions=_reserved_positions(model),

@@ -16,6 +16,7 @@ from shardplan.schemas.base import Rule
 from shardplan.schemas.graph import DeclaredPlans, FailedProbe, ModelGraph, Module, Parameter, Quantization
 from shardplan.schemas.names import enclosing, leaf_of, lineage, parent_of
 
+_PREDICTS_TOKENS = re.compile(r"LM|Generation")
 _OTHER_MODALITY = re.compile(r"vision|visual|image|video|audio|speech|vq")
 
 
@@ -98,7 +99,8 @@ def _rescales_past(config: PreTrainedConfig) -> int | None:
 
 def find_quantization(config: str, side_file: str | None) -> Quantization | None:
     content = json.loads(config)
-    settings = content.get("quantization_config") or (content.get("text_config") or {}).get("quantization_config")
+    sections, keys = (content, content.get("text_config") or {}), ("quantization_config", "compression_config")
+    settings = next((section[key] for section in sections for key in keys if section.get(key)), None)
     if side_file is not None and (algorithm := json.loads(side_file).get("quantization", {}).get("quant_algo")):
         return Quantization(method=f"ModelOpt {algorithm}")
     if not settings:
@@ -125,6 +127,7 @@ def record_structure(model: PreTrainedModel, config: str, stays_fp32: Callable[[
     return ModelGraph(
         architecture=type(model).__name__,
         config=config,
+        saved_from=next((name for name in model.config.architectures or () if not _PREDICTS_TOKENS.search(name)), None),
         vocab_size=vocab_size,
         max_positions=max_positions(model.config),
         rescales_past=_rescales_past(model.config),

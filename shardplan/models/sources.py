@@ -39,6 +39,12 @@ def _has_weights(files: Collection[str]) -> bool:
     return any(name in files for name in _WEIGHT_FILES)
 
 
+def _has_all_parts(folder: Path) -> bool:
+    """An index may be there without the files that it names, as after a partial download."""
+    names = set(re.findall(r'"([^"]+\.safetensors)"', read_text(folder / _WEIGHT_FILES[1])))
+    return bool(names) and all((folder / name).is_file() for name in names)
+
+
 def _from_disk(written: Path, base: Path) -> ModelFiles:
     is_folder = (base / written).is_dir()
     folder = written if is_folder else written.parent
@@ -48,6 +54,8 @@ def _from_disk(written: Path, base: Path) -> ModelFiles:
     if not config.is_file():
         raise _not_found(f"{base / folder} has no config.json", "name the folder that save_pretrained wrote")
     files = [name for name in (*_WEIGHT_FILES, _QUANTIZATION_FILE) if (base / folder / name).is_file()]
+    if _WEIGHT_FILES[0] not in files and _WEIGHT_FILES[1] in files and not _has_all_parts(base / folder):
+        files.remove(_WEIGHT_FILES[1])
     return ModelFiles(
         source=FolderSource(path=folder.as_posix(), has_weights=_has_weights(files)),
         config=read_text(config),

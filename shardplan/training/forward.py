@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from transformers import AttentionInterface, PreTrainedModel
 
 from shardplan.runtime.conformance import plan_mismatch
-from shardplan.runtime.transformers_internals import swap_attention
+from shardplan.runtime.transformers_internals import forget_longest_example, swap_attention
 from shardplan.schemas.plan import ChunkedLoss, Forward, ScoreLoss
 from shardplan.training.attention import PackedAttention
 from shardplan.training.examples import Example, MicroBatch, collate
@@ -59,6 +59,8 @@ class LossForward:
                 tuple(length + settings.virtual_tokens for length in batch.lengths), batch.input_ids.device
             )
             AttentionInterface.register(_PACKED, self._attention)
+        if settings.batching == "single":
+            forget_longest_example(model)
         if settings.batching == "packed" or settings.attention == "eager":
             previous = swap_attention(model, _PACKED if settings.batching == "packed" else "eager")
             undo.callback(swap_attention, model, previous)

@@ -8,11 +8,19 @@ from shardplan.schemas.spec import Parallel
 
 
 def scaled_down(mesh: Mesh, most_ranks: int) -> Parallel:
-    """No axis falls below 2, so the result may need up to 8 ranks."""
-    degrees = {"replicate": mesh.replicate, "shard": mesh.shard, "tensor": mesh.tensor}
-    while math.prod(degrees.values()) > most_ranks and max(degrees.values()) > 2:
-        largest = max(degrees, key=lambda axis: degrees[axis])
-        degrees[largest] = max(degrees[largest] // 2, 2)
+    """No axis falls below 2, so the result may need more."""
+
+    def sizes(degree: int, room: int) -> range:
+        return range(min(degree, 2), max(min(degree, room), min(degree, 2)) + 1)
+
+    meshes = (
+        (replicate, sizes(mesh.shard, most_ranks // (replicate * tensor))[-1], tensor)
+        for tensor in divisors(mesh.tensor)[mesh.tensor > 1 :]
+        for replicate in sizes(mesh.replicate, most_ranks // tensor)
+    )
+    # As many ranks as there are, if some mesh uses them all.
+    best = max(meshes, key=lambda each: math.prod(each) if math.prod(each) <= most_ranks else -math.prod(each))
+    degrees = dict(zip(("replicate", "shard", "tensor"), best, strict=True))
     within_replica = degrees["shard"] * degrees["tensor"]
     # Experts that were also sharded stay so, if there is room.
     ceiling = min(mesh.expert, within_replica // min(mesh.expert_shard, 2))

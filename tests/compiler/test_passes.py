@@ -130,6 +130,7 @@ def test_auto_replicates_what_fits_and_shards_what_does_not():
         ({}, {}, ("packed", "sdpa", "chunked")),
         ({}, {"cluster": GPU}, ("packed", "varlen", "chunked")),
         ({}, {"cluster": GPU, "precision": "fp32"}, ("packed", "sdpa", "chunked")),
+        ({}, {"cluster": {**GPU, "device": "t4", "memory_gib": 15}}, ("packed", "sdpa", "chunked")),
         ({"head_dim": 512}, {"cluster": GPU}, ("packed", "sdpa", "chunked")),
         (
             {"probe": Probe(eager_attention=True, logits=LogitTransform(cap=30))},
@@ -257,6 +258,8 @@ def test_each_unmatched_target_is_its_own_error():
             {"cluster": {**GPU, "nodes": 2, "devices_per_node": 4}},
             "crosses-nodes",
         ),
+        ({"saved_from": "DecoderForSequenceClassification"}, {}, {}, "no-weights"),
+        ({}, {}, {"train": {"steps": 10, "schedule": {"warmup_steps": 100}}}, "long-warmup"),
         ({"quantization": Quantization(method="fp8")}, {}, {}, "dequantized"),
         ({"probe": Probe(batching="padded")}, {}, {}, "not-packed"),
         ({}, {}, {"data": {"path": "a", "max_length": 5000}}, "beyond-context"),

@@ -99,6 +99,22 @@ def test_a_style_that_breaks_the_data_flow_is_refused(tmp_path):
         plan_for(tmp_path, {"tensor": 2}, sharding={"tensor": {"model.layers.*.self_attn.k_proj": "replicate"}})
 
 
+def test_a_whole_gradient_cannot_be_summed_again(tmp_path):
+    write_config(tmp_path / "model", "qwen3")
+    rules = {"model.layers.*.input_layernorm": "replicated_with_grad_allreduce"}
+    with pytest.raises(AssertionError, match="already whole"):
+        plan_for(tmp_path, {"tensor": 2}, sharding={"tensor": rules})
+
+
+def test_an_index_without_its_files_is_not_weights(tmp_path):
+    (write_config(tmp_path, "llama") / "model.safetensors.index.json").write_text(
+        '{"weight_map": {"a": "1.safetensors"}}'
+    )
+    assert not load_lock(Model(source="."), tmp_path).source.has_weights
+    (tmp_path / "1.safetensors").touch()
+    assert load_lock(Model(source="."), tmp_path).source.has_weights
+
+
 def test_a_vision_tower_is_frozen(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     write_config(tmp_path / "model", {"model_type": "llava", "text_config": LLAMA, "vision_config": vision})

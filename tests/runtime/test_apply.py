@@ -238,7 +238,7 @@ def test_a_live_model_that_differs_stops_the_run(tmp_path, changes, difference):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("missing", "lack 1 of the model's parameters, first model.norm.weight"),
+        ("missing", "lack 1 of the model's tensors, first model.norm.weight"),
         ("shape", r"has the shape \(16,\)"),
         ("bytes", "stored as torch.float8_e4m3fn"),
         ("untied", "hold different values"),
@@ -311,3 +311,35 @@ def test_mxfp4_experts_are_dequantised_as_transformers_does(tmp_path):
     assert len(packed) == 4
     for name, stored in packed.items():
         assert torch.equal(loaded[name], convert_moe_packed_tensors(*stored, dtype=torch.float32))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("parallel", [{"replicate": 2}, {"shard": 2}])
+def test_bf16_accumulates_when_some_weights_get_no_gradient(tmp_path, parallel):
+    share_model(tmp_path / "model", "gpt2", add_cross_attention=True)
+    settings = {"train": {"micro_batch_tokens": 16}, "sharding": {"defer_reduction": True}}
+    norms = []
+    for precision in ("fp32", "bf16"):
+        sharded = apply_plan(plan_for(tmp_path, parallel, precision=precision, **settings), tmp_path)
+        sharded.module.eval()
+        gradients(sharded)
+        norms.append(sharded.step())
+    assert norms[1] == pytest.approx(norms[0], rel=0.05)
+
+
+@pytest.mark.ranks(2)
+def test_dynamic_positions_do_not_remember_an_earlier_example(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    share_model(tmp_path / "model", "llama", max_position_embeddings=16, rope_parameters=rope)
+    sharded = apply_plan(plan_for(tmp_path, {"shard": 2}, data={"path": "a", "max_length": 90}), tmp_path)
+    long, short = (StepBatch.of([Example(range(4, 4 + size), range(4, 4 + size))]) for size in (90, 30))
+    first, _, again = (gradients(sharded, batch).sum().item() for batch in (short, long, short))
+    assert first == again
+
+
+@pytest.mark.ranks(2)
+def test_a_missing_buffer_is_refused(tmp_path):
+    share_model(tmp_path / "model", "qwen3_moe", model_type="glm4_moe", n_routed_experts=8, first_k_dense_replace=0)
+    edit_weights(tmp_path / "model", lambda tensors: tensors.pop("model.layers.1.mlp.gate.e_score_correction_bias"))
+    with pytest.raises(ShardplanError, match="e_score_correction_bias"):
+        apply_plan(plan_for(tmp_path, {"shard": 2}), tmp_path)
