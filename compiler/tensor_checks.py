@@ -65,8 +65,8 @@ def _broken_flows(styles: Styles, graph: ModelGraph) -> Iterator[tuple[str, str]
     cut = {generalize(name) for name, style in styles.items() if style == "colwise"}
     joined = {generalize(name) for name, style in styles.items() if style == "rowwise"}
     for flow in _flows(graph):
-        if flow.layer not in joined and (source := next((each for each in flow.sources if each in cut), None)):
-            yield flow.layer, f"is not rowwise, but its input comes from {source}, which is colwise"
+        if flow.layer not in joined and (cut_sources := sorted(cut.intersection(flow.sources))):
+            yield flow.layer, f"is not rowwise, but its input comes from {cut_sources[0]}, which is colwise"
 
 
 def _mismatches(styles: Styles, graph: ModelGraph) -> Iterator[tuple[str, str]]:

@@ -24,8 +24,8 @@ def _sources(start: Any, stops: Mapping[object, str], parameters: Mapping[torch.
         seen.add(node)
         if node in stops:
             yield stops[node]
-        elif (leaf := getattr(node, "variable", None)) in parameters:
-            yield parameters[leaf]
+        elif getattr(node, "variable", None) in parameters:
+            yield parameters[node.variable]
         else:
             waiting += [earlier for earlier, _ in node.next_functions]
 

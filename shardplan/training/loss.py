@@ -1,5 +1,6 @@
 """Cross-entropy straight from hidden states: logits exist a chunk at a time, and only at labelled positions."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         settings: ChunkedLoss,
         group: dist.ProcessGroup | None,
     ) -> torch.Tensor:
-        inputs = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        inputs: Iterable[tuple[Any, bool]] = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         for_hidden, for_weight, for_bias = (torch.zeros_like(each) if needed else None for each, needed in inputs)
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(targets), settings.chunk_tokens):
@@ -74,7 +75,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return (*(None if each is None else each.mul_(upstream) for each in gradients), None, None, None)
 

@@ -38,7 +38,7 @@ class Difference(Frozen):
 def _relative(found: torch.Tensor | None, expected: torch.Tensor | None, floor: float) -> float:
     found, expected = (torch.zeros(()) if each is None else each.double() for each in (found, expected))
     error = (found - expected).norm() / max(expected.norm().item(), floor, 1e-30)
-    return error.nan_to_num(nan=1e30, posinf=1e30).item()
+    return float(error.nan_to_num(nan=1e30, posinf=1e30))
 
 
 def _over_steps(name: str, quantity: str, errors: Sequence[float]) -> Difference:
