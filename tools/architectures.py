@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 2 -m tools.architectures [--output FILE] 
 import argparse
 import math
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -72,10 +73,22 @@ def write_default_config(name: str, folder: Path) -> bool:
     return True
 
 
-def try_layout(row: Row, settings: dict[str, object], folder: Path) -> str:
-    spec = Spec.model_validate(
+def spec_with(settings: dict[str, object]) -> Spec:
+    return Spec.model_validate(
         {"model": {"source": "."}, "cluster": {"devices_per_node": 2, "device": "cpu"}} | settings
     )
+
+
+def fill_graph_cache(name: str) -> None:
+    """Inspecting needs no other rank, so the ranks share it out. Failures show later."""
+    with TemporaryDirectory() as own, suppress(Exception):
+        folder, spec = Path(own), spec_with(LAYOUTS["shard 2"])
+        if write_default_config(name, folder):
+            prepare_case(spec, compile_spec(spec, folder).unwrap(), folder, spec.degrees, spec.cluster, folder / "case")
+
+
+def try_layout(row: Row, settings: dict[str, object], folder: Path) -> str:
+    spec = spec_with(settings)
     compiled = compile_spec(spec, folder)
     if isinstance(compiled, Failure):
         first = compiled.failure()[0]
@@ -125,6 +138,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("docs/architectures.md"))
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
+    for name in arguments.types[dist.get_rank() :: dist.get_world_size()]:
+        fill_graph_cache(name)
     rows, unbuildable = [], []
     for name in arguments.types:
         with TemporaryDirectory() as folder:
