@@ -137,6 +137,33 @@ CASES = dict(
         case("qwen2_moe", {"shard": 2, "tensor": 2, "expert": 4}, 256, 2, "checkpointed"),
     ]
 )
+# Written after the estimate was finished. Change it to suit one of these, and that case belongs above.
+CASES |= {
+    f"held out: {name}": each
+    for name, each in (
+        case("phi3", {}, 768, 2),
+        case("mistral", {}, 384, 3, "qlora", "checkpointed"),
+        case("wordy tied gemma", {}, 640, 2, "lora on q and v"),
+        case("granitemoe", {}, 320, 3, "fp32"),
+        case("lfm2", {}, 448, 2, "sgd"),
+        case("wide olmo2", {}, 48, 3, "accumulated"),
+        case("gpt2", SHARD, 384, 4, "lora"),
+        case("gemma2", SHARD, 384, 2),
+        case("wide olmo2", SHARD, 160, 4, "qlora"),
+        case("wide qwen2", REPLICATE, 96, 2, "sgd"),
+        case("wordy qwen2", SHARD, 320, 4, "checkpointed"),
+        case("wordy qwen2", REPLICATE, 448, 2, "qlora"),
+        case("mistral", TENSOR, 640, 2, "fp32"),
+        case("phi3", SHARD, 320, 6, "deferred"),
+        case("olmoe", EXPERT, 320, 4, "checkpointed"),
+        case("qwen2_moe", EXPERT, 320, 2, "lora"),
+        case("granitemoe", REPLICATE, 192, 4, "qlora"),
+        case("bamba", REPLICATE, 192, 2, "lora"),
+        case("lfm2", SHARD, 320, 4, "fp32", "kept"),
+        case("mistral", SHARD | TENSOR, 384, 4, "lora"),
+        case("granitemoe", REPLICATE | EXPERT, 192, 8),
+    )
+}
 RESIDENT_CASES = {
     f"{name}, resident": each
     for name, each in (

@@ -108,6 +108,9 @@ def save_checkpoint(sharded: ShardedModel[Any], folder: Path | str, step: int, e
 
     if latest := on_first_rank(lambda: _latest(folder)):
         _require_job(*latest, plan.job_id)
+        if latest[1].progress.step > step:  # it would be loaded in place of this one
+            message = f"{latest[0]} is later than step {step}"
+            raise ShardplanError(codes.OUTPUT_IN_USE.at("output", message, "load it first, or choose another folder"))
     with written_whole(checkpoint) as partial:
         dcp.save(_state(sharded), storage_writer=dcp.FileSystemWriter(partial))
         on_first_rank(write_record)

@@ -16,14 +16,18 @@ from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.saved import save_adapters, under_every_name
 from shardplan.runtime.folders import written_whole
 from shardplan.runtime.model import companion_files
+from shardplan.runtime.peers import on_first_rank
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import TORCH_DTYPES, persistent_buffers, whole
 from shardplan.runtime.transformers_internals import to_disk_layout
 from shardplan.runtime.weight_files import INDEX_FILE, SINGLE_FILE
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph import FolderSource
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.saved_adapter import SavedAdapter
 
+_MARKER = ".shardplan-export"
 _FILE_BYTES = 2 * 2**30
 _ADAPTER_BESIDE_MERGED = "adapter"
 
@@ -112,11 +116,21 @@ def _describe_adapter(plan: Plan, plan_folder: Path) -> SavedAdapter:
     )
 
 
+def _require_replaceable(folder: Path) -> None:
+    if folder.exists() and not (folder / _MARKER).exists() and (not folder.is_dir() or any(folder.iterdir())):
+        message = f"{folder} holds files that are not an earlier export, and would be replaced as a whole"
+        raise ShardplanError(codes.OUTPUT_IN_USE.at("output", message, "name a new or empty folder"))
+
+
 def export_model(sharded: ShardedModel[Any], folder: Path | str, plan_folder: Path = Path()) -> None:
     """A collective. The model is saved in the precision that it computed in; an adapter, in fp32."""
     plan, is_first = sharded.plan, sharded.ranks.rank == 0
     merges = any(adapter.merge for adapter in plan.adapters)
-    with written_whole(Path(folder)) as partial:
+    target = Path(folder).resolve()
+    on_first_rank(lambda: _require_replaceable(target))
+    with written_whole(target) as partial:
+        if is_first:
+            (partial / _MARKER).touch()
         weights: Tensors = {}
         for name in (name for adapter in plan.adapters for name in adapter.weights):
             gathered = whole(sharded.parameters[name], sharded.ranks.device)

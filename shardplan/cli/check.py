@@ -9,6 +9,7 @@ import typer
 from shardplan.api import Report, check_file, compile_file
 from shardplan.cli.output import refuse_to_overwrite, report
 from shardplan.render import as_json, summary_of
+from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics
 
 
@@ -25,7 +26,9 @@ FormatOption = Annotated[
 
 
 def _passes(result: Report, strict: bool) -> bool:
-    return result.ok and not (strict and any(found.severity == "warning" for found in result.diagnostics))
+    """CI seldom has the training data, so its absence never fails a check."""
+    warnings = {found.code for found in result.diagnostics if found.severity == "warning"}
+    return result.ok and not (strict and warnings - {codes.DATA_NOT_FOUND.slug})
 
 
 def _show(diagnostics: Diagnostics, verdict: str | None, output_format: CheckFormat) -> None:

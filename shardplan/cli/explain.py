@@ -1,5 +1,6 @@
 """`shardplan explain` and `shardplan diff`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -40,7 +41,7 @@ def explain(
     from shardplan.reports.facts import tables_of
     from shardplan.reports.tables import as_text
 
-    if html is None and str(subject) == subject.stem and not subject.is_file():
+    if html is None and str(subject) == subject.stem and not os.path.isfile(subject):  # noqa: PTH113 (it may be too long for a path)
         _explain_code(subject.name)
     elif html is None:
         print(as_text(tables_of(_compiled(subject))))
@@ -62,7 +63,9 @@ def diff(
     from shardplan.reports.tables import as_text
 
     # A spec is compiled as if its plan lay beside the plan that it is held against, so that relative paths compare.
-    folder = next((file.parent for file in (before, after) if as_stored(file, read_text(file)) is not None), None)
+    folder = next(
+        (file.parent for file in (before, after) if as_stored(file, read_text(file)) is not None), before.parent
+    )
     old, new = _compiled(before, folder), _compiled(after, folder)
     changes = changes_between(old, new)
     print(as_text(changes) if changes else "The plans are the same.")

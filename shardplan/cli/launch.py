@@ -1,5 +1,6 @@
 """`shardplan launch`."""
 
+import posixpath
 from enum import StrEnum
 from pathlib import Path, PurePosixPath
 from typing import Annotated
@@ -18,12 +19,15 @@ class Launcher(StrEnum):
     KUBERNETES = "kubernetes"
 
 
-def _volume(volume: str | None, plan: PurePosixPath) -> tuple[str, str]:
+def _volume(volume: str | None, plan: PurePosixPath, output: str) -> tuple[str, str]:
     claim, _, mount = (volume or "").partition(":")
     if not claim or not mount.startswith("/"):
         raise typer.BadParameter("Kubernetes needs the shared storage, as CLAIM:/mount/path", param_hint="--volume")
     if not plan.is_relative_to(mount):
         raise typer.BadParameter(f"{plan} is not under {mount}; say where the pods find it", param_hint="--plan-path")
+    if output.startswith("~") or not PurePosixPath(posixpath.normpath(plan.parent / output)).is_relative_to(mount):
+        message = f"the output {output} is not under {mount}, so it would be lost with the pod"
+        raise typer.BadParameter(message, param_hint="--volume")
     return claim, mount
 
 
@@ -50,7 +54,7 @@ def launch(
     elif launcher == Launcher.SLURM:
         text = slurm_script(plan.cluster, str(there), name, port)
     elif image:
-        text = kubernetes_job(plan.cluster, str(there), name, port, image, *_volume(volume, there))
+        text = kubernetes_job(plan.cluster, str(there), name, port, image, *_volume(volume, there, plan.output or ""))
     else:
         raise typer.BadParameter("Kubernetes needs an image with shardplan installed", param_hint="--image")
     print(text, end="")

@@ -85,7 +85,7 @@ def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
 
 def search(
     file: Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON spec. Its `parallel` is ignored.")],
-    top: Annotated[int, typer.Option(min=1, help="How many layouts to show.")] = 5,
+    top: Annotated[int, typer.Option(min=1, max=2**20, help="How many layouts to show.")] = 5,
     fewest: Annotated[bool, typer.Option("--fewest", help="Use the fewest devices that will do.")] = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:

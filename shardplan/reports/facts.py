@@ -40,6 +40,9 @@ def _job(plan: Plan) -> Table:
         ("cluster", _cluster(plan.cluster)),
         ("precision", plan.precision),
         ("data", f"{data.path}, {'shuffled' if data.shuffle else 'in order'}" if data else "none"),
+        *_flattened(
+            "data", data.model_dump(mode="json", exclude={"path", "shuffle"}, exclude_defaults=True) if data else None
+        ),
         ("output", plan.output or "none"),
         ("job id", plan.job_id[:12]),
     ]

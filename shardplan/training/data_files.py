@@ -149,6 +149,9 @@ def _cells(lines: Iterator[str], path: Path, delimiter: str, spaced: bool) -> It
             raise bad_data(f"{place} has a stray or unclosed quote: {error}", _QUOTING_HINT) from None
         if cells is None:
             return
+        # Many writers of TSV quote nothing, so a cell may merely start with a quotation mark.
+        if delimiter == "\t" and any("\n" in cell and cell.count("\t") >= len(cells) - 1 > 0 for cell in cells):
+            raise bad_data(f"{place} opens a quote that takes in the rows after it", "save the file as JSONL or CSV")
         if "".join(cells).strip():
             yield place, cells
 

@@ -23,7 +23,7 @@ from shardplan.schemas.plan import DenoisingLoss, Plan
 from shardplan.training.dataset import Tokens
 from shardplan.training.evaluation import evaluate
 from shardplan.training.metrics import Metrics, log_metrics
-from shardplan.training.order import end_of_run, rows_at
+from shardplan.training.order import end_of_run, is_past_the_end, rows_at
 from shardplan.training.output import Output, in_use, job_of
 from shardplan.training.peak import describe_peak, peak_so_far
 from shardplan.training.progress import show_progress
@@ -145,6 +145,11 @@ def train(plan: Plan, plan_folder: Path) -> int:
         if exported >= end.step:
             _say(f"{output.folder} is already finished at step {exported}; compile with more steps to extend it")
             return 0
+        if is_past_the_end(plan.training, len(data), done):
+            message = f"{output.folder} has a checkpoint at step {done.step}, past the end of this plan"
+            raise ShardplanError(
+                codes.OUTPUT_IN_USE.at("output", message, "lengthen the run, or choose another folder")
+            )
         if exported > done.step:
             raise in_use(f"{output.folder} holds a finished model but no longer its checkpoint, so it cannot go on")
 

@@ -32,6 +32,11 @@ def end_of_run(training: Training, examples: int, done: Progress) -> Progress:
     return Progress(step=done.step + math.ceil(left / training.batch_size), examples=done.examples + left)
 
 
+def is_past_the_end(training: Training, examples: int, done: Progress) -> bool:
+    asked = end_of_run(training, examples, Progress())
+    return done.step > asked.step if isinstance(training.length, Steps) else done.examples > asked.examples
+
+
 def rows_at(positions: range, examples: int, seed: int, shuffle: bool) -> list[int]:
     """Epochs follow each other in one stream, each in an order of its own."""
     places = (divmod(position, examples) for position in positions)

@@ -97,6 +97,13 @@ def test_a_wrong_world_size_is_refused_before_anything_loads(project):
     assert not (project / "jobs" / "runs").exists()
 
 
+def test_strict_passes_without_the_data_and_diff_shows_its_columns(project):
+    (project / "jobs" / "train.jsonl").unlink()
+    assert shardplan("check", "--strict", "jobs/job.yaml", cwd=project).returncode == 0
+    (project / "jobs" / "job.yaml").write_text(SPEC.replace("train.jsonl", "train.jsonl, columns: {text: body}"))
+    assert "body" in shardplan("diff", "plans/a/plan.json", "jobs/job.yaml", cwd=project).stdout
+
+
 def test_exit_codes(project):
     assert shardplan("check").returncode == 2
     assert shardplan("compile", "jobs/job.yaml", "-o", "jobs/job.yaml", cwd=project).returncode == 2

@@ -98,6 +98,13 @@ def test_kubernetes_asks_for_what_it_needs(plan, options, missing):
     assert result.exit_code == 2 and missing in re.sub(r"\x1b\[[0-9;]*m", "", result.output)
 
 
+def test_kubernetes_refuses_an_output_that_would_vanish_with_the_pod(plan, tmp_path):
+    plan.with_name("job.yaml").write_text(SPEC.partition("output")[0] + "output: /scratch/run\n")
+    options = ["--format", "kubernetes", "--image", "i", "--volume", f"c:{tmp_path}"]
+    result = cli("launch", plan.with_name("job.yaml"), *options)
+    assert result.exit_code == 2 and "/scratch/run" in result.output
+
+
 def test_a_plan_that_cannot_run_gets_no_script(plan):
     plan.with_name("job.yaml").write_text(SPEC.partition("output")[0])
     assert "a run needs output" in str(cli("launch", plan.with_name("job.yaml")).exception)

@@ -96,6 +96,7 @@ def test_other_ordinary_files(tmp_path, name, content, expected):
         ("short.csv", 'prompt,completion\n"a\nb",c\nd\n', "line 4 has 1 cells"),
         ("open.csv", 'text\n"a\nb\n', "line 2 has a stray or unclosed quote"),
         ("raw.tsv", 'prompt\tcompletion\n"Hi" he said\tb\n', "line 2 has a stray or unclosed quote"),
+        ("inches.tsv", 'prompt\tcompletion\na\t"Stop\nb\tc\nd\tit is 5"\n', "line 2 opens a quote"),
         ("title.csv", "My data\nprompt,completion\na,b\n", "the header has 1: my data"),
         ("headless.csv", "a,b\nc,d\n", "has only the columns a, b"),
         ("twice.csv", "text,Text\na,b\n", "names a column twice"),

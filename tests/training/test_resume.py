@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from shardplan import ShardplanError, apply_plan, load_checkpoint, save_checkpoint
+from shardplan import ShardplanError, apply_plan, export_model, load_checkpoint, save_checkpoint
 from shardplan.runtime.peers import on_first_rank
 from shardplan.training import dataset, loop, output
 from shardplan.training.loop import train
@@ -154,3 +154,25 @@ def test_an_output_folder_that_is_not_shared_is_refused(tmp_path):
     own = write_project(tmp_path / f"node{dist.get_rank()}")
     with mock.patch.object(output, "SECONDS_TO_SETTLE", 0.2), pytest.raises(ShardplanError, match="does not see"):
         run(own, {"shard": 2})
+
+
+@pytest.mark.ranks(2)
+def test_an_abandoned_extension_does_not_replace_the_finished_model(tmp_path):
+    out = run(shared_project(tmp_path), {"shard": 2}, steps=2)
+    model = (out / "model" / "model.safetensors").read_bytes()
+    with mock.patch.object(loop, "export_model", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        run(tmp_path, {"shard": 2}, steps=3)
+    with pytest.raises(ShardplanError, match="step 3, past the end"):
+        run(tmp_path, {"shard": 2}, steps=2)
+    assert (out / "model" / "model.safetensors").read_bytes() == model
+
+
+@pytest.mark.ranks(2)
+def test_your_own_loop_cannot_lose_what_a_folder_holds(tmp_path):
+    sharded = apply_plan(run_plan(shared_project(tmp_path), {"shard": 2}), tmp_path)
+    save_checkpoint(sharded, tmp_path / "own" / "checkpoints", 9)
+    with pytest.raises(ShardplanError, match="later than step 1"):
+        save_checkpoint(sharded, tmp_path / "own" / "checkpoints", 1)
+    with pytest.raises(ShardplanError, match="not an earlier export"):
+        export_model(sharded, tmp_path / "own", tmp_path)
+    assert load_checkpoint(sharded, tmp_path / "own" / "checkpoints").step == 9
