@@ -21,7 +21,7 @@ def diffusers() -> ModuleType:
     try:
         import diffusers as library
     except ImportError:
-        message, hint = "a diffusion model needs diffusers", "pip install 'shardplan[diffusion]'"
+        message, hint = "a diffusion model needs diffusers", "pip install diffusers pillow"
         raise ShardplanError(codes.MISSING_EXTRA.at("model.source", message, hint)) from None
     found: ModuleType = library
     found.utils.logging.set_verbosity_error()

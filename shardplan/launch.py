@@ -49,7 +49,7 @@ def require_runnable(plan: Plan, plan_folder: Path) -> None:
     """Checked before torch loads."""
     errors = missing_from_plan(plan)
     if plan.training.tensorboard and not find_spec("tensorboard"):
-        hint = "pip install 'shardplan[tensorboard]'"
+        hint = "pip install tensorboard"
         errors.append(codes.NOT_RUNNABLE.at("train.tensorboard", "TensorBoard is not installed", hint))
     if plan.data and os.environ.get("RANK", "0") == "0":  # no other rank reads it
         errors += absent_data(plan.data, plan_folder, codes.BAD_DATA)

@@ -97,6 +97,12 @@ def _target_errors(lora: Lora | QLora, targets: Sequence[Target], request: Reque
     if lora.weight_tying and not any(target.role in ROLE_TARGETS["attention"] for target in targets):
         message = "weight tying applies to attention layers, and no target is one"
         yield request.conflict("weight_tying", message, "add attention to the targets")
+    mamba_outputs = {
+        f"{parent_of(each.name)}.out_proj" for each in request.graph.parameters if leaf_of(each.name) == "D"
+    }
+    if skipped := next((target.name for target in targets if target.name in mamba_outputs), None):
+        message = f"Mamba's fused kernel reads the weight of {skipped} directly, and would skip its adapter"
+        yield request.conflict("targets", message, "add exclude: [out_proj]")
     tied = {parent_of(name) for each in request.graph.parameters if each.aliases for name in (each.name, *each.aliases)}
     if lora.merge and (found := next((target.name for target in targets if target.name in tied), None)):
         message = f"{found} shares its weight with another layer, which merging would change too"

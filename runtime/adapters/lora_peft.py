@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from peft import LoraConfig
 from torch import nn
-from transformers import Conv1D
+from transformers import Conv1D, PreTrainedModel
 
 from shardplan.runtime.adapters.lora_layers import block_diagonal, diagonal_blocks
 from shardplan.runtime.adapters.positions import stored_position
@@ -28,7 +28,9 @@ def shortest_targets(model: nn.Module, modules: Sequence[str]) -> list[str]:
     selected = {name for name, _ in model.named_modules() if leaf_of(name) in leaves}
     # peft also takes a leaf name for the fused expert weights that used to go by it.
     has_fused_experts = any(parameter.ndim == 3 for parameter in model.parameters())
-    return sorted(leaves if selected == set(modules) and not has_fused_experts else modules)
+    # With leaf names, loading onto a composite model's text half would find the layers and skip their weights.
+    is_composite = isinstance(model, PreTrainedModel) and model.config.get_text_config() is not model.config
+    return sorted(leaves if selected == set(modules) and not (has_fused_experts or is_composite) else modules)
 
 
 def _whole_if_possible(number: float) -> int:

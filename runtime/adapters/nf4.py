@@ -21,7 +21,7 @@ def _kernels() -> ModuleType:
     try:
         from bitsandbytes import functional
     except ImportError:
-        hint = "pip install 'shardplan[qlora]'"
+        hint = "pip install bitsandbytes"
         raise ShardplanError(codes.MISSING_EXTRA.at("adapter", "qlora needs bitsandbytes", hint)) from None
     kernels: ModuleType = functional
     return kernels

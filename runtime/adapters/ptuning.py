@@ -43,14 +43,15 @@ class _PromptEncoder(nn.Module):
             return inputs[1:], options
         order = torch.arange(ids.shape[1], device=ids.device)
         # In a packed row, each example gets a prompt.
-        starts = positions[0] == 0 if positions is not None and mask is None and len(ids) == 1 else order == 0
+        is_packed = positions is not None and positions.ndim == 2 and mask is None and len(ids) == 1
+        starts = options["position_ids"][0] == self._count if is_packed else order == 0
         places, prompts = order + self._count * starts.cumsum(0), int(starts.sum())
         self._is_real = starts.new_zeros(len(order) + prompts * self._count).index_fill(0, places, True)
         options["input_ids"] = ids.new_zeros(len(ids), len(self._is_real)).index_copy(1, places, ids)
         if positions is not None:
-            spread = positions.new_empty(len(positions), len(self._is_real))
-            spread[:, ~self._is_real] = torch.arange(self._count, device=ids.device).repeat(prompts)
-            options["position_ids"] = spread.index_copy(1, places, options["position_ids"])
+            spread = positions.new_empty(*positions.shape[:-1], len(self._is_real))
+            spread[..., ~self._is_real] = torch.arange(self._count, device=ids.device).repeat(prompts)
+            options["position_ids"] = spread.index_copy(-1, places, options["position_ids"])
         return inputs[1:], options
 
     def fill_room(self, embedding: nn.Module, inputs: object, embedded: torch.Tensor) -> torch.Tensor:

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from peft import PromptTuningConfig
+from peft import PeftConfig, PromptTuningConfig
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
+from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.mlp_head import SCORE
@@ -34,6 +36,14 @@ def _peft_form(model: nn.Module, adapters: Sequence[ResolvedAdapter], weights: W
     return PeftForm(config, {name: tensor for form in forms for name, tensor in form.tensors.items()})
 
 
+def _name_the_class(config: PeftConfig, model: nn.Module, architecture: str) -> None:
+    """For the task, peft would build a vision-language model's text half, whose modules have other names."""
+    assert isinstance(model, PreTrainedModel)
+    if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type) != architecture:
+        config.task_type = None
+        config.auto_mapping = {"base_model_class": architecture, "parent_library": "transformers"}
+
+
 def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folder: Path) -> None:
     (folder / OWN_CONFIG).write_text(saved.model_dump_json(indent=2) + "\n", encoding="utf-8")
     recoverable: set[str] = set()
@@ -43,6 +53,8 @@ def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folde
         form.config.base_model_name_or_path, form.config.revision = saved.base_model, revision
         if saved.own_module:  # peft then wraps it without assuming a task
             form.config.task_type = None
+        elif form.config.task_type == "CAUSAL_LM" and not (saved.remote_code or form.config.is_prompt_learning):
+            _name_the_class(form.config, model, saved.architecture)
         form.config.save_pretrained(str(folder))
         prefix = "" if isinstance(form.config, PromptTuningConfig) else PEFT_PREFIX
         save_tensors({prefix + name: tensor for name, tensor in form.tensors.items()}, folder / PEFT_WEIGHTS)

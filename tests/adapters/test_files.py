@@ -145,6 +145,34 @@ def test_check_finds_a_start_that_does_not_suit(tmp_path, change, problem):
     assert (found.code, problem in found.message) == ("bad-adapter", True), found
 
 
+@pytest.mark.parametrize(
+    ("model", "saved", "adapter", "problem"),
+    [
+        ("llama", {"modules_to_save": ["lm_head"]}, {}, "lm_head.weight, which would be lost"),
+        ("tied_llama", {"modules_to_save": ["embed_tokens", "lm_head"]}, None, "separate values"),
+        ("llama", {}, {"variant": "nemo"}, "separate values"),
+    ],
+)
+def test_check_finds_a_start_that_would_lose_weights(tmp_path, model, saved, adapter, problem):
+    theirs = get_peft_model(
+        save_model(tmp_path / "model", model), LoraConfig(target_modules=["q_proj", "v_proj"], **saved)
+    )
+    for parameter in theirs.parameters():
+        parameter.data.normal_()
+    theirs.save_pretrained(tmp_path / "old")
+    written = {"file": "old"} if adapter is None else {"rank": 8, "targets": ["q_proj", "v_proj"], **adapter}
+    found = compile_spec(spec_for(adapter=written | {"init_from": "old"}), tmp_path).failure()
+    assert problem in found[0].message, found
+
+
+def test_an_adapter_that_a_fused_kernel_would_skip_is_refused(tmp_path):
+    write_config(tmp_path / "model", "mamba")
+    (found,) = compile_spec(
+        spec_for(adapter={"targets": ["in_proj", "out_proj"], "scheme": "lora"}), tmp_path
+    ).failure()
+    assert "exclude: [out_proj]" in found.hint
+
+
 def test_a_missing_file_does_not_hide_other_errors(tmp_path):
     write_config(tmp_path / "model", "llama")
     found = compile_spec(spec_for({"tensor": 4}, adapter={"file": "absent.yaml"}), tmp_path).failure()

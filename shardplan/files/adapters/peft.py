@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from shardplan.compiler.adapters.targets import ALL_LINEAR, PATTERN
 from shardplan.files.adapters.translation import Entry, Section, as_list
+from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 
 # They say where the adapter came from, follow from the model, or act only with an option that is refused.
@@ -60,6 +61,11 @@ def _ia3(config: Section) -> Entry:
 def _base_weights(config: Section) -> list[Entry]:
     """The model's own weights that peft trains beside the adapter."""
     targets, bias = as_list(config.take("modules_to_save")), config.take("bias")
+    if not config.take("ensure_weight_tying") and any(name not in _HEADS for name in targets):
+        message = "if modules_to_save names a tied weight, it is trained tied, where peft trains separate copies"
+        config.diagnostics.append(
+            codes.TIE_KEPT.at("adapter.file", message, "ensure_weight_tying makes peft do the same")
+        )
     if bias == "all":
         targets.append("bias")
     elif bias not in (None, "none"):
