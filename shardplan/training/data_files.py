@@ -139,6 +139,11 @@ def _json_values(file: TextIO, path: Path, bad: BadRows) -> Iterator[Row]:
         raise bad_data(f"{stream.place}: more follows the list of rows", "write one list, or one object a line")
 
 
+def _holds_a_row(cell: str, columns: int) -> bool:
+    later_lines = (line.split("\t") for line in cell.split("\n")[1:])
+    return any(len(parts) == columns > 1 and all(map(str.strip, parts)) for parts in later_lines)
+
+
 def _cells(lines: Iterator[str], path: Path, delimiter: str, spaced: bool) -> Iterator[tuple[str, list[str]]]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
@@ -150,7 +155,7 @@ def _cells(lines: Iterator[str], path: Path, delimiter: str, spaced: bool) -> It
         if cells is None:
             return
         # Many writers of TSV quote nothing, so a cell may merely start with a quotation mark.
-        if delimiter == "\t" and any("\n" in cell and cell.count("\t") >= len(cells) - 1 > 0 for cell in cells):
+        if delimiter == "\t" and any(_holds_a_row(cell, len(cells)) for cell in cells):
             raise bad_data(f"{place} opens a quote that takes in the rows after it", "save the file as JSONL or CSV")
         if "".join(cells).strip():
             yield place, cells
