@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.saved import save_adapters, under_every_name
 from shardplan.runtime.folders import written_whole
+from shardplan.runtime.gathering import gather_on_first
 from shardplan.runtime.model import companion_files
 from shardplan.runtime.peers import on_first_rank
 from shardplan.runtime.sharded import ShardedModel
@@ -48,18 +49,16 @@ def _merged(sharded: ShardedModel, name: str, weight: torch.Tensor, adapter_weig
 
 def _layers(sharded: ShardedModel, adapter_weights: Tensors) -> Iterator[Tensors]:
     """Every rank takes part in each gather; only the first keeps the result."""
-    tensors = {name: buffer.detach() for name, buffer in persistent_buffers(sharded.module).items()}
-    dtypes = {name: buffer.dtype for name, buffer in tensors.items()}
-    for planned in sharded.plan.layout.parameters:
-        if isinstance(planned.origin, str):
-            tensors[planned.origin] = sharded.parameters[planned.name].detach()
-            dtypes[planned.origin] = TORCH_DTYPES[sharded.plan.precision if planned.unpacked else planned.compute_dtype]
-    for _, names in itertools.groupby(sorted(tensors, key=_layer_of), key=_layer_of):
-        layer = {}
+    plan, buffers = sharded.plan, persistent_buffers(sharded.module)
+    base = {each.origin: each for each in plan.layout.parameters if isinstance(each.origin, str)}
+    for _, names in itertools.groupby(sorted((*buffers, *base), key=_layer_of), key=_layer_of):
+        layer: Tensors = {}
         for name in names:
-            gathered = whole(tensors[name], sharded.ranks.device)
-            if sharded.ranks.rank == 0:
-                layer[name] = _merged(sharded, name, gathered.cpu(), adapter_weights).to(dtypes[name])
+            if (planned := base.get(name)) is None:
+                layer |= {name: buffers[name].detach().cpu()} if sharded.ranks.rank == 0 else {}
+            elif (weight := gather_on_first(sharded.parameters[planned.name], planned, sharded.ranks)) is not None:
+                dtype = TORCH_DTYPES[plan.precision if planned.unpacked else planned.compute_dtype]
+                layer[name] = _merged(sharded, name, weight, adapter_weights).to(dtype)
         if layer:
             yield to_disk_layout(sharded.module, layer)
 

@@ -8,6 +8,9 @@ from pydantic import Field
 
 from shardplan.schemas.base import Axis, Count, Frozen, Natural, Positive, StoredType
 
+GATHER_PIECE_BYTES = 2**28
+"""The export gathers a weight in pieces of this size, or of one row if that is larger."""
+
 Box = tuple[range, ...]
 """The part of a tensor that one rank holds: a range on each dim."""
 

@@ -11,6 +11,7 @@ from shardplan.compiler.memory.replay import Peak, Run, replay, runs_of
 from shardplan.compiler.memory.sizes import FP32
 from shardplan.schemas.base import DTYPE_BYTES, GIB
 from shardplan.schemas.estimates import HostMemory, Memory, PeakMoment
+from shardplan.schemas.layout import GATHER_PIECE_BYTES
 from shardplan.schemas.names import enclosing
 from shardplan.schemas.plan import PlannedCluster
 
@@ -65,7 +66,8 @@ class Estimator:
     @cached_property
     def export_peak(self) -> int:
         """A gather's output is copied once more, to undo its padding or its order."""
-        return self.resident + 2 * max((size for _, size, is_cut in self._exported if is_cut), default=0)
+        largest = max((size for _, size, is_cut in self._exported if is_cut), default=0)
+        return self.resident + 2 * (min(largest, GATHER_PIECE_BYTES) if self._exports_whole_model else largest)
 
     def tensor_bytes(self, settings: Settings) -> int:
         return max(self.resident + self._peak(settings).total, self.export_peak)

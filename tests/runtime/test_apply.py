@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed.fsdp import is_fsdp_managed_module
 
 from shardplan import ShardplanError, apply_plan, export_model
-from shardplan.runtime import draws, export
+from shardplan.runtime import draws, export, gathering
 from shardplan.runtime.tensors import local, whole
 from shardplan.runtime.weight_files import WeightFiles
 from shardplan.training.examples import Example
@@ -69,6 +69,10 @@ def test_each_rank_loads_its_own_part(tmp_path, model, parallel, sections):
     assert sections or sum(sizes) < 0.26 * plain.num_parameters()
     for name, value in wholes(sharded).items():
         assert torch.equal(value, plain.get_parameter(name)), name
+    for planned in sharded.plan.layout.parameters:
+        with mock.patch.object(gathering, "GATHER_PIECE_BYTES", 3000):
+            gathered = gathering.gather_on_first(sharded.parameters[planned.name], planned, sharded.ranks)
+        assert dist.get_rank() or torch.equal(gathered, plain.get_parameter(planned.name)), planned.name
     for name, buffer in plain.named_buffers():
         assert torch.equal(sharded.module.get_buffer(name), buffer), name
     assert (sharded.module.lm_head.weight is sharded.module.model.embed_tokens.weight) == (model == "tied_llama")
@@ -112,7 +116,7 @@ def test_stock_libraries_load_the_export(tmp_path, model, parallel, adapter):
     sharded = apply_plan(plan_for(tmp_path, parallel, adapter=adapter, train={"optimizer": {"lr": 0.02}}), tmp_path)
     gradients(sharded)
     sharded.step()
-    with mock.patch.object(export, "_FILE_BYTES", 60_000):
+    with mock.patch.object(export, "_FILE_BYTES", 60_000), mock.patch.object(gathering, "GATHER_PIECE_BYTES", 3000):
         export_model(sharded, tmp_path / "out", tmp_path)
     with torch.no_grad():
         before, trained = plain(IDS).logits, sharded.module.eval()(IDS).logits

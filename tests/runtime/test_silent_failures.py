@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from shardplan import ShardplanError, apply_plan, export_model
 from shardplan.runtime import apply, export
-from shardplan.runtime.tensors import local, whole
+from shardplan.runtime.gathering import gather_on_first
+from shardplan.runtime.tensors import local
 from shardplan.training.examples import Example, collate
 from shardplan.training.forward import LossForward
 from shardplan.training.step import StepBatch, accumulate_gradients
@@ -92,15 +93,15 @@ def test_the_export_writes_each_layer_before_it_gathers_the_next(tmp_path):
     plain = share_model(tmp_path / "model", "llama", num_hidden_layers=6)
     sharded, save_file, held = apply_plan(plan_for(tmp_path, {"shard": 2}), tmp_path), export.save_file, [0]
 
-    def gather(tensor, device):
+    def gather(tensor, *where):
         held[-1] += tensor.numel()
-        return whole(tensor, device)
+        return gather_on_first(tensor, *where)
 
     def write(*arguments, **options):
         held.append(0)
         save_file(*arguments, **options)
 
-    with mock.patch.multiple(export, whole=gather, save_file=write, _FILE_BYTES=1):
+    with mock.patch.multiple(export, gather_on_first=gather, save_file=write, _FILE_BYTES=1):
         export_model(sharded, tmp_path / "out", tmp_path)
     assert sum(held) == plain.num_parameters()
     assert max(held) < plain.num_parameters() / 3 if dist.get_rank() == 0 else len(held) == 1
