@@ -65,6 +65,8 @@ def _broken_flows(styles: Styles, graph: ModelGraph) -> Iterator[tuple[str, str]
     cut = {generalize(name) for name, style in styles.items() if style == "colwise"}
     joined = {generalize(name) for name, style in styles.items() if style == "rowwise"}
     for flow in _flows(graph):
+        if flow.layer in joined and flow.averages_width:
+            yield flow.layer, "is rowwise, but its input depends on a mean over its whole width"
         if flow.layer not in joined and (cut_sources := sorted(cut.intersection(flow.sources))):
             yield flow.layer, f"is not rowwise, but its input comes from {cut_sources[0]}, which is colwise"
 

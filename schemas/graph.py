@@ -109,6 +109,8 @@ class Flow(Frozen):
     layer: str
     sources: tuple[str, ...]
     """Linear layers, parameters and, for a block's input, that block."""
+    averages_width: bool = False
+    """A mean over the input's whole width is taken on the way, which a rank's share would get wrong."""
 
 
 Batching = Literal["packed", "padded", "single"]

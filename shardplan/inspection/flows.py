@@ -1,7 +1,7 @@
 """Reads from autograd what feeds each linear layer, which tells the compiler what a tensor-parallel cut reaches."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,32 +15,31 @@ from shardplan.schemas.graph import Flow
 from shardplan.schemas.names import generalize
 
 
-def _sources(start: Any, stops: Mapping[object, str], parameters: Mapping[torch.Tensor, str]) -> Iterator[str]:
+def _nodes_before(start: Any, stops: Container[object]) -> Iterator[Any]:
     seen, waiting = set(), [start]
     while waiting:
         node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if node in stops:
-            yield stops[node]
-        elif getattr(node, "variable", None) in parameters:
-            yield parameters[node.variable]
-        else:
-            waiting += [earlier for earlier, _ in node.next_functions]
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [] if node in stops else [earlier for earlier, _ in node.next_functions]
+
+
+def _averages(node: Any, width: int) -> bool:
+    return bool(node.name().startswith("Mean") and node._saved_self_sym_sizes[-1:] == (width,))
 
 
 def trace_flows(model: PreTrainedModel, row: Sequence[int]) -> tuple[Flow, ...]:
     modules = dict(model.named_modules())
     stops: dict[object, str] = {}
-    inputs: list[tuple[str, object]] = []
+    inputs: list[tuple[str, object, int]] = []
 
     def at_block(name: str, _: nn.Module, arguments: tuple[object, ...]) -> None:
         if arguments and isinstance(arguments[0], torch.Tensor):
             stops.setdefault(arguments[0].grad_fn, name)
 
     def at_linear(name: str, _: nn.Module, arguments: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-        inputs.append((name, arguments[0].grad_fn))
+        inputs.append((name, arguments[0].grad_fn, arguments[0].shape[-1]))
         output = output.clone()  # an in-place change to a view would bypass the view's own node
         stops[output.grad_fn] = name
         return output
@@ -54,6 +53,16 @@ def trace_flows(model: PreTrainedModel, row: Sequence[int]) -> tuple[Flow, ...]:
         model(input_ids=torch.tensor([row]), use_cache=False)
     parameters: dict[torch.Tensor, str] = {each: generalize(name) for name, each in model.named_parameters()}
     sources: dict[str, set[str]] = defaultdict(set)
-    for layer, node in inputs:
-        sources[layer].update(_sources(node, stops, parameters))
-    return tuple(Flow(layer=layer, sources=tuple(sorted(found))) for layer, found in sources.items())
+    averaged = set()
+    for layer, start, width in inputs:
+        for node in _nodes_before(start, stops):
+            if node in stops:
+                sources[layer].add(stops[node])
+            elif getattr(node, "variable", None) in parameters:
+                sources[layer].add(parameters[node.variable])
+            elif _averages(node, width):
+                averaged.add(layer)
+    return tuple(
+        Flow(layer=layer, sources=tuple(sorted(found)), averages_width=layer in averaged)
+        for layer, found in sources.items()
+    )

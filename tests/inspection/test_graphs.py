@@ -99,6 +99,12 @@ def test_a_style_that_breaks_the_data_flow_is_refused(tmp_path):
         plan_for(tmp_path, {"tensor": 2}, sharding={"tensor": {"model.layers.*.self_attn.k_proj": "replicate"}})
 
 
+def test_a_cut_through_a_mean_is_refused(tmp_path):
+    write_config(tmp_path / "model", {"model_type": "gemma3n_text"})
+    with pytest.raises(AssertionError, match="mean over its whole width"):
+        plan_for(tmp_path, {"tensor": 2})
+
+
 def test_a_whole_gradient_cannot_be_summed_again(tmp_path):
     write_config(tmp_path / "model", "qwen3")
     rules = {"model.layers.*.input_layernorm": "replicated_with_grad_allreduce"}
