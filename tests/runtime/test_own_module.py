@@ -127,7 +127,7 @@ def test_a_module_starts_from_the_first_ranks_values_and_exports_its_state(tmp_p
     assert sharded.module is module and module.head.weight is module.embed.weight
     assert_trains_as(sharded, plain)
     export_model(sharded, tmp_path / "out")
-    assert [file.name for file in (tmp_path / "out").iterdir()] == ["model.safetensors"]
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {"model.safetensors", ".shardplan-export"}
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), wholes(dict(plain.named_parameters())))
 
 
