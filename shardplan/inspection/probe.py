@@ -15,7 +15,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from shardplan.inspection.flows import trace_flows
 from shardplan.inspection.fused_rows import fused_qkv_order
 from shardplan.inspection.miniature import build_miniature
-from shardplan.inspection.roles import first_int
+from shardplan.inspection.roles import experts_per_token
 from shardplan.inspection.shrink import POSITIONS, TOKENS, Size
 from shardplan.inspection.structure import max_positions
 from shardplan.schemas.graph import Batching, FailedProbe, LogitTransform, ModelGraph, Probe, Routing
@@ -26,7 +26,6 @@ from shardplan.schemas.plan import AttentionKernel, ChunkedLoss, Forward, ModelL
 _LENGTHS = (19, 5, 13)
 _TOLERANCE = 1e-4
 _PLAIN_ATTENTION_OPTIONS = {"dropout", "scaling", "sliding_window", "position_ids"}
-_PER_TOKEN_KEYS = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
 
 Rows = Sequence[Sequence[int]]
 
@@ -136,7 +135,7 @@ def _reserved_positions(model: PreTrainedModel) -> int | None:
 
 @torch.no_grad()
 def _routing(model: PreTrainedModel, real: PreTrainedConfig, row: Sequence[int], paths: FastPaths) -> Routing | None:
-    top_k, real_top_k = (first_int(each.get_text_config(), *_PER_TOKEN_KEYS) for each in (model.config, real))
+    top_k, real_top_k = (experts_per_token(each.get_text_config()) for each in (model.config, real))
     if top_k and real_top_k:
         with suppress(Exception):
             output = model(input_ids=torch.tensor([row]), use_cache=False, output_router_logits=True)

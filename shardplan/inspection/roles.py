@@ -45,6 +45,10 @@ def first_int(owner: object, *names: str) -> int | None:
     return next((value for value in values if type(value) is int and value > 0), None)
 
 
+def experts_per_token(config: PreTrainedConfig) -> int | None:
+    return first_int(config, "num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
+
+
 def _acts_as_linear(module: nn.Linear) -> bool:
     """Some subclasses are routers, or work on groups of inputs."""
     with suppress(Exception):
@@ -88,7 +92,7 @@ def _experts(name: str, module: nn.Module, config: PreTrainedConfig, tied: Colle
         name=name,
         count=count,
         transposed=getattr(module, "is_transposed", False),
-        per_token=first_int(config, "num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts") or 1,
+        per_token=experts_per_token(config) or 1,
         dispatchable=is_standard
         and all(each.shape[:1] == (count,) and each not in tied for each in module.parameters()),
     )
