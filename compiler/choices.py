@@ -1,9 +1,10 @@
-"""Fills in what the spec left to the compiler: the mesh, the micro-batch, checkpointing and what stays gathered."""
+"""Fills in what the spec left to the compiler: the mesh, the micro-batch, checkpointing, what stays gathered."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from shardplan.compiler.compiling import choose_compiling
 from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.estimate import room_for_tensors
 from shardplan.compiler.memory.footprint import called_blocks
@@ -84,9 +85,12 @@ def choose_layout(job: Job, resolve: Resolve) -> Choice:
     found = next(legal(options, job, resolve), None) or next(legal(iter(leanest(folded)), job, resolve))
     (best, placed), runner_up = found, next(islice(options, 1), None)
     settings, layout = best.settings, lay_out(placed.placing, mesh_of(best.parallel))
+    compiling = choose_compiling(placed, best)
     tuned = {
         "units": tuple(_tuned(unit, settings) for unit in layout.units),
         "checkpointed": called_blocks(placed.placing.graph)[: settings.recomputed],
+        "compiled": compiling.blocks,
+        "compile_from_tokens": compiling.from_tokens,
     }
     return Choice(
         job=placed,
@@ -94,5 +98,5 @@ def choose_layout(job: Job, resolve: Resolve) -> Choice:
         micro_batch_tokens=settings.micro_batch_tokens,
         memory=best.estimator.memory(settings),
         speed=best.model.speed(settings),
-        decisions=tuple(_decisions(job, best, runner_up, isinstance(layout.units[-1], ShardedUnit))),
+        decisions=(*_decisions(job, best, runner_up, isinstance(layout.units[-1], ShardedUnit)), *compiling.decisions),
     )

@@ -13,7 +13,7 @@ from shardplan.compiler.forward import choose_forward
 from shardplan.compiler.job import Job
 from shardplan.compiler.mesh import mesh_errors, node_crossings
 from shardplan.compiler.model import model_advice, resolve_model
-from shardplan.compiler.placement import Placing
+from shardplan.compiler.placement import Placing, fits_one_reduction
 from shardplan.compiler.results import Checked, errors_of, unless
 from shardplan.compiler.search.remedies import Resolve, fit_diagnostics
 from shardplan.compiler.shard_dims import resolve_shard_dims, uneven_shards
@@ -55,6 +55,7 @@ def resolve_job(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Checked[
         shard_dims=dims.unwrap(),
         precision=spec.precision,
         cpu_offload=spec.sharding.cpu_offload,
+        fits_one_reduction=fits_one_reduction(spec.sharding, graph, network.unwrap()),
     )
     step = denoising_forward(spec, graph) or choose_forward(graph, placing.network, training, cluster, spec.precision)
     return unless(

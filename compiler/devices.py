@@ -37,7 +37,6 @@ class Hardware:
     call_seconds: float = 100e-6
     """The host's work for one collective, which nothing hides."""
     hop_seconds: float = 3e-6
-    reduce_scatter_cost: float = 1.0
 
 
 def _gpu(memory_gib: float, bf16: float, fp32: float, memory: float, link: float, network: float) -> Hardware:
@@ -56,7 +55,7 @@ GPUS = {
     "rtx4090-24gb": _gpu(23.5, 165, 82, 1008, 32, 25),
     "mi300x-192gb": _gpu(191.9, 1300, 163, 5300, 448, 50),
 }
-# One core a rank. gloo reduces the whole tensor for a reduce-scatter, and computes on the cores that the ranks use.
+# One core a rank. gloo computes on the cores that the ranks use.
 _CPU = Hardware(
     memory_gib=None,
     bf16_flops=150 * _GIGA,
@@ -69,7 +68,6 @@ _CPU = Hardware(
     overlap=0.0,
     call_seconds=2e-3,
     hop_seconds=100e-6,
-    reduce_scatter_cost=2.0,
 )
 
 

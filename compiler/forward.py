@@ -23,6 +23,7 @@ from shardplan.schemas.resolved_adapters import ResolvedMlpHead, ResolvedPTuning
 # Logits in one chunk of the loss: enough rows for a fast matmul, few enough to leave memory alone.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 _FLASH_MAX_HEAD_DIM = 256
+_CPU_EXPERT_ROWS = 32
 _UNPROBED = Probe(batching="single", eager_attention=True, logits=None)
 
 
@@ -45,17 +46,19 @@ def _batching(probe: Probe, graph: ModelGraph, training: Training) -> tuple[Batc
     }[probe.batching]
 
 
-def _attention(probe: Probe, graph: ModelGraph, packed_bf16_on_cuda: bool) -> tuple[AttentionKernel, str]:
+def _attention(
+    probe: Probe, graph: ModelGraph, batching: Batching, precision: DType, device: str
+) -> tuple[AttentionKernel, str]:
     if probe.eager_attention:
         return "eager", "only the model's own formula keeps its soft cap, sinks or other terms"
     head_dims = {module.head_dim for module in graph.modules if isinstance(module, Attention)}
-    fits_flash = probe.flash_attention and all(dim % 8 == 0 and dim <= _FLASH_MAX_HEAD_DIM for dim in head_dims)
-    if packed_bf16_on_cuda and fits_flash and head_dims:
+    if not (batching == "packed" and precision == "bf16" and probe.flash_attention and head_dims):
+        return "sdpa", "the faster kernels need bf16, packing, no dropout and keys as wide as values"
+    if device == "cpu":
+        return "strips", "a CPU runs bf16 matmuls faster than torch's attention kernel"
+    if device in GPUS and all(dim % 8 == 0 and dim <= _FLASH_MAX_HEAD_DIM for dim in head_dims):
         return "varlen", "one flash kernel covers all packed examples"
-    return (
-        "sdpa",
-        "the variable-length kernel needs a GPU from the table, bf16, packing, no dropout and heads up to 256",
-    )
+    return "sdpa", "the variable-length kernel needs a GPU from the table, and heads of a multiple of 8 up to 256"
 
 
 def _loss(
@@ -72,23 +75,16 @@ def _loss(
     return loss, "logits are needed only at labelled positions, and never all at once"
 
 
-def _forward(
-    batching: Batching, attention: AttentionKernel, loss: ChunkedLoss | ModelLoss | ScoreLoss, cpu_bf16: bool
-) -> Forward:
-    upcast = cpu_bf16 and batching == "packed" and attention == "sdpa"
-    return Forward(batching=batching, attention=attention, upcast_attention=upcast, loss=loss)
-
-
 def ways_to_run(graph: ModelGraph) -> list[tuple[DType, Forward]]:
     """The forward passes that a spec can lead to, and that differ in memory: in fp32, and in bf16 on each device."""
     probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
     loss, _ = _loss(probe, graph, Network(()), _CHUNK_LOGITS["cuda"])
-    (plain, _), (flash, _) = _attention(probe, graph, False), _attention(probe, graph, probe.batching == "packed")
-    ways: list[tuple[DType, Forward]] = [
-        ("fp32", _forward(probe.batching, plain, loss, cpu_bf16=False)),
-        ("bf16", _forward(probe.batching, flash, loss, cpu_bf16=False)),
-        ("bf16", _forward(probe.batching, plain, loss, cpu_bf16=True)),
-    ]
+    cases: list[tuple[DType, str]] = [("fp32", "cpu"), ("bf16", next(iter(GPUS))), ("bf16", "cpu")]
+    ways = (
+        (precision, Forward(batching=probe.batching, attention=attention, loss=loss))
+        for precision, device in cases
+        for attention, _ in [_attention(probe, graph, probe.batching, precision, device)]
+    )
     return list(dict.fromkeys(ways))
 
 
@@ -97,15 +93,14 @@ def choose_forward(
 ) -> ChosenForward:
     probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
     batching, batching_reason = _batching(probe, graph, training)
-    is_flash_job = batching == "packed" and precision == "bf16" and cluster.device in GPUS
-    attention, attention_reason = _attention(probe, graph, is_flash_job)
+    attention, attention_reason = _attention(probe, graph, batching, precision, cluster.device)
     loss, loss_reason = _loss(probe, graph, network, _CHUNK_LOGITS[cluster.device_type])
     way = "in padded batches" if batching == "padded" else "one at a time"
     note = codes.NOT_PACKED.at("model.source", f"examples run {way}: {batching_reason}", "this is exact, but slower")
     virtual = sum(each.virtual_tokens for each in network.adapters if isinstance(each, ResolvedPTuning))
-    forward = _forward(batching, attention, loss, cpu_bf16=precision == "bf16" and cluster.device_type == "cpu")
+    expert_rows = _CPU_EXPERT_ROWS if precision == "bf16" and cluster.device_type == "cpu" else 1
     return ChosenForward(
-        forward.model_copy(update={"virtual_tokens": virtual}),
+        Forward(batching=batching, attention=attention, loss=loss, expert_rows=expert_rows, virtual_tokens=virtual),
         (
             Decision(subject="batching", choice=batching, reason=batching_reason),
             Decision(subject="attention", choice=attention, reason=attention_reason),

@@ -23,6 +23,9 @@ from shardplan.schemas.layout import (
     Unit,
 )
 from shardplan.schemas.names import enclosing
+from shardplan.schemas.spec import Sharding
+
+_ONE_REDUCTION_ELEMENTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,22 @@ class Placing:
     shard_dims: Mapping[str, int]
     precision: DType
     cpu_offload: bool
+    fits_one_reduction: bool
+    """Where nothing is sharded, the root holds all that is trained, and no block is a unit."""
 
     @property
     def can_defer(self) -> bool:
         """In mixed precision, FSDP cannot add up a unit's gradients unless each micro-batch gives it all of them."""
         probe = self.graph.probe
         return self.precision == "fp32" or (isinstance(probe, Probe) and not probe.skips_weights)
+
+
+def fits_one_reduction(sharding: Sharding, graph: ModelGraph, network: Network) -> bool:
+    """For a small adapter, each unit's hooks and all-reduce cost more than overlapping them gains."""
+    trained = sum(weight.elements for weight in network.weights if weight.trainable)
+    # Another loop may call parts of its own module, and so pass the root by.
+    is_ours = not (sharding.units or sharding.cpu_offload or graph.own_module)
+    return is_ours and bool(network.adapters) and trained <= _ONE_REDUCTION_ELEMENTS
 
 
 def _shards(mesh: Mesh, placing: Placing) -> bool:
@@ -146,9 +159,12 @@ def _norm_groups(parameters: Sequence[PlannedParameter]) -> tuple[NormGroup, ...
 
 
 def lay_out(placing: Placing, mesh: Mesh) -> Layout:
-    weights = placing.network.weights
+    weights, standard = placing.network.weights, placing.graph.standard_experts
     # Experts that are split have a mesh of their own, and so a unit of their own.
-    groups = group_modules(dict.fromkeys(placing.experts, FREE) | dict(placing.rules.strategies), placing.graph)
+    strategies = dict.fromkeys(placing.experts, FREE)
+    if _shards(mesh, placing) or not placing.fits_one_reduction:
+        strategies |= placing.rules.strategies
+    groups = group_modules(strategies, placing.graph)
     owners = assign_owners(weights, groups)
     parameters = tuple(_parameter(weight, owners[weight.name], mesh, placing) for weight in weights)
     owning = {parameter.unit for parameter in parameters}
@@ -158,7 +174,8 @@ def lay_out(placing: Placing, mesh: Mesh) -> Layout:
         units=tuple(_unit(group, mesh, placing) for group in groups if group.name in owning or group is groups[-1]),
         ties=tuple(weight.names for weight in weights if weight.aliases),
         tensor_styles=tuple(Styled(name=name, style=style) for name, style in placing.tensor.styles.items()),
-        dispatched_experts=tuple(module.name for module in placing.graph.modules if module.name in placing.experts),
+        grouped_experts=standard,
+        dispatched_experts=tuple(name for name in standard if name in placing.experts),
         checkpointed=(),
         norm_groups=_norm_groups(parameters),
         parameters=parameters,

@@ -138,8 +138,6 @@ def left_replicated(layout: Layout, graph: ModelGraph) -> Iterator[Diagnostic]:
         size = sum(each.elements * DTYPE_BYTES[each.dtype] for each in whole)
         example = generalize(largest.name)
         message = f"tensor parallelism leaves {share:.0%} of the weights ({gib(size)}) uncut, such as {example}"
-        experts = {module.name for module in graph.modules if isinstance(module, Experts) and module.dispatchable}
-        hint = (
-            "set parallel.expert to split the experts" if enclosing(largest.name, experts) else "prefer a larger shard"
-        )
+        in_experts = enclosing(largest.name, graph.standard_experts)
+        hint = "set parallel.expert to split the experts" if in_experts else "prefer a larger shard"
         yield codes.LEFT_REPLICATED.at("parallel.tensor", message, hint)

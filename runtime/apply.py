@@ -7,8 +7,11 @@ from typing import Any, overload
 from torch import nn
 
 from shardplan.runtime.adapters import attach_adapters
+from shardplan.runtime.adapters.lora_in_place import add_lora_in_place
 from shardplan.runtime.adapters.start import adapter_starts
+from shardplan.runtime.compiling import apply_compile
 from shardplan.runtime.conformance import require_placements, require_structure
+from shardplan.runtime.experts import group_experts
 from shardplan.runtime.initializers import initialize_on_meta
 from shardplan.runtime.loading import ReadBase, Starts, fill_parameters, pretrained_base, random_base
 from shardplan.runtime.model import build_model
@@ -36,17 +39,25 @@ def _planned_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
 
 
 @overload
-def apply_plan(plan: Plan, plan_folder: Path = ..., *, stand_ins: Callable[[], Starts] = ...) -> ShardedModel: ...
+def apply_plan(
+    plan: Plan, plan_folder: Path = ..., *, run_tokens: int = ..., stand_ins: Callable[[], Starts] = ...
+) -> ShardedModel: ...
 @overload
 def apply_plan(plan: Plan, plan_folder: Path = ..., *, module: AnyModule) -> ShardedModel[AnyModule]: ...
 @overload
 def apply_plan(plan: Plan, plan_folder: Path = ..., *, module: Callable[[], AnyModule]) -> ShardedModel[AnyModule]: ...
 def apply_plan(
-    plan: Plan, plan_folder: Path = Path(), *, module: Any = None, stand_ins: Callable[[], Starts] | None = None
+    plan: Plan,
+    plan_folder: Path = Path(),
+    *,
+    module: Any = None,
+    run_tokens: int = 0,
+    stand_ins: Callable[[], Starts] | None = None,
 ) -> ShardedModel[Any]:
     """Builds the plan's model on this rank. Every rank calls it. The plan's relative paths start at `plan_folder`.
 
     `module` is what `compile_module` was given. A module is sharded in place.
+    `run_tokens` is about how many tokens all ranks will train on. The plan says from how many on it compiles.
     A dry run passes `stand_ins`. It is called once the model is sharded, and gives the values of the weights.
     """
     ranks, layout = join_ranks(plan), plan.layout
@@ -57,6 +68,8 @@ def apply_plan(
         _planned_model(plan, plan_folder) if module is None else take_module(module, plan, plan_folder, ranks)
     )
 
+    group_experts(model, layout.grouped_experts, plan.forward.expert_rows)
+
     # Adapters come before the units, or nothing would reduce their gradients.
     attach_adapters(model, plan.adapters)
     require_structure(model, layout)
@@ -64,6 +77,8 @@ def apply_plan(
 
     apply_tensor_styles(model, layout, ranks)
     apply_expert_dispatch(model, layout, ranks)
+    add_lora_in_place(model)
+    apply_compile(model, layout, run_tokens)
     apply_checkpointing(model, layout)
     units = apply_units(model, plan, ranks)
     mark_fsdp_managed(model)

@@ -2,6 +2,7 @@
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from shardplan.runtime.dispatch import Dispatch
 from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.tensors import parameters_by_name, set_tensor
 from shardplan.runtime.transformers_internals import cut_parameter, dispatch_experts, hook_module
@@ -30,4 +31,5 @@ def apply_tensor_styles(model: PreTrainedModel, layout: Layout, ranks: Ranks) ->
 
 def apply_expert_dispatch(model: PreTrainedModel, layout: Layout, ranks: Ranks) -> None:
     if layout.dispatched_experts:
-        dispatch_experts(model, layout.dispatched_experts, ranks.submesh(Axis.EXPERT), ranks.submesh(Axis.TENSOR))
+        meshes = ranks.submesh(Axis.EXPERT), ranks.submesh(Axis.TENSOR)
+        dispatch_experts(model, layout.dispatched_experts, *meshes, Dispatch)

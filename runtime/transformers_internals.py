@@ -23,7 +23,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
-from transformers.distributed.expert_parallel import apply_expert_parallelism
+from transformers.distributed.expert_parallel import EPImplementationInterface, apply_expert_parallelism
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES  # importing it registers the styles
 from transformers.integrations.moe import _grouped_linear
 
@@ -71,17 +71,21 @@ def cut_parameter(module: nn.Module, name: str, style: TensorStyle, mesh: Device
 
 def hook_module(module: nn.Module, style: TensorStyle, mesh: DeviceMesh, config: PreTrainedConfig) -> None:
     ALL_PARALLEL_STYLES[style].install_forward(module, mesh, config=config)
-    if style.startswith("rowwise"):
+    if style.startswith(("rowwise", "embedding")):
         # The result is a view that autograd forbids changing, and some models add to it in place.
         module.register_forward_hook(lambda _module, _inputs, output: output.clone())
 
 
-def dispatch_experts(model: nn.Module, names: Iterable[str], expert: DeviceMesh, tensor: DeviceMesh) -> None:
+def dispatch_experts(
+    model: nn.Module, names: Iterable[str], expert: DeviceMesh, tensor: DeviceMesh, dispatch: type
+) -> None:
+    """Cuts each module's weights, and runs it through a `dispatch(module, expert, tensor)`."""
+    EPImplementationInterface.register("shardplan", dispatch)
     plan: dict[str, str] = {}
     for name in names:
         plan |= {inner: "grouped_gemm" for inner, _ in model.get_submodule(name).named_parameters(prefix=name)}
         plan[name] = "ep_dispatch_experts"
-    apply_expert_parallelism(model, expert, tensor, plan, ep_implementation="all_to_all")
+    apply_expert_parallelism(model, expert, tensor, plan, ep_implementation="shardplan")
 
 
 def grouped_linear(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
@@ -89,32 +93,13 @@ def grouped_linear(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor
     return _grouped_linear(rows, weights, ends)
 
 
-def run_experts(
-    experts: Any,
-    update: Callable[[str, torch.Tensor, torch.Tensor], torch.Tensor | None],
-    hidden_states: torch.Tensor,
-    top_k_index: torch.Tensor,
-    top_k_weights: torch.Tensor,
-) -> torch.Tensor:
-    """The forward pass of standard fused experts, with `update(name, rows, ends)` added to each matrix's result."""
-    chosen, order = top_k_index.flatten().sort(stable=True)
-    ends = torch.searchsorted(chosen, torch.arange(experts.num_experts, device=chosen.device), right=True).int()
+def activate_experts(experts: Any, rows: torch.Tensor) -> torch.Tensor:
+    activated: torch.Tensor = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+    return activated
 
-    def project(name: str, rows: torch.Tensor) -> torch.Tensor:
-        bias = getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else None
-        result = _grouped_linear(rows, getattr(experts, name), ends, bias, experts.is_transposed)
-        return result if (extra := update(name, rows, ends)) is None else result + extra
 
-    rows = hidden_states[order // top_k_index.shape[-1]]
-    rows = (
-        experts._apply_gate(project("gate_up_proj", rows))
-        if experts.has_gate
-        else experts.act_fn(project("up_proj", rows))
-    )
-    rows = project("down_proj", rows)
-    rows = experts._apply_post_expert_norm(rows, chosen) if experts.has_post_expert_norm else rows
-    by_token = rows[order.argsort()].view(*top_k_weights.shape, -1)
-    return (by_token * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
+def normalize_experts(experts: Any, rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    return experts._apply_post_expert_norm(rows, chosen) if experts.has_post_expert_norm else rows
 
 
 @dataclass

@@ -4,15 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import assert_never, cast
+from typing import Any, assert_never, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
+from shardplan.runtime.gloo import ExchangeAndSum
 from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name
 from shardplan.schemas.layout import Layout, PlannedParameter, ReplicatedUnit, ShardedUnit, Unit
@@ -91,6 +93,8 @@ def apply_units(model: nn.Module, plan: Plan, ranks: Ranks) -> dict[Unit, FSDPMo
         # A plain sum is the one reduction that gloo and NCCL both have, at any mesh size.
         wrapped.set_force_sum_reduction_for_comms(True)
         wrapped.set_gradient_divide_factor(unit.gradient_divisor)
+        if dist.get_backend() == "gloo":
+            wrapped.set_custom_reduce_scatter(cast(Any, ExchangeAndSum()))
         # Ranks that use different weights of a unit must still reduce the same ones. torch 2.11 cannot be told so.
         if hasattr(wrapped, "set_reduce_scatter_unused_params"):
             wrapped.set_reduce_scatter_unused_params(True, recurse=False)

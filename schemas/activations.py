@@ -58,7 +58,8 @@ class StageTrace(Frozen):
 
 class ModelTrace(Frozen):
     precision: DType
-    upcast_attention: bool
+    in_strips: bool
+    """Attention ran in strips, as it does on a CPU."""
     trained: bool
     """False: gradients flow through the weights, but none is taken for them."""
     stream: int
@@ -67,8 +68,8 @@ class ModelTrace(Frozen):
     blocks: tuple[StageTrace, ...]
     """One for each kind."""
     tail: StageTrace
-    logit_bytes: tuple[float, float]
-    """The chunked loss's peak for each logit of a chunk: with one chunk, and with several."""
+    logit_bytes: float
+    """The chunked loss's peak for each logit of a chunk."""
 
 
 class Activations(Frozen):

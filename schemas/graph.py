@@ -179,6 +179,10 @@ class ModelGraph(Frozen):
     """Parents before children, without the root."""
     parameters: tuple[Parameter, ...]
 
+    @property
+    def standard_experts(self) -> tuple[str, ...]:
+        return tuple(module.name for module in self.modules if isinstance(module, Experts) and module.dispatchable)
+
 
 class HubSource(Frozen):
     kind: Literal["hub"] = "hub"

@@ -161,8 +161,14 @@ class Layout(Frozen):
     ties: tuple[tuple[str, ...], ...]
     """The names of each shared weight. The first is the one in `parameters`."""
     tensor_styles: tuple[Styled, ...]
+    grouped_experts: tuple[str, ...]
+    """Experts modules that run as grouped matmuls."""
     dispatched_experts: tuple[str, ...]
+    """Those of them that are split over the expert axis."""
     checkpointed: tuple[str, ...]
     """Blocks whose activations are recomputed in the backward pass."""
+    compiled: tuple[str, ...] = ()
+    """Blocks that `torch.compile` takes, in a run of at least `compile_from_tokens`."""
+    compile_from_tokens: Natural = 0
     norm_groups: tuple[NormGroup, ...]
     parameters: tuple[PlannedParameter, ...]

@@ -122,7 +122,7 @@ class DenoisingLoss(Frozen):
 
 
 Loss = ChunkedLoss | ModelLoss | ScoreLoss | DenoisingLoss
-AttentionKernel = Literal["varlen", "sdpa", "eager"]
+AttentionKernel = Literal["varlen", "strips", "sdpa", "eager"]
 
 
 class Forward(Frozen):
@@ -130,9 +130,9 @@ class Forward(Frozen):
 
     batching: Batching
     attention: AttentionKernel
-    upcast_attention: bool = False
-    """Packed attention runs in fp32, which a CPU does faster than bf16."""
     loss: Annotated[Loss, Field(discriminator="kind")]
+    expert_rows: Count = 1
+    """Each expert's rows are padded to a multiple of this, since a CPU builds a bf16 kernel for every new shape."""
     virtual_tokens: Natural = 0
     """Positions that the model puts before each example."""
 

@@ -192,6 +192,8 @@ class Train(Frozen):
     activation_checkpointing: bool | Literal["auto"] = "auto"
     micro_batch_tokens: Count | Literal["auto"] = "auto"
     """The most tokens that one rank runs at once. It changes memory and speed, not the result."""
+    compile: bool | Literal["auto"] = "auto"
+    """Run the blocks through `torch.compile`. auto: where that is dependable, and the run is long enough to gain."""
     router_loss: RouterLoss | None = None
     """Adds a mixture of experts' load-balancing loss."""
     checkpoint_every: Count | None = None

@@ -58,13 +58,13 @@ def _guessed(graph: ModelGraph, precision: DType) -> Activations:
     hidden = min((layer.inputs for layer in linears), default=0)
     trace = ModelTrace(
         precision=precision,
-        upcast_attention=False,
+        in_strips=False,
         trained=False,
         stream=hidden * width,
         stem=stage(values.pop(None, 0)),
         blocks=(stage(max(values.values(), default=0)),),
         tail=stage(3 * hidden),
-        logit_bytes=(_WHOLE_LOGIT_BYTES, _WHOLE_LOGIT_BYTES),
+        logit_bytes=_WHOLE_LOGIT_BYTES,
     )
     return Activations(tokens=1, kinds=(0,) * len(blocks), windows=(None,), traces=(trace,))
 
@@ -78,7 +78,7 @@ def trace_of(job: Job, activations: Activations, trained: bool) -> ModelTrace:
         activations.traces,
         key=lambda each: (
             each.precision == job.spec.precision,
-            each.upcast_attention == job.forward.upcast_attention,
+            each.in_strips == (job.forward.attention == "strips"),
             each.trained == trained,
         ),
     )
@@ -88,17 +88,14 @@ def _logit_bytes(job: Job, footprint: Footprint, trace: ModelTrace, tokens: int)
     loss = job.forward.loss
     if not isinstance(loss, ChunkedLoss):
         return tokens * job.model.vocab_size * _WHOLE_LOGIT_BYTES * isinstance(loss, ModelLoss)
-    alone, overlapping = trace.logit_bytes
-    first = min(tokens, loss.chunk_tokens)
-    second = min(tokens - first, loss.chunk_tokens)
-    return int(footprint.logits_width * (first * alone + second * (overlapping - alone)))
+    return int(footprint.logits_width * min(tokens, loss.chunk_tokens) * trace.logit_bytes)
 
 
 def _window_masks(job: Job, window: int | None, batches: Batches) -> int:
     """Past its window, SDPA keeps a mask for each example."""
     if window is None or job.forward.attention != "sdpa" or batches.length <= window:
         return 0
-    return batches.tokens * batches.length * (FP32 if job.forward.upcast_attention else DTYPE_BYTES[job.spec.precision])
+    return batches.tokens * batches.length * DTYPE_BYTES[job.spec.precision]
 
 
 def _frontier(levels: list[Level]) -> tuple[Level, ...]:
@@ -114,6 +111,7 @@ def stage_bytes(job: Job, footprint: Footprint, activations: Activations, stage:
     scale, stretch = batches.tokens / activations.tokens, batches.length / activations.tokens
     scratch_scale = stretch * (stretch if job.forward.batching == "packed" else scale)
     divisors = {part: (of_tokens, of_weights) for part, of_tokens, of_weights in stage.divisors}
+    paddings = dict(stage.paddings)
     experts = {stage.experts} if stage.experts else set()
     stream = int(model.stream * scale)
     masks = _window_masks(job, activations.windows[stage.kind], batches) if isinstance(stage.kind, int) else 0
@@ -122,13 +120,14 @@ def stage_bytes(job: Job, footprint: Footprint, activations: Activations, stage:
         parts = (
             (each.linear * scale + each.scores * scale * stretch + each.scratch * scratch_scale)
             / divisors.get(each.part, (1, 1))[0]
+            + each.linear * paddings.get(each.part, 0) / activations.tokens
             for each in usage
         )
         return int(sum(parts)) + masks
 
     order = {layer: index for index, layer in enumerate(trace.layers)}
     readers = {order[need.layer] for need in stage.adapters if need.keeps_input and need.layer in order}
-    own = [(need, need.per_token * batches.tokens) for need in stage.adapters]
+    own = [(need, int(need.per_token * (batches.tokens + paddings.get(need.layer, 0)))) for need in stage.adapters]
     in_experts = sum(extra for need, extra in own if need.is_in_experts)
     kept = [(order.get(need.layer, 0), extra) for need, extra in own if not need.is_in_experts]
     for shared in (each for each in trace.inputs if readers.intersection(each.layers)):

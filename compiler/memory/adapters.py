@@ -59,10 +59,7 @@ def _lora(lora: ResolvedLora, widths: _Widths) -> Iterator[Need]:
     shapes = {each.name: each.shape for each in widths.layout.parameters}
     for name in (each for each in lora.experts if parent_of(each) in experts):
         owner, inputs, outputs = parent_of(name), shapes[f"{name}_lora_A"][2], shapes[f"{name}_lora_B"][1]
-        # The first matrix's input takes the place of a copy of the same size that the model's own forward keeps.
-        values = (inputs * (name.endswith("down_proj") + drops_input) + outputs * drops_output + lora.rank) * experts[
-            owner
-        ].per_token
+        values = (inputs * (1 + drops_input) + outputs * drops_output + lora.rank) * experts[owner].per_token
         sharing = widths.layout.mesh.tensor if owner in widths.layout.dispatched_experts else 1
         yield Need(owner, per_token=values // sharing, is_in_experts=True)
 

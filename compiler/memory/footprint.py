@@ -52,6 +52,8 @@ class Stage:
     """The part that is that unit."""
     divisors: tuple[tuple[str, float, int], ...]
     """For each part that the mesh cuts, what divides its activations and its weight gradients."""
+    paddings: tuple[tuple[str, float], ...]
+    """For each experts module, how many tokens' worth of rows its padding adds."""
     is_trained: bool
     """Most of its base weights get gradients."""
     gradients: int
@@ -84,7 +86,7 @@ class Footprint:
     offloaded: State
     logits_width: int
     copies_reductions: bool
-    """gloo makes a reduce-scatter out of an all-reduce of a copy."""
+    """Over gloo, a reduce-scatter receives every rank's part before it adds them up."""
 
     @cached_property
     def counted(self) -> list[tuple[Stage, int]]:
@@ -114,9 +116,11 @@ def _state(held: Sequence[tuple[Held, int]], job: Job) -> State:
 class _Sorter:
     """Sorts a layout's parameters, units and styles into stages."""
 
-    def __init__(self, job: Job, layout: Layout, blocks: Sequence[str]) -> None:
+    def __init__(self, job: Job, layout: Layout, blocks: Mapping[str, int]) -> None:
+        """`blocks` says how many each one stands for."""
         graph = self._graph = job.placing.graph
         self._mesh, self._dispatched = layout.mesh, set(layout.dispatched_experts)
+        self._grouped, self._row_multiple = layout.grouped_experts, job.forward.expert_rows
         ends = {graph.embedding: STEM, graph.final_norm: TAIL, graph.head: TAIL}
         scores = (each for each in job.placing.network.adapters if isinstance(each, ResolvedMlpHead))
         ends |= {name: TAIL for head in scores for name in head.weights}
@@ -146,7 +150,8 @@ class _Sorter:
             elif unit.modules[0] and not any(enclosing(name, unit.modules) for name in self._stage_of):
                 self._units[STEM][unit.name] = size
             else:
-                self.around.append(replace(size, frees_after_forward=False))
+                every = [e for e in owned[unit.name] for _ in range(blocks.get(self.stage_of(e.parameter.name), 1))]
+                self.around.append(replace(UnitBytes.of(unit, every, layout.mesh), frees_after_forward=False))
         for tower in graph.towers:  # never gathered
             self._units[STEM].pop(tower, None)
         self._styles: dict[str, dict[str, str]] = defaultdict(dict)
@@ -187,6 +192,10 @@ class _Sorter:
             dispatched=sum(self._experts[each].per_token for each in self._dispatched if self.stage_of(each) == name),
         )
 
+    def _padding(self, experts: Experts) -> float:
+        held = experts.count // (self._mesh.expert if experts.name in self._dispatched else 1)
+        return held * (self._row_multiple - 1) / 2 / experts.per_token
+
     def stage(self, name: str, kind: int | str) -> Stage:
         mesh, units = self._mesh, self._units[name]
         held = [each for each in self.held[name] if not in_tower(each.parameter.name, self._graph)]
@@ -203,6 +212,11 @@ class _Sorter:
             units=tuple(size for unit, size in units.items() if unit != experts_unit),
             experts_unit=units[experts_unit] if experts_unit else None,
             divisors=tuple((part.removeprefix(f"{name}."), tokens, weights) for part, tokens, weights in divisors),
+            paddings=tuple(
+                (part.removeprefix(f"{name}."), self._padding(self._experts[part]))
+                for part in self._grouped
+                if self.stage_of(part) == name
+            ),
             experts=experts_unit and experts_unit.removeprefix(f"{name}."),
             is_trained=2 * sum(each.used for each in base if each.parameter.trainable) > sum(e.used for e in base),
             gradients=sum(each.gradient_bytes * (1 + mesh.tensor * (each is uncut)) for each in held),
@@ -223,7 +237,7 @@ def footprint_of(job: Job, layout: Layout, stand_ins: Mapping[str, str] | None =
     stand_ins = stand_ins or {block: block for block in called_blocks(graph)}
     copies = Counter(stand_ins.values())
     kinds = dict(zip(graph.blocks, graph.activations.kinds, strict=True)) if graph.activations else {}
-    sorter = _Sorter(job, layout, list(copies))
+    sorter = _Sorter(job, layout, copies)
     blocks = {block: sorter.stage(block, kinds.get(block, 0)) for block in copies}
     stages = [sorter.stage(STEM, STEM), *(blocks[each] for each in stand_ins.values()), sorter.stage(TAIL, TAIL)]
     # The backward pass ends at the first stage that trains anything.

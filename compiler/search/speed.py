@@ -39,6 +39,16 @@ class SpeedModel:
         """How often a stage runs forward, on average, and whether it runs backward."""
         return 1 + has_backward * is_block * settings.recomputed / self._blocks, has_backward
 
+    def elementwise_seconds(self, settings: Settings) -> float:
+        """For one token, in all that the blocks do besides matmuls and attention."""
+        blocks = ((stage, count) for stage, count in self._footprint.counted if isinstance(stage.kind, int))
+        passes = sum(
+            count * (forwards + 2 * backward)
+            for stage, count in blocks
+            for forwards, backward in [self._passes(settings, True, stage.has_backward)]
+        )
+        return passes * _ELEMENTWISE_PASSES * self._hidden / self._hardware.memory_bandwidth
+
     def _compute(self, settings: Settings, batches: Batches) -> float:
         hardware, footprint = self._hardware, self._footprint
         operations = fixed = moved = 0.0
@@ -50,12 +60,10 @@ class SpeedModel:
             operations += count * (weights + attention)
             is_trained = work.trained_multiplies / max(work.multiplies, 1)
             fixed += count * 2 * work.matrix_elements * (forwards + backward + is_trained)
-            moved += count * is_block * _ELEMENTWISE_PASSES * self._hidden * (forwards + 2 * backward)
         # Reading a matrix, each expert's included, costs as much as multiplying it by a few more tokens.
         operations = (
             operations * batches.step_tokens + fixed * batches.count * hardware.overhead_tokens * self._mesh.tensor
         )
-        moved *= batches.step_tokens
         for unit, count in footprint.units:
             gathers, reductions = self._visits(unit, settings, batches)
             # Copies into and out of the collectives' buffers, and gradients added to earlier ones.
@@ -63,7 +71,8 @@ class SpeedModel:
             moved += count * (copies + 3 * unit.reduced * (batches.count - reductions))
         moved += _OPTIMIZER_PASSES * footprint.on_device.gradients
         rate = hardware.bf16_flops if self._job.spec.precision == "bf16" else hardware.fp32_flops
-        return operations / (rate * hardware.efficiency) + moved / hardware.memory_bandwidth
+        elementwise = self.elementwise_seconds(settings) * batches.step_tokens
+        return operations / (rate * hardware.efficiency) + moved / hardware.memory_bandwidth + elementwise
 
     @staticmethod
     def _visits(unit: UnitBytes, settings: Settings, batches: Batches) -> tuple[int, int]:
@@ -109,8 +118,6 @@ class SpeedModel:
             far, hops = calls.size * (ranks - near) / ranks, 1 + ranks // near
         else:  # a ring leaves each node once for every `near` ranks
             far, hops = sent / near * (near < ranks), rounds * (ranks - 1)
-        if calls.collective == "reduce_scatter":
-            sent, far = sent * hardware.reduce_scatter_cost, far * hardware.reduce_scatter_cost
         seconds = max(sent / hardware.link_bandwidth, far / hardware.network_bandwidth)
         return sent, seconds + calls.number * hops * hardware.hop_seconds
 

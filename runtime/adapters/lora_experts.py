@@ -1,6 +1,7 @@
 """LoRA on fused experts. The pairs are stacked like the experts' own weights, so they are dispatched alike."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import nn
 from torch.nn.functional import dropout, pad
 
 from shardplan.runtime.adapters.scheme import on_meta
-from shardplan.runtime.transformers_internals import grouped_linear, run_experts
+from shardplan.runtime.experts import GroupedExperts
+from shardplan.runtime.transformers_internals import grouped_linear
 from shardplan.schemas.resolved_adapters import ResolvedLora
 
 # Grouped matmuls need rows of a multiple of 16 bytes.
@@ -55,6 +57,7 @@ def adapt_experts(experts: nn.Module, names: Sequence[str], lora: ResolvedLora) 
         experts.register_parameter(f"{name}_lora_A", on_meta(count, lora.rank, inputs))
         experts.register_parameter(f"{name}_lora_B", on_meta(count, outputs, lora.rank))
     if hasattr(experts, "is_transposed"):
-        experts.forward = partial(run_experts, experts, partial(_update, experts, lora, names))
+        grouped = experts.forward if isinstance(experts.forward, GroupedExperts) else GroupedExperts(experts)
+        experts.forward = replace(grouped, update=partial(_update, experts, lora, names))
     else:
         experts.forward = partial(_with_merged_weights, experts, experts.forward, lora.scale, names)

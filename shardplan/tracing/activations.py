@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardplan.compiler.rules import Names
+from shardplan.runtime.experts import group_experts
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.activations import Activations, ModelTrace
 from shardplan.schemas.base import DType
@@ -102,10 +103,10 @@ def _skip_blocks(model: PreTrainedModel, traced: Sequence[str], skipped: Sequenc
 
 
 @cache
-def _logit_bytes(transform: LogitTransform, precision: DType, chunks: int) -> float:
+def _logit_bytes(transform: LogitTransform, precision: DType) -> float:
     rows, vocabulary, dtype = 64, 2048, TORCH_DTYPES[precision]
     head = nn.Linear(1, vocabulary, bias=False, dtype=dtype)
-    hidden, targets = torch.zeros(rows * chunks, 1, dtype=dtype), torch.zeros(rows * chunks, dtype=torch.long)
+    hidden, targets = torch.zeros(2 * rows, 1, dtype=dtype), torch.zeros(2 * rows, dtype=torch.long)
     with LiveBytes() as counted:
         settings = ChunkedLoss(head="", transform=transform, chunk_tokens=rows)
         chunked_cross_entropy(hidden.requires_grad_(), head, targets, settings).backward()
@@ -139,13 +140,13 @@ def _trace(
     transform = forward.loss.transform if isinstance(forward.loss, ChunkedLoss) else LogitTransform()
     return ModelTrace(
         precision=precision,
-        upcast_attention=forward.upcast_attention,
+        in_strips=forward.attention == "strips",
         trained=trained,
         stream=stages.stream,
         stem=stem,
         blocks=tuple(traced),
         tail=tail,
-        logit_bytes=(_logit_bytes(transform, precision, 1), _logit_bytes(transform, precision, 3)),
+        logit_bytes=_logit_bytes(transform, precision),
     )
 
 
@@ -173,6 +174,7 @@ def record_activations(
     model: PreTrainedModel, graph: ModelGraph, ways: Sequence[tuple[DType, Forward]]
 ) -> Activations | None:
     """It leaves fake weights in the model. None: the model does not run on fake tensors."""
+    group_experts(model, graph.standard_experts)
     for kind_of in _groupings(model) if graph.blocks else ():
         try:
             with torch.enable_grad():

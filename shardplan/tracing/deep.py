@@ -69,6 +69,7 @@ def traced_peak(plan: Plan, plan_folder: Path) -> int:
     here = {
         "cluster": plan.cluster.model_copy(update={"device_type": "cpu"}),
         "model": plan.model.model_copy(update={"init": "random"}),
+        "layout": plan.layout.model_copy(update={"compiled": ()}),  # as the estimate, which compiling only lowers
     }
     with _fake_ranks(plan.layout.mesh.devices), ExitStack() as modes:
 

@@ -31,8 +31,10 @@ class NeedsValuesError(Exception):
 
 
 def _balanced_choice(like: torch.Tensor, options: int) -> torch.Tensor:
+    """One token's choices lie far apart, so that it meets as many ranks as it can."""
     with unset_fake_temporarily():
-        return (torch.arange(like.numel()) % options).view(like.shape).clone()
+        places, each = torch.arange(like.numel()), like.shape[-1]
+        return ((places // each + places % each * max(options // each, 1)) % options).view(like.shape).clone()
 
 
 def _as_positions(indices: list[torch.Tensor | None]) -> list[torch.Tensor | None]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from shardplan.runtime.transformers_internals import eager_attention_of
 from shardplan.schemas.plan import AttentionKernel
+from shardplan.training.strip_attention import cut_into_strips, strip_attention
 
 
 def _visible(length: int, window: int | None, device: torch.device) -> torch.Tensor:
@@ -43,16 +45,17 @@ def _eager(
 class PackedAttention:
     """An attention function for transformers. It holds the lengths, since not every model passes extra arguments on."""
 
-    def __init__(self, kernel: AttentionKernel, upcast: bool = False) -> None:
-        self._kernel, self._upcast = kernel, upcast
-        self._lengths: list[int] = []
-        self._starts = torch.zeros(0)
+    def __init__(self, kernel: AttentionKernel) -> None:
+        self._kernel = kernel
+        self.begin((), torch.device("cpu"))
 
     def begin(self, lengths: Sequence[int], device: torch.device) -> None:
         self._lengths = list(lengths)
+        self._strips = cache(partial(cut_into_strips, lengths))
         if self._kernel == "varlen":
             self._starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(
         self,
         module: nn.Module,
@@ -65,11 +68,14 @@ class PackedAttention:
         """From (1, heads, tokens, head_dim) to (1, tokens, heads, head_dim)."""
         if attention_mask is not None:
             raise ValueError("the model builds a mask of its own, which packing would not keep")
+        query, key = query.to(value.dtype), key.to(value.dtype)
         if self._kernel == "varlen":
             return self._varlen(query, key, value, options.get("scaling"), options.get("sliding_window")), None
+        if self._kernel == "strips":
+            strips = self._strips(options.get("sliding_window"))
+            return strip_attention(query, key, value, strips, options.get("scaling")), None
         attend: Callable[..., torch.Tensor] = _eager if self._kernel == "eager" else _sdpa
-        dtype = torch.float32 if self._upcast else value.dtype
-        examples = zip(*(tensor.to(dtype).split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True)
+        examples = zip(*(tensor.split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True)
         return torch.cat([attend(module, *example, **options) for example in examples], dim=1).to(value.dtype), None
 
     def _varlen(
@@ -79,7 +85,7 @@ class PackedAttention:
 
         # Key/value heads are repeated, because torch 2.11 has no `enable_gqa` here.
         groups, longest = query.shape[1] // key.shape[1], max(self._lengths)
-        query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
         window_size = (-1 if window is None else window - 1, 0)
         output = varlen_attn(

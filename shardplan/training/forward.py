@@ -33,7 +33,7 @@ class LossForward:
 
     def __init__(self, model: PreTrainedModel, settings: Forward) -> None:
         self._model, self._settings = model, settings
-        self._attention = PackedAttention(settings.attention, settings.upcast_attention)
+        self._attention = PackedAttention(settings.attention)
         self._head_loss = torch.zeros(())
         self._is_transform_confirmed = False
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import fmean
 
 import torch.distributed as dist
 
@@ -22,6 +23,7 @@ from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import DenoisingLoss, Plan
 from shardplan.training.dataset import Tokens
 from shardplan.training.evaluation import evaluate
+from shardplan.training.heap import keep_freed_memory
 from shardplan.training.metrics import Metrics, log_metrics
 from shardplan.training.order import end_of_run, is_past_the_end, rows_at
 from shardplan.training.output import Output, in_use, job_of
@@ -131,6 +133,11 @@ def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[Tokens
     return tokens, done, output.exported_step()
 
 
+def _tokens_in(data: Batches, examples: int) -> int:
+    """Roughly. It counts the whole run, so that a resumed one computes as it did before."""
+    return round(examples * fmean(data.batch(range(0, len(data), len(data) // 1000 + 1)).lengths))
+
+
 def train(plan: Plan, plan_folder: Path) -> int:
     """Every rank calls it. It resumes from the last checkpoint. Returns the signal that stopped it early, or 0."""
     assert plan.output is not None
@@ -154,9 +161,11 @@ def train(plan: Plan, plan_folder: Path) -> int:
             raise in_use(f"{output.folder} holds a finished model but no longer its checkpoint, so it cannot go on")
 
         before_model = peak_so_far(device)
-        sharded = apply_plan(plan, plan_folder)
+        sharded = apply_plan(plan, plan_folder, run_tokens=_tokens_in(data, end.examples))
         if load_checkpoint(sharded, output.checkpoints).step:
             _say(f"resuming after step {done.step}")
+        if device.type == "cpu":
+            keep_freed_memory()
         if stopped_by := _train(sharded, data, held_out, output, done, end):
             return stopped_by
         _say(describe_peak(plan, device, before_model))

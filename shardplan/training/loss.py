@@ -59,8 +59,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(targets), settings.chunk_tokens):
             rows = slice(start, start + settings.chunk_tokens)
-            logits = linear(hidden[rows], weight, bias).float()
-            loss, gradient = _loss_and_gradient(logits, targets[rows], settings.transform, group)
+            loss, gradient = _loss_and_gradient(
+                linear(hidden[rows], weight, bias).float(), targets[rows], settings.transform, group
+            )
             total += loss
             gradient = gradient.to(weight.dtype)
             if for_hidden is not None:
@@ -69,6 +70,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 for_weight.addmm_(gradient.T, hidden[rows])
             if for_bias is not None:
                 for_bias += gradient.sum(dim=0)
+            del gradient  # before the next chunk's logits are made
         if group and for_hidden is not None:
             dist.all_reduce(for_hidden, group=group)
         ctx.gradients = (for_hidden, for_weight, for_bias)

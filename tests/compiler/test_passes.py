@@ -127,7 +127,8 @@ def test_auto_replicates_what_fits_and_shards_what_does_not():
 @pytest.mark.parametrize(
     ("fields", "sections", "expected"),
     [
-        ({}, {}, ("packed", "sdpa", "chunked")),
+        ({}, {}, ("packed", "strips", "chunked")),
+        ({"probe": Probe(flash_attention=False)}, {}, ("packed", "sdpa", "chunked")),
         ({}, {"cluster": GPU}, ("packed", "varlen", "chunked")),
         ({}, {"cluster": GPU, "precision": "fp32"}, ("packed", "sdpa", "chunked")),
         ({}, {"cluster": {**GPU, "device": "t4", "memory_gib": 15}}, ("packed", "sdpa", "chunked")),
@@ -140,7 +141,7 @@ def test_auto_replicates_what_fits_and_shards_what_does_not():
         ({"probe": Probe(batching="padded", logits=None)}, {"cluster": GPU}, ("padded", "sdpa", "model_logits")),
         ({"probe": FailedProbe(reason="no")}, {}, ("single", "eager", "model_logits")),
         ({"rescales_past": 1024}, {}, ("single", "sdpa", "chunked")),
-        ({}, {"adapter": {**LORA, "targets": ["lm_head"]}}, ("packed", "sdpa", "model_logits")),
+        ({}, {"adapter": {**LORA, "targets": ["lm_head"]}}, ("packed", "strips", "model_logits")),
     ],
 )
 def test_the_forward_path(fields, sections, expected):

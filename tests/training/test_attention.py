@@ -2,6 +2,8 @@ import itertools
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn.attention import varlen
 
 from shardplan.training.attention import PackedAttention
@@ -25,6 +27,26 @@ def by_formula(query, key, value, starts, _, longest, __, scale, window_size):
     return torch.cat(outputs)
 
 
+def results_of(kernel, lengths, inputs, window):
+    attention = PackedAttention(kernel)
+    attention.begin(lengths, inputs[0].device)
+    output, _ = attention(torch.nn.Identity(), *inputs, scaling=0.1, sliding_window=window)
+    return output, *torch.autograd.grad(output.sin().sum(), inputs)
+
+
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.sampled_from([1, 2, 40, 127, 128, 129, 256, 300]), min_size=1, max_size=5),
+    window=st.sampled_from([None, 1, 7, 128, 200]),
+    key_heads=st.sampled_from([1, 2, 4]),
+)
+def test_strips_agree_with_sdpa(lengths, window, key_heads):
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, sum(lengths), 8, requires_grad=True) for heads in (4, key_heads, key_heads)]
+    found, expected = (results_of(kernel, lengths, inputs, window) for kernel in ("strips", "sdpa"))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def test_the_variable_length_kernel_agrees_with_sdpa(monkeypatch, window, device):
@@ -35,10 +57,5 @@ def test_the_variable_length_kernel_agrees_with_sdpa(monkeypatch, window, device
     inputs = [
         torch.randn(1, heads, sum(LENGTHS), 64, dtype=dtype, device=device, requires_grad=True) for heads in (4, 2, 2)
     ]
-    results = []
-    for kernel in ("varlen", "sdpa"):
-        attention = PackedAttention(kernel)
-        attention.begin(LENGTHS, torch.device(device))
-        output, _ = attention(torch.nn.Identity(), *inputs, scaling=0.1, sliding_window=window)
-        results.append((output, *torch.autograd.grad(output.sin().sum(), inputs)))
+    results = [results_of(kernel, LENGTHS, inputs, window) for kernel in ("varlen", "sdpa")]
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
