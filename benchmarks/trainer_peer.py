@@ -39,7 +39,7 @@ class StepTimes(TrainerCallback):
             self.started = now
 
 
-def main(model, adapter, targets, batch_size, steps, device, peer, data, output):
+def main(model, targets, batch_size, steps, device, peer, data, output):
     ranks, is_tuned = int(os.environ["WORLD_SIZE"]), peer != "default"
     layouts = {
         "tuned-fsdp": {"fsdp_size": ranks},
@@ -47,12 +47,12 @@ def main(model, adapter, targets, batch_size, steps, device, peer, data, output)
         "tuned-expert": {"fsdp_size": ranks, "ep_size": ranks},
     }
     # As in shardplan's bf16: trained weights in fp32, frozen ones in bf16.
-    options = {"dtype": torch.bfloat16 if adapter == "lora" else torch.float32}
+    options = {"dtype": torch.bfloat16 if targets else torch.float32}
     if peer in layouts:
-        options["distributed_config"] = DistributedConfig(**layouts[peer], fsdp_mixed_precision=True)
+        options["distributed_config"] = DistributedConfig(**layouts[peer], fsdp_mixed_precision=peer != "tuned-tensor")
     network = AutoModelForCausalLM.from_pretrained(model, **options)
     network.config.use_cache = False
-    if adapter == "lora":
+    if targets:
         modules = "all-linear" if targets == ["all"] else targets
         network = get_peft_model(
             network, LoraConfig(r=16, lora_alpha=16, target_modules=modules, task_type="CAUSAL_LM")
@@ -77,7 +77,9 @@ def main(model, adapter, targets, batch_size, steps, device, peer, data, output)
     collator = DataCollatorWithFlattening() if is_tuned else DataCollatorForSeq2Seq(tokenizer)
     times = StepTimes(rows, batch_size, Path(output, "metrics.jsonl"))
     Trainer(network, arguments, data_collator=collator, train_dataset=rows, callbacks=[times]).train()
+    if device != "cpu":
+        print(f"peak on the fullest rank: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB of tensors")
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    main(**json.loads(Path(sys.argv[1]).read_text()))

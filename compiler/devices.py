@@ -58,10 +58,10 @@ GPUS = {
 # One core a rank. gloo computes on the cores that the ranks use.
 _CPU = Hardware(
     memory_gib=None,
-    bf16_flops=150 * _GIGA,
+    bf16_flops=200 * _GIGA,
     fp32_flops=100 * _GIGA,
     memory_bandwidth=12 * _GIGA,
-    link_bandwidth=2 * _GIGA,
+    link_bandwidth=1.4 * _GIGA,
     network_bandwidth=1 * _GIGA,
     efficiency=1.0,
     overhead_tokens=48,

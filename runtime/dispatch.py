@@ -61,4 +61,5 @@ class Dispatch:
         alike = (DTensor.from_local(each, mesh, [Replicate()]) for each in (tokens, index.long(), weights))
         share = self._dispatch(*(each.redistribute(placements=[Shard(0)]).to_local() for each in alike))
         stride = (tokens.shape[1], 1)
-        return DTensor.from_local(share, mesh, [Shard(0)], shape=tokens.shape, stride=stride).full_tensor()
+        whole = DTensor.from_local(share, mesh, [Shard(0)], shape=tokens.shape, stride=stride).full_tensor()
+        return whole.clone()  # a change in place to a view would drop FSDP's hook

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
-from shardplan.runtime.gloo import ExchangeAndSum
+from shardplan.runtime import gloo
 from shardplan.runtime.ranks import Ranks
 from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name
 from shardplan.schemas.layout import Layout, PlannedParameter, ReplicatedUnit, ShardedUnit, Unit
@@ -93,8 +93,9 @@ def apply_units(model: nn.Module, plan: Plan, ranks: Ranks) -> dict[Unit, FSDPMo
         # A plain sum is the one reduction that gloo and NCCL both have, at any mesh size.
         wrapped.set_force_sum_reduction_for_comms(True)
         wrapped.set_gradient_divide_factor(unit.gradient_divisor)
-        if dist.get_backend() == "gloo":
-            wrapped.set_custom_reduce_scatter(cast(Any, ExchangeAndSum()))
+        if ranks.device.type == "cpu" and dist.get_backend() != "fake":
+            wrapped.set_custom_all_gather(cast(Any, gloo.AllGather()))
+            wrapped.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter()))
         # Ranks that use different weights of a unit must still reduce the same ones. torch 2.11 cannot be told so.
         if hasattr(wrapped, "set_reduce_scatter_unused_params"):
             wrapped.set_reduce_scatter_unused_params(True, recurse=False)

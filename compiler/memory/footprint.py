@@ -85,8 +85,6 @@ class Footprint:
     on_device: State
     offloaded: State
     logits_width: int
-    copies_reductions: bool
-    """Over gloo, a reduce-scatter receives every rank's part before it adds them up."""
 
     @cached_property
     def counted(self) -> list[tuple[Stage, int]]:
@@ -255,5 +253,4 @@ def footprint_of(job: Job, layout: Layout, stand_ins: Mapping[str, str] | None =
         on_device=_state([each for each, away in zip(held, is_offloaded, strict=True) if not away], job),
         offloaded=_state([each for each, away in zip(held, is_offloaded, strict=True) if away], job),
         logits_width=sorter.logits_width(),
-        copies_reductions=job.cluster.device_type == "cpu",
     )

@@ -105,7 +105,7 @@ class _Replay:
         self._note(0 if is_accumulating else unit.gradients, activations)
         self._gradients -= unit.accumulated * is_accumulating
         result = unit.reduced // unit.shards
-        self._note(result + unit.reduced * (unit.shards == 1 or self._footprint.copies_reductions), activations)
+        self._note(result + unit.reduced * (unit.shards == 1), activations)
         if self._keeps_gradients and (self._is_first or is_accumulating):
             self._gradients += result
 

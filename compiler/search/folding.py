@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.footprint import called_blocks
+from shardplan.schemas.base import DTYPE_BYTES
 from shardplan.schemas.names import enclosing, generalize
+from shardplan.schemas.spec import AdamW
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,8 @@ class Folded:
     job: Job
     stand_ins: Mapping[str, str]
     """For each block, the first that is like it."""
+    state_bytes: int
+    """No more than the whole model's weights and optimizer state take on devices, however they are cut."""
 
 
 def _stand_ins(job: Job) -> dict[str, str]:
@@ -31,6 +35,17 @@ def _stand_ins(job: Job) -> dict[str, str]:
             features[enclosing(alias, blocks) or ""].append(alias)
     first: dict[Hashable, str] = {}
     return {block: first.setdefault((generalize(block), kinds.get(block), *features[block]), block) for block in blocks}
+
+
+def _state_bytes(job: Job) -> int:
+    if job.placing.cpu_offload:
+        return 0
+    trained = DTYPE_BYTES["fp32"] * (3 if isinstance(job.training.optimizer, AdamW) else 1)
+    frozen = DTYPE_BYTES[job.spec.precision]
+    sizes = (
+        (each, trained if each.trainable else 1 if each.unpacked else frozen) for each in job.placing.network.weights
+    )
+    return sum(weight.elements * size for weight, size in sizes)
 
 
 def fold(job: Job) -> Folded:
@@ -60,4 +75,4 @@ def fold(job: Job) -> Folded:
         tensor=tensor,
         experts=frozenset(filter(remains, placing.experts)),
     )
-    return Folded(replace(job, placing=folded), stand_ins)
+    return Folded(replace(job, placing=folded), stand_ins, _state_bytes(job))

@@ -48,9 +48,11 @@ def _recomputable(option: Option) -> range:
     return range(blocks + 1) if asked == "auto" else range(blocks * asked, blocks * asked + 1)
 
 
-def _on_each_mesh(folded: Folded, replicas: bool = True) -> Iterator[list[Option]]:
-    """With as little checkpointing as the spec allows."""
+def _on_each_mesh(folded: Folded, replicas: bool, fewest_parts: float = 1) -> Iterator[list[Option]]:
+    """With as little checkpointing as the spec allows. It leaves out meshes that cut the model into too few parts."""
     for parallel, job in meshes(folded.job, replicas):
+        if parallel.shard * parallel.tensor < fewest_parts:
+            continue
         layout = lay_out(job.placing, mesh_of(parallel))
         # Without replicas one mesh must remain, even if only to be refused.
         is_plainest = parallel == Parallel(shard=job.spec.cluster.devices) and not replicas
@@ -83,12 +85,12 @@ def _fitted(option: Option, room: int) -> Option | None:
     return option.recomputing(high)
 
 
-def ranked(folded: Folded, replicas: bool = True) -> Iterator[Option]:
+def ranked(folded: Folded) -> Iterator[Option]:
     """The best settings of each mesh that fits, fastest first."""
     room = room_for_tensors(folded.job.cluster)
     options = [
         option
-        for options in _on_each_mesh(folded, replicas)
+        for options in _on_each_mesh(folded, replicas=True, fewest_parts=folded.state_bytes / max(room, 1))
         if options and options[0].estimator.export_peak <= room
         for option in options
     ]

@@ -141,7 +141,10 @@ class SpeedModel:
                 beside += self._timed(calls)[1]
         beside += batches.count * (2 * offloaded.parameters + offloaded.gradients) / hardware.host_bandwidth
         waited += _OPTIMIZER_PASSES * offloaded.gradients / hardware.host_bandwidth
-        waited += _WAITING * compute * len(self._mesh.active((Axis.SHARD, Axis.TENSOR, Axis.EXPERT)))
+        # Where nothing overlaps, replicas also wait at each unit's reduction.
+        replicas_wait = not hardware.overlap and sum(count for _, count in self._footprint.units) > 1
+        talking = (Axis.SHARD, Axis.TENSOR, Axis.EXPERT, *[Axis.REPLICATE] * replicas_wait)
+        waited += _WAITING * compute * len(self._mesh.active(talking))
         return compute + beside - hardware.overlap * min(compute, beside) + waited
 
     def speed(self, settings: Settings) -> Speed:

@@ -77,8 +77,9 @@ class Lora(Scheme[ResolvedLora]):
     def merged(self, model: nn.Module, name: str, base: torch.Tensor, weights: Weights) -> torch.Tensor:
         module = parent_of(name)
         if f"{name}_lora_A" in weights:
-            update = self.settings.scale * weights[f"{name}_lora_B"] @ weights[f"{name}_lora_A"]
-            return base + (update.mT if is_transposed(model.get_submodule(module)) else update)
+            a, b = weights[f"{name}_lora_A"], weights[f"{name}_lora_B"]
+            pair = (a.mT, b.mT) if is_transposed(model.get_submodule(module)) else (b, a)
+            return base.to(torch.float32, copy=True).baddbmm_(*pair, alpha=self.settings.scale)
         if leaf_of(name) != "weight" or f"{module}.lora_A.default.weight" not in weights:
             return base
         transposed = is_conv1d(model.get_submodule(module))
