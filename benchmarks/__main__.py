@@ -24,7 +24,7 @@ def main() -> None:
     add("--ranks", type=int, help="default: 2 on a CPU, else every GPU")
     add("--batch-size", type=int, default=16)
     add("--max-length", type=int, default=512)
-    add("--steps", type=int, default=8)
+    add("--steps", type=int, default=7)
     add("--repeats", type=int, default=3, help="how often each contender runs")
     settings = parser.parse_args()
     settings.cluster = training.cluster_of(settings.device, settings.ranks)

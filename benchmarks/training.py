@@ -143,7 +143,7 @@ def _run(name: str, job: Job, settings: Namespace, data: Path) -> Run:
             time.sleep(0.05)
         printed = Path(log.name).read_text()
         if ended[1] or first_step is None:
-            raise SystemExit(f"{name} failed:\n{printed[-4000:]}")
+            raise SystemExit(f"{name} failed:\n{printed}")
         steps = [json.loads(line) for line in metrics.read_text().splitlines()]
     on_gpu = re.search(r"peak on the fullest rank: ([\d.]+) GiB of tensors", printed)
     return Run(
