@@ -37,6 +37,10 @@ class Needs:
     concurrency: int = 1
 
     @property
+    def engines(self) -> tuple[Engine, ...]:
+        return tuple(ENGINES.values()) if self.engine is None else (self.engine,)
+
+    @property
     def load(self) -> str:
         return f"{self.concurrency} x {self.context} tokens" if self.context else "the weights"
 
@@ -69,7 +73,7 @@ def model_warnings(shape: ServingShape, needs: Needs) -> Iterator[Diagnostic]:
 
 
 def _cases(shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Iterator[tuple[Engine, Case]]:
-    for engine in ENGINES.values() if needs.engine is None else (needs.engine,):
+    for engine in needs.engines:
         # The edit drops the arguments that do not go with this mapping.
         arguments = engine.write(needs.arguments, Launch(mapping, "decode")) if needs.arguments.slots else Arguments()
         rules = engine.rules(arguments)
@@ -108,9 +112,8 @@ def _longest_request(room: int, cache: Cache, memory: Memory, needs: Needs) -> I
     """A request lives on one attention rank, so `room` is that of one GPU."""
     if memory.context is None or (needed := cache.of_request(memory.context)) <= room:
         return
-    engines = ENGINES.values() if needs.engine is None else (needs.engine,)
-    refusing = [engine for engine in engines if engine.memory_flags.needs_room_for_context]
-    engine = (refusing or list(engines))[0]
+    refusing = [engine for engine in needs.engines if engine.memory_flags.needs_room_for_context]
+    engine = refusing[0] if refusing else needs.engines[0]
     flag = engine.memory_flags.context.spellings[0]
     message = (
         f"one request of {memory.context:,} tokens ({flag if memory.states_context else 'the default length'}) "

@@ -16,10 +16,10 @@ class Table:
     note: str = ""
 
 
-def aligned(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield printable(indent + "  ".join(map(str.ljust, row, widths))).rstrip()
+        yield printable("  " + "  ".join(map(str.ljust, row, widths))).rstrip()
 
 
 def as_text(tables: Iterable[Table]) -> str:

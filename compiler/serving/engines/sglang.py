@@ -16,8 +16,6 @@ from shardplan.schemas.serving import DEP, TEP, TP, ParallelMapping
 
 RULES = Rules(
     mlp_cut="all",
-    deepseek_dense_cut="all",
-    deepseek_shared_cut="all",
     mlp_hint="the engine arguments --moe-dense-tp-size 1 --moe-a2a-backend deepep keep it whole under TEP and DEP",
     tensor_within_experts=frozenset({"qwen", "deepseek", "deepseek_v4"}),
     vocabulary="padded_in_recent_releases",
