@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.measure import torchrun
 from benchmarks.memory_cases import MODELS, Case
 
 _LORA = {"adapter": {"scheme": "lora"}}
@@ -87,8 +88,9 @@ def main() -> None:
         return
     with TemporaryDirectory() as folder:
         results = Path(folder, "results")
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={settings.ranks}"]
-        subprocess.run([*launcher, "-m", "benchmarks.layouts", *sys.argv[1:], f"--results={results}"], check=True)
+        subprocess.run(
+            torchrun(settings.ranks, "-m", "benchmarks.layouts", *sys.argv[1:], f"--results={results}"), check=True
+        )
         jobs = [json.loads(line) for line in results.read_text().splitlines()]
     print("| job | meshes | auto | its step, s | fastest | auto is slower by |\n|---|---|---|---|---|---|")
     for name, rows in jobs:

@@ -7,16 +7,13 @@ import sys
 import threading
 import time
 from argparse import Namespace
-from pathlib import Path
 
-from benchmarks.measure import header, name_of, row, run, source_of, torchrun
-
-MIB = 2**20
+from benchmarks.measure import MIB, header, memory_status, name_of, row, run, source_of, torchrun
 
 
 def own_memory() -> int:
     """Without the pages of mapped files, which ranks share and the system can drop."""
-    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    return memory_status("RssAnon")
 
 
 def _load(loader: str, model: str, cluster: dict) -> None:

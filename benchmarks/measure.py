@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+MIB = 2**20
 SHARDPLAN = (sys.executable, "-m", "shardplan")
 
 
@@ -35,6 +37,11 @@ def medians_in_turn(works: Mapping[str, Callable[[], object]], repeats: int) -> 
     """In turn, so that a busy spell of the machine slows them all alike."""
     rounds = [[seconds_of(work) for work in works.values()] for _ in range(repeats)]
     return dict(zip(works, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def memory_status(field: str) -> int:
+    """Of this process, in bytes."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def write_spec(file: Path, **sections: object) -> Path:

@@ -9,19 +9,11 @@ import os
 import re
 import statistics
 import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.measure import MIB, memory_status, torchrun
 from benchmarks.memory_cases import CASES, RESIDENT_CASES, Case
-
-MIB = 2**20
-
-
-def _status(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) * 1024
 
 
 def _run_on_ranks(names: list[str], results: Path, resident: bool) -> None:
@@ -40,14 +32,14 @@ def _run_on_ranks(names: list[str], results: Path, resident: bool) -> None:
 
     def resident_growth(plan) -> int:
         """With no tracker in the way."""
-        before = _status("VmRSS")
+        before = memory_status("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")
         sharded = apply_plan(plan)
         forward = LossForward(sharded.module, plan.forward)
         for _ in range(2):
             accumulate_gradients(sharded, forward, fullest_batch(plan))
             sharded.step()
-        return _status("VmHWM") - before
+        return memory_status("VmHWM") - before
 
     dist.init_process_group("gloo")
     for name in names:
@@ -64,9 +56,8 @@ def _run_on_ranks(names: list[str], results: Path, resident: bool) -> None:
 def _launch(ranks: int, names: list[str], results: Path, resident: bool) -> None:
     # Large blocks then go back to the system when they are freed, as they go back to a GPU's allocator.
     environment = os.environ | {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"} if resident else None
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     worker = ["-m", "benchmarks.memory", "--worker", json.dumps([names, str(results), resident])]
-    subprocess.run([*launcher, *worker], check=True, env=environment)
+    subprocess.run(torchrun(ranks, *worker), check=True, env=environment)
 
 
 def _report(results: Path, measure: str) -> None:

@@ -20,7 +20,7 @@ from shardplan.compiler.shard_dims import resolve_shard_dims, uneven_shards
 from shardplan.compiler.tensor import left_replicated, resolve_tensor_plan
 from shardplan.compiler.training import length_advice, resolve_training
 from shardplan.compiler.unit_rules import resolve_unit_rules
-from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.diagnostic import Diagnostics, has_errors
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.spec import Spec
@@ -55,7 +55,7 @@ def resolve_job(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Checked[
         shard_dims=dims.unwrap(),
         precision=spec.precision,
         cpu_offload=spec.sharding.cpu_offload,
-        fits_one_reduction=fits_one_reduction(spec.sharding, graph, network.unwrap()),
+        fits_one_reduction=fits_one_reduction(spec, graph, network.unwrap()),
     )
     step = denoising_forward(spec, graph) or choose_forward(graph, placing.network, training, cluster, spec.precision)
     return unless(
@@ -83,7 +83,7 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
         *job.step.notes,
         *notes,
     )
-    if any(each.severity == "error" for each in found):
+    if has_errors(found):
         return Failure(found)
     return Success(assemble(choice, lock, spec_folder, found))
 

@@ -66,6 +66,9 @@ def model_advice(model: Model, lock: ModelLock) -> Iterator[Diagnostic]:
             f"the weights were saved from {graph.saved_from}, so they may lack the {graph.head} of {graph.architecture}"
         )
         yield codes.NO_WEIGHTS.at("model.source", message, "use the language model's checkpoint")
+    if graph.drops_layers:
+        message = "the config's LayerDrop is left off, since every rank must run the same blocks"
+        yield codes.LAYERDROP_OFF.at("model.source", message, "set it to 0 in config.json to silence this")
     if graph.towers:
         message = f"training is on text, so these stay frozen: {', '.join(graph.towers)}"
         yield codes.TOWER_FROZEN.at("model.source", message, "they are loaded and exported unchanged")

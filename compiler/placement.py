@@ -23,7 +23,7 @@ from shardplan.schemas.layout import (
     Unit,
 )
 from shardplan.schemas.names import enclosing
-from shardplan.schemas.spec import Sharding
+from shardplan.schemas.spec import Spec
 
 _ONE_REDUCTION_ELEMENTS = 2**26
 
@@ -50,12 +50,13 @@ class Placing:
         return self.precision == "fp32" or (isinstance(probe, Probe) and not probe.skips_weights)
 
 
-def fits_one_reduction(sharding: Sharding, graph: ModelGraph, network: Network) -> bool:
+def fits_one_reduction(spec: Spec, graph: ModelGraph, network: Network) -> bool:
     """For a small adapter, each unit's hooks and all-reduce cost more than overlapping them gains."""
     trained = sum(weight.elements for weight in network.weights if weight.trainable)
-    # Another loop may call parts of its own module, and so pass the root by.
-    is_ours = not (sharding.units or sharding.cpu_offload or graph.own_module)
-    return is_ours and bool(network.adapters) and trained <= _ONE_REDUCTION_ELEMENTS
+    # Any other loop may call parts of the model, and so pass the root by.
+    is_for_our_loop = spec.data is not None and not graph.own_module
+    is_open = not (spec.sharding.units or spec.sharding.cpu_offload)
+    return is_for_our_loop and is_open and bool(network.adapters) and trained <= _ONE_REDUCTION_ELEMENTS
 
 
 def _shards(mesh: Mesh, placing: Placing) -> bool:

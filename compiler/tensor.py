@@ -9,7 +9,7 @@ from returns.result import Success
 from shardplan.compiler.network import Network, in_tower
 from shardplan.compiler.results import Checked, unless
 from shardplan.compiler.rules import Names
-from shardplan.compiler.tensor_checks import SELF_CONTAINED, cut_width, inside_cuts, tensor_errors
+from shardplan.compiler.tensor_checks import SELF_CONTAINED, cut_width, inside_cuts, shapes_by_name, tensor_errors
 from shardplan.compiler.wording import gib
 from shardplan.schemas import codes
 from shardplan.schemas.base import DTYPE_BYTES, Axis
@@ -68,7 +68,7 @@ class TensorPlan:
 def _without_misfits(styles: Mapping[str, TensorStyle], degree: int, graph: ModelGraph) -> dict[str, TensorStyle]:
     """A layer that gathers its own result can stay whole where it does not divide, or is tied to one that does not."""
     modules = {module.name: module for module in graph.modules}
-    shapes = {name: each.shape for each in graph.parameters for name in (each.name, *each.aliases)}
+    shapes = shapes_by_name(graph)
     kept = {
         name: style
         for name, style in styles.items()

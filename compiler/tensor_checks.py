@@ -19,6 +19,10 @@ SELF_CONTAINED = ("colwise_gather_output", "rowwise_split_input", "embedding_row
 Styles = Mapping[str, TensorStyle]
 
 
+def shapes_by_name(graph: ModelGraph) -> dict[str, tuple[int, ...]]:
+    return {name: each.shape for each in graph.parameters for name in (each.name, *each.aliases)}
+
+
 def cut_width(name: str, style: TensorStyle, shapes: Mapping[str, tuple[int, ...]]) -> int:
     """The size of the dim that the style cuts; 0 if it cuts none."""
     shape = shapes.get(name) or shapes.get(f"{name}.weight")
@@ -94,7 +98,7 @@ def _mismatches(styles: Styles, graph: ModelGraph) -> Iterator[tuple[str, str]]:
 
 def _divisibility(styles: Styles, spec: Spec, graph: ModelGraph) -> Iterator[Diagnostic]:
     degree, model = spec.degrees.tensor, graph.architecture
-    shapes = {name: each.shape for each in graph.parameters for name in (each.name, *each.aliases)}
+    shapes = shapes_by_name(graph)
     attentions = {module.name: module for module in graph.modules if isinstance(module, Attention)}
     widths = {name: cut_width(name, style, shapes) for name, style in styles.items() if style not in SELF_CONTAINED}
     inside = {name: enclosing(name, attentions) for name, width in widths.items() if width}

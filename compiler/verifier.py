@@ -12,7 +12,7 @@ from shardplan.schemas.layout import Layout, PlannedParameter, ReplicatedUnit, U
 from shardplan.schemas.names import enclosing, lineage, parent_of
 from shardplan.schemas.plan import Plan
 
-_HINT = "compile the spec again; change a plan through its spec"
+RECOMPILE = "compile the spec again; change a plan through its spec"
 _FSDP_AXES = (Axis.SHARD, Axis.EXPERT_SHARD)
 
 
@@ -116,11 +116,11 @@ def broken_invariants(plan: Plan) -> Diagnostics:
         problem for each in layout.parameters for problem in _placement(each, units.get(each.unit or ""), layout)
     )
     problems = (*_mesh(plan), *_units(layout), *_ownership(layout), *placements, *_norm_groups(layout), *_summary(plan))
-    return tuple(codes.PLAN_INVALID.at("", problem, _HINT) for problem in problems)
+    return tuple(codes.PLAN_INVALID.at("", problem, RECOMPILE) for problem in problems)
 
 
 def verify_plan(plan: Plan) -> Diagnostics:
     """No diagnostics: the plan is as it was compiled, and sound."""
     if plan.fingerprint != fingerprint_of(plan.model_dump(mode="json")):
-        return (codes.PLAN_EDITED.at("", "the plan was changed after it was compiled", _HINT),)
+        return (codes.PLAN_EDITED.at("", "the plan was changed after it was compiled", RECOMPILE),)
     return broken_invariants(plan)

@@ -19,7 +19,7 @@ from shardplan.runtime.model_parallel import apply_expert_dispatch, apply_tensor
 from shardplan.runtime.modules import take_module
 from shardplan.runtime.ranks import join_ranks
 from shardplan.runtime.sharded import AnyModule, ShardedModel
-from shardplan.runtime.transformers_internals import mark_fsdp_managed
+from shardplan.runtime.transformers_internals import keep_every_layer, mark_fsdp_managed
 from shardplan.runtime.unet import planned_unet
 from shardplan.runtime.units import apply_checkpointing, apply_units, cast_unmanaged_on_use, prepare_parameters
 from shardplan.schemas import codes
@@ -34,6 +34,7 @@ def _planned_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
         message = f"the plan was compiled from a {plan.model.architecture} that only its own script can build"
         raise ShardplanError(codes.NOT_RUNNABLE.at("", message, "pass it, as in apply_plan(plan, module=...)"))
     model, seed, is_random = build_model(plan, plan_folder), plan.training.seed, plan.model.init == "random"
+    keep_every_layer(model)
     initial = initialize_on_meta(model, seed, random_weights=is_random)
     return model, random_base(initial, seed) if is_random else pretrained_base(model, plan, plan_folder)
 
@@ -77,7 +78,7 @@ def apply_plan(
 
     apply_tensor_styles(model, layout, ranks)
     apply_expert_dispatch(model, layout, ranks)
-    add_lora_in_place(model)
+    add_lora_in_place(model, plan.adapters)
     apply_compile(model, layout, run_tokens)
     apply_checkpointing(model, layout)
     units = apply_units(model, plan, ranks)

@@ -14,9 +14,11 @@ from transformers import PreTrainedModel
 
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.saved import save_adapters, under_every_name
+from shardplan.runtime.adapters.scheme import Tensors
 from shardplan.runtime.folders import written_whole
 from shardplan.runtime.gathering import gather_on_first
 from shardplan.runtime.model import companion_files
+from shardplan.runtime.paths import under
 from shardplan.runtime.peers import on_first_rank
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import TORCH_DTYPES, persistent_buffers, whole
@@ -31,8 +33,6 @@ from shardplan.schemas.saved_adapter import SavedAdapter
 _MARKER = ".shardplan-export"
 _FILE_BYTES = 2 * 2**30
 _ADAPTER_BESIDE_MERGED = "adapter"
-
-Tensors = dict[str, torch.Tensor]
 
 
 def _layer_of(name: str) -> str:
@@ -104,7 +104,7 @@ def _write_config(plan: Plan, folder: Path) -> None:
 def _describe_adapter(plan: Plan, plan_folder: Path) -> SavedAdapter:
     source = plan.model.source
     if isinstance(source, FolderSource):
-        source = source.model_copy(update={"path": str((plan_folder / Path(source.path).expanduser()).resolve())})
+        source = source.model_copy(update={"path": str(under(plan_folder, source.path).resolve())})
     return SavedAdapter(
         source=source,
         architecture=plan.model.architecture,

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from shardplan.runtime.peers import on_first_rank
 from shardplan.schemas import codes
-from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.diagnostic import ShardplanError, in_brief
 
 
 def cause_of(error: BaseException) -> str:
@@ -21,7 +21,7 @@ def cause_of(error: BaseException) -> str:
         error, _ = next(iter(error.failures.values()))
     while not isinstance(error, OSError) and error.__context__:
         error = error.__context__
-    return (isinstance(error, OSError) and error.strerror) or " ".join(str(error).split())
+    return (isinstance(error, OSError) and error.strerror) or in_brief(error)
 
 
 @contextmanager

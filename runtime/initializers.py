@@ -3,7 +3,6 @@
 That fills the buffers which no checkpoint holds, such as rotary frequencies, and shows how each weight is drawn.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
-from shardplan.runtime.tensors import parameters_by_name, set_tensor
+from shardplan.runtime.tensors import names_by_parameter, set_tensor
 from shardplan.runtime.transformers_internals import run_initializers, stays_fp32
 from shardplan.schemas.layout import Constant, Draw, Normal, Uniform
 
@@ -69,9 +68,7 @@ def initialize_on_meta(model: PreTrainedModel, seed: int, random_weights: bool) 
         if buffer.is_meta:
             dtype = torch.float32 if buffer.is_floating_point() and stays_fp32(model, name) else buffer.dtype
             set_tensor(model, [name], torch.zeros_like(buffer, device="cpu", dtype=dtype))
-    names: dict[nn.Parameter, list[str]] = defaultdict(list)
-    for name, parameter in parameters_by_name(model).items():
-        names[parameter].append(name)
+    names = names_by_parameter(model)
     small = [parameter for parameter in names if random_weights and parameter.numel() <= _SMALL]
     for parameter in small:
         set_tensor(model, names[parameter], nn.Parameter(torch.zeros(parameter.shape)))

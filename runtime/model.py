@@ -10,6 +10,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from shardplan.runtime.paths import under
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.runtime.transformers_internals import build_on_meta
 from shardplan.schemas import codes
@@ -35,7 +36,7 @@ COMPANION_FILES = (
 def fetch_files(source: Source, base: Path, patterns: tuple[str, ...]) -> Path:
     """The source's folder, holding at least those of its files that match. `base` is where relative paths start."""
     if isinstance(source, FolderSource):
-        return base / Path(source.path).expanduser()
+        return under(base, source.path)
     try:
         return Path(snapshot_download(source.id, revision=source.revision, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's HTTP client has an exception tree of its own

@@ -45,6 +45,13 @@ def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
     return dict(model.named_parameters(remove_duplicate=False))
 
 
+def names_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[str]]:
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in parameters_by_name(model).items():
+        names.setdefault(parameter, []).append(name)
+    return names
+
+
 def set_tensor(model: nn.Module, names: Iterable[str], tensor: torch.Tensor) -> None:
     """Replaces a parameter or buffer under all of its names, so that a tie survives."""
     for name in names:

@@ -46,6 +46,12 @@ def run_initializers(model: PreTrainedModel) -> None:
     model.initialize_weights()
 
 
+def keep_every_layer(model: nn.Module) -> None:
+    for module in model.modules():
+        if "layerdrop" in vars(module):
+            vars(module)["layerdrop"] = 0.0
+
+
 def mark_fsdp_managed(model: nn.Module) -> None:
     """`generate` then keeps ranks that have finished in step with the others."""
     vars(model)["_is_fsdp_managed_module"] = True

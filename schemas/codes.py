@@ -21,6 +21,7 @@ NO_WEIGHTS = Code("no-weights", "warning", "The source has a config, but not all
 QUANTIZED_CHECKPOINT = Code("quantized-checkpoint", "error", "The weights are in a format that cannot be trained.")
 DEQUANTIZED = Code("dequantized", "note", "Quantised weights are expanded to full width as they load.")
 TOWER_FROZEN = Code("tower-frozen", "note", "Parts of the model that text does not reach stay frozen.")
+LAYERDROP_OFF = Code("layerdrop-off", "warning", "The config skips layers at random, which a run does not do.")
 NOT_PACKED = Code("not-packed", "note", "Packing would change this model's results, so it is off.")
 
 # Cluster and mesh

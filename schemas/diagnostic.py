@@ -1,5 +1,6 @@
 """What shardplan has to say about an input, and where."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,6 +22,15 @@ class Diagnostic(Frozen):
 
 
 Diagnostics = tuple[Diagnostic, ...]
+
+
+def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
+    return any(found.severity == "error" for found in diagnostics)
+
+
+def in_brief(error: BaseException) -> str:
+    """A library's message, to quote in one of ours."""
+    return " ".join(str(error).split())[:300]
 
 
 @dataclass(frozen=True)

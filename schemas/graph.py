@@ -164,6 +164,8 @@ class ModelGraph(Frozen):
     max_positions: int | None
     rescales_past: int | None = None
     """Past this length, the position encoding depends on the longest example in the batch."""
+    drops_layers: bool = False
+    """Its config asks for LayerDrop."""
     quantization: Quantization | None = None
     embedding: str | None
     final_norm: str | None

@@ -16,11 +16,10 @@ from shardplan.files.adapters.saved import init_from_errors
 from shardplan.files.document import Document, parse_document
 from shardplan.files.specs import ParsedSpec, parse_spec
 from shardplan.files.stored import as_stored, parse_plan, to_json, write_record
-from shardplan.files.text import error_in, read_text
+from shardplan.files.text import read_text
 from shardplan.models.locks import load_lock, way_between
-from shardplan.render import has_errors
 from shardplan.schemas import codes
-from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
+from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError, has_errors
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.plan import Plan, ServingPlan
 from shardplan.schemas.spec import Model, Spec
@@ -182,12 +181,16 @@ def _if_current(report: Report, spec_file: Path, plan_file: Path) -> Report:
     return Report((*report.diagnostics, _in_plan(plan_file, stale)))
 
 
+def _if_stored(file: Path, text: str) -> Diagnostics:
+    problem = codes.INVALID_VALUE.at("", f"{file} is not a spec", "name the spec that it came from")
+    return () if as_stored(file, text) is None else (_in_plan(file, problem),)
+
+
 def compile_file(spec_file: Path | str, plan_file: Path | str, only_check: bool = False) -> Report:
     """Writes the plan, unless there are errors. `only_check` writes nothing: a plan file that differs is an error."""
     spec_file, plan_file = Path(spec_file), Path(plan_file)
-    if as_stored(spec_file, read_text(spec_file)) is not None:
-        problem = codes.INVALID_VALUE.at("", f"{spec_file} is not a spec", "compile the spec that it came from")
-        return Report((_in_plan(spec_file, problem),))
+    if errors := _if_stored(spec_file, read_text(spec_file)):
+        return Report(errors)
     report = check_file(spec_file, plan_file.parent)
     if only_check:
         return _if_current(report, spec_file, plan_file)
@@ -198,8 +201,8 @@ def compile_file(spec_file: Path | str, plan_file: Path | str, only_check: bool 
 
 def read_spec(file: Path | str) -> Spec:
     file, text = Path(file), read_text(Path(file))
-    if as_stored(file, text) is not None:
-        raise error_in(file, codes.INVALID_VALUE, f"{file} is not a spec", "name the spec that it came from")
+    if errors := _if_stored(file, text):
+        raise ShardplanError(*errors)
     document = parse_document(file, text)
     parsed = parse_spec(document)
     if parsed.errors:

@@ -7,7 +7,7 @@ from shardplan.compiler.memory.estimate import room_for_tensors
 from shardplan.compiler.wording import gib
 from shardplan.models.inspect import quietly
 from shardplan.schemas import codes
-from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
+from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError, in_brief
 from shardplan.schemas.plan import DenoisingLoss, Plan
 from shardplan.tracing.deep import traced_peak
 from shardplan.tracing.dry import NeedsValuesError
@@ -20,7 +20,7 @@ def _failure(error: Exception) -> Diagnostic:
     if isinstance(error, NeedsValuesError):
         message = f"the deep run stopped in {place}, whose shapes depend on real values"
         return codes.DEEP_UNSUPPORTED.at("model.source", message, "`shardplan verify` runs a small copy for real")
-    message = f"a step failed in {place}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    message = f"a step failed in {place}: {type(error).__name__}: {in_brief(error)}"
     return codes.DEEP_FAILED.at("", message, "a real run is likely to fail there too; `shardplan verify` will show")
 
 

@@ -17,6 +17,7 @@ from shardplan.training.data_check import absent_data
 from shardplan.training.stop import STOP_SIGNALS
 
 SECONDS_FOR_FIRST_RANK = 3
+GRACE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 SECONDS_TO_SAVE = 300
 """How long ranks get after SIGTERM. torchrun's own 30 seconds are too few for a large checkpoint."""
 
@@ -70,7 +71,7 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // processes, 1)))
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
+    os.environ.setdefault(GRACE_VARIABLE, str(SECONDS_TO_SAVE))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     config = LaunchConfig(
         min_nodes=1,

@@ -9,14 +9,10 @@ from pathlib import Path
 from shardplan.compiler.wording import gib
 from shardplan.files.text import read_text
 from shardplan.schemas.base import Axis
-from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
+from shardplan.schemas.diagnostic import Diagnostic, ShardplanError, has_errors
 from shardplan.schemas.plan import Plan, PlannedServing, ServingPlan
 
 _LONGEST_QUOTE = 160
-
-
-def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
-    return any(found.severity == "error" for found in diagnostics)
 
 
 def printable(text: str) -> str:

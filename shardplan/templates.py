@@ -9,11 +9,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from shardplan.compiler.devices import GPUS
-from shardplan.launch import SECONDS_TO_SAVE, for_torchrun
+from shardplan.launch import GRACE_VARIABLE, SECONDS_TO_SAVE, for_torchrun
 from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.spec import Cluster
-
-_GRACE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 def _quoted(text: str) -> str:
@@ -43,7 +41,7 @@ def _in_shell(cluster: PlannedCluster, plan: str, endpoint: str, run_id: str) ->
 
 def torchrun_line(cluster: PlannedCluster, plan: str, name: str, host: str | None, port: int) -> str:
     first_node = shlex.quote(host) if host else '"${MASTER_ADDR:?set it to one of the nodes}"'
-    return f"{_GRACE}={SECONDS_TO_SAVE} {_in_shell(cluster, plan, f'{first_node}:{port}', plain_name(name))}\n"
+    return f"{GRACE_VARIABLE}={SECONDS_TO_SAVE} {_in_shell(cluster, plan, f'{first_node}:{port}', plain_name(name))}\n"
 
 
 def slurm_script(cluster: PlannedCluster, plan: str, name: str, port: int) -> str:
@@ -59,7 +57,7 @@ def slurm_script(cluster: PlannedCluster, plan: str, name: str, port: int) -> st
 #SBATCH --signal=TERM@{SECONDS_TO_SAVE}
 # The signal makes the run save before its time limit. Submit this again to resume.
 set -euo pipefail
-export {_GRACE}={SECONDS_TO_SAVE}
+export {GRACE_VARIABLE}={SECONDS_TO_SAVE}
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" {command}
 """
@@ -102,7 +100,7 @@ spec:
           image: {_quoted(image)}
           command: [{", ".join(map(_quoted, command))}]
           env:
-            - {{name: {_GRACE}, value: "{SECONDS_TO_SAVE}"}}
+            - {{name: {GRACE_VARIABLE}, value: "{SECONDS_TO_SAVE}"}}
           resources:
             limits: {{{limits}}}
           volumeMounts:

@@ -62,9 +62,11 @@ def failure_of(item):
 
 
 def _run_cases(folder):
+    import torch
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", timeout=timedelta(seconds=180))
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(seconds=180))
     for index, (module, name, arguments) in enumerate(pickle.loads((folder / "cases").read_bytes())):
         test = getattr(importlib.import_module(module), name)
         if "tmp_path" in inspect.signature(test).parameters:
@@ -76,7 +78,7 @@ def _run_cases(folder):
         except BaseException:  # pytest's own failures are not Exceptions
             failure = f"rank {dist.get_rank()}: {traceback.format_exc()}"
         (folder / f"{index}.{dist.get_rank()}").write_text(failure)
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))  # a barrier that needs no GPU
     dist.destroy_process_group()
 
 

@@ -90,7 +90,8 @@ def _target_errors(lora: Lora | QLora, targets: Sequence[Target], request: Reque
     matrices = [target for target in targets if isinstance(target, ExpertMatrix)]
     if lora.dora and matrices:
         message = f"DoRA has no form for fused experts, such as {matrices[0].name}"
-        yield request.conflict("dora", message, "add exclude: [experts.gate_up_proj, experts.down_proj]")
+        names = dict.fromkeys(".".join(matrix.name.split(".")[-2:]) for matrix in matrices)
+        yield request.conflict("dora", message, f"add exclude: [{', '.join(names)}]")
     if lora.dropout and any(not matrix.experts.dispatchable for matrix in matrices):
         message = f"the experts of {request.graph.architecture} are adapted through their weights, without dropout"
         yield request.conflict("dropout", message, "set dropout to 0, or leave the MLP out of the targets")

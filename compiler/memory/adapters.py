@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardplan.compiler.adapters.positions import is_concatenated
 from shardplan.compiler.job import Job
 from shardplan.schemas.base import DTYPE_BYTES
 from shardplan.schemas.graph import Experts, Linear
@@ -73,7 +74,7 @@ def _needs(adapter: ResolvedAdapter, widths: _Widths) -> Iterator[Need]:
             yield Need(scaled.name, is_on_inputs, 0 if is_on_inputs else widths.outputs(scaled.name))
     elif isinstance(adapter, ResolvedBottleneck):
         copies = 1 + bool(adapter.norm_position) + bool(adapter.dropout)
-        doubled = 2 if adapter.position_strategy in ("concat", "mlpconcat") else 1
+        doubled = 2 if is_concatenated(adapter.position_strategy) else 1
         for site in adapter.sites:
             yield Need(site.after, per_token=copies * doubled * site.width + 2 * adapter.rank)
 

@@ -20,7 +20,7 @@ from shardplan.compiler.serving.verdicts import (
 from shardplan.compiler.wording import either, suggest
 from shardplan.schemas import serving_codes as codes
 from shardplan.schemas.codes import INVALID_VALUE
-from shardplan.schemas.diagnostic import Diagnostic, Diagnostics
+from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, has_errors
 from shardplan.schemas.plan import PlannedCluster, PlannedPhase, PlannedServing
 from shardplan.schemas.serving import ParallelMapping, Phase, ServingNeeds
 from shardplan.schemas.serving_shape import ServingShape
@@ -79,7 +79,7 @@ def _phase(
     if mapping.devices > gpus:
         message = f"{mapping.label} needs {mapping.devices} GPUs, and the cluster has {gpus}"
         found += (codes.CLUSTER_TOO_SMALL.at(path, message, "raise the cluster's nodes or devices_per_node"),)
-    if any(each.severity == "error" for each in found):
+    if has_errors(found):
         return Failure(found)
     return Success((PlannedPhase(mapping=mapping, is_auto=given is None, capacity=verdict.capacity), found))
 

@@ -16,7 +16,7 @@ from shardplan.runtime.adapters.qlora import QLora
 from shardplan.runtime.adapters.scheme import Scheme, Weights, bad_adapter
 from shardplan.runtime.adapters.sdlora import SdLora
 from shardplan.runtime.adapters.selective import Selective
-from shardplan.runtime.tensors import parameters_by_name, set_tensor
+from shardplan.runtime.tensors import names_by_parameter, set_tensor
 from shardplan.schemas.names import lineage, parent_of
 from shardplan.schemas.resolved_adapters import Resolved, ResolvedAdapter
 
@@ -56,9 +56,7 @@ def attach_trained(model: nn.Module, adapters: Sequence[ResolvedAdapter], weight
     """For a whole model in one process. Only the adapters' weights are left trainable."""
     attach_adapters(model, adapters)
     model.requires_grad_(False)
-    names: dict[nn.Parameter, list[str]] = {}
-    for name, parameter in parameters_by_name(model).items():
-        names.setdefault(parameter, []).append(name)
+    names = names_by_parameter(model)
     for name in (name for adapter in adapters for name in adapter.weights):
         old = model.get_parameter(name)
         if weights[name].shape != old.shape:

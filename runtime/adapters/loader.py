@@ -10,6 +10,7 @@ from torch import nn
 from shardplan.runtime.adapters import attach_trained
 from shardplan.runtime.adapters.saved import read_adapter_weights
 from shardplan.runtime.adapters.scheme import bad_adapter
+from shardplan.runtime.paths import under
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.graph import HubSource
 from shardplan.schemas.saved_adapter import OWN_CONFIG, SavedAdapter
@@ -40,7 +41,7 @@ def load_adapted(folder: Path | str, base: nn.Module | Path | str | None = None,
     `base` is the base model, which is changed in place, or another place to load it from.
     `options` go to its `from_pretrained`.
     """
-    folder = Path(folder).expanduser()
+    folder = under(Path(), str(folder))
     saved = _description(folder / OWN_CONFIG)
     weights = {name: each for one in saved.adapters for name, each in read_adapter_weights(folder, one).items()}
     model = base if isinstance(base, nn.Module) else _base_model(saved, base, options)

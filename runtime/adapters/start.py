@@ -12,6 +12,7 @@ from shardplan.runtime.adapters.saved import read_adapter_weights
 from shardplan.runtime.adapters.scheme import bad_adapter
 from shardplan.runtime.draws import draw_part
 from shardplan.runtime.loading import ReadBase
+from shardplan.runtime.paths import under
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.plan import Plan
 
@@ -34,7 +35,7 @@ def adapter_starts(
     for adapter in plan.adapters:
         starts |= {name: partial(compute, read) for name, compute in scheme_of(adapter).computed(model).items()}
         if adapter.init_from is not None:
-            folder = plan_folder / Path(adapter.init_from).expanduser()
+            folder = under(plan_folder, adapter.init_from)
             for name, weight in read_adapter_weights(folder, adapter).items():
                 if (shape := tuple(weight.shape)) != planned[name].shape:
                     raise bad_adapter(f"{name} has the shape {shape} in {folder} and {planned[name].shape} here")

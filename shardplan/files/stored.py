@@ -8,6 +8,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from shardplan.compiler.identity import fingerprint_of
+from shardplan.compiler.verifier import RECOMPILE
 from shardplan.files.text import error_in, write_text
 from shardplan.files.validation import describe_errors
 from shardplan.schemas import codes
@@ -15,7 +16,6 @@ from shardplan.schemas.graph import LOCK_FORMAT_VERSION, ModelLock
 from shardplan.schemas.plan import PLAN_FORMAT_VERSION, Plan, ServingPlan
 
 Record = TypeVar("Record", bound=BaseModel)
-RECOMPILE = "compile the spec again; change a plan through its spec"
 
 
 def _render(value: object, indent: str) -> str:

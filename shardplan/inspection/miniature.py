@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from shardplan.inspection.shrink import TOKENS, Size, shrink_config
 from shardplan.inspection.structure import find_blocks
+from shardplan.schemas.diagnostic import in_brief
 from shardplan.schemas.names import generalize
 
 _MOST_PARAMETERS = 150_000_000
@@ -83,5 +84,5 @@ def build_miniature(original: PreTrainedModel, size: Size, **overrides: object) 
         try:
             return _build(original, config | overrides)
         except Exception as error:  # a model's own code may raise anything
-            problems.append(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
+            problems.append(f"{type(error).__name__}: {in_brief(error)}")
     raise ValueError(problems[1])  # of the shallow config with whole heads

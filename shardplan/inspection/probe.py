@@ -18,6 +18,7 @@ from shardplan.inspection.miniature import build_miniature
 from shardplan.inspection.roles import experts_per_token
 from shardplan.inspection.shrink import POSITIONS, TOKENS, Size
 from shardplan.inspection.structure import max_positions
+from shardplan.schemas.diagnostic import in_brief
 from shardplan.schemas.graph import Batching, FailedProbe, LogitTransform, ModelGraph, Probe, Routing
 from shardplan.schemas.names import enclosing, generalize
 from shardplan.schemas.plan import AttentionKernel, ChunkedLoss, Forward, ModelLoss
@@ -200,4 +201,4 @@ def take_probe(original: PreTrainedModel, graph: ModelGraph, paths: FastPaths) -
         with torch.enable_grad():
             return _probe(build_miniature(original, Size(layers=None)), original.config, graph, paths)
     except Exception as error:  # a model's own code may raise anything
-        return FailedProbe(reason=" ".join(str(error).split())[:240] or type(error).__name__)
+        return FailedProbe(reason=in_brief(error) or type(error).__name__)

@@ -10,6 +10,7 @@ from transformers import Conv1D, PreTrainedConfig
 from shardplan.schemas.graph import Attention, Experts, Linear, Module, Plain, Role
 from shardplan.schemas.names import enclosing, leaf_of, lineage, parent_of
 
+PER_TOKEN_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "top_k_experts")
 _MIXER = re.compile(r"Mixer$|DeltaNet$|DeltaAttention$|ShortConv$|RecurrentBlock$|mLSTMLayer$|RG?LRU$", re.IGNORECASE)
 _ATTENTION = re.compile(r"(Attention|Attn|MLA)\d*$")
 # They choose which tokens or experts to use, and the choice passes no gradient back or is not to be adapted.
@@ -46,7 +47,7 @@ def first_int(owner: object, *names: str) -> int | None:
 
 
 def experts_per_token(config: PreTrainedConfig) -> int | None:
-    return first_int(config, "num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
+    return first_int(config, *PER_TOKEN_KEYS)
 
 
 def _acts_as_linear(module: nn.Linear) -> bool:
@@ -86,8 +87,9 @@ def _experts(name: str, module: nn.Module, config: PreTrainedConfig, tied: Colle
     if not stacked or "Expert" not in type(module).__name__:
         return None
     count = stacked[0].shape[0]
-    # `use_experts_implementation` gives this attribute to modules that take (tokens, expert ids, weights).
-    is_standard = hasattr(module, "is_transposed") and first_int(module, "num_experts") == count
+    # `use_experts_implementation` leaves these marks on modules that take (tokens, expert ids, weights).
+    is_marked = hasattr(module, "is_transposed") and hasattr(type(module).forward, "__wrapped__")
+    is_standard = is_marked and first_int(module, "num_experts") == count
     return Experts(
         name=name,
         count=count,

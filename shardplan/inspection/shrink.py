@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardplan.inspection.roles import PER_TOKEN_KEYS
+
 VOCAB_SIZE, POSITIONS, WINDOW = 256, 32, 8
 # Ordinary tokens. The ids below and above are left for special ones.
 TOKENS = range(4, 200)
@@ -22,7 +24,7 @@ _STATE_HEADS = re.compile(r"mamba_n_heads|mamba_num_heads")
 _OTHER_HEADS = re.compile(r"(linear|index|indexer)_.*heads")
 _HEAD_SIZE = re.compile(r".*(head_?dim|d_head|dim_head|head_size|kv_channels|rotary_dim)")
 _EXPERTS = re.compile(r"(num_local_|num_|n_routed_|moe_num_|zero_)experts?(_num)?")
-_PER_TOKEN = re.compile(r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts")
+_PER_TOKEN = re.compile("|".join(PER_TOKEN_KEYS))
 _GROUPS = re.compile(
     r"n_groups?|topk_group|num_expert_group|mamba_n_groups|o_groups|index_topk_blocks|index_block_size"
 )

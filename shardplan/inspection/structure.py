@@ -131,6 +131,7 @@ def record_structure(model: PreTrainedModel, config: str, stays_fp32: Callable[[
         vocab_size=vocab_size,
         max_positions=max_positions(model.config),
         rescales_past=_rescales_past(model.config),
+        drops_layers=any(vars(each).get("layerdrop") for name, each in modules.items() if not enclosing(name, towers)),
         embedding=embedding,
         final_norm=_final_norm(described, list(blocks)),
         head=head,

@@ -20,7 +20,7 @@ from shardplan.runtime.model import build_remote, load_config
 from shardplan.runtime.transformers_internals import build_on_meta, stays_fp32, swap_attention
 from shardplan.runtime.unet import build_unet, diffusers
 from shardplan.schemas import codes
-from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.diagnostic import ShardplanError, in_brief
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.plan import Forward
 from shardplan.tracing.activations import record_activations
@@ -85,7 +85,7 @@ def inspect_files(files: ModelFiles, base: Path, trust_remote_code: bool) -> Mod
         except ShardplanError:
             raise
         except Exception as error:  # a model's own code may raise anything
-            cause = " ".join(str(error).split())[:300]
+            cause = in_brief(error)
             raise unbuildable(f"transformers cannot build the model: {type(error).__name__}: {cause}") from None
         probe = take_probe(model, graph, FastPaths(_backward, _router_loss, swap_attention))
         graph = graph.model_copy(

@@ -11,6 +11,7 @@ from shardplan.files.stored import as_stored, parse_lock
 from shardplan.files.text import read_text, write_text
 from shardplan.inspection.cache import graph_entry
 from shardplan.models.sources import ModelFiles, find_model_files
+from shardplan.runtime.paths import under
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph import FolderSource, ModelGraph, ModelLock
@@ -39,7 +40,7 @@ def _graph_of(files: ModelFiles, base: Path, trust_remote_code: bool, refresh: b
 def load_lock(model: Model, base: Path, refresh: bool = False) -> ModelLock:
     """`base` is where a relative source starts, and where the returned source's path does."""
     files = find_model_files(model.source, base, model.revision, refresh)
-    file = base / Path(model.source).expanduser()
+    file = under(base, model.source)
     if isinstance(files.source, FolderSource) and model.revision is not None:
         message = f"a revision applies to a hub model, and {model.source} is on disk"
         raise ShardplanError(codes.INVALID_VALUE.at("model.revision", message, "remove it"))

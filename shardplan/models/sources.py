@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from shardplan.compiler.identity import digest
 from shardplan.files.text import read_text, write_text
 from shardplan.inspection.cache import cache_folder
+from shardplan.runtime.paths import under
 from shardplan.schemas import codes
 from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import ShardplanError
@@ -124,7 +125,7 @@ def find_model_files(source: str, base: Path, revision: str | None = None, refre
 
     A hub id keeps meaning the commit that was first seen, until `refresh`.
     """
-    written = Path(source).expanduser() if source.startswith("~/") else Path(source)
+    written = under(Path(), source)
     with suppress(OSError):
         if (base / written).exists():
             return _from_disk(written, base)
@@ -135,7 +136,7 @@ def find_model_files(source: str, base: Path, revision: str | None = None, refre
 
 def find_weights(model: Model, base: Path) -> Source:
     """For a module that the caller builds: a folder needs no config.json."""
-    folder = Path(model.source).expanduser()
+    folder = under(Path(), model.source)
     if not (base / folder).is_dir():
         return find_model_files(model.source, base, model.revision).source
     files = [name for name in _WEIGHT_FILES if (base / folder / name).is_file()]

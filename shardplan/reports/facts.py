@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from shardplan.compiler.wording import duration, gib
 from shardplan.reports.tables import Table
-from shardplan.schemas.base import DTYPE_BYTES, Axis
+from shardplan.schemas.base import DENSE_VIEW, DTYPE_BYTES, Axis
 from shardplan.schemas.graph import HubSource, Source
 from shardplan.schemas.layout import Mesh, PlannedParameter, ShardedUnit, Unit
 from shardplan.schemas.names import generalize, lineage, parent_of
@@ -50,7 +50,7 @@ def _job(plan: Plan) -> Table:
 
 
 def active_axes(mesh: Mesh) -> tuple[Axis, ...]:
-    dense = mesh.active((Axis.REPLICATE, Axis.SHARD, Axis.TENSOR))
+    dense = mesh.active(DENSE_VIEW)
     return (*dense, *mesh.active((Axis.EXPERT_SHARD, Axis.EXPERT))) if mesh.expert > 1 else dense
 
 
@@ -132,6 +132,7 @@ def _step(plan: Plan) -> Table:
     rows = [
         ("micro-batches", f"{speed.micro_batches} of at most {plan.micro_batch_tokens} tokens"),
         ("checkpointed blocks", str(len(plan.layout.checkpointed))),
+        *([("compiled blocks", str(len(plan.layout.compiled)))] if plan.layout.compile_from_tokens == 0 else []),
         ("forward", f"{forward.batching} examples, {forward.attention} attention, {forward.loss.kind} loss"),
         ("predicted time", f"{duration(speed.step_seconds)}, of which compute is {duration(speed.compute_seconds)}"),
     ]

@@ -21,7 +21,10 @@ def serving_plan(spec: Spec, spec_folder: Path, way_to_spec: str = ".") -> Check
         source, shape = load_model(spec.model.source, spec_folder, spec.model.revision)
     except ShardplanError as error:
         return Failure(error.diagnostics + settings_errors(spec.serving, spec.cluster))
-    result = compile_serving(spec.serving, spec.cluster, shape)
+    try:
+        result = compile_serving(spec.serving, spec.cluster, shape)
+    except ShardplanError as error:  # an engine cannot read its arguments
+        return Failure(tuple(each.model_copy(update={"path": "serving.engine_args"}) for each in error.diagnostics))
     if isinstance(result, Failure):
         return Failure(result.failure())
     planned, found = result.unwrap()

@@ -181,7 +181,9 @@ def _context(config: Config) -> int | None:
     positions = as_size(config.get(*_CONTEXT))
     scaling = as_mapping(config.get("rope_scaling", "rope_parameters"))
     original, factor = as_size(scaling.get("original_max_position_embeddings")), as_size(scaling.get("factor"))
-    return max(positions, original * factor) if positions and original and factor else positions
+    # This kind's factor only stretches the low frequencies, and the config's own length already counts it.
+    is_stretch = scaling.get("rope_type", scaling.get("type")) == "llama3"
+    return max(positions, original * factor) if positions and original and factor and not is_stretch else positions
 
 
 def shape_of(raw: Mapping[str, object], quantization_file: Mapping[str, object] | None = None) -> ServingShape:

@@ -10,6 +10,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -161,7 +162,15 @@ def _cells(lines: Iterator[str], path: Path, delimiter: str, spaced: bool) -> It
             yield place, cells
 
 
-def _table_row(header: list[str], cells: list[str], place: str, lists: set[str]) -> Row:
+def _conversation(cell: object) -> object | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(cell, str) and cell.lstrip().startswith("[") and (found := _JSON.decode(cell)):
+            return found if all(isinstance(each, dict) and "role" in each for each in found) else None
+    return None
+
+
+def _table_row(header: list[str], cells: list[str], place: str, lists: set[str], pair: list[str]) -> Row:
+    """`pair` names the prompt and the completion, which are text unless both are lists of messages."""
     if len(cells) != len(header):
         message = f"{place} has {len(cells)} cells, and the header has {len(header)}: {listed(header)}"
         raise bad_data(message, f"the first line must name the columns; {_QUOTING_HINT}")
@@ -172,7 +181,8 @@ def _table_row(header: list[str], cells: list[str], place: str, lists: set[str])
         for name, cell in zip(header, cells, strict=True)
         if name and cell
     }
-    return Row(fields, place)
+    turns = {name: _conversation(fields.get(name)) for name in pair}
+    return Row(fields | turns if all(turns.values()) else fields, place)
 
 
 def _table(file: TextIO, path: Path, bad: BadRows, columns: Columns, usual_delimiter: str) -> Iterator[Row]:
@@ -189,9 +199,10 @@ def _table(file: TextIO, path: Path, bad: BadRows, columns: Columns, usual_delim
     lists = {column_name(getattr(columns, name, None) or name) for name in _LIST_COLUMNS}
     lists -= {column_name(theirs) for ours, theirs in columns if theirs and ours not in _LIST_COLUMNS}
     lists = lists if lists & set(header) - {"labels", "tools"} else set()
+    pair = [column_name(columns.prompt or "prompt"), column_name(columns.completion or "completion")]
     for place, cells in rows:
         try:
-            yield _table_row(header, cells, place, lists)
+            yield _table_row(header, cells, place, lists, pair)
         except ShardplanError as error:
             bad.add(error)
 

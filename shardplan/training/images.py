@@ -15,7 +15,7 @@ from shardplan.runtime.folders import writing
 from shardplan.runtime.model import fetch_files
 from shardplan.runtime.unet import diffusers
 from shardplan.runtime.weight_files import bad_weights
-from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.diagnostic import ShardplanError, in_brief
 from shardplan.schemas.plan import DenoisingLoss, Plan
 from shardplan.training.dataset import Tokens, split_off
 from shardplan.training.denoising import Noised
@@ -86,7 +86,7 @@ class Noiser:
             self._schedule = library.DDPMScheduler.from_config(pipeline.scheduler.config)
             factor = pipeline.vae_scale_factor
         except Exception as error:  # diffusers, transformers and safetensors each raise their own
-            problem = " ".join(str(error).split())[:300]
+            problem = in_brief(error)
             raise bad_weights(f"cannot load the pipeline in {folder}: {problem}", "check its files") from None
         self._device = device
         self._side = plan.forward.loss.resolution or plan.forward.loss.latent_side * factor

@@ -15,6 +15,7 @@ from shardplan.runtime.apply import apply_plan
 from shardplan.runtime.checkpoints import Progress, load_checkpoint, save_checkpoint, saved_progress, step_folders
 from shardplan.runtime.export import export_model
 from shardplan.runtime.folders import sync
+from shardplan.runtime.paths import under
 from shardplan.runtime.peers import largest, on_first_rank
 from shardplan.runtime.ranks import join_ranks
 from shardplan.runtime.sharded import ShardedModel
@@ -142,7 +143,7 @@ def train(plan: Plan, plan_folder: Path) -> int:
     """Every rank calls it. It resumes from the last checkpoint. Returns the signal that stopped it early, or 0."""
     assert plan.output is not None
     device = join_ranks(plan).device
-    output = Output(plan_folder / Path(plan.output).expanduser())
+    output = Output(under(plan_folder, plan.output))
     with output.held():
         tokens, done, exported = on_first_rank(lambda: _prepare(plan, plan_folder, output))
         data, held_out = open_prepared(plan, plan_folder, tokens, output.tokens, device)
@@ -154,9 +155,7 @@ def train(plan: Plan, plan_folder: Path) -> int:
             return 0
         if is_past_the_end(plan.training, len(data), done):
             message = f"{output.folder} has a checkpoint at step {done.step}, past the end of this plan"
-            raise ShardplanError(
-                codes.OUTPUT_IN_USE.at("output", message, "lengthen the run, or choose another folder")
-            )
+            raise in_use(message, "lengthen the run, or choose another folder")
         if exported > done.step:
             raise in_use(f"{output.folder} holds a finished model but no longer its checkpoint, so it cannot go on")
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from shardplan.runtime.paths import under
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import PlannedData
 from shardplan.schemas.spec import HUB_PREFIX, Columns
@@ -142,7 +143,7 @@ def sources_of(data: PlannedData, plan_folder: Path) -> list[DataSource]:
     def located(path: str) -> Path | str:
         if path.startswith(HUB_PREFIX):
             return path.removeprefix(HUB_PREFIX).removeprefix("datasets/")
-        return plan_folder / (Path(path).expanduser() if path.startswith("~/") else path)
+        return under(plan_folder, path)
 
     sources = [DataSource("data.path", located(data.path), data.subset, data.split, data.columns)]
     if data.eval and data.eval.path:

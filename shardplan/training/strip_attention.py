@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 
 # Enough rows for a fast matmul, and few enough that the scores stay in cache.
 _ROWS = 128
+# Up to here bf16 rounds a score by 1/16 at most. Some models' are in the thousands, and those strips take fp32.
+_LARGEST_BF16_SCORE = 32
 
 
 @dataclass(frozen=True)
@@ -53,16 +56,16 @@ def _scaled_product(left: torch.Tensor, right: torch.Tensor, scale: float) -> to
     return torch.baddbmm(left.new_empty(()), left, right, beta=0, alpha=scale)
 
 
-def _shares(queries: torch.Tensor, keys: torch.Tensor, strip: Strip, scale: float) -> torch.Tensor:
-    scores = _scaled_product(queries.flatten(1, 2), keys.mT, scale)
+def _scores(queries: torch.Tensor, keys: torch.Tensor, strip: Strip, scale: float, dtype: torch.dtype) -> torch.Tensor:
+    scores = _scaled_product(queries.flatten(1, 2).to(dtype), keys.mT.to(dtype), scale)
     for edge, mask in strip.masks:
         scores.unflatten(1, queries.shape[1:3])[..., edge].add_(mask)
-    return scores.softmax(dim=-1)
+    return scores
 
 
 def _by_key_head(tensor: torch.Tensor, key_heads: int) -> torch.Tensor:
     """From (1, tokens, heads, width) to (key heads, tokens, heads that share one, width)."""
-    return tensor[0].unflatten(1, (key_heads, -1)).transpose(0, 1)
+    return torch.unflatten(tensor[0], 1, (key_heads, -1)).transpose(0, 1)
 
 
 class _StripAttention(torch.autograd.Function):
@@ -73,11 +76,15 @@ class _StripAttention(torch.autograd.Function):
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, strips: list[Strip], scale: float
     ) -> torch.Tensor:
         ctx.save_for_backward(query, key, value)
-        ctx.strips, ctx.scale = strips, scale
+        ctx.strips, ctx.scale = [], scale
         output = value.new_empty(*query.shape[:-1], value.shape[-1])
         queries, outputs = (_by_key_head(each, len(key)) for each in (query, output))
         for strip in strips:
-            shares = _shares(queries[:, strip.queries], key[:, strip.keys], strip, scale)
+            scores_in = partial(_scores, queries[:, strip.queries], key[:, strip.keys], strip, scale)
+            if (scores := scores_in(key.dtype)).amax(dim=-1).abs().max().item() > _LARGEST_BF16_SCORE:
+                scores = scores_in(torch.float32)
+            ctx.strips.append((strip, scores.dtype))
+            shares = scores.softmax(dim=-1).to(value.dtype)
             outputs[:, strip.queries] = (shares @ value[:, strip.keys]).unflatten(1, (-1, outputs.shape[2]))
         return output
 
@@ -87,9 +94,10 @@ class _StripAttention(torch.autograd.Function):
         for_query = torch.empty_like(query)
         for_key, for_value = (torch.zeros(each.shape, dtype=torch.float32) for each in (key, value))
         queries, for_outputs, for_queries = (_by_key_head(each, len(key)) for each in (query, upstream, for_query))
-        for strip in ctx.strips:
+        for strip, dtype in ctx.strips:
             asked, keys = queries[:, strip.queries].contiguous(), key[:, strip.keys]
-            shares, for_output = _shares(asked, keys, strip, ctx.scale), for_outputs[:, strip.queries].flatten(1, 2)
+            shares = _scores(asked, keys, strip, ctx.scale, dtype).softmax(dim=-1).to(value.dtype)
+            for_output = for_outputs[:, strip.queries].flatten(1, 2)
             for_value[:, strip.keys].add_(shares.mT @ for_output)
             for_scores = torch._softmax_backward_data(for_output @ value[:, strip.keys].mT, shares, -1, shares.dtype)
             for_queries[:, strip.queries] = _scaled_product(for_scores, keys, ctx.scale).view_as(asked)

@@ -14,7 +14,7 @@ from shardplan.runtime.tensors import local
 from shardplan.training.examples import Example, collate
 from shardplan.training.forward import LossForward
 from shardplan.training.step import StepBatch, accumulate_gradients
-from tests.jobs import LORA, id_rows, plan_for, share_model
+from tests.jobs import LORA, id_rows, plan_for, share_model, write_config
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -105,3 +105,15 @@ def test_the_export_writes_each_layer_before_it_gathers_the_next(tmp_path):
         export_model(sharded, tmp_path / "out", tmp_path)
     assert sum(held) == plain.num_parameters()
     assert max(held) < plain.num_parameters() / 3 if dist.get_rank() == 0 else len(held) == 1
+
+
+def test_layerdrop_cannot_send_ranks_through_different_blocks(tmp_path):
+    sizes = {"vocab_size": 256, "hidden_size": 32, "word_embed_proj_dim": 32, "ffn_dim": 48, "num_attention_heads": 4}
+    write_config(folder := tmp_path / str(dist.get_rank()), {"model_type": "opt", "layerdrop": 0.9, **sizes})
+    plan = plan_for(folder, {"shard": 2}, source=".", init="random")
+    assert "layerdrop-off" in [each.code for each in plan.diagnostics]
+    sharded = apply_plan(plan, folder)
+    sharded.begin_step(1)
+    with sharded.micro_batch():
+        sharded.module.train()(input_ids=torch.tensor([[5, 6, 7]])).logits.square().sum().backward()
+    assert all(each.grad.full_tensor().any() for name, each in sharded.trainable.items() if "fc1" in name)

@@ -47,6 +47,19 @@ def test_strips_agree_with_sdpa(lengths, window, key_heads):
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("bias", [0, 100])
+def test_strips_in_bf16_are_as_exact_as_sdpa_even_with_huge_scores(bias):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, 2, 200, 64) for _ in range(3))
+    query[..., 0], key[..., 0] = bias, bias
+    exact = [each.bfloat16().double().requires_grad_() for each in (query, key, value)]
+    rounded = [each.detach().bfloat16().requires_grad_() for each in exact]
+    expected = results_of("sdpa", [200], exact, None)
+    ours, theirs = (results_of(kernel, [200], rounded, None) for kernel in ("strips", "sdpa"))
+    for found, usual, right in zip(ours, theirs, expected, strict=True):
+        assert (found - right).norm() < 2 * (usual - right).norm()
+
+
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def test_the_variable_length_kernel_agrees_with_sdpa(monkeypatch, window, device):

@@ -78,6 +78,15 @@ def test_other_ordinary_files(tmp_path, name, content, expected):
     assert read(tmp_path / name, content) == expected
 
 
+def test_a_conversation_in_a_table_is_one_as_in_jsonl(tmp_path):
+    asked, answer = [{"role": "user", "content": "hi"}], [{"role": "assistant", "content": "ho"}]
+    expected = read(tmp_path / "a.jsonl", json.dumps({"prompt": asked, "completion": answer}))
+    assert read(tmp_path / "a.csv", table([map(json.dumps, (asked, answer))])) == expected
+    assert read(tmp_path / "b.csv", table([("write one", json.dumps(answer))])) == [
+        Texts("write one", json.dumps(answer))
+    ]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [

@@ -11,6 +11,7 @@ from shardplan.files.adapters.translation import Entry
 from shardplan.files.document import parse_document
 from shardplan.files.text import read_text
 from shardplan.files.validation import describe_errors
+from shardplan.runtime.paths import under
 from shardplan.schemas import codes
 from shardplan.schemas.adapters import Adapter, AdapterFile, Mergeable
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
@@ -49,7 +50,7 @@ def with_adapter_read(spec: Spec, spec_folder: Path) -> tuple[Spec, Diagnostics]
     """The spec with the adapters of its `adapter.file` written out, and notes about them."""
     if not isinstance(asked := spec.adapter, AdapterFile):
         return spec, ()
-    file = spec_folder / Path(asked.file).expanduser()
+    file = under(spec_folder, asked.file)
     file = file / PEFT_CONFIG if file.is_dir() else file
     if not file.is_file():
         hint = "a relative path starts at the spec's folder"

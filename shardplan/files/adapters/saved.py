@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from shardplan.files.text import MAX_FILE_BYTES, read_text
+from shardplan.runtime.paths import under
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
 from shardplan.schemas.plan import Plan
@@ -124,7 +125,7 @@ def init_from_errors(plan: Plan, plan_folder: Path) -> Iterator[Diagnostic]:
     for adapter in plan.adapters:
         if adapter.init_from is not None:
             # Not through the plan's folder itself, which may not exist yet.
-            folder = Path(os.path.normpath(plan_folder / Path(adapter.init_from).expanduser()))
+            folder = Path(os.path.normpath(under(plan_folder, adapter.init_from)))
             if problem := next(_problems(adapter, plan, folder), None):
                 hint = "repeat the adapter section that it was trained with; for peft's, adapter.file can read it"
                 yield codes.BAD_ADAPTER.at("adapter.init_from", f"the adapter in {folder} {problem}", hint)
