@@ -46,6 +46,8 @@ def _whole_blocks(case: Case, part: Part, what: str, size: int, cut_inputs: bool
     stored = case.shape.quantization
     if stored is None or part not in stored.parts:
         return
+    if part == "experts" and stored.expert_bits != stored.bits:  # they are in MXFP4, which engines pad
+        return
     block = math.lcm(stored.output_multiple, stored.input_multiple if cut_inputs else 1)
     if size % block == 0:
         return

@@ -65,7 +65,8 @@ class _Shrinker:
 
     def __init__(self, config: Mapping[str, Any], size: Size) -> None:
         self._config, self._size = config, size
-        self._depth = _first(config, _DEPTH)
+        # Some configs have no depth but the length of this list.
+        self._depth = _first(config, _DEPTH) or len(config.get("layers_block_type") or ())
         self._heads, self._new_heads = _first(config, _HEADS), 2 * size.kv_heads
         self._hidden: int | None = next((config[key] for key in _HIDDEN if type(config.get(key)) is int), None)
         per_head, rest = divmod(self._hidden or 0, self._heads or 1)

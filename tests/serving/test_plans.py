@@ -33,6 +33,11 @@ def found_in(file):
     return [(each.code, each.path) for each in check_file(file).diagnostics]
 
 
+def test_unreadable_engine_arguments_are_blamed(spec):
+    file = spec("{engine: trtllm, engine_args: [--override-engine-args, '{']}")
+    assert [path for _, path in found_in(file)] == ["serving.engine_args"]
+
+
 def test_a_serving_spec_compiles_to_the_same_bytes_and_checks_without_torch(spec, tmp_path):
     file = spec("{engine: sglang, prefill: TEP=4, decode: dep=8, engine_args: --page-size 16}")
     script = (

@@ -26,6 +26,21 @@ def test_a_nested_config_with_alternating_layers():
     assert (shape.experts.width, shape.experts.shared_width, shape.experts.layers) == (8192, 8192, 24)
 
 
+@pytest.mark.parametrize(("kind", "context"), [("llama3", 131_072), ("yarn", 262_144)])
+def test_only_some_rope_factors_extend_the_context(kind, context):
+    scaling = {"rope_type": kind, "factor": 32, "original_max_position_embeddings": 8192}
+    assert shape_of(c.QWEN3_30B | {"max_position_embeddings": 131_072, "rope_scaling": scaling}).context == context
+
+
+def test_experts_in_fp4_are_not_held_to_the_fp8_block():
+    def is_valid(config):
+        verdicts = judge_all(shape_of(config), [8], Needs())
+        return not any(found.code == "quantization-block" for each in verdicts for found in each.diagnostics)
+
+    config = c.QWEN3_30B | c.FP8 | {"moe_intermediate_size": 640}
+    assert (is_valid(config), is_valid(config | {"expert_dtype": "fp4"})) == (False, True)
+
+
 def test_older_spellings():
     shape = shape_of({"n_embd": 768, "n_head": 12, "n_layer": 12, "vocab_size": 50257, "multi_query": True})
     assert (shape.attention.heads, shape.attention.kv_heads, shape.dense.width, shape.unknown) == (12, 1, 3072, ())
