@@ -19,7 +19,7 @@ def main() -> None:
     add("--model", default=DENSE, help="the dense model to train")
     add("--moe", default=MOE, help="the mixture of experts to train")
     add("--configs", nargs="+", default=[DENSE, MOE], help="the models to check and serve: hub ids or folders")
-    add("--peers", nargs="*", choices=training.PEERS, default=training.PEERS)
+    add("--contenders", default="", help="a regular expression for who trains, such as 'shardplan$|ddp'")
     add("--device", default="cpu", help="as in a spec; `gpu` is whatever this machine has")
     add("--ranks", type=int, help="default: 2 on a CPU, else every GPU")
     add("--batch-size", type=int, default=16)

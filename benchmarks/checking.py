@@ -38,7 +38,8 @@ def _deepened(model: str, factor: int, folder: Path) -> str:
     config = json.loads(load_plan(spec_on(DEVICES, model, folder / "spec.json")).model.config)
     text = config.get("text_config", config)
     layers = text["num_hidden_layers"]
-    text |= {key: each * factor for key, each in text.items() if isinstance(each, list) and len(each) == layers}
+    listed = {key: each for key, each in text.items() if isinstance(each, list) or key.endswith("override_pattern")}
+    text |= {key: each * factor for key, each in listed.items() if len(each) == layers}
     text["num_hidden_layers"] = layers * factor
     return str(write_spec(folder / "config.json", **config))
 

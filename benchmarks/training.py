@@ -162,7 +162,7 @@ def _report_job(title: str, job: Job, settings: Namespace, folder: Path) -> None
     count, is_plain = settings.batch_size * settings.steps, bool(job.plain_length)
     data = write_examples(folder / "data.jsonl", settings.data, job.model, count, settings.max_length, is_plain)
     job = replace(job, model=_changed_model(job, folder / "model")) if job.changes else job
-    names = [*job.contenders, *(peer for peer in job.peers if peer in settings.peers)]
+    names = [name for name in (*job.contenders, *job.peers) if re.search(settings.contenders, name)]
     rounds = [[_run(name, job, settings, data) for name in names] for _ in range(settings.repeats)]
     speeds = []
     for name, runs in zip(names, zip(*rounds, strict=True), strict=True):

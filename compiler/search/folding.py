@@ -17,7 +17,7 @@ class Folded:
     stand_ins: Mapping[str, str]
     """For each block, the first that is like it."""
     state_bytes: int
-    """No more than the whole model's weights and optimizer state take on devices, however they are cut."""
+    """No more than the whole model's weights, gradients and optimizer state take on devices, however cut."""
 
 
 def _stand_ins(job: Job) -> dict[str, str]:
@@ -40,7 +40,7 @@ def _stand_ins(job: Job) -> dict[str, str]:
 def _state_bytes(job: Job) -> int:
     if job.placing.cpu_offload:
         return 0
-    trained = DTYPE_BYTES["fp32"] * (3 if isinstance(job.training.optimizer, AdamW) else 1)
+    trained = DTYPE_BYTES["fp32"] * (4 if isinstance(job.training.optimizer, AdamW) else 2)
     frozen = DTYPE_BYTES[job.spec.precision]
     sizes = (
         (each, trained if each.trainable else 1 if each.unpacked else frozen) for each in job.placing.network.weights

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.activations import activations_of, trace_of
@@ -29,7 +30,7 @@ class Option:
     def seconds(self) -> float:
         return self.model.seconds(self.settings)
 
-    @property
+    @cached_property
     def tensor_bytes(self) -> int:
         return self.estimator.tensor_bytes(self.settings)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardplan.compiler.adapters import is_full_fine_tuning
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.estimate import room_for_tensors
-from shardplan.compiler.search.folding import fold
+from shardplan.compiler.search.folding import Folded, fold
 from shardplan.compiler.search.ranking import Option, leanest
 from shardplan.compiler.search.space import with_parallel
 from shardplan.compiler.wording import degrees_of, gib
@@ -24,14 +24,17 @@ _COUNTS_TRIED = 64
 _SHORTEST_SUGGESTED = 128
 
 
-def _legal_fit(options: list[Option], resolve: Resolve) -> Option | None:
-    fitting = (each for each in options if each.tensor_bytes <= room_for_tensors(each.estimator.job.cluster))
+def _legal_fit(folded: Folded, resolve: Resolve) -> Option | None:
+    room = room_for_tensors(folded.job.cluster)
+    if folded.state_bytes > room * folded.job.spec.cluster.devices:
+        return None
+    fitting = (each for each in leanest(folded) if each.tensor_bytes <= room)
     return next((each for each in fitting if resolve(with_parallel(each.estimator.job.spec, each.parallel))), None)
 
 
 def _fit(spec: Spec, resolve: Resolve) -> Option | None:
     job = resolve(spec)
-    return _legal_fit(leanest(fold(job)), resolve) if job else None
+    return _legal_fit(fold(job), resolve) if job else None
 
 
 def fewest_devices(job: Job, resolve: Resolve) -> Cluster | None:
@@ -45,7 +48,7 @@ def fewest_devices(job: Job, resolve: Resolve) -> Cluster | None:
         size = {"nodes": nodes, "devices_per_node": devices}
         spec = folded.job.spec.model_copy(update={"cluster": job.spec.cluster.model_copy(update=size)})
         resized = replace(folded.job, spec=spec, cluster=job.cluster.model_copy(update=size))
-        return spec.cluster if _legal_fit(leanest(replace(folded, job=resized)), resolve) else None
+        return spec.cluster if _legal_fit(replace(folded, job=resized), resolve) else None
 
     if sized(1, some := min(per_node, _COUNTS_TRIED)):
         return next(filter(None, (sized(1, devices) for devices in range(1, some + 1))))
