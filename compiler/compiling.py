@@ -32,14 +32,16 @@ def _obstacle(job: Job, option: Option) -> str | None:
         return "the model has experts"
     if not all(isinstance(each, ResolvedLora) and not (each.quantized or each.dropout) for each in adapters):
         return "the adapter is not plain LoRA"
-    return "blocks are checkpointed" if option.settings.recomputed else None
+    if option.settings.recomputed:
+        return "blocks are checkpointed"
+    return None if called_blocks(job.placing.graph) else "the model has no blocks"
 
 
 def choose_compiling(job: Job, option: Option) -> Compiling:
     asked, blocks = job.spec.train.compile, called_blocks(job.placing.graph)
     if asked != "auto":
         return Compiling(blocks if asked else ())
-    if obstacle := _obstacle(job, option) or (None if blocks else "the model has no blocks"):
+    if obstacle := _obstacle(job, option):
         return Compiling(decisions=(Decision(subject="compile", choice="off", reason=obstacle),))
     saved_on_a_token = _FUSED_AWAY * option.model.elementwise_seconds(option.settings)
     ranks = option.parallel.replicate * option.parallel.shard

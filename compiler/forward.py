@@ -80,11 +80,10 @@ def ways_to_run(graph: ModelGraph) -> list[tuple[DType, Forward]]:
     probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
     loss, _ = _loss(probe, graph, Network(()), _CHUNK_LOGITS["cuda"])
     cases: list[tuple[DType, str]] = [("fp32", "cpu"), ("bf16", next(iter(GPUS))), ("bf16", "cpu")]
-    ways = (
-        (precision, Forward(batching=probe.batching, attention=attention, loss=loss))
-        for precision, device in cases
-        for attention, _ in [_attention(probe, graph, probe.batching, precision, device)]
-    )
+    ways: list[tuple[DType, Forward]] = []
+    for precision, device in cases:
+        attention, _ = _attention(probe, graph, probe.batching, precision, device)
+        ways.append((precision, Forward(batching=probe.batching, attention=attention, loss=loss)))
     return list(dict.fromkeys(ways))
 
 

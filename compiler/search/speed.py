@@ -41,12 +41,11 @@ class SpeedModel:
 
     def elementwise_seconds(self, settings: Settings) -> float:
         """For one token, in all that the blocks do besides matmuls and attention."""
-        blocks = ((stage, count) for stage, count in self._footprint.counted if isinstance(stage.kind, int))
-        passes = sum(
-            count * (forwards + 2 * backward)
-            for stage, count in blocks
-            for forwards, backward in [self._passes(settings, True, stage.has_backward)]
-        )
+        passes = 0.0
+        for stage, count in self._footprint.counted:
+            if isinstance(stage.kind, int):
+                forwards, backward = self._passes(settings, True, stage.has_backward)
+                passes += count * (forwards + 2 * backward)
         return passes * _ELEMENTWISE_PASSES * self._hidden / self._hardware.memory_bandwidth
 
     def _compute(self, settings: Settings, batches: Batches) -> float:
