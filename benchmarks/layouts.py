@@ -34,14 +34,14 @@ def _run_on_ranks(names: list[str], rounds: int, results: Path) -> None:
     from shardplan import apply_plan, compile_plan
     from shardplan.compiler.compile import resolve_job, resolver
     from shardplan.compiler.search.listing import fastest, pinned
-    from shardplan.models.inspect import quietly
     from shardplan.models.locks import load_lock
-    from shardplan.tracing.deep import fullest_batch
+    from shardplan.models.quiet import quietly
     from shardplan.training.forward import LossForward
     from shardplan.training.step import accumulate_gradients
+    from shardplan.verification.peak_memory import largest_batch
 
     def seconds_of_a_step(sharded, forward) -> float:
-        batch = fullest_batch(sharded.plan, most_micro_batches=sharded.plan.training.batch_size)
+        batch = largest_batch(sharded.plan, most_micro_batches=sharded.plan.training.batch_size)
         dist.barrier()
         started = time.perf_counter()
         accumulate_gradients(sharded, forward, batch)

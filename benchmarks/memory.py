@@ -21,10 +21,10 @@ def _run_on_ranks(names: list[str], results: Path, resident: bool) -> None:
     import torch.distributed as dist
 
     from shardplan import apply_plan, compile_spec
-    from shardplan.models.inspect import quietly
-    from shardplan.tracing.deep import fullest_batch, peak_of_two_steps
+    from shardplan.models.quiet import quietly
     from shardplan.training.forward import LossForward
     from shardplan.training.step import accumulate_gradients
+    from shardplan.verification.peak_memory import largest_batch, peak_of_two_steps
 
     def plan_of(case: Case):
         with TemporaryDirectory() as folder:
@@ -37,7 +37,7 @@ def _run_on_ranks(names: list[str], results: Path, resident: bool) -> None:
         sharded = apply_plan(plan)
         forward = LossForward(sharded.module, plan.forward)
         for _ in range(2):
-            accumulate_gradients(sharded, forward, fullest_batch(plan))
+            accumulate_gradients(sharded, forward, largest_batch(plan))
             sharded.step()
         return memory_status("VmHWM") - before
 

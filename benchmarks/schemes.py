@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 from benchmarks.measure import SHARDPLAN, header, name_of, row, run, seconds_of, source_of, torchrun, write_spec
 from benchmarks.training import write_examples
 from shardplan import apply_plan, compile_file, export_model, load_checkpoint, load_plan, save_checkpoint
-from shardplan.training.examples import Example
+from shardplan.data.examples import Example, StepBatch
+from shardplan.runtime.cpu.malloc import keep_freed_memory
 from shardplan.training.forward import LossForward
-from shardplan.training.heap import keep_freed_memory
-from shardplan.training.step import StepBatch, accumulate_gradients
+from shardplan.training.step import accumulate_gradients
 
 SCHEMES = {
     "none": {"scheme": "none"},

@@ -17,11 +17,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.measure import header, row, seconds_of, source_of, torchrun, write_spec
 from shardplan import compile_file
 from shardplan.compiler.devices import GPUS
+from shardplan.data.encoding import encode_rows
+from shardplan.data.rows import BadRows
+from shardplan.data.sources import DataSource
 from shardplan.schemas.base import GIB
-from shardplan.schemas.spec import Columns
-from shardplan.training.encoding import encode_rows
-from shardplan.training.rows import BadRows
-from shardplan.training.sources import DataSource
+from shardplan.schemas.spec.data import Columns
 
 PEERS = ("default", "tuned-ddp", "tuned-fsdp", "tuned-tensor", "tuned-expert")
 WARM_UP_STEPS = 2

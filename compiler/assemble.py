@@ -3,26 +3,21 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-from shardplan.compiler.choices import Choice
-from shardplan.compiler.data import resolve_data, trained_rows
 from shardplan.compiler.identity import digest, fingerprint_of
-from shardplan.compiler.model import seen_from
-from shardplan.compiler.placement import Placing
+from shardplan.compiler.parallel.placement import PlacementInputs
+from shardplan.compiler.passes.data import resolve_data, trained_rows
+from shardplan.compiler.paths import seen_from
+from shardplan.compiler.search.choices import Choice
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelLock
-from shardplan.schemas.plan import (
-    RESUMABLE_SETTINGS,
-    Plan,
-    ServingPlan,
-    Summary,
-    Training,
-)
+from shardplan.schemas.plan import Plan, ServingPlan, Summary
+from shardplan.schemas.plan.training import RESUMABLE_SETTINGS, Training
 from shardplan.schemas.spec import Spec
 
 AnyPlan = TypeVar("AnyPlan", Plan, ServingPlan)
 
 
-def _job_id(spec: Spec, lock: ModelLock, placing: Placing, training: Training) -> str:
+def _job_id(spec: Spec, lock: ModelLock, placing: PlacementInputs, training: Training) -> str:
     """Paths count as the spec wrote them, so the id does not depend on where the plan is saved."""
     return digest(
         {

@@ -3,23 +3,23 @@
 from returns.result import Failure, Result, Success
 
 from shardplan.compiler.adapters import attach_adapters
-from shardplan.compiler.adapters.combinations import unadapted_experts, unevenly_cut
+from shardplan.compiler.adapters.combinations import unadapted_experts, unevenly_split
 from shardplan.compiler.assemble import assemble
-from shardplan.compiler.choices import choose_layout
-from shardplan.compiler.devices import resolve_cluster
-from shardplan.compiler.diffusion import denoising_forward
-from shardplan.compiler.experts import resolve_experts
-from shardplan.compiler.forward import choose_forward
 from shardplan.compiler.job import Job
-from shardplan.compiler.mesh import mesh_errors, node_crossings
-from shardplan.compiler.model import model_advice, resolve_model
-from shardplan.compiler.placement import Placing, fits_one_reduction
+from shardplan.compiler.parallel.experts import resolve_experts
+from shardplan.compiler.parallel.fsdp_rules import resolve_unit_rules
+from shardplan.compiler.parallel.mesh import mesh_errors, node_crossings
+from shardplan.compiler.parallel.placement import PlacementInputs, fits_one_reduction
+from shardplan.compiler.parallel.shard_dims import resolve_shard_dims, uneven_shards
+from shardplan.compiler.parallel.tensor import left_replicated, resolve_tensor_plan
+from shardplan.compiler.passes.cluster import resolve_cluster
+from shardplan.compiler.passes.kernels import choose_forward
+from shardplan.compiler.passes.model import model_advice, resolve_model
+from shardplan.compiler.passes.objective import denoising_forward
+from shardplan.compiler.passes.training import length_advice, resolve_training
 from shardplan.compiler.results import Checked, errors_of, unless
+from shardplan.compiler.search.choices import choose_layout
 from shardplan.compiler.search.remedies import Resolve, fit_diagnostics
-from shardplan.compiler.shard_dims import resolve_shard_dims, uneven_shards
-from shardplan.compiler.tensor import left_replicated, resolve_tensor_plan
-from shardplan.compiler.training import length_advice, resolve_training
-from shardplan.compiler.unit_rules import resolve_unit_rules
 from shardplan.schemas.diagnostic import Diagnostics, has_errors
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.plan import Plan
@@ -46,7 +46,7 @@ def resolve_job(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Checked[
         return Failure(errors)
 
     cluster, training = resolve_cluster(spec.cluster).unwrap(), maths.unwrap()
-    placing = Placing(
+    placing = PlacementInputs(
         graph=graph,
         network=network.unwrap(),
         rules=rules.unwrap(),
@@ -59,7 +59,7 @@ def resolve_job(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Checked[
     )
     step = denoising_forward(spec, graph) or choose_forward(graph, placing.network, training, cluster, spec.precision)
     return unless(
-        unevenly_cut(placing.network, placing.tensor), Job(spec, model.unwrap(), cluster, placing, training, step)
+        unevenly_split(placing.network, placing.tensor), Job(spec, model.unwrap(), cluster, placing, training, step)
     )
 
 

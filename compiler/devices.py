@@ -2,17 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from returns.result import Failure, Success
-
-from shardplan.compiler.results import Checked
-from shardplan.compiler.wording import either, suggest
-from shardplan.schemas import codes
-from shardplan.schemas.base import GIB
 from shardplan.schemas.plan import PlannedCluster
-from shardplan.schemas.spec import Cluster
 
-MAX_DEVICES = 2**20
-_OTHER_BACKENDS = ("mps", "tpu", "xla", "xpu", "hpu", "npu")
 _GIGA, _TERA = 1e9, 1e12
 
 
@@ -77,35 +68,3 @@ def hardware_of(cluster: PlannedCluster) -> Hardware:
     if cluster.network_gbps is None:
         return hardware
     return replace(hardware, network_bandwidth=cluster.network_gbps * _GIGA / 8 / cluster.devices_per_node)
-
-
-def _table_name(device: str) -> str:
-    """`H200` means `h200-141gb`, since only one size of it exists."""
-    sizes = [name for name in GPUS if name.partition("-")[0] == device.lower()]
-    return sizes[0] if len(sizes) == 1 else device.lower()
-
-
-def resolve_cluster(cluster: Cluster) -> Checked[PlannedCluster]:
-    device = _table_name(cluster.device)
-    memory_gib = cluster.memory_gib or GPUS.get(device, _CPU).memory_gib
-    if cluster.devices > MAX_DEVICES:
-        message = f"{cluster.devices} devices is past the limit of {MAX_DEVICES}"
-        return Failure((codes.TOO_MANY_DEVICES.at("cluster", message, "lower nodes or devices_per_node"),))
-    if device.startswith(_OTHER_BACKENDS):
-        message = f"{cluster.device} is not supported: plans run on the CPU or through CUDA or ROCm"
-        return Failure((codes.UNKNOWN_DEVICE.at("cluster.device", message, "use cpu, or name a GPU"),))
-    if memory_gib is None and device != "cpu":
-        known = ["cpu", *GPUS]
-        hint = f"{suggest(device, known, f'use {either(known)}.')} Any other GPU needs memory_gib"
-        return Failure((codes.UNKNOWN_DEVICE.at("cluster.device", f"unknown device {cluster.device}", hint),))
-    return Success(
-        PlannedCluster(
-            nodes=cluster.nodes,
-            devices_per_node=cluster.devices_per_node,
-            device=device,
-            device_type="cpu" if device == "cpu" else "cuda",
-            memory_bytes=None if memory_gib is None else max(int(memory_gib * GIB), 1),
-            host_memory_bytes=None if cluster.host_memory_gib is None else int(cluster.host_memory_gib * GIB),
-            network_gbps=cluster.network_gbps,
-        )
-    )

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from shardplan.compiler.forward import ChosenForward
-from shardplan.compiler.placement import Placing
-from shardplan.schemas.base import DATA_AXES
-from shardplan.schemas.layout import Mesh
-from shardplan.schemas.plan import Forward, PlannedCluster, PlannedModel, Training
+from shardplan.compiler.parallel.placement import PlacementInputs
+from shardplan.compiler.passes.kernels import ChosenForward
+from shardplan.schemas.mesh import DATA_AXES, Mesh
+from shardplan.schemas.plan import PlannedCluster, PlannedModel
+from shardplan.schemas.plan.forward import Forward
+from shardplan.schemas.plan.training import Training
 from shardplan.schemas.spec import Spec
 
 
@@ -15,7 +16,7 @@ class Job:
     spec: Spec
     model: PlannedModel
     cluster: PlannedCluster
-    placing: Placing
+    placing: PlacementInputs
     training: Training
     step: ChosenForward
 
@@ -36,7 +37,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Batches:
+class MicroBatches:
     """A rank's share of a step, if every example has the greatest length."""
 
     length: int
@@ -52,7 +53,7 @@ def examples_per_rank(job: Job, mesh: Mesh) -> int:
     return -(-job.training.batch_size // mesh.size(*DATA_AXES))
 
 
-def batches_of(job: Job, mesh: Mesh, budget: int) -> Batches:
+def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
     training, share, length = job.training, examples_per_rank(job, mesh), job.training.max_length
     tokens = length if job.forward.batching == "single" else min(max(budget, length), share * length)
     count = -(-share // (tokens // length))
@@ -62,4 +63,4 @@ def batches_of(job: Job, mesh: Mesh, budget: int) -> Batches:
         at_once, count = -(-router.batch_size // mesh.size(*DATA_AXES)), -(-training.batch_size // router.batch_size)
         tokens, share, may_accumulate = at_once * length, at_once * count, count > 1
     prompted = length + job.forward.virtual_tokens
-    return Batches(prompted, tokens * prompted // length, share * prompted, count, may_accumulate)
+    return MicroBatches(prompted, tokens * prompted // length, share * prompted, count, may_accumulate)

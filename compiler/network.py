@@ -5,18 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from shardplan.schemas.diagnostic import Diagnostics
-from shardplan.schemas.graph import ModelGraph, Probe
-from shardplan.schemas.layout import Draw
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.probe import Probe
 from shardplan.schemas.names import enclosing, generalize
+from shardplan.schemas.origins import Distribution
 from shardplan.schemas.plan import Decision
-from shardplan.schemas.resolved_adapters import ResolvedAdapter
+from shardplan.schemas.plan.adapters import ResolvedAdapter
 
 
 @dataclass(frozen=True)
 class Weight:
     name: str
     shape: tuple[int, ...]
-    origin: str | Draw
+    origin: str | Distribution
     trainable: bool
     aliases: tuple[str, ...] = ()
     keep_fp32: bool = False
@@ -77,3 +78,7 @@ def is_called(name: str, graph: ModelGraph) -> bool:
     """Whether a text forward pass calls the module, as far as the probe could tell."""
     uncalled = graph.probe.uncalled if isinstance(graph.probe, Probe) else ()
     return not in_tower(name, graph) and not (uncalled and generalize(name) in uncalled)
+
+
+def called_blocks(graph: ModelGraph) -> tuple[str, ...]:
+    return tuple(block for block in graph.blocks if is_called(block, graph))

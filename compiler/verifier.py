@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from shardplan.compiler.identity import fingerprint_of
 from shardplan.schemas import codes
-from shardplan.schemas.base import DATA_AXES, Axis
 from shardplan.schemas.diagnostic import Diagnostics
-from shardplan.schemas.layout import Layout, PlannedParameter, ReplicatedUnit, Unit
+from shardplan.schemas.mesh import DATA_AXES, Axis
 from shardplan.schemas.names import enclosing, lineage, parent_of
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.layout import Layout, PlannedParameter, ReplicatedUnit, Unit
 
 RECOMPILE = "compile the spec again; change a plan through its spec"
 _FSDP_AXES = (Axis.SHARD, Axis.EXPERT_SHARD)

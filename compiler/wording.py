@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 from shardplan.schemas.base import GIB
-from shardplan.schemas.spec import Parallel
+from shardplan.schemas.mesh import Parallel
 
 
 def either(options: Iterable[object]) -> str:

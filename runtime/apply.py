@@ -6,25 +6,29 @@ from typing import Any, overload
 
 from torch import nn
 
+from shardplan.runtime.activation_checkpointing import apply_checkpointing
 from shardplan.runtime.adapters import attach_adapters
-from shardplan.runtime.adapters.lora_in_place import add_lora_in_place
+from shardplan.runtime.adapters.lora_fused import add_lora_in_place
 from shardplan.runtime.adapters.start import adapter_starts
-from shardplan.runtime.compiling import apply_compile
+from shardplan.runtime.building.language_model import build_model
+from shardplan.runtime.building.own_module import take_module
+from shardplan.runtime.building.unet import planned_unet
+from shardplan.runtime.compat.transformers import keep_every_layer, mark_fsdp_managed
 from shardplan.runtime.conformance import require_placements, require_structure
-from shardplan.runtime.experts import group_experts
-from shardplan.runtime.initializers import initialize_on_meta
-from shardplan.runtime.loading import ReadBase, Starts, fill_parameters, pretrained_base, random_base
-from shardplan.runtime.model import build_model
-from shardplan.runtime.model_parallel import apply_expert_dispatch, apply_tensor_styles
-from shardplan.runtime.modules import take_module
-from shardplan.runtime.ranks import join_ranks
+from shardplan.runtime.grouped_experts import group_experts
+from shardplan.runtime.parallel.experts import apply_expert_dispatch
+from shardplan.runtime.parallel.fsdp import apply_units
+from shardplan.runtime.parallel.ranks import join_ranks
+from shardplan.runtime.parallel.tensor import apply_tensor_styles
+from shardplan.runtime.precision import cast_unmanaged_on_use, prepare_parameters
 from shardplan.runtime.sharded import AnyModule, ShardedModel
-from shardplan.runtime.transformers_internals import keep_every_layer, mark_fsdp_managed
-from shardplan.runtime.unet import planned_unet
-from shardplan.runtime.units import apply_checkpointing, apply_units, cast_unmanaged_on_use, prepare_parameters
+from shardplan.runtime.torch_compile import apply_compile
+from shardplan.runtime.weights.loading import ReadBase, Starts, fill_parameters, pretrained_base, random_base
+from shardplan.runtime.weights.model_init import initialize_on_meta
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.plan import DenoisingLoss, Plan
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.forward import DenoisingLoss
 
 
 def _planned_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:

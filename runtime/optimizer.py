@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardplan.runtime.tensors import like, local
-from shardplan.schemas.spec import AdamW, Optimizer, Sgd
+from shardplan.schemas.optimizers import AdamW, Optimizer, Sgd
 
 
 def _fused(shards: list[torch.Tensor], settings: Optimizer) -> torch.optim.Optimizer:

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from transformers import get_scheduler
 
-from shardplan.schemas.spec import Schedule
+from shardplan.schemas.spec.train import Schedule
 
 
 @lru_cache(maxsize=1)

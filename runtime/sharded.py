@@ -12,15 +12,16 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from typing_extensions import TypeVar
 
-from shardplan.runtime.draws import seed_for
-from shardplan.runtime.grad_norm import clip_grad_norm
 from shardplan.runtime.optimizer import ShardOptimizer
-from shardplan.runtime.ranks import Ranks
+from shardplan.runtime.parallel.grad_norm import clip_grad_norm
+from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.schedule import rate_factor
 from shardplan.runtime.tensors import local, parameters_by_name
-from shardplan.schemas.base import DATA_AXES, Axis
-from shardplan.schemas.layout import Unit
-from shardplan.schemas.plan import Plan, Steps
+from shardplan.runtime.weights.random_init import seed_for
+from shardplan.schemas.mesh import DATA_AXES, Axis
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.layout import Unit
+from shardplan.schemas.plan.training import Steps
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module, default=PreTrainedModel)
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardplan.schemas.base import StoredType
-from shardplan.schemas.layout import Box
 from shardplan.schemas.names import leaf_of, parent_of
+from shardplan.schemas.plan.layout import Box
+from shardplan.schemas.precision import StoredType
 
 TORCH_DTYPES: dict[StoredType, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "uint8": torch.uint8}
 

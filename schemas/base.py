@@ -1,8 +1,7 @@
 """The base class and the small types that every record uses."""
 
 from collections.abc import Mapping
-from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field
 
@@ -36,27 +35,7 @@ def chosen_by(key: str, default: str) -> Discriminator:
     return Discriminator(tag)
 
 
-DType = Literal["fp32", "bf16"]
-StoredType = Literal[DType, "uint8"]
-DTYPE_BYTES: dict[StoredType, int] = {"fp32": 4, "bf16": 2, "uint8": 1}
 GIB = 2**30
-
-
-class Axis(StrEnum):
-    """An axis of the device mesh. A tensor has dims; a mesh has axes."""
-
-    REPLICATE = "replicate"
-    SHARD = "shard"
-    TENSOR = "tensor"
-    EXPERT_SHARD = "expert_shard"
-    EXPERT = "expert"
-
-
-# Two views of the same devices, outermost axis first.
-DENSE_VIEW = (Axis.REPLICATE, Axis.SHARD, Axis.TENSOR)
-EXPERT_VIEW = (Axis.REPLICATE, Axis.EXPERT_SHARD, Axis.EXPERT)
-# Ranks that differ along these axes see different examples.
-DATA_AXES = (Axis.REPLICATE, Axis.SHARD)
 
 
 class Rule(Frozen):

@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from shardplan.schemas.base import DType, Frozen
-from shardplan.schemas.graph import HubSource, Source
-from shardplan.schemas.resolved_adapters import ResolvedAdapter
+from shardplan.schemas.base import Frozen
+from shardplan.schemas.graph.sources import HubSource, Source
+from shardplan.schemas.plan.adapters import ResolvedAdapter
+from shardplan.schemas.precision import DType
 
 PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 OWN_CONFIG, OWN_WEIGHTS = "shardplan_adapter.json", "shardplan_adapter.safetensors"

@@ -7,31 +7,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardplan.api import Report, check_file, compile_file, compile_spec, inspect_model, load_plan, read_spec
+    from shardplan.api import check_file, compile_file, compile_spec, inspect_model, load_plan, read_spec
+    from shardplan.checking.own_module import compile_module
+    from shardplan.checking.report import Report
     from shardplan.compiler.compile import compile_plan
     from shardplan.compiler.verifier import verify_plan
-    from shardplan.own_module import compile_module
     from shardplan.runtime.adapters.loader import load_adapted
     from shardplan.runtime.apply import apply_plan
-    from shardplan.runtime.checkpoints import Progress, load_checkpoint, save_checkpoint
-    from shardplan.runtime.export import export_model
-    from shardplan.runtime.grad_norm import clip_grad_norm
+    from shardplan.runtime.parallel.grad_norm import clip_grad_norm
+    from shardplan.runtime.saving.checkpoints import load_checkpoint, save_checkpoint
+    from shardplan.runtime.saving.export import export_model
     from shardplan.runtime.sharded import ShardedModel
     from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
     from shardplan.schemas.graph import ModelGraph, ModelLock
     from shardplan.schemas.plan import Plan
+    from shardplan.schemas.runs import Progress
     from shardplan.schemas.spec import Spec
 
 _HOMES = {
     "api": ("Report", "check_file", "compile_file", "compile_spec", "inspect_model", "load_plan", "read_spec"),
     "compiler.compile": ("compile_plan",),
     "compiler.verifier": ("verify_plan",),
-    "own_module": ("compile_module",),
+    "checking.own_module": ("compile_module",),
     "runtime.adapters.loader": ("load_adapted",),
     "runtime.apply": ("apply_plan",),
-    "runtime.checkpoints": ("Progress", "load_checkpoint", "save_checkpoint"),
-    "runtime.export": ("export_model",),
-    "runtime.grad_norm": ("clip_grad_norm",),
+    "schemas.runs": ("Progress",),
+    "runtime.saving.checkpoints": ("load_checkpoint", "save_checkpoint"),
+    "runtime.saving.export": ("export_model",),
+    "runtime.parallel.grad_norm": ("clip_grad_norm",),
     "runtime.sharded": ("ShardedModel",),
     "schemas.diagnostic": ("Diagnostic", "ShardplanError"),
     "schemas.graph": ("ModelGraph", "ModelLock"),

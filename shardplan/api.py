@@ -1,54 +1,30 @@
 """Compiling and checking files. Nothing here imports torch while the model's graph is cached or locked."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from returns.result import Failure, Result, Success
 
+from shardplan.checking.report import Report
 from shardplan.compiler.compile import cluster_errors, compile_plan, resolve_job
-from shardplan.compiler.data import resolve_data
-from shardplan.compiler.model import source_seen_from
+from shardplan.compiler.passes.data import resolve_data
+from shardplan.compiler.paths import source_seen_from
 from shardplan.compiler.results import errors_of, unless
 from shardplan.compiler.verifier import broken_invariants
-from shardplan.files.adapters import with_adapter_read
-from shardplan.files.adapters.saved import init_from_errors
+from shardplan.data.check import check_data
 from shardplan.files.document import Document, parse_document
+from shardplan.files.formats import as_stored, parse_plan, to_json, write_record
+from shardplan.files.importers.adapters import with_adapter_read
+from shardplan.files.paths import way_between
+from shardplan.files.saved_adapters import init_from_errors
 from shardplan.files.specs import ParsedSpec, parse_spec
-from shardplan.files.stored import as_stored, parse_plan, to_json, write_record
 from shardplan.files.text import read_text
-from shardplan.models.locks import load_lock, way_between
+from shardplan.models.locks import load_lock
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError, has_errors
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.plan import Plan, ServingPlan
 from shardplan.schemas.spec import Model, Spec
-from shardplan.training.data_check import check_data
-
-
-@dataclass(frozen=True)
-class Report:
-    diagnostics: Diagnostics
-    compiled: Plan | ServingPlan | None = None
-    """None if any diagnostic is an error."""
-
-    @property
-    def plan(self) -> Plan | None:
-        """The training plan. A spec that only serves has none."""
-        return self.compiled if isinstance(self.compiled, Plan) else None
-
-    @property
-    def ok(self) -> bool:
-        return not has_errors(self.diagnostics)
-
-    def unwrap(self) -> Plan:
-        """The plan, or a `ShardplanError` with the diagnostics."""
-        if isinstance(self.compiled, ServingPlan):
-            hint = "add a training section, or deploy its mappings with `shardplan deploy`"
-            raise ShardplanError(codes.NOT_RUNNABLE.at("", "the plan only serves, and trains nothing", hint))
-        if self.plan is None:
-            raise ShardplanError(*self.diagnostics)
-        return self.plan
 
 
 def _compile_training(spec: Spec, spec_folder: Path, plan_folder: Path | None) -> Result[Plan, Diagnostics]:
@@ -164,7 +140,7 @@ def check_file(file: Path | str, plan_folder: Path | None = None, deep: bool = F
     report = _check(file := Path(file), plan_folder)
     if not deep or report.plan is None:
         return report
-    from shardplan.deep import check_deep
+    from shardplan.verification.deep import check_deep
 
     found = report.diagnostics + located(file, check_deep(report.plan, plan_folder or file.parent))
     return Report(found, None if has_errors(found) else report.plan)

@@ -1,4 +1,4 @@
-from shardplan.catalog import all_codes, codes_by_topic
+from shardplan.reports.catalog import all_codes, codes_by_topic
 from tools.diagnostics import PAGE, page
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shardplan.catalog import codes_by_topic
+from shardplan.reports.catalog import codes_by_topic
 
 PAGE = Path(__file__).parent.parent / "docs" / "diagnostics.md"
 _INTRODUCTION = """# Diagnostics

@@ -14,10 +14,13 @@ from shardplan.compiler.adapters.qlora import attach_qlora
 from shardplan.compiler.adapters.request import Request
 from shardplan.compiler.adapters.sdlora import attach_sdlora
 from shardplan.compiler.adapters.selective import attach_selective
-from shardplan.compiler.diffusion import diffusion_errors
 from shardplan.compiler.network import Network, base_network
+from shardplan.compiler.passes.objective import diffusion_errors
 from shardplan.compiler.results import Checked, errors_of, unless
-from shardplan.schemas.adapters import (
+from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.spec import Spec
+from shardplan.schemas.spec.adapters import (
     Adapter,
     Bottleneck,
     Ia3,
@@ -30,9 +33,6 @@ from shardplan.schemas.adapters import (
     SdLora,
     Selective,
 )
-from shardplan.schemas.diagnostic import Diagnostics
-from shardplan.schemas.graph import ModelGraph
-from shardplan.schemas.spec import Spec
 
 
 def _attach(network: Network, adapter: Adapter, request: Request) -> Checked[Network]:

@@ -2,15 +2,15 @@
 
 from collections.abc import Hashable, Iterator
 
-from shardplan.compiler.adapters.inits import ONES, ZEROS, draw_for
+from shardplan.compiler.adapters.initializers import ONES, ZEROS, distribution_for
 from shardplan.compiler.adapters.positions import is_concatenated, position_mlp, position_vector, tying_errors
 from shardplan.compiler.adapters.request import Request, shared, tally
 from shardplan.compiler.network import Network, Weight, is_called
 from shardplan.compiler.results import Checked, unless
-from shardplan.schemas.adapters import Bottleneck
-from shardplan.schemas.graph import Experts, Role
+from shardplan.schemas.graph.modules import Experts, Role
 from shardplan.schemas.names import enclosing, generalize, lineage, parent_of
-from shardplan.schemas.resolved_adapters import BottleneckSite, ResolvedBottleneck
+from shardplan.schemas.plan.adapters import BottleneckSite, ResolvedBottleneck
+from shardplan.schemas.spec.adapters import Bottleneck
 
 _SLOTS = {Role.ATTENTION_DENSE: "adapter_1", Role.MLP_FC2: "adapter_2"}
 
@@ -38,8 +38,8 @@ def _weights(site: BottleneckSite, adapter: Bottleneck) -> Iterator[tuple[Hashab
     name, width, rank, strategy = site.name, site.width, adapter.rank, adapter.position_strategy
     inputs = 2 * width if is_concatenated(strategy) else width
     tieable = [
-        Weight(f"{name}.down.weight", (rank, inputs), draw_for(adapter.init_a, inputs, rank), trainable=True),
-        Weight(f"{name}.up.weight", (width, rank), draw_for(adapter.init_b, rank, width), trainable=True),
+        Weight(f"{name}.down.weight", (rank, inputs), distribution_for(adapter.init_a, inputs, rank), trainable=True),
+        Weight(f"{name}.up.weight", (width, rank), distribution_for(adapter.init_b, rank, width), trainable=True),
         *position_mlp(f"{name}.position", width, strategy),
     ]
     for part, start in (("weight", ONES), ("bias", ZEROS)) if adapter.norm_position else ():

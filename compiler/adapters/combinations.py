@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from shardplan.compiler.network import Network
-from shardplan.compiler.tensor import TensorPlan
+from shardplan.compiler.parallel.tensor import TensorPlan
 from shardplan.schemas import codes
-from shardplan.schemas.adapters import AdapterFile, LowRank, Mergeable, NoAdapter, PTuning
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph import Experts, ModelGraph
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.names import enclosing, generalize
 from shardplan.schemas.spec import Spec
+from shardplan.schemas.spec.adapters import AdapterFile, LowRank, Mergeable, NoAdapter, PTuning
 
 
 def list_errors(spec: Spec) -> Iterator[Diagnostic]:
@@ -35,7 +36,7 @@ def list_errors(spec: Spec) -> Iterator[Diagnostic]:
             yield codes.ADAPTER_CONFLICT.at(path, message, "remove train.router_loss")
 
 
-def unevenly_cut(network: Network, tensor: TensorPlan) -> Iterator[Diagnostic]:
+def unevenly_split(network: Network, tensor: TensorPlan) -> Iterator[Diagnostic]:
     """Shared adapter weights whose layers tensor parallelism treats differently."""
     for weight in (each for each in network.weights if each.aliases and not isinstance(each.origin, str)):
         ways = {

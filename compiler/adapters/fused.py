@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from shardplan.schemas.graph import Attention, Linear, ModelGraph, Probe, Role
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.modules import Attention, Linear, Role
+from shardplan.schemas.graph.probe import Probe
 from shardplan.schemas.names import enclosing, parent_of
 
 _PARTNER = {Role.ATTENTION_QKV: Role.ATTENTION_DENSE, Role.MLP_FC1: Role.MLP_FC2}

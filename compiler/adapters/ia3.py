@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardplan.compiler.adapters.fused import first_layers, fused_widths
-from shardplan.compiler.adapters.inits import ONES
+from shardplan.compiler.adapters.initializers import ONES
 from shardplan.compiler.adapters.request import Request, tally
 from shardplan.compiler.network import Network, Weight, Wrapping
 from shardplan.compiler.results import Checked, unless
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph import Role
+from shardplan.schemas.graph.modules import Role
 from shardplan.schemas.names import leaf_of
-from shardplan.schemas.resolved_adapters import ResolvedIa3, Scaled
+from shardplan.schemas.plan.adapters import ResolvedIa3, Scaled
 
 # In latent attention, kv_b_proj makes the keys and values; kv_a_proj only compresses.
 _KEYS_OR_VALUES = re.compile(r"(w?[kv]|key|value|kv|key_value|kv_b)(_proj|_lin)?")

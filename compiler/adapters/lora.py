@@ -11,11 +11,11 @@ from shardplan.compiler.adapters.targets import ROLE_TARGETS, ExpertMatrix, Targ
 from shardplan.compiler.network import Network, Weight
 from shardplan.compiler.results import Checked, errors_of, unless
 from shardplan.schemas import codes
-from shardplan.schemas.adapters import Lora, QLora
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph import Linear
+from shardplan.schemas.graph.modules import Linear
 from shardplan.schemas.names import leaf_of, parent_of
-from shardplan.schemas.resolved_adapters import FusedLayer, ResolvedLora
+from shardplan.schemas.plan.adapters import FusedLayer, ResolvedLora
+from shardplan.schemas.spec.adapters import Lora, QLora
 
 
 def _moved_into_base_layer(weight: Weight, wrapped: Container[str]) -> Weight:

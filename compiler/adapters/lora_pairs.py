@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from shardplan.compiler.adapters.inits import ONES, draw_for
+from shardplan.compiler.adapters.initializers import ONES, distribution_for
 from shardplan.compiler.adapters.positions import is_concatenated, position_mlp, position_vector
 from shardplan.compiler.adapters.targets import ExpertMatrix
 from shardplan.compiler.network import Weight, Wrapping
-from shardplan.schemas.adapters import LanguageLora
-from shardplan.schemas.graph import Linear
+from shardplan.schemas.graph.modules import Linear
 from shardplan.schemas.names import generalize
+from shardplan.schemas.spec.adapters import LanguageLora
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Pair:
         """Each with a key that it has in common with the weights it is tied to."""
         layer, lora, name, leader = self.layer, self.lora, self.layer.name, self.same_input[0].name
         strategy, parts = lora.position_strategy if self.is_tied else None, len(self.widths) or 1
-        a_draw = draw_for(lora.init_a, layer.inputs + lora.rank * is_concatenated(strategy), lora.rank)
-        b_draw = draw_for(lora.init_b, lora.rank, sum(each.outputs for each in self.same_input) // parts)
+        a_draw = distribution_for(lora.init_a, layer.inputs + lora.rank * is_concatenated(strategy), lora.rank)
+        b_draw = distribution_for(lora.init_b, lora.rank, sum(each.outputs for each in self.same_input) // parts)
         with_a = [Weight(f"{name}.lora_A.default.weight", (parts * lora.rank, layer.inputs), a_draw, trainable=True)]
         if is_concatenated(strategy):
             columns = (parts * lora.rank, lora.rank)
@@ -65,5 +65,9 @@ class Pair:
 def expert_pairs(matrix: ExpertMatrix, lora: LanguageLora) -> Iterator[Weight]:
     """Stacked like the experts, so that expert parallelism splits them alike."""
     count, rank, inputs, outputs = matrix.experts.count, lora.rank, matrix.inputs, matrix.outputs
-    yield Weight(f"{matrix.name}_lora_A", (count, rank, inputs), draw_for(lora.init_a, inputs, rank), trainable=True)
-    yield Weight(f"{matrix.name}_lora_B", (count, outputs, rank), draw_for(lora.init_b, rank, outputs), trainable=True)
+    yield Weight(
+        f"{matrix.name}_lora_A", (count, rank, inputs), distribution_for(lora.init_a, inputs, rank), trainable=True
+    )
+    yield Weight(
+        f"{matrix.name}_lora_B", (count, outputs, rank), distribution_for(lora.init_b, rank, outputs), trainable=True
+    )

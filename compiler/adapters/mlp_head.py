@@ -2,12 +2,12 @@
 
 from returns.result import Failure, Success
 
-from shardplan.compiler.adapters.inits import draw_for
+from shardplan.compiler.adapters.initializers import distribution_for
 from shardplan.compiler.adapters.request import Request
 from shardplan.compiler.network import Network, Weight
 from shardplan.compiler.results import Checked
-from shardplan.schemas.adapters import MlpHead
-from shardplan.schemas.resolved_adapters import ResolvedMlpHead
+from shardplan.schemas.plan.adapters import ResolvedMlpHead
+from shardplan.schemas.spec.adapters import MlpHead
 
 
 def attach_mlp_head(network: Network, adapter: MlpHead, request: Request) -> Checked[Network]:
@@ -18,7 +18,9 @@ def attach_mlp_head(network: Network, adapter: MlpHead, request: Request) -> Che
         message = f"mlp_head takes the place of {head.name}, so an adapter there would learn nothing"
         return Failure((request.conflict("", message, f"take {head.name} out of the targets"),))
     outputs = adapter.out_features
-    score = Weight("score.weight", (outputs, head.inputs), draw_for("xavier", head.inputs, outputs), trainable=True)
+    score = Weight(
+        "score.weight", (outputs, head.inputs), distribution_for("xavier", head.inputs, outputs), trainable=True
+    )
     resolved = ResolvedMlpHead(width=head.inputs, out_features=outputs, head=head.name)
     covers = f"{'one number' if outputs == 1 else f'{outputs} classes'} from each example's last token"
     return Success(request.added(network, resolved, [score], covers))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from shardplan.compiler.adapters.inits import ZEROS, draw_for
+from shardplan.compiler.adapters.initializers import ZEROS, distribution_for
 from shardplan.compiler.adapters.request import Request
 from shardplan.compiler.network import Weight
-from shardplan.schemas.adapters import PositionStrategy, Tieable
 from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.spec.adapters import PositionStrategy, Tieable
 
 
 def is_concatenated(strategy: PositionStrategy | None) -> bool:
@@ -19,7 +19,9 @@ def position_vector(module: str, width: int) -> Weight:
 
 def position_mlp(module: str, width: int, strategy: PositionStrategy | None) -> Iterator[Weight]:
     for part in ("first", "second") if strategy == "mlpconcat" else ():
-        yield Weight(f"{module}.{part}.weight", (width, width), draw_for("kaiming", width, width), trainable=True)
+        yield Weight(
+            f"{module}.{part}.weight", (width, width), distribution_for("kaiming", width, width), trainable=True
+        )
 
 
 def tying_errors(adapter: Tieable, request: Request) -> Iterator[Diagnostic]:

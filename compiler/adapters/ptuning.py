@@ -2,13 +2,13 @@
 
 from returns.result import Failure, Success
 
-from shardplan.compiler.adapters.inits import ZEROS
+from shardplan.compiler.adapters.initializers import ZEROS
 from shardplan.compiler.adapters.request import Request
 from shardplan.compiler.network import Network, Weight
 from shardplan.compiler.results import Checked
-from shardplan.schemas.adapters import PTuning
-from shardplan.schemas.layout import Normal
-from shardplan.schemas.resolved_adapters import ResolvedPTuning
+from shardplan.schemas.origins import Normal
+from shardplan.schemas.plan.adapters import ResolvedPTuning
+from shardplan.schemas.spec.adapters import PTuning
 
 
 def attach_ptuning(network: Network, adapter: PTuning, request: Request) -> Checked[Network]:

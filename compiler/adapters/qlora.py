@@ -8,11 +8,11 @@ from shardplan.compiler.adapters.request import Request, tally
 from shardplan.compiler.network import Network, Weight
 from shardplan.compiler.results import Checked, errors_of, unless
 from shardplan.schemas import codes
-from shardplan.schemas.adapters import QLora
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.names import generalize, parent_of
-from shardplan.schemas.nf4 import Sections
 from shardplan.schemas.plan import Decision
+from shardplan.schemas.plan.nf4 import Sections
+from shardplan.schemas.spec.adapters import QLora
 
 _NAMED_IN_REPORT = 6
 

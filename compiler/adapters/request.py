@@ -7,14 +7,15 @@ from functools import cached_property
 
 from shardplan.compiler.network import Network, Weight, is_called
 from shardplan.schemas import codes
-from shardplan.schemas.adapters import Mergeable, PerLayer, Scheme
-from shardplan.schemas.base import DType
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph import Linear, ModelGraph
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.modules import Linear
+from shardplan.schemas.mesh import Parallel
 from shardplan.schemas.names import enclosing, leaf_of
 from shardplan.schemas.plan import Decision
-from shardplan.schemas.resolved_adapters import ResolvedAdapter
-from shardplan.schemas.spec import Parallel
+from shardplan.schemas.plan.adapters import ResolvedAdapter
+from shardplan.schemas.precision import DType
+from shardplan.schemas.spec.adapters import Mergeable, PerLayer, Scheme
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from shardplan.compiler.adapters.lora import attach_lora
 from shardplan.compiler.adapters.request import Request
 from shardplan.compiler.network import Network
 from shardplan.compiler.results import Checked
-from shardplan.schemas.adapters import Lora, LowRank, SdLora
+from shardplan.schemas.spec.adapters import Lora, LowRank, SdLora
 
 
 def _renamed(network: Network) -> Network:

@@ -9,11 +9,11 @@ from shardplan.compiler.network import Network, Weight, in_tower
 from shardplan.compiler.results import Checked, unless
 from shardplan.compiler.wording import suggest
 from shardplan.schemas import codes
-from shardplan.schemas.adapters import Selective
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph import Parameter
+from shardplan.schemas.graph.modules import Parameter
 from shardplan.schemas.names import enclosing, generalize, parent_of
-from shardplan.schemas.resolved_adapters import ResolvedSelective
+from shardplan.schemas.plan.adapters import ResolvedSelective
+from shardplan.schemas.spec.adapters import Selective
 
 
 def _modules_by_word(request: Request) -> dict[str, set[str]]:

@@ -9,10 +9,11 @@ from shardplan.compiler.network import in_tower, is_called
 from shardplan.compiler.results import Checked, unless
 from shardplan.compiler.wording import either, suggest
 from shardplan.schemas import codes
-from shardplan.schemas.adapters import LowRank
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph import Experts, Linear, ModelGraph, Role
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.modules import Experts, Linear, Role
 from shardplan.schemas.names import generalize, leaf_of, parent_of
+from shardplan.schemas.spec.adapters import LowRank
 
 ROLE_TARGETS: dict[str, tuple[Role, ...]] = {
     **{role.value: (role,) for role in Role},

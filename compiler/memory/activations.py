@@ -4,14 +4,15 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardplan.compiler.job import Batches, Job
+from shardplan.compiler.job import Job, MicroBatches
 from shardplan.compiler.memory.footprint import STEM, TAIL, Footprint, Stage
 from shardplan.compiler.memory.sizes import FP32
-from shardplan.schemas.activations import Activations, ModelTrace, Moment, StageTrace, Term, Usage
-from shardplan.schemas.base import DTYPE_BYTES, DType
-from shardplan.schemas.graph import Experts, Linear, ModelGraph
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.activations import Activations, ModelTrace, Moment, StageTrace, Term, Usage
+from shardplan.schemas.graph.modules import Experts, Linear
 from shardplan.schemas.names import enclosing
-from shardplan.schemas.plan import ChunkedLoss, ModelLoss
+from shardplan.schemas.plan.forward import ChunkedLoss, ModelLoss
+from shardplan.schemas.precision import DTYPE_BYTES, DType
 
 # The log-probabilities, their gradient and that of the logits, all in fp32.
 _WHOLE_LOGIT_BYTES = 3 * FP32
@@ -91,7 +92,7 @@ def _logit_bytes(job: Job, footprint: Footprint, trace: ModelTrace, tokens: int)
     return int(footprint.logits_width * min(tokens, loss.chunk_tokens) * trace.logit_bytes)
 
 
-def _window_masks(job: Job, window: int | None, batches: Batches) -> int:
+def _window_masks(job: Job, window: int | None, batches: MicroBatches) -> int:
     """Past its window, SDPA keeps a mask for each example."""
     if window is None or job.forward.attention != "sdpa" or batches.length <= window:
         return 0
@@ -103,7 +104,9 @@ def _frontier(levels: list[Level]) -> tuple[Level, ...]:
     return tuple({max(levels, key=sum), max(levels)}) if levels else ()
 
 
-def stage_bytes(job: Job, footprint: Footprint, activations: Activations, stage: Stage, batches: Batches) -> StageBytes:
+def stage_bytes(
+    job: Job, footprint: Footprint, activations: Activations, stage: Stage, batches: MicroBatches
+) -> StageBytes:
     model = trace_of(job, activations, stage.is_trained)
     trace = (
         model.blocks[stage.kind] if isinstance(stage.kind, int) else {STEM: model.stem, TAIL: model.tail}[stage.kind]

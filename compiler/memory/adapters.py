@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from shardplan.compiler.adapters.positions import is_concatenated
 from shardplan.compiler.job import Job
-from shardplan.schemas.base import DTYPE_BYTES
-from shardplan.schemas.graph import Experts, Linear
-from shardplan.schemas.layout import Layout
+from shardplan.schemas.graph.modules import Experts, Linear
 from shardplan.schemas.names import leaf_of, parent_of
-from shardplan.schemas.resolved_adapters import ResolvedAdapter, ResolvedBottleneck, ResolvedIa3, ResolvedLora
+from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedBottleneck, ResolvedIa3, ResolvedLora
+from shardplan.schemas.plan.layout import Layout
+from shardplan.schemas.precision import DTYPE_BYTES
 
 
 class Need(NamedTuple):

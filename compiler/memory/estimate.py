@@ -4,16 +4,17 @@ import math
 from collections import Counter
 from functools import cache, cached_property
 
-from shardplan.compiler.job import Batches, Job, Settings, batches_of
+from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
 from shardplan.compiler.memory.activations import activations_of, stage_bytes
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.replay import Peak, Run, replay, runs_of
 from shardplan.compiler.memory.sizes import FP32
-from shardplan.schemas.base import DTYPE_BYTES, GIB
-from shardplan.schemas.estimates import HostMemory, Memory, PeakMoment
-from shardplan.schemas.layout import GATHER_PIECE_BYTES
+from shardplan.schemas.base import GIB
 from shardplan.schemas.names import enclosing
 from shardplan.schemas.plan import PlannedCluster
+from shardplan.schemas.plan.estimates import HostMemory, Memory, PeakMoment
+from shardplan.schemas.plan.layout import GATHER_PIECE_BYTES
+from shardplan.schemas.precision import DTYPE_BYTES
 
 # A share of the tensors for the allocator's fragments; and on a GPU, the CUDA context and NCCL's buffers.
 FRAGMENTATION = 0.10
@@ -39,11 +40,11 @@ class Estimator:
         self.resident = footprint.on_device.parameters + footprint.on_device.optimizer + self._activations.buffer_bytes
         adapters = job.placing.network.adapters
         self._exports_whole_model = not adapters or any(adapter.merge for adapter in adapters)
-        self._runs: dict[Batches, list[Run]] = {}
+        self._runs: dict[MicroBatches, list[Run]] = {}
 
     def _peak(self, settings: Settings) -> Peak:
         job, footprint = self.job, self.footprint
-        batches = batches_of(job, footprint.mesh, settings.micro_batch_tokens)
+        batches = micro_batches_of(job, footprint.mesh, settings.micro_batch_tokens)
         if batches not in self._runs:
             sizes_of = cache(lambda stage: stage_bytes(job, footprint, self._activations, stage, batches))
             self._runs[batches] = runs_of(footprint, sizes_of)

@@ -8,14 +8,15 @@ from functools import cached_property
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.adapters import Need, adapter_needs
-from shardplan.compiler.memory.sizes import FP32, Held, UnitBytes
-from shardplan.compiler.network import in_tower, is_called
-from shardplan.schemas.base import DTYPE_BYTES, Axis
-from shardplan.schemas.graph import Attention, Experts, ModelGraph
-from shardplan.schemas.layout import Layout, Mesh
+from shardplan.compiler.memory.sizes import FP32, LocalParameter, UnitBytes
+from shardplan.compiler.network import called_blocks, in_tower, is_called
+from shardplan.schemas.graph.modules import Attention, Experts
+from shardplan.schemas.mesh import Axis, Mesh
 from shardplan.schemas.names import enclosing, parent_of
-from shardplan.schemas.resolved_adapters import ResolvedMlpHead
-from shardplan.schemas.spec import Sgd
+from shardplan.schemas.optimizers import Sgd
+from shardplan.schemas.plan.adapters import ResolvedMlpHead
+from shardplan.schemas.plan.layout import Layout
+from shardplan.schemas.precision import DTYPE_BYTES
 
 STEM, TAIL = "<stem>", "<tail>"
 # Routing is never quite even, so the fullest rank's experts get more than their share of the tokens.
@@ -80,7 +81,7 @@ class Footprint:
     stages: tuple[Stage, ...]
     around: tuple[UnitBytes, ...]
     """Units that stay gathered through several stages, such as the root or a tied head."""
-    held: tuple[tuple[Held, int], ...]
+    held: tuple[tuple[LocalParameter, int], ...]
     """Each parameter, and how many it stands for."""
     on_device: State
     offloaded: State
@@ -96,11 +97,7 @@ class Footprint:
         return [*((unit, 1) for unit in self.around), *((unit, count) for unit, count in inside if unit)]
 
 
-def called_blocks(graph: ModelGraph) -> tuple[str, ...]:
-    return tuple(block for block in graph.blocks if is_called(block, graph))
-
-
-def _state(held: Sequence[tuple[Held, int]], job: Job) -> State:
+def _state(held: Sequence[tuple[LocalParameter, int]], job: Job) -> State:
     trained = [(each.stored * FP32, count) for each, count in held if each.parameter.trainable]
     gradients, optimizer = sum(size * count for size, count in trained), job.training.optimizer
     step_counters = FP32 * sum(count for _, count in trained)
@@ -126,13 +123,13 @@ class _Sorter:
         self._experts = {module.name: module for module in graph.modules if isinstance(module, Experts)}
         self._modules = {module.name for module in graph.modules}
         self._adapters = adapter_needs(job, layout, self.stage_of)
-        self.held: dict[str, list[Held]] = defaultdict(list)
-        owned: dict[str | None, list[Held]] = defaultdict(list)
+        self.held: dict[str, list[LocalParameter]] = defaultdict(list)
+        owned: dict[str | None, list[LocalParameter]] = defaultdict(list)
         # An embedding that is cut by token still makes a gradient for all of them. A tied head's then cuts it again.
         self._by_token = {each.name for each in layout.tensor_styles if each.style == "embedding_rowwise"}
         tied = {tie[0] for tie in layout.ties}
         for parameter in layout.parameters:
-            each = Held.of(
+            each = LocalParameter.of(
                 parameter, layout.mesh, parent_of(parameter.name) in self._by_token and parameter.name not in tied
             )
             self.held[self.stage_of(each.parameter.name)].append(each)
@@ -159,14 +156,14 @@ class _Sorter:
         for module in (each for each in graph.modules if isinstance(each, Attention) and is_called(each.name, graph)):
             self._attention[self.stage_of(module.name)] += module.heads * module.head_dim
 
-    def _is_tied_to_head(self, held: Held, layout: Layout) -> bool:
+    def _is_tied_to_head(self, held: LocalParameter, layout: Layout) -> bool:
         names = next((tie for tie in layout.ties if tie[0] == held.parameter.name), ())
         return any(self.stage_of(name) == TAIL for name in names)
 
     def stage_of(self, name: str) -> str:
         return self._stage_of.get(enclosing(name, self._stage_of) or "", STEM)
 
-    def _multiplies(self, held: Held) -> float:
+    def _multiplies(self, held: LocalParameter) -> float:
         parameter = held.parameter
         if len(parameter.shape) < 2:
             return math.prod(parameter.unpacked or (0,))
@@ -175,7 +172,7 @@ class _Sorter:
             return parameter.elements * share / (self._mesh.tensor if owner in self._dispatched else 1)
         return held.used
 
-    def _work(self, name: str, held: Sequence[Held]) -> Work:
+    def _work(self, name: str, held: Sequence[LocalParameter]) -> Work:
         styles, multiplied = self._styles[name], () if name == STEM else held
         is_cut = "colwise" in styles.values()
         of_base = [style for layer, style in styles.items() if layer in self._modules]
@@ -229,15 +226,15 @@ class _Sorter:
         return self._graph.vocab_size // (self._mesh.size(Axis.TENSOR) if is_cut else 1)
 
 
-def footprint_of(job: Job, layout: Layout, stand_ins: Mapping[str, str] | None = None) -> Footprint:
-    """With `stand_ins`, the layout holds only one block of each kind, which stands for the others."""
+def footprint_of(job: Job, layout: Layout, representatives: Mapping[str, str] | None = None) -> Footprint:
+    """With `representatives`, the layout holds only one block of each kind, which stands for the others."""
     graph = job.placing.graph
-    stand_ins = stand_ins or {block: block for block in called_blocks(graph)}
-    copies = Counter(stand_ins.values())
+    representatives = representatives or {block: block for block in called_blocks(graph)}
+    copies = Counter(representatives.values())
     kinds = dict(zip(graph.blocks, graph.activations.kinds, strict=True)) if graph.activations else {}
     sorter = _Sorter(job, layout, copies)
     blocks = {block: sorter.stage(block, kinds.get(block, 0)) for block in copies}
-    stages = [sorter.stage(STEM, STEM), *(blocks[each] for each in stand_ins.values()), sorter.stage(TAIL, TAIL)]
+    stages = [sorter.stage(STEM, STEM), *(blocks[each] for each in representatives.values()), sorter.stage(TAIL, TAIL)]
     # The backward pass ends at the first stage that trains anything.
     first = next((index for index, stage in enumerate(stages) if stage.gradients), 0)
     stages[:first] = [replace(stage, has_backward=False) for stage in stages[:first]]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardplan.compiler.job import Settings
 from shardplan.compiler.memory.activations import Level, StageBytes
 from shardplan.compiler.memory.footprint import STEM, TAIL, Footprint, Stage
-from shardplan.compiler.memory.sizes import FP32, Held, UnitBytes
+from shardplan.compiler.memory.sizes import FP32, LocalParameter, UnitBytes
 
 
 class Peak(NamedTuple):
@@ -184,7 +184,7 @@ class _Replay:
             self._note(FP32 * unmanaged)
 
 
-def _is_trained_alone(held: Held) -> bool:
+def _is_trained_alone(held: LocalParameter) -> bool:
     return held.parameter.trainable and held.parameter.unit is None
 
 

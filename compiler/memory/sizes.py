@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardplan.schemas.base import DTYPE_BYTES, Axis
-from shardplan.schemas.layout import Mesh, PlannedParameter, ShardedUnit, Unit
+from shardplan.schemas.mesh import Axis, Mesh
+from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
+from shardplan.schemas.precision import DTYPE_BYTES
 
 FP32 = DTYPE_BYTES["fp32"]
 
 
 @dataclass(frozen=True)
-class Held:
+class LocalParameter:
     """A parameter's elements on a rank."""
 
     parameter: PlannedParameter
@@ -22,7 +23,7 @@ class Held:
     in_gradient: int
 
     @classmethod
-    def of(cls, parameter: PlannedParameter, mesh: Mesh, has_whole_gradient: bool) -> "Held":
+    def of(cls, parameter: PlannedParameter, mesh: Mesh, has_whole_gradient: bool) -> "LocalParameter":
         stored, used = list(parameter.shape), list(parameter.shape)
         for split in parameter.splits:
             stored[split.dim] = -(-stored[split.dim] // mesh.size(split.axis))
@@ -61,7 +62,7 @@ class UnitBytes:
     frees_after_forward: bool
 
     @classmethod
-    def of(cls, unit: Unit, owned: Sequence[Held], mesh: Mesh) -> "UnitBytes":
+    def of(cls, unit: Unit, owned: Sequence[LocalParameter], mesh: Mesh) -> "UnitBytes":
         shards = mesh.size(unit.axes[-1]) if isinstance(unit, ShardedUnit) else 1
         return cls(
             axis=unit.axes[-1],

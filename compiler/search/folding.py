@@ -5,22 +5,22 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from shardplan.compiler.job import Job
-from shardplan.compiler.memory.footprint import called_blocks
-from shardplan.schemas.base import DTYPE_BYTES
+from shardplan.compiler.network import called_blocks
 from shardplan.schemas.names import enclosing, generalize
-from shardplan.schemas.spec import AdamW
+from shardplan.schemas.optimizers import AdamW
+from shardplan.schemas.precision import DTYPE_BYTES
 
 
 @dataclass(frozen=True)
 class Folded:
     job: Job
-    stand_ins: Mapping[str, str]
+    representatives: Mapping[str, str]
     """For each block, the first that is like it."""
     state_bytes: int
     """No more than the whole model's weights, gradients and optimizer state take on devices, however cut."""
 
 
-def _stand_ins(job: Job) -> dict[str, str]:
+def _representatives(job: Job) -> dict[str, str]:
     placing, sharding, graph = job.placing, job.spec.sharding, job.placing.graph
     blocks = dict.fromkeys(called_blocks(graph))
     rules = (*sharding.units, *sharding.tensor, *sharding.expert, *sharding.dims, *graph.declared.tensor)
@@ -49,8 +49,8 @@ def _state_bytes(job: Job) -> int:
 
 
 def fold(job: Job) -> Folded:
-    stand_ins, placing = _stand_ins(job), job.placing
-    dropped = stand_ins.keys() - set(stand_ins.values())
+    representatives, placing = _representatives(job), job.placing
+    dropped = representatives.keys() - set(representatives.values())
 
     def remains(name: str) -> bool:
         return enclosing(name, dropped) is None
@@ -75,4 +75,4 @@ def fold(job: Job) -> Folded:
         tensor=tensor,
         experts=frozenset(filter(remains, placing.experts)),
     )
-    return Folded(replace(job, placing=folded), stand_ins, _state_bytes(job))
+    return Folded(replace(job, placing=folded), representatives, _state_bytes(job))

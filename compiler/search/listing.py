@@ -2,13 +2,13 @@
 
 from itertools import islice
 
-from shardplan.compiler.choices import legal
 from shardplan.compiler.job import Job
+from shardplan.compiler.search.choices import legal
 from shardplan.compiler.search.folding import fold
 from shardplan.compiler.search.ranking import Option, ranked
 from shardplan.compiler.search.remedies import Resolve
 from shardplan.compiler.wording import duration
-from shardplan.schemas.estimates import Candidate, Speed
+from shardplan.schemas.plan.estimates import Candidate, Speed
 from shardplan.schemas.spec import Spec
 
 

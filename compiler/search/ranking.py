@@ -9,14 +9,14 @@ from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.activations import activations_of, trace_of
 from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
 from shardplan.compiler.memory.footprint import Footprint, footprint_of
-from shardplan.compiler.mesh import mesh_of
-from shardplan.compiler.placement import lay_out
+from shardplan.compiler.parallel.mesh import mesh_of
+from shardplan.compiler.parallel.placement import lay_out
+from shardplan.compiler.parallel.shard_dims import uneven_shards
 from shardplan.compiler.search.folding import Folded
 from shardplan.compiler.search.space import meshes, settings_to_try
 from shardplan.compiler.search.speed import SpeedModel
-from shardplan.compiler.shard_dims import uneven_shards
-from shardplan.schemas.base import DTYPE_BYTES
-from shardplan.schemas.spec import Parallel
+from shardplan.schemas.mesh import Parallel
+from shardplan.schemas.precision import DTYPE_BYTES
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _on_each_mesh(folded: Folded, replicas: bool, fewest_parts: float = 1) -> It
         is_plainest = parallel == Parallel(shard=job.spec.cluster.devices) and not replicas
         if job.spec.parallel == "auto" and job.placing.shard_dims and any(uneven_shards(layout)) and not is_plainest:
             continue
-        footprint = footprint_of(job, layout, folded.stand_ins)
+        footprint = footprint_of(job, layout, folded.representatives)
         estimator, model = Estimator(job, footprint), speed_model(job, footprint)
         options = (Option(parallel, settings, estimator, model) for settings in settings_to_try(job, parallel))
         yield [option.recomputing(_recomputable(option)[0]) for option in options]

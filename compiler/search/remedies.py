@@ -11,10 +11,11 @@ from shardplan.compiler.search.ranking import Option, leanest
 from shardplan.compiler.search.space import with_parallel
 from shardplan.compiler.wording import degrees_of, gib
 from shardplan.schemas import codes
-from shardplan.schemas.adapters import Lora, QLora
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.estimates import Memory
-from shardplan.schemas.spec import Cluster, Data, Spec
+from shardplan.schemas.plan.estimates import Memory
+from shardplan.schemas.spec import Cluster, Spec
+from shardplan.schemas.spec.adapters import Lora, QLora
+from shardplan.schemas.spec.data import Data
 
 Resolve = Callable[[Spec], Job | None]
 """The independent passes. None: the spec has an error."""

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from shardplan.compiler.experts import resolve_experts
 from shardplan.compiler.job import Job, Settings, examples_per_rank
-from shardplan.compiler.mesh import divisors, mesh_of
-from shardplan.compiler.tensor import TensorPlan, resolve_tensor_plan
-from shardplan.schemas.layout import Mesh
-from shardplan.schemas.spec import Parallel, Spec
+from shardplan.compiler.parallel.experts import resolve_experts
+from shardplan.compiler.parallel.mesh import divisors, mesh_of
+from shardplan.compiler.parallel.tensor import TensorPlan, resolve_tensor_plan
+from shardplan.schemas.mesh import Mesh, Parallel
+from shardplan.schemas.spec import Spec
 
 # Past this many tokens at once, a device's matmuls get no faster.
 _FAST_TOKENS = {"cpu": 2048, "cuda": 16384}

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from shardplan.compiler.devices import hardware_of
-from shardplan.compiler.job import Batches, Job, Settings, batches_of
+from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.replay import defers, frees
 from shardplan.compiler.memory.sizes import UnitBytes
-from shardplan.schemas.base import DTYPE_BYTES, Axis
-from shardplan.schemas.estimates import Speed, Traffic
+from shardplan.schemas.mesh import Axis
+from shardplan.schemas.plan.estimates import Speed, Traffic
+from shardplan.schemas.precision import DTYPE_BYTES
 
 Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
 # Bytes that norms, residuals and activation functions move for each byte of a block's hidden state, in one pass.
@@ -48,7 +49,7 @@ class SpeedModel:
                 passes += count * (forwards + 2 * backward)
         return passes * _ELEMENTWISE_PASSES * self._hidden / self._hardware.memory_bandwidth
 
-    def _compute(self, settings: Settings, batches: Batches) -> float:
+    def _compute(self, settings: Settings, batches: MicroBatches) -> float:
         hardware, footprint = self._hardware, self._footprint
         operations = fixed = moved = 0.0
         for stage, count in footprint.counted:
@@ -74,13 +75,13 @@ class SpeedModel:
         return operations / (rate * hardware.efficiency) + moved / hardware.memory_bandwidth + elementwise
 
     @staticmethod
-    def _visits(unit: UnitBytes, settings: Settings, batches: Batches) -> tuple[int, int]:
+    def _visits(unit: UnitBytes, settings: Settings, batches: MicroBatches) -> tuple[int, int]:
         """How often a step gathers the unit, and reduces it."""
         if defers(unit, settings):
             return 1, 1
         return batches.count * (1 + frees(unit, settings)), batches.count * (unit.reduced > 0)
 
-    def _calls(self, settings: Settings, batches: Batches) -> Iterator[_Calls]:
+    def _calls(self, settings: Settings, batches: MicroBatches) -> Iterator[_Calls]:
         for unit, count in self._footprint.units:
             gathers, reductions = self._visits(unit, settings, batches)
             if unit.shards > 1:
@@ -120,7 +121,7 @@ class SpeedModel:
         seconds = max(sent / hardware.link_bandwidth, far / hardware.network_bandwidth)
         return sent, seconds + calls.number * hops * hardware.hop_seconds
 
-    def _traffic(self, settings: Settings, batches: Batches) -> list[_Calls]:
+    def _traffic(self, settings: Settings, batches: MicroBatches) -> list[_Calls]:
         joined: dict[tuple[Axis, Collective], _Calls] = {}
         for calls in self._calls(settings, batches):
             if calls.number and self._mesh.size(calls.axis) > 1:
@@ -130,7 +131,7 @@ class SpeedModel:
 
     def seconds(self, settings: Settings) -> float:
         hardware, offloaded = self._hardware, self._footprint.offloaded
-        batches = batches_of(self._job, self._mesh, settings.micro_batch_tokens)
+        batches = micro_batches_of(self._job, self._mesh, settings.micro_batch_tokens)
         compute, waited, beside = self._compute(settings, batches), 0.0, 0.0
         for calls in self._traffic(settings, batches):
             waited += calls.number * hardware.call_seconds
@@ -147,7 +148,7 @@ class SpeedModel:
         return compute + beside - hardware.overlap * min(compute, beside) + waited
 
     def speed(self, settings: Settings) -> Speed:
-        batches = batches_of(self._job, self._mesh, settings.micro_batch_tokens)
+        batches = micro_batches_of(self._job, self._mesh, settings.micro_batch_tokens)
         traffic = (
             Traffic(
                 axis=calls.axis,

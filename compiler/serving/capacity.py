@@ -7,7 +7,7 @@ from typing import assert_never
 
 from shardplan.compiler.serving.cuts import Cuts
 from shardplan.schemas.serving import CacheDType
-from shardplan.schemas.serving_shape import (
+from shardplan.schemas.serving.shape import (
     Attention,
     CompressedAttention,
     GroupedAttention,

@@ -6,7 +6,7 @@ from typing import assert_never
 
 from shardplan.compiler.serving.engine import MlpCut, Rules
 from shardplan.schemas.serving import ParallelMapping
-from shardplan.schemas.serving_shape import ServingShape
+from shardplan.schemas.serving.shape import ServingShape
 
 # What TensorRT-LLM takes as the block of a model that has none.
 _DEFAULT_BLOCK = 128

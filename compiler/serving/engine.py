@@ -7,7 +7,7 @@ from typing import Literal
 from shardplan.compiler.serving.arguments import Arguments, Flag
 from shardplan.compiler.serving.memory import MemoryFlags
 from shardplan.schemas.serving import MAX_GPUS, ParallelMapping, Phase
-from shardplan.schemas.serving_shape import ExpertDesign
+from shardplan.schemas.serving.shape import ExpertDesign
 
 PREFILL_TOKENS_PER_RANK = 32768
 

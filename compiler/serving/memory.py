@@ -8,7 +8,7 @@ from typing import TypeVar, get_args
 from shardplan.compiler.serving.arguments import Arguments, Flag, as_amount
 from shardplan.schemas.base import GIB
 from shardplan.schemas.serving import CacheDType
-from shardplan.schemas.serving_shape import Part, ServingShape, WeightFormat
+from shardplan.schemas.serving.shape import Part, ServingShape, WeightFormat
 
 # The share of a GPU that weights and cache may take. The rest is for activations and the engine itself.
 USABLE_SHARE = 0.9

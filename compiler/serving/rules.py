@@ -7,16 +7,10 @@ from dataclasses import dataclass
 from shardplan.compiler.serving.cuts import Cuts, is_deepseek_style
 from shardplan.compiler.serving.engine import Rules
 from shardplan.compiler.wording import either
-from shardplan.schemas import serving_codes as codes
+from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Code, Diagnostic
 from shardplan.schemas.serving import MAX_GPUS, TP, ParallelMapping
-from shardplan.schemas.serving_shape import (
-    CompressedAttention,
-    GroupedAttention,
-    LatentAttention,
-    Part,
-    ServingShape,
-)
+from shardplan.schemas.serving.shape import CompressedAttention, GroupedAttention, LatentAttention, Part, ServingShape
 
 _VOCABULARY_PADDING = 64
 _WHOLE_EXPERTS = "TEP and DEP keep each expert whole"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from returns.result import Failure, Success
 
-from shardplan.compiler.devices import resolve_cluster
+from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.results import Checked, errors_of
 from shardplan.compiler.serving.arguments import Arguments
 from shardplan.compiler.serving.engines import ENGINES
@@ -18,12 +18,12 @@ from shardplan.compiler.serving.verdicts import (
     smallest,
 )
 from shardplan.compiler.wording import either, suggest
-from shardplan.schemas import serving_codes as codes
 from shardplan.schemas.codes import INVALID_VALUE
+from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, has_errors
 from shardplan.schemas.plan import PlannedCluster, PlannedPhase, PlannedServing
 from shardplan.schemas.serving import ParallelMapping, Phase, ServingNeeds
-from shardplan.schemas.serving_shape import ServingShape
+from shardplan.schemas.serving.shape import ServingShape
 from shardplan.schemas.spec import Cluster, Serving
 
 

@@ -12,10 +12,10 @@ from shardplan.compiler.serving.engines import ENGINES
 from shardplan.compiler.serving.memory import Memory, memory_of
 from shardplan.compiler.serving.rules import Case, check_shape
 from shardplan.compiler.wording import either, gib
-from shardplan.schemas import serving_codes as codes
+from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics
 from shardplan.schemas.serving import DEP, TEP, TP, CacheDType, Capacity, ParallelMapping, Verdict
-from shardplan.schemas.serving_shape import ServingShape
+from shardplan.schemas.serving.shape import ServingShape
 
 # Past this, more GPUs in one worker are no answer: more workers are.
 MOST_GPUS_SEARCHED = 256

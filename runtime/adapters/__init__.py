@@ -18,7 +18,7 @@ from shardplan.runtime.adapters.sdlora import SdLora
 from shardplan.runtime.adapters.selective import Selective
 from shardplan.runtime.tensors import names_by_parameter, set_tensor
 from shardplan.schemas.names import lineage, parent_of
-from shardplan.schemas.resolved_adapters import Resolved, ResolvedAdapter
+from shardplan.schemas.plan.adapters import Resolved, ResolvedAdapter
 
 _SCHEMES: dict[str, Callable[[Any], Scheme[Resolved]]] = {
     "lora": Lora,

@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 from shardplan.runtime.adapters.positions import Position
 from shardplan.runtime.adapters.scheme import Scheme, linear_on_meta, own_part
 from shardplan.schemas.names import leaf_of, parent_of
-from shardplan.schemas.resolved_adapters import ResolvedBottleneck
+from shardplan.schemas.plan.adapters import ResolvedBottleneck
 
 
 class _Bottleneck(nn.Module):

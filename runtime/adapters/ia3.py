@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from shardplan.runtime.adapters.lora_peft import is_conv1d, shortest_targets
 from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Tensors, Weights, on_meta, own_part
 from shardplan.schemas.names import leaf_of, parent_of
-from shardplan.schemas.resolved_adapters import ResolvedIa3, Scaled
+from shardplan.schemas.plan.adapters import ResolvedIa3, Scaled
 
 
 def _for_every_row(vector: torch.Tensor, layer: Scaled) -> torch.Tensor:

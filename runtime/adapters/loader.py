@@ -7,12 +7,12 @@ import transformers
 from pydantic import ValidationError
 from torch import nn
 
+from shardplan.files.paths import under
 from shardplan.runtime.adapters import attach_trained
 from shardplan.runtime.adapters.saved import read_adapter_weights
 from shardplan.runtime.adapters.scheme import bad_adapter
-from shardplan.runtime.paths import under
 from shardplan.runtime.tensors import TORCH_DTYPES
-from shardplan.schemas.graph import HubSource
+from shardplan.schemas.graph.sources import HubSource
 from shardplan.schemas.saved_adapter import OWN_CONFIG, SavedAdapter
 
 

@@ -15,7 +15,7 @@ from shardplan.runtime.adapters.lora_layers import SharedDropout, SplitB, add_po
 from shardplan.runtime.adapters.lora_peft import MAGNITUDE, factors, is_conv1d, lora_config
 from shardplan.runtime.adapters.scheme import PeftForm, Read, Scheme, Tensors, Weights
 from shardplan.schemas.names import leaf_of, parent_of
-from shardplan.schemas.resolved_adapters import ResolvedLora
+from shardplan.schemas.plan.adapters import ResolvedLora
 
 
 class Lora(Scheme[ResolvedLora]):

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.functional import dropout, pad
 
 from shardplan.runtime.adapters.scheme import on_meta
-from shardplan.runtime.experts import GroupedExperts
-from shardplan.runtime.transformers_internals import grouped_linear
-from shardplan.schemas.resolved_adapters import ResolvedLora
+from shardplan.runtime.compat.transformers import grouped_linear
+from shardplan.runtime.grouped_experts import GroupedExperts
+from shardplan.schemas.plan.adapters import ResolvedLora
 
 # Grouped matmuls need rows of a multiple of 16 bytes.
 _RANK_MULTIPLE = 8

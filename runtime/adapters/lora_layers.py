@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 
 from shardplan.runtime.adapters.positions import Position
 from shardplan.runtime.adapters.scheme import linear_on_meta, own_part
-from shardplan.schemas.adapters import PositionStrategy
+from shardplan.schemas.spec.adapters import PositionStrategy
 
 
 class SplitB(nn.Linear):

@@ -12,7 +12,7 @@ from shardplan.runtime.adapters.lora_layers import block_diagonal, diagonal_bloc
 from shardplan.runtime.adapters.positions import stored_position
 from shardplan.runtime.adapters.scheme import PeftForm, Tensors, Weights
 from shardplan.schemas.names import leaf_of
-from shardplan.schemas.resolved_adapters import ResolvedLora
+from shardplan.schemas.plan.adapters import ResolvedLora
 
 MAGNITUDE = "lora_magnitude_vector"
 

@@ -10,8 +10,8 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIER
 from transformers import PreTrainedModel
 
 from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Tensors, Weights
-from shardplan.runtime.transformers_internals import build_on_meta
-from shardplan.schemas.resolved_adapters import ResolvedMlpHead
+from shardplan.runtime.compat.transformers import build_on_meta
+from shardplan.schemas.plan.adapters import ResolvedMlpHead
 
 SCORE = "score"
 _WEIGHT = f"{SCORE}.weight"

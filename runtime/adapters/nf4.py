@@ -14,7 +14,7 @@ from transformers import Conv1D
 
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.nf4 import SCALES_PER_BLOCK, VALUES_PER_SCALE, Sections
+from shardplan.schemas.plan.nf4 import SCALES_PER_BLOCK, VALUES_PER_SCALE, Sections
 
 
 def _kernels() -> ModuleType:

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.functional import gelu, linear
 
 from shardplan.runtime.adapters.scheme import linear_on_meta, on_meta, own_part
-from shardplan.schemas.adapters import PositionStrategy
+from shardplan.schemas.spec.adapters import PositionStrategy
 
 
 class Position(nn.Module):

@@ -9,7 +9,7 @@ from torch.nn.functional import gelu, linear, pad
 from transformers import Cache
 
 from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Weights, linear_on_meta, on_meta
-from shardplan.schemas.resolved_adapters import ResolvedPTuning
+from shardplan.schemas.plan.adapters import ResolvedPTuning
 
 _NAME = "prompt_encoder"
 _PARTS = ("table", "first.weight", "first.bias", "second.weight", "second.bias")

@@ -13,8 +13,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.mlp_head import SCORE
 from shardplan.runtime.adapters.scheme import PeftForm, Tensors, Weights, bad_adapter, save_tensors
-from shardplan.schemas.graph import HubSource
-from shardplan.schemas.resolved_adapters import ResolvedAdapter
+from shardplan.schemas.graph.sources import HubSource
+from shardplan.schemas.plan.adapters import ResolvedAdapter
 from shardplan.schemas.saved_adapter import OWN_CONFIG, OWN_WEIGHTS, PEFT_PREFIX, PEFT_WEIGHTS, SavedAdapter
 
 

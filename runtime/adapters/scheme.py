@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.resolved_adapters import Resolved
+from shardplan.schemas.plan.adapters import Resolved
 
 Settings = TypeVar("Settings", bound=Resolved, covariant=True)
 Tensors = dict[str, torch.Tensor]

@@ -3,7 +3,7 @@
 from torch import nn
 
 from shardplan.runtime.adapters.scheme import Scheme, Tensors, Weights
-from shardplan.schemas.resolved_adapters import ResolvedSelective
+from shardplan.schemas.plan.adapters import ResolvedSelective
 
 
 class Selective(Scheme[ResolvedSelective]):

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from shardplan.files.paths import under
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.saved import read_adapter_weights
 from shardplan.runtime.adapters.scheme import bad_adapter
-from shardplan.runtime.draws import draw_part
-from shardplan.runtime.loading import ReadBase
-from shardplan.runtime.paths import under
 from shardplan.runtime.tensors import TORCH_DTYPES
+from shardplan.runtime.weights.loading import ReadBase
+from shardplan.runtime.weights.random_init import random_shard
 from shardplan.schemas.plan import Plan
 
 
@@ -29,7 +29,7 @@ def adapter_starts(
         shape = each.unpacked or each.shape
         if isinstance(each.origin, str):
             return read_base(each.origin, shape, tuple(map(range, shape))).to(device, TORCH_DTYPES[plan.precision])
-        return draw_part(each.origin, each.name, shape, tuple(map(range, shape)), plan.training.seed)
+        return random_shard(each.origin, each.name, shape, tuple(map(range, shape)), plan.training.seed)
 
     starts: dict[str, Callable[[], torch.Tensor]] = {}
     for adapter in plan.adapters:

@@ -6,9 +6,11 @@ from typing import Annotated
 
 import typer
 
-from shardplan.api import Report, check_file, compile_file
+from shardplan.api import check_file, compile_file
+from shardplan.checking.report import Report
 from shardplan.cli.output import refuse_to_overwrite, report
-from shardplan.render import as_json, summary_of
+from shardplan.reports.diagnostics import as_json
+from shardplan.reports.summary import summary_of
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics
 

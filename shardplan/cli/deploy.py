@@ -10,9 +10,9 @@ import typer
 from shardplan.cli import serving_options as shared
 from shardplan.cli.output import refuse_to_overwrite, report
 from shardplan.files.text import read_text, write_text
-from shardplan.render import printable
+from shardplan.reports.diagnostics import printable
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.graph import FolderSource
+from shardplan.schemas.graph.sources import FolderSource
 
 
 class PhaseName(StrEnum):
@@ -39,9 +39,9 @@ def deploy(
     """Verify a mapping and write it into a Dynamo deployment. Without --base, print the engine's command line."""
     from returns.result import Failure
 
-    from shardplan.compiler.serving.deployment import Order, engine_command
     from shardplan.schemas.serving import parse_mapping
-    from shardplan.serving.deployments import edit_text
+    from shardplan.serving.dynamo.deployment import Order, engine_command
+    from shardplan.serving.dynamo.documents import edit_text
     from shardplan.serving.shapes import load_model
 
     try:

@@ -9,7 +9,7 @@ import typer
 from shardplan.api import check_file
 from shardplan.cli.output import refuse_to_overwrite
 from shardplan.compiler.wording import suggest
-from shardplan.files.stored import as_stored
+from shardplan.files.formats import as_stored
 from shardplan.files.text import read_text, write_text
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
@@ -24,7 +24,7 @@ def _compiled(file: Path, plan_folder: Path | None = None) -> Plan | ServingPlan
 
 
 def _explain_code(slug: str) -> None:
-    from shardplan.catalog import all_codes
+    from shardplan.reports.catalog import all_codes
 
     known = all_codes()
     if slug not in known:

@@ -7,14 +7,15 @@ from typing import Annotated
 import typer
 
 from shardplan.compiler.compile import cluster_errors
-from shardplan.compiler.model import seen_from
+from shardplan.compiler.paths import seen_from
+from shardplan.files.paths import way_between
+from shardplan.files.starter_spec import starting_spec
 from shardplan.files.text import write_text
-from shardplan.models.locks import way_between
 from shardplan.models.sources import find_model_files, parse_config
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.graph import HubSource
-from shardplan.schemas.spec import HUB_PREFIX, Cluster, Model, Spec
-from shardplan.templates import starting_spec
+from shardplan.schemas.graph.sources import HubSource
+from shardplan.schemas.spec import Cluster, Model, Spec
+from shardplan.schemas.spec.data import HUB_PREFIX
 
 
 def init(

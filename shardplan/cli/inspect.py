@@ -8,8 +8,8 @@ import typer
 
 from shardplan.api import inspect_model
 from shardplan.cli.output import refuse_to_overwrite
-from shardplan.render import printable
-from shardplan.schemas.graph import Linear
+from shardplan.reports.diagnostics import printable
+from shardplan.schemas.graph.modules import Linear
 from shardplan.schemas.names import generalize
 from shardplan.schemas.spec import Model
 

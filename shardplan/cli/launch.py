@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from shardplan.api import load_plan
-from shardplan.launch import missing_from_plan
+from shardplan.checking.runnable import missing_from_plan
+from shardplan.launch.scripts import kubernetes_job, slurm_script, torchrun_line
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.templates import kubernetes_job, slurm_script, torchrun_line
 
 
 class Launcher(StrEnum):

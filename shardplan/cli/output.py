@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from shardplan.render import as_text
+from shardplan.reports.diagnostics import as_text
 from shardplan.schemas.diagnostic import Diagnostic
 
 

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from shardplan.api import load_plan
-from shardplan.launch import as_rank, is_launched, launch, require_runnable
+from shardplan.checking.runnable import require_runnable
+from shardplan.launch.local import as_rank, is_launched, launch
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 
@@ -23,9 +24,9 @@ def run(file: Annotated[Path, typer.Argument(metavar="PLAN", help="A plan, or a 
     if not is_launched() and cluster.devices_per_node > 1:
         raise typer.Exit(launch(cluster.devices_per_node, ["run", "--", str(file)]))
     with as_rank():
-        from shardplan.runtime.ranks import join_ranks
+        from shardplan.launch.watch import ending_together
+        from shardplan.runtime.parallel.ranks import join_ranks
         from shardplan.training.loop import train
-        from shardplan.watch import ending_together
 
         join_ranks(plan)
         with ending_together():

@@ -16,14 +16,14 @@ from shardplan.compiler.search.listing import fastest
 from shardplan.compiler.search.remedies import MOST_DEVICES_TRIED, fewest_devices
 from shardplan.compiler.search.space import with_parallel
 from shardplan.compiler.wording import degrees_of, duration, gib
-from shardplan.files.adapters import with_adapter_read
+from shardplan.files.importers.adapters import with_adapter_read
 from shardplan.models.locks import load_lock
-from shardplan.render import printable
+from shardplan.reports.diagnostics import printable
 from shardplan.reports.tables import aligned
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
-from shardplan.schemas.estimates import Candidate
 from shardplan.schemas.graph import ModelLock
+from shardplan.schemas.plan.estimates import Candidate
 from shardplan.schemas.spec import Spec
 
 _COLUMNS = ("", "parallel", "micro-batch", "gathered for", "memory", "step", "reason")

@@ -24,7 +24,7 @@ ReplicationOption = Annotated[
 def _memory_bytes(device: str | None, memory_gib: float | None) -> int | None:
     from returns.result import Failure
 
-    from shardplan.compiler.devices import resolve_cluster
+    from shardplan.compiler.passes.cluster import resolve_cluster
     from shardplan.schemas.spec import Cluster
 
     if memory_gib is not None and not 0 < memory_gib <= 2**20:

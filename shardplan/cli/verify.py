@@ -12,9 +12,10 @@ import typer
 
 from shardplan.api import load_plan, read_spec
 from shardplan.cli.output import Format, FormatOption
-from shardplan.launch import as_rank, is_launched, launch
-from shardplan.render import printable
-from shardplan.schemas.spec import Cluster, Parallel
+from shardplan.launch.local import as_rank, is_launched, launch
+from shardplan.reports.diagnostics import printable
+from shardplan.schemas.mesh import Parallel
+from shardplan.schemas.spec import Cluster
 from shardplan.verification.scaling import scaled_down
 
 if TYPE_CHECKING:

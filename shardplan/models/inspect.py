@@ -1,31 +1,31 @@
 """Builds a model to record its graph. This is the part of `check` and `compile` that needs torch."""
 
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
-import transformers
 from transformers import PreTrainedModel
 
-from shardplan.compiler.forward import ways_to_run
-from shardplan.inspection.architecture import language_model_class, needs_remote_code, unbuildable
-from shardplan.inspection.probe import FastPaths, Rows, take_probe
-from shardplan.inspection.structure import find_quantization, record_structure
-from shardplan.inspection.unet import record_unet, require_text_to_image
+from shardplan.compiler.passes.kernels import ways_to_run
+from shardplan.data.examples import Example
+from shardplan.files.model_files import load_config
+from shardplan.models.inspection.architecture import language_model_class, needs_remote_code, unbuildable
+from shardplan.models.inspection.diffusion import record_unet, require_text_to_image
+from shardplan.models.inspection.probe import FastPaths, Rows, take_probe
+from shardplan.models.inspection.structure import find_quantization, record_structure
+from shardplan.models.quiet import quietly
 from shardplan.models.sources import ModelFiles, parse_config
-from shardplan.runtime.model import build_remote, load_config
-from shardplan.runtime.transformers_internals import build_on_meta, stays_fp32, swap_attention
-from shardplan.runtime.unet import build_unet, diffusers
+from shardplan.models.tracing.activations import record_activations
+from shardplan.runtime.building.language_model import build_remote
+from shardplan.runtime.building.unet import build_unet, diffusers
+from shardplan.runtime.compat.transformers import build_on_meta, stays_fp32, swap_attention
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError, in_brief
 from shardplan.schemas.graph import ModelGraph
-from shardplan.schemas.plan import Forward
-from shardplan.tracing.activations import record_activations
-from shardplan.training.examples import Example, collate
+from shardplan.schemas.plan.forward import Forward
 from shardplan.training.forward import LossForward
+from shardplan.training.micro_batch import collate
 from shardplan.training.router_loss import balancing_loss
 
 
@@ -39,19 +39,6 @@ def _backward(model: PreTrainedModel, settings: Forward, rows: Rows) -> None:
 
 def _router_loss(router_logits: Sequence[torch.Tensor], top_k: int) -> torch.Tensor:
     return balancing_loss(router_logits, torch.ones(router_logits[0].shape[:-1].numel()), top_k, lambda _: None)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """transformers has much to say about shrunken configs, none of it about the user's model."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 def build_for_inspection(files: ModelFiles, base: Path, trust_remote_code: bool) -> PreTrainedModel:

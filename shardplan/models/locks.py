@@ -1,26 +1,21 @@
 """A model's graph: from a lock file, from the cache, or by inspecting it."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from shardplan.compiler.model import source_seen_from
-from shardplan.files.stored import as_stored, parse_lock
+from shardplan.compiler.paths import source_seen_from
+from shardplan.files.formats import as_stored, parse_lock
+from shardplan.files.paths import under
 from shardplan.files.text import read_text, write_text
-from shardplan.inspection.cache import graph_entry
+from shardplan.models.cache import graph_entry
 from shardplan.models.sources import ModelFiles, find_model_files
-from shardplan.runtime.paths import under
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.graph import FolderSource, ModelGraph, ModelLock
+from shardplan.schemas.graph import ModelGraph, ModelLock
+from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.spec import Model
-
-
-def way_between(start: Path, end: Path) -> str:
-    """Between real folders: through a link, `..` would lead somewhere else."""
-    return Path(os.path.relpath(end.resolve(), start.resolve())).as_posix()
 
 
 def _graph_of(files: ModelFiles, base: Path, trust_remote_code: bool, refresh: bool) -> ModelGraph:

@@ -9,13 +9,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from shardplan.compiler.identity import digest
+from shardplan.files.paths import under
 from shardplan.files.text import read_text, write_text
-from shardplan.inspection.cache import cache_folder
-from shardplan.runtime.paths import under
+from shardplan.models.cache import cache_folder
 from shardplan.schemas import codes
 from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.graph import PIPELINE_INDEX, UNET_CONFIG, UNET_WEIGHTS, FolderSource, HubSource, Source
+from shardplan.schemas.graph.sources import PIPELINE_INDEX, UNET_CONFIG, UNET_WEIGHTS, FolderSource, HubSource, Source
 from shardplan.schemas.spec import Model
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from shardplan.catalog import all_codes
+from shardplan.reports.catalog import all_codes
 from shardplan.schemas.diagnostic import Diagnostic
 
 _IN_MESSAGES = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping
 
 from shardplan.compiler.wording import duration, gib
 from shardplan.reports.tables import Table
-from shardplan.schemas.base import DENSE_VIEW, DTYPE_BYTES, Axis
-from shardplan.schemas.graph import HubSource, Source
-from shardplan.schemas.layout import Mesh, PlannedParameter, ShardedUnit, Unit
+from shardplan.schemas.graph.sources import HubSource, Source
+from shardplan.schemas.mesh import DENSE_VIEW, Axis, Mesh
 from shardplan.schemas.names import generalize, lineage, parent_of
 from shardplan.schemas.plan import Plan, PlannedCluster, PlannedPhase, PlannedServing, ServingPlan
+from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
+from shardplan.schemas.precision import DTYPE_BYTES
 
 MESH, MEMORY = "Mesh", "Memory on the fullest device"
 NODES_SHOWN = 4

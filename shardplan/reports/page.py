@@ -5,9 +5,9 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 
 from shardplan.compiler.wording import gib
-from shardplan.render import summary_of
 from shardplan.reports.facts import MEMORY, MESH, NODES_SHOWN, active_axes, peak_parts, tables_of
-from shardplan.schemas.base import Axis
+from shardplan.reports.summary import summary_of
+from shardplan.schemas.mesh import Axis
 from shardplan.schemas.plan import Plan, ServingPlan
 
 _DEVICES_SHOWN = 16

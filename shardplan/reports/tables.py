@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shardplan.render import printable
+from shardplan.reports.diagnostics import printable
 
 
 @dataclass(frozen=True)

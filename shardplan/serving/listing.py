@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from shardplan.compiler.serving.verdicts import MOST_GPUS_SEARCHED, Needs
 from shardplan.compiler.wording import either, gib
-from shardplan.render import printable
+from shardplan.reports.diagnostics import printable
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.serving import Capacity, Verdict
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from returns.result import Failure, Success
 
 from shardplan.compiler.assemble import sealed
-from shardplan.compiler.model import source_seen_from
+from shardplan.compiler.paths import source_seen_from
 from shardplan.compiler.results import Checked, errors_of
 from shardplan.compiler.serving.section import compile_serving, settings_errors
 from shardplan.schemas.diagnostic import ShardplanError

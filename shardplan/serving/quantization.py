@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from itertools import islice, product
 
-from shardplan.schemas.serving_shape import Part, WeightFormat
+from shardplan.schemas.serving.shape import Part, WeightFormat
 from shardplan.serving.config import Config, as_list, as_mapping, as_size
 
 _MXFP4_BITS = 4.25

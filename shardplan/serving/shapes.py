@@ -7,8 +7,8 @@ from shardplan.models.locks import load_lock
 from shardplan.models.sources import find_model_files, parse_config
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.graph import Source
-from shardplan.schemas.serving_shape import (
+from shardplan.schemas.graph.sources import Source
+from shardplan.schemas.serving.shape import (
     Attention,
     CompressedAttention,
     DenseMlp,

@@ -4,15 +4,16 @@ import math
 
 import torch
 
+from shardplan.data.examples import ExampleSource
+from shardplan.data.packing import assign_examples
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.training.packing import deal
-from shardplan.training.step import Batches, Objective
+from shardplan.training.step import Objective
 
 # Dealt together, so that few ranks are left without work.
 _EXAMPLES_AT_ONCE = 1024
 
 
-def evaluate(sharded: ShardedModel, forward: Objective, data: Batches) -> float:
+def evaluate(sharded: ShardedModel, forward: Objective, data: ExampleSource) -> float:
     """A collective: the mean loss over all labelled tokens. Every rank runs the same number of micro-batches."""
     plan, ranks = sharded.plan, sharded.ranks
     total, labels = torch.zeros((), dtype=torch.float64, device=ranks.device), 0
@@ -21,7 +22,9 @@ def evaluate(sharded: ShardedModel, forward: Objective, data: Batches) -> float:
         for start in examples[::at_once]:
             batch = data.batch(examples[start : start + at_once])
             labels += batch.label_count
-            for bins in deal(batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching):
+            for bins in assign_examples(
+                batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching
+            ):
                 mine = batch.fetch(bins[ranks.data_rank])
                 with forward(forward.collate(mine, ranks.device)) as losses:
                     total += losses.tokens

@@ -10,12 +10,13 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from transformers import AttentionInterface, PreTrainedModel
 
+from shardplan.data.examples import Example
+from shardplan.runtime.compat.transformers import forget_longest_example, swap_attention
 from shardplan.runtime.conformance import plan_mismatch
-from shardplan.runtime.transformers_internals import forget_longest_example, swap_attention
-from shardplan.schemas.plan import ChunkedLoss, Forward, ScoreLoss
-from shardplan.training.attention import PackedAttention
-from shardplan.training.examples import Example, MicroBatch, collate
-from shardplan.training.loss import chunked_cross_entropy, transform_logits
+from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ScoreLoss
+from shardplan.training.kernels.attention import PackedAttention
+from shardplan.training.kernels.cross_entropy import chunked_cross_entropy, transform_logits
+from shardplan.training.micro_batch import MicroBatch, collate
 
 _PACKED = "shardplan_packed"
 # Returned in place of logits. What the model makes of them shows whether the plan has its scale and cap right.

@@ -11,28 +11,30 @@ from statistics import fmean
 
 import torch.distributed as dist
 
+from shardplan.data.examples import ExampleSource
+from shardplan.data.order import end_of_run, is_past_the_end, rows_at
+from shardplan.files.durable import sync
+from shardplan.files.paths import under
 from shardplan.runtime.apply import apply_plan
-from shardplan.runtime.checkpoints import Progress, load_checkpoint, save_checkpoint, saved_progress, step_folders
-from shardplan.runtime.export import export_model
-from shardplan.runtime.folders import sync
-from shardplan.runtime.paths import under
-from shardplan.runtime.peers import largest, on_first_rank
-from shardplan.runtime.ranks import join_ranks
+from shardplan.runtime.cpu.malloc import keep_freed_memory
+from shardplan.runtime.parallel.control import largest, on_first_rank
+from shardplan.runtime.parallel.ranks import join_ranks
+from shardplan.runtime.saving.checkpoints import load_checkpoint, save_checkpoint, saved_progress, step_folders
+from shardplan.runtime.saving.export import export_model
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.plan import DenoisingLoss, Plan
-from shardplan.training.dataset import Tokens
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.forward import DenoisingLoss
+from shardplan.schemas.runs import PreparedData, Progress
 from shardplan.training.evaluation import evaluate
-from shardplan.training.heap import keep_freed_memory
-from shardplan.training.metrics import Metrics, log_metrics
-from shardplan.training.order import end_of_run, is_past_the_end, rows_at
+from shardplan.training.objectives import objective_for, open_prepared, prepare_data
 from shardplan.training.output import Output, in_use, job_of
-from shardplan.training.peak import describe_peak, peak_so_far
-from shardplan.training.progress import show_progress
-from shardplan.training.step import Batches, Objective, accumulate_gradients
+from shardplan.training.step import Objective, accumulate_gradients
 from shardplan.training.stop import stop_requests
-from shardplan.training.tasks import objective_for, open_prepared, prepare_data
+from shardplan.training.trackers.metrics import Metrics, log_metrics
+from shardplan.training.trackers.peak import describe_peak, peak_so_far
+from shardplan.training.trackers.progress import show_progress
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
@@ -58,7 +60,7 @@ def _reporting(plan: Plan, output: Output, done: int, total: int) -> Iterator[Ca
         yield report
 
 
-def _take_step(sharded: ShardedModel, forward: Objective, data: Batches, positions: range) -> dict[str, float]:
+def _take_step(sharded: ShardedModel, forward: Objective, data: ExampleSource, positions: range) -> dict[str, float]:
     plan = sharded.plan
     assert plan.data is not None
     batch = data.batch(rows_at(positions, len(data), plan.training.seed, plan.data.shuffle), positions.start)
@@ -82,8 +84,8 @@ def _count_skipped(skipped: int, metrics: Metrics, total: int) -> int:
 
 def _train(
     sharded: ShardedModel,
-    data: Batches,
-    held_out: Batches | None,
+    data: ExampleSource,
+    held_out: ExampleSource | None,
     output: Output,
     done: Progress,
     end: Progress,
@@ -117,7 +119,7 @@ def _train(
     return 0
 
 
-def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[Tokens], Progress, int]:
+def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[PreparedData], Progress, int]:
     """The first rank's work before any weight loads. Returns the data, the checkpoint's progress and the export's."""
     job = job_of(plan, plan_folder, output.folder)
     output.require_free_for(job)
@@ -134,7 +136,7 @@ def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[Tokens
     return tokens, done, output.exported_step()
 
 
-def _tokens_in(data: Batches, examples: int) -> int:
+def _tokens_in(data: ExampleSource, examples: int) -> int:
     """Roughly. It counts the whole run, so that a resumed one computes as it did before."""
     return round(examples * fmean(data.batch(range(0, len(data), len(data) // 1000 + 1)).lengths))
 

@@ -5,34 +5,27 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from shardplan.runtime.checkpoints import step_folders
-from shardplan.runtime.folders import sync, writing
-from shardplan.runtime.peers import on_first_rank, rank_where
+from shardplan.files.durable import replace_text, writing
+from shardplan.runtime.parallel.control import on_first_rank, rank_where
+from shardplan.runtime.saving.checkpoints import step_folders
 from shardplan.schemas import codes
-from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.graph import HubSource
-from shardplan.schemas.plan import RESUMABLE_SETTINGS, Plan
-from shardplan.schemas.spec import HUB_PREFIX
+from shardplan.schemas.graph.sources import HubSource
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.training import RESUMABLE_SETTINGS
+from shardplan.schemas.runs import RunRecord
+from shardplan.schemas.spec.data import HUB_PREFIX
 
 # For an earlier run's ranks to be gone, and for a network file system to show a new file.
 SECONDS_TO_SETTLE = 10.0
 _MOST_DIFFERENCES_SHOWN = 4
-
-
-class Job(Frozen):
-    job_id: str
-    settings: Mapping[str, str]
-    """What the id stands for, by place in the spec, so that a refusal can name the difference."""
-    tokens: str | None = None
-    """The digest of the tokenised data, once it is known."""
 
 
 def in_use(message: str, hint: str = "choose another output folder") -> ShardplanError:
@@ -48,7 +41,7 @@ def _flattened(value: object, path: str) -> Iterator[tuple[str, str]]:
         yield path, text if len(text) <= 100 else f"#{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
-def job_of(plan: Plan, plan_folder: Path, output: Path) -> Job:
+def job_of(plan: Plan, plan_folder: Path, output: Path) -> RunRecord:
     def from_output(path: str) -> str:
         is_remote = path.startswith((HUB_PREFIX, "~/"))
         return path if is_remote else os.path.relpath((plan_folder / path).resolve(), output.resolve())
@@ -69,10 +62,10 @@ def job_of(plan: Plan, plan_folder: Path, output: Path) -> Job:
         "data": data | {"path": from_output(plan.data.path), "max_length": train.pop("max_length"), "eval": held_out},
         "train": train,
     }
-    return Job(job_id=plan.job_id, settings=dict(_flattened(settings, "")))
+    return RunRecord(job_id=plan.job_id, settings=dict(_flattened(settings, "")))
 
 
-def _difference(theirs: Job, mine: Job) -> str | None:
+def _difference(theirs: RunRecord, mine: RunRecord) -> str | None:
     if theirs.job_id == mine.job_id:
         is_same = mine.tokens is None or theirs.tokens == mine.tokens
         return None if is_same else "the data's rows or the tokenizer have changed"
@@ -84,14 +77,6 @@ def _difference(theirs: Job, mine: Job) -> str | None:
     more = len(found) - _MOST_DIFFERENCES_SHOWN
     shown = "; ".join(found[:_MOST_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
     return shown or "the spec writes the path of the model or the data in another way"
-
-
-def _replace_text(file: Path, text: str) -> None:
-    partial = file.with_name(f".{file.name}.partial")
-    with writing(file):
-        partial.write_text(text, encoding="utf-8")
-        sync(partial)
-        partial.replace(file)
 
 
 @dataclass(frozen=True)
@@ -139,7 +124,7 @@ class Output:
                         stack.enter_context(FileLock(self.folder / ".lock", timeout=SECONDS_TO_SETTLE))
                 except Timeout:
                     raise in_use(f"another run is writing to {self.folder}", "wait for it, or stop it") from None
-            _replace_text(self.folder / ".started", mark := uuid.uuid4().hex)
+            replace_text(self.folder / ".started", mark := uuid.uuid4().hex)
             return mark
 
         with ExitStack() as stack:
@@ -149,12 +134,12 @@ class Output:
                 raise ShardplanError(codes.OUTPUT_NOT_SHARED.at("output", message, hint))
             yield
 
-    def _job(self) -> Job | None:
+    def _job(self) -> RunRecord | None:
         with suppress(OSError, ValueError):
-            return Job.model_validate_json((self.folder / "job.json").read_bytes())
+            return RunRecord.model_validate_json((self.folder / "job.json").read_bytes())
         return None
 
-    def require_free_for(self, mine: Job) -> None:
+    def require_free_for(self, mine: RunRecord) -> None:
         """Refuses a folder that holds results of another job. One that never saved anything can be taken over."""
         theirs, has_results = self._job(), self.model.exists() or bool(step_folders(self.checkpoints))
         if theirs is None and (has_results or self.metrics.exists() or (self.folder / "job.json").exists()):
@@ -162,9 +147,9 @@ class Output:
         if theirs and has_results and (difference := _difference(theirs, mine)):
             raise in_use(f"{self.folder} holds the results of another job: {difference}")
 
-    def claim(self, mine: Job) -> None:
+    def claim(self, mine: RunRecord) -> None:
         self.require_free_for(mine)
-        _replace_text(self.folder / "job.json", mine.model_dump_json(indent=2) + "\n")
+        replace_text(self.folder / "job.json", mine.model_dump_json(indent=2) + "\n")
 
     def exported_step(self) -> int:
         with suppress(OSError, ValueError):
@@ -172,4 +157,4 @@ class Output:
         return 0
 
     def record_export(self, step: int) -> None:
-        _replace_text(self.folder / "exported_step", f"{step}\n")
+        replace_text(self.folder / "exported_step", f"{step}\n")

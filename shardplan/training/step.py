@@ -1,45 +1,18 @@
 """The gradients of one optimizer step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 
+from shardplan.data.examples import StepBatch
+from shardplan.data.packing import assign_examples, assign_in_groups
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.schemas.base import DATA_AXES
-from shardplan.training.examples import Example
+from shardplan.schemas.mesh import DATA_AXES
 from shardplan.training.forward import Losses
-from shardplan.training.packing import deal, deal_in_groups
 from shardplan.training.router_loss import balancing_loss
-
-AnyExample = TypeVar("AnyExample")
-
-
-@dataclass(frozen=True)
-class StepBatch(Generic[AnyExample]):
-    """A step's examples over all ranks. Each rank knows their sizes, and fetches only its own."""
-
-    lengths: Sequence[int]
-    label_count: int
-    fetch: Callable[[Sequence[int]], Sequence[AnyExample]]
-
-    @staticmethod
-    def of(examples: Sequence[Example]) -> "StepBatch[Example]":
-        return StepBatch(
-            lengths=[len(example.input_ids) for example in examples],
-            label_count=sum(example.label_count for example in examples),
-            fetch=lambda indices: [examples[index] for index in indices],
-        )
-
-
-class Batches(Protocol):
-    def __len__(self) -> int: ...
-
-    def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Any]:
-        """`start` is how many examples the run has taken before these."""
 
 
 class Objective(Protocol):
@@ -54,9 +27,9 @@ def accumulate_gradients(sharded: ShardedModel[Any], forward: Objective, batch: 
     """A collective. Returns the step's mean loss over labelled tokens and its weighted router loss, as two numbers."""
     plan, ranks, router = sharded.plan, sharded.ranks, sharded.plan.training.router_loss
     if router:
-        rounds = deal_in_groups(batch.lengths, ranks.data_ranks, router.batch_size)
+        rounds = assign_in_groups(batch.lengths, ranks.data_ranks, router.batch_size)
     else:
-        rounds = deal(batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching)
+        rounds = assign_examples(batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching)
     sum_over_ranks = partial(ranks.sum_over, axes=DATA_AXES)
     totals = torch.zeros(2, device=ranks.device)
     for bins in rounds:

@@ -1,7 +1,7 @@
 """A job's adapters, made to suit a miniature of its model."""
 
-from shardplan.schemas.adapters import Adapter, LowRank, PerLayer, PTuning, Selective
 from shardplan.schemas.names import generalize
+from shardplan.schemas.spec.adapters import Adapter, LowRank, PerLayer, PTuning, Selective
 
 # A miniature has few positions.
 _MOST_VIRTUAL_TOKENS = 4

@@ -8,24 +8,32 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardplan.api import Report, compile_spec
-from shardplan.compiler.rules import Names
-from shardplan.files.adapters import with_adapter_read
-from shardplan.inspection.miniature import build_miniature
-from shardplan.inspection.shrink import Size
-from shardplan.inspection.structure import find_blocks
-from shardplan.models.inspect import build_for_inspection, quietly
+from shardplan.api import compile_spec
+from shardplan.checking.report import Report
+from shardplan.compiler.parallel.patterns import Names
+from shardplan.files.importers.adapters import with_adapter_read
+from shardplan.models.inspect import build_for_inspection
+from shardplan.models.inspection.miniature import build_miniature
+from shardplan.models.inspection.shrink import Size
+from shardplan.models.inspection.structure import find_blocks
+from shardplan.models.quiet import quietly
 from shardplan.models.sources import ModelFiles
+from shardplan.runtime.compat.transformers import to_disk_layout
 from shardplan.runtime.tensors import persistent_buffers
-from shardplan.runtime.transformers_internals import to_disk_layout
-from shardplan.runtime.weight_files import SINGLE_FILE
+from shardplan.runtime.weights.files import SINGLE_FILE
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.layout import ShardedUnit
-from shardplan.schemas.plan import DenoisingLoss, Plan
-from shardplan.schemas.spec import Clip, Cluster, Data, Model, Parallel, RouterLoss, Sgd, Sharding, Spec, Train
+from shardplan.schemas.mesh import Parallel
+from shardplan.schemas.optimizers import Sgd
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.forward import DenoisingLoss
+from shardplan.schemas.plan.layout import ShardedUnit
+from shardplan.schemas.spec import Cluster, Model, Spec
+from shardplan.schemas.spec.data import Data
+from shardplan.schemas.spec.sharding import Sharding
+from shardplan.schemas.spec.train import Clip, RouterLoss, Train
 from shardplan.verification.adapters import for_miniature
-from shardplan.verification.unet import save_miniature_unet
+from shardplan.verification.diffusion_case import save_miniature_unet
 
 MAX_LENGTH = 24
 _MICRO_BATCH_TOKENS = 32

@@ -11,12 +11,14 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from shardplan.data.examples import Example
 from shardplan.runtime.adapters import attach_trained
-from shardplan.schemas.plan import DenoisingLoss, Plan, PlannedRouterLoss
-from shardplan.training.denoising import Noised
-from shardplan.training.examples import Example
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.forward import DenoisingLoss
+from shardplan.schemas.plan.training import PlannedRouterLoss
+from shardplan.training.objectives.diffusion import Noised
+from shardplan.verification.diffusion_case import load_unet
 from shardplan.verification.trace import NORM_TYPES, Tensors, Trace
-from shardplan.verification.unet import load_unet
 
 
 def _language_model(plan: Plan, folder: Path) -> PreTrainedModel:

@@ -2,9 +2,8 @@
 
 import math
 
-from shardplan.compiler.mesh import divisors
-from shardplan.schemas.layout import Mesh
-from shardplan.schemas.spec import Parallel
+from shardplan.compiler.parallel.mesh import divisors
+from shardplan.schemas.mesh import Mesh, Parallel
 
 
 def scaled_down(mesh: Mesh, most_ranks: int) -> Parallel:

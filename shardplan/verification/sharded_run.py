@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 
+from shardplan.data.examples import StepBatch
 from shardplan.runtime.apply import apply_plan
-from shardplan.runtime.draws import draw_part
-from shardplan.runtime.grad_norm import clip_grad_norm
+from shardplan.runtime.parallel.grad_norm import clip_grad_norm
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import local, whole
-from shardplan.schemas.layout import Normal
-from shardplan.schemas.plan import DenoisingLoss, Plan
-from shardplan.training.denoising import DenoisingForward
+from shardplan.runtime.weights.random_init import random_shard
+from shardplan.schemas.origins import Normal
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.forward import DenoisingLoss
 from shardplan.training.forward import LossForward
-from shardplan.training.step import Objective, StepBatch, accumulate_gradients
+from shardplan.training.objectives.diffusion import DenoisingForward
+from shardplan.training.step import Objective, accumulate_gradients
 from shardplan.verification.trace import NORM_TYPES, Tensors, Trace
 
 
@@ -26,7 +28,9 @@ def _move_adapters_off_zero(sharded: ShardedModel) -> None:
     for planned in (each for each in layout.parameters if not isinstance(each.origin, str)):
         box = planned.box(layout.mesh, sharded.ranks.coordinates)
         part = local(sharded.parameters[planned.name])
-        part.add_(draw_part(Normal(std=0.05), planned.name, planned.shape, box, seed=1).view_as(part).to(part.device))
+        part.add_(
+            random_shard(Normal(std=0.05), planned.name, planned.shape, box, seed=1).view_as(part).to(part.device)
+        )
 
 
 def _gathered(tensors: Mapping[str, torch.Tensor | None], device: torch.device) -> Tensors:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from shardplan.inspection.shrink import TOKENS
-from shardplan.training.examples import IGNORED, Example
+from shardplan.data.examples import IGNORED, Example
+from shardplan.models.inspection.shrink import TOKENS
 from shardplan.verification.case import MAX_LENGTH
 
 NORM_TYPES = ("1", "2", "inf")
@@ -24,7 +24,7 @@ class Trace:
     end: Tensors = field(default_factory=dict)
 
 
-def draw_steps(data_ranks: int, score_outputs: int | None = None) -> list[list[Example]]:
+def sample_steps(data_ranks: int, score_outputs: int | None = None) -> list[list[Example]]:
     """Uneven lengths over several micro-batches; then a step that leaves ranks with no labels or no examples."""
     generator = random.Random(0)
 

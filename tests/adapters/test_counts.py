@@ -8,10 +8,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardplan import compile_plan
 from shardplan.compiler.verifier import broken_invariants
-from shardplan.inspection.structure import record_structure
+from shardplan.models.inspection.structure import record_structure
 from shardplan.runtime.adapters import attach_adapters
 from shardplan.runtime.conformance import require_structure
-from shardplan.schemas.graph import FolderSource, ModelLock, Probe
+from shardplan.schemas.graph import ModelLock
+from shardplan.schemas.graph.probe import Probe
+from shardplan.schemas.graph.sources import FolderSource
 from tests.adapters.models import IA3, STRATEGIES
 from tests.compiler.graphs import job
 

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 from shardplan import apply_plan, compile_module, export_model, load_adapted
+from shardplan.data.examples import Example, StepBatch
 from shardplan.runtime.tensors import whole
-from shardplan.training.examples import Example
 from shardplan.training.forward import LossForward
-from shardplan.training.step import StepBatch, accumulate_gradients
+from shardplan.training.step import accumulate_gradients
 from tests.adapters.models import HEAD, IA3, MODELS, NEMO, PTUNING, QLORA, SELECTIVE, bottleneck, label_of, lora, tied
 from tests.jobs import id_rows, plan_for, share_model
 from tests.ranks import run

@@ -6,7 +6,7 @@ import pytest
 from peft import IA3Config, LoraConfig, get_peft_model
 
 from shardplan import ShardplanError, compile_spec
-from shardplan.files.adapters import with_adapter_read
+from shardplan.files.importers.adapters import with_adapter_read
 from tests.jobs import plan_for, save_model, spec_for, write_config
 
 NEMO = """

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from shardplan.cli import app
-from shardplan.files.stored import write_record
+from shardplan.files.formats import write_record
 from shardplan.schemas.diagnostic import ShardplanError
 from tests.compiler.graphs import decoder
 from tests.jobs import id_rows, shardplan, write_config, write_rows
@@ -137,7 +137,7 @@ def test_deep_runs_many_ranks_and_agrees_with_the_estimate(tmp_path):
 
 def test_a_failure_in_the_deep_run_is_a_diagnostic(tmp_path, monkeypatch):
     from shardplan import check_file
-    from shardplan.tracing import deep
+    from shardplan.verification import peak_memory as deep
 
     write_config(tmp_path / "model", "llama")
     (tmp_path / "job.yaml").write_text("model: {source: model, init: random}\ncluster: {device: cpu}\n")

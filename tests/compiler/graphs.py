@@ -5,21 +5,10 @@ import math
 from hypothesis import strategies as st
 
 from shardplan.schemas.base import Rule
-from shardplan.schemas.graph import (
-    Attention,
-    DeclaredPlans,
-    Experts,
-    FailedProbe,
-    FolderSource,
-    Linear,
-    ModelGraph,
-    ModelLock,
-    Parameter,
-    Plain,
-    Probe,
-    Role,
-    Routing,
-)
+from shardplan.schemas.graph import DeclaredPlans, ModelGraph, ModelLock
+from shardplan.schemas.graph.modules import Attention, Experts, Linear, Parameter, Plain, Role
+from shardplan.schemas.graph.probe import FailedProbe, Probe, Routing
+from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.names import generalize
 from shardplan.schemas.spec import Spec
 

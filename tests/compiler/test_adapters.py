@@ -3,8 +3,8 @@
 import pytest
 
 from shardplan import compile_plan
-from shardplan.schemas.base import Axis
-from shardplan.schemas.graph import Probe
+from shardplan.schemas.graph.probe import Probe
+from shardplan.schemas.mesh import Axis
 from tests.compiler.graphs import HEAD_TIE, decoder, job
 
 LORA, QLORA, IA3 = {"scheme": "lora", "rank": 2}, {"scheme": "qlora", "rank": 2}, {"scheme": "ia3"}

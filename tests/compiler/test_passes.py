@@ -1,9 +1,12 @@
 import pytest
 
 from shardplan import compile_plan
-from shardplan.files.stored import to_json
-from shardplan.schemas.base import Axis, Rule
-from shardplan.schemas.graph import DeclaredPlans, FailedProbe, FolderSource, LogitTransform, Probe, Quantization
+from shardplan.files.formats import to_json
+from shardplan.schemas.base import Rule
+from shardplan.schemas.graph import DeclaredPlans, Quantization
+from shardplan.schemas.graph.probe import FailedProbe, LogitTransform, Probe
+from shardplan.schemas.graph.sources import FolderSource
+from shardplan.schemas.mesh import Axis
 from tests.compiler.graphs import FREE, HEAD_TIE, KEEP, decoder, job
 
 LORA = {"scheme": "lora", "rank": 2}

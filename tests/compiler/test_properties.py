@@ -9,8 +9,8 @@ from returns.result import Failure
 
 from shardplan import compile_plan, verify_plan
 from shardplan.compiler.assemble import sealed
-from shardplan.files.stored import parse_plan, to_json
-from shardplan.schemas.base import Axis
+from shardplan.files.formats import parse_plan, to_json
+from shardplan.schemas.mesh import Axis
 from shardplan.schemas.names import lineage
 from tests.compiler.graphs import jobs
 

@@ -13,7 +13,7 @@ from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
 from shardplan.compiler.memory.footprint import footprint_of
 from shardplan.compiler.search.listing import fastest, pinned
 from shardplan.compiler.search.remedies import fewest_devices
-from shardplan.schemas.base import DTYPE_BYTES
+from shardplan.schemas.precision import DTYPE_BYTES
 from shardplan.schemas.spec import Cluster, Spec
 from tests.compiler.graphs import decoder, jobs
 

@@ -7,7 +7,7 @@ import pytest
 from pyarrow import parquet
 
 from shardplan import ShardplanError, check_file, compile_file, load_plan
-from shardplan.launch import require_runnable
+from shardplan.checking.runnable import require_runnable
 from tests.jobs import write_config, write_rows
 from tests.ranks import run
 

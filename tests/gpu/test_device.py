@@ -8,11 +8,11 @@ import torch
 from benchmarks.memory_cases import case
 from benchmarks.training import cluster_of
 from shardplan import apply_plan, compile_spec
-from shardplan.tracing.deep import fullest_batch, peak_of_two_steps
 from shardplan.training.forward import LossForward
 from shardplan.training.step import accumulate_gradients
+from shardplan.verification.peak_memory import largest_batch, peak_of_two_steps
 from shardplan.verification.sharded_run import run_sharded
-from shardplan.verification.trace import draw_steps
+from shardplan.verification.trace import sample_steps
 from tests.jobs import LORA, assert_matches_one_process, id_rows, plan_for, save_model, shardplan, write_rows
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -48,7 +48,7 @@ def test_bf16_and_its_kernels_match_fp32(device, job, tmp_path):
         plan_for(tmp_path, cluster=cluster_of(device, 1), precision=each, **sections) for each in ("fp32", "bf16")
     )
     assert bf16.forward.attention == ("strips" if device == "cpu" else "varlen")
-    expected, found = (run_sharded(plan, tmp_path, draw_steps(1)[:1]).gradients[0] for plan in (fp32, bf16))
+    expected, found = (run_sharded(plan, tmp_path, sample_steps(1)[:1]).gradients[0] for plan in (fp32, bf16))
     total = torch.stack([each.norm() for each in expected.values()]).norm()
     errors = {name: (found[name] - each).norm() / max(each.norm(), total / 100) for name, each in expected.items()}
     # NF4 is taken from weights in the job's precision, so a few values fall on another level.
@@ -77,7 +77,7 @@ def test_the_predicted_peak_is_what_is_allocated(device, name, tmp_path):
         torch.cuda.reset_peak_memory_stats()
         sharded = apply_plan(plan, tmp_path)
         for _ in range(2):
-            accumulate_gradients(sharded, LossForward(sharded.module, plan.forward), fullest_batch(plan))
+            accumulate_gradients(sharded, LossForward(sharded.module, plan.forward), largest_batch(plan))
             sharded.step()
         peak = torch.cuda.max_memory_allocated() - before
     assert plan.memory.peak_bytes == pytest.approx(peak, rel=0.1)

@@ -4,7 +4,8 @@ import pytest
 
 from shardplan import ShardplanError
 from shardplan.models.locks import load_lock
-from shardplan.schemas.graph import Linear, LogitTransform
+from shardplan.schemas.graph.modules import Linear
+from shardplan.schemas.graph.probe import LogitTransform
 from shardplan.schemas.names import generalize, leaf_of
 from shardplan.schemas.spec import Model
 from tests.jobs import CONFIGS, plan_for, write_config

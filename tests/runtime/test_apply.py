@@ -11,12 +11,13 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed.fsdp import is_fsdp_managed_module
 
 from shardplan import ShardplanError, apply_plan, export_model
-from shardplan.runtime import draws, export, gathering
+from shardplan.data.examples import Example, StepBatch
+from shardplan.runtime.saving import export, gathering
 from shardplan.runtime.tensors import local, whole
-from shardplan.runtime.weight_files import WeightFiles
-from shardplan.training.examples import Example
+from shardplan.runtime.weights import random_init as draws
+from shardplan.runtime.weights.files import WeightFiles
 from shardplan.training.forward import LossForward
-from shardplan.training.step import StepBatch, accumulate_gradients
+from shardplan.training.step import accumulate_gradients
 from tests.jobs import LORA, id_rows, plan_for, share_model, write_config
 
 IDS = torch.tensor([[5, 9, 77, 130, 4, 18, 60, 61, 62, 150, 8, 33]])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-from shardplan.runtime.dequantize import dequantize_blocks
+from shardplan.runtime.weights.dequantize import dequantize_blocks
 
 
 @pytest.mark.parametrize(

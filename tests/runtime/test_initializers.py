@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from shardplan.runtime.initializers import initialize_on_meta
-from shardplan.schemas.layout import Normal, Uniform
+from shardplan.runtime.weights.model_init import initialize_on_meta
+from shardplan.schemas.origins import Normal, Uniform
 
 
 @pytest.mark.parametrize(

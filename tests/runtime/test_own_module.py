@@ -12,8 +12,8 @@ from torch.nn.functional import cross_entropy
 from transformers import BertConfig, BertForMaskedLM, T5Config, T5ForConditionalGeneration
 
 from shardplan import ShardplanError, apply_plan, compile_module, export_model, load_checkpoint, save_checkpoint
-from shardplan.runtime.modules import build_skeleton
-from shardplan.runtime.peers import on_first_rank
+from shardplan.runtime.building.own_module import build_skeleton
+from shardplan.runtime.parallel.control import on_first_rank
 from shardplan.runtime.tensors import whole
 from tests.jobs import LORA
 

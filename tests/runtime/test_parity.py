@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardplan.schemas.base import Axis
+from shardplan.schemas.mesh import Axis
 from tests.jobs import LORA, assert_matches_one_process, verified
 
 DENSE = ("llama", "tied_llama", "gpt2", "gemma2")

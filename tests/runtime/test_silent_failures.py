@@ -8,12 +8,14 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardplan import ShardplanError, apply_plan, export_model
-from shardplan.runtime import apply, export
-from shardplan.runtime.gathering import gather_on_first
+from shardplan.data.examples import Example, StepBatch
+from shardplan.runtime import apply
+from shardplan.runtime.saving import export
+from shardplan.runtime.saving.gathering import gather_on_first
 from shardplan.runtime.tensors import local
-from shardplan.training.examples import Example, collate
 from shardplan.training.forward import LossForward
-from shardplan.training.step import StepBatch, accumulate_gradients
+from shardplan.training.micro_batch import collate
+from shardplan.training.step import accumulate_gradients
 from tests.jobs import LORA, id_rows, plan_for, share_model, write_config
 
 pytestmark = pytest.mark.ranks(2)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from shardplan.compiler.serving.deployment import Order
-from shardplan.compiler.serving.workers import find_worker
 from shardplan.schemas.serving import parse_mapping
-from shardplan.serving.deployments import edit_text
+from shardplan.serving.dynamo.deployment import Order
+from shardplan.serving.dynamo.documents import edit_text
+from shardplan.serving.dynamo.workers import find_worker
 from shardplan.serving.shapes import shape_of
 from tests.serving.configs import dense
 

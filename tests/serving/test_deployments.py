@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardplan.compiler.serving.deployment import read_mapping
 from shardplan.compiler.serving.engines import ENGINES
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.serving.dynamo.deployment import read_mapping
 from shardplan.serving.shapes import shape_of
 from tests.serving import configs
 from tests.serving.documents import STYLES, applied, document, edit, load, pods_of, words_of

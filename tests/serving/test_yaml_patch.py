@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardplan.serving.yaml_patch import patched
+from shardplan.serving.dynamo.yaml_patch import patched
 from tests.serving.documents import load
 
 

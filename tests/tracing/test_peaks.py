@@ -6,9 +6,9 @@ import torch.distributed as dist
 
 from benchmarks.memory_cases import EXPERT, SHARD, TENSOR, case
 from shardplan import apply_plan, compile_spec
-from shardplan.tracing.deep import peak_of_two_steps
-from shardplan.tracing.dry import dry_run
-from shardplan.tracing.live import LiveBytes
+from shardplan.models.tracing.fake_tensors import dry_run
+from shardplan.models.tracing.live_bytes import LiveBytes
+from shardplan.verification.peak_memory import peak_of_two_steps
 
 
 def test_live_bytes_follow_storages_and_their_resizing():

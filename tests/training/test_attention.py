@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import varlen
 
-from shardplan.training.attention import PackedAttention
+from shardplan.training.kernels.attention import PackedAttention
 
 LENGTHS = (9, 1, 14)
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -4,8 +4,8 @@ import datasets
 import pytest
 
 from shardplan import ShardplanError
-from shardplan.training import dataset
-from shardplan.training.dataset import open_data, tokenize
+from shardplan.data import token_cache as dataset
+from shardplan.data.token_cache import open_data, tokenize
 from tests.jobs import write_rows
 from tests.runs import run_plan, save_tokenizer, write_project
 

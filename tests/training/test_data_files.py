@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardplan import ShardplanError
-from shardplan.schemas.spec import Columns
-from shardplan.training import data_files
-from shardplan.training.rows import BadRows, Ids, Texts, form_of
-from shardplan.training.sources import DataSource
+from shardplan.data import readers as data_files
+from shardplan.data.forms import Ids, Texts, form_of
+from shardplan.data.rows import BadRows
+from shardplan.data.sources import DataSource
+from shardplan.schemas.spec.data import Columns
 
 PAIRS = [("007", "1.50"), ("None", "NaN"), ("2024-01-02", "true"), ('say "hé", then; go', " two\nlines\u2028\t")]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]

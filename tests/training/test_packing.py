@@ -1,14 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardplan.training.packing import deal, deal_in_groups
+from shardplan.data.packing import assign_examples, assign_in_groups
 
 LENGTHS = st.lists(st.integers(1, 100), min_size=1, max_size=40)
 
 
 @given(LENGTHS, st.integers(1, 9), st.integers(1, 300), st.sampled_from(["packed", "padded", "single"]))
 def test_each_example_runs_once_within_the_budget_and_all_ranks_take_every_round(lengths, ranks, budget, batching):
-    rounds = deal(lengths, ranks, budget, batching)
+    rounds = assign_examples(lengths, ranks, budget, batching)
     assert all(len(bins) == ranks and any(bins) for bins in rounds)
     bins = [each for bins in rounds for each in bins]
     assert sorted(example for each in bins for example in each) == list(range(len(lengths)))
@@ -19,12 +19,12 @@ def test_each_example_runs_once_within_the_budget_and_all_ranks_take_every_round
 
 @given(LENGTHS, st.integers(1, 9))
 def test_ranks_differ_by_at_most_one_example(lengths, ranks):
-    (bins,) = deal(lengths, ranks, 10**6, "packed")
+    (bins,) = assign_examples(lengths, ranks, 10**6, "packed")
     loads = [sum(lengths[example] for example in each) for each in bins]
     assert max(loads) - min(loads) <= max(lengths)
 
 
 @given(LENGTHS, st.integers(1, 9), st.integers(1, 9))
 def test_router_groups_do_not_depend_on_the_ranks(lengths, ranks, size):
-    groups = [sorted(example for each in bins for example in each) for bins in deal_in_groups(lengths, ranks, size)]
+    groups = [sorted(example for each in bins for example in each) for bins in assign_in_groups(lengths, ranks, size)]
     assert groups == [list(range(len(lengths)))[start : start + size] for start in range(0, len(lengths), size)]

@@ -10,8 +10,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from shardplan import ShardplanError, apply_plan, export_model, load_checkpoint, save_checkpoint
-from shardplan.runtime.peers import on_first_rank
-from shardplan.training import dataset, loop, output
+from shardplan.data import token_cache as dataset
+from shardplan.runtime.parallel.control import on_first_rank
+from shardplan.training import loop, output
 from shardplan.training.loop import train
 from tests.jobs import LORA, id_rows, write_rows
 from tests.runs import assert_same_run, column, run_plan, write_project

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardplan.compiler.mesh import divisors, mesh_of
-from shardplan.schemas.spec import Parallel
+from shardplan.compiler.parallel.mesh import divisors, mesh_of
+from shardplan.schemas.mesh import Parallel
 from shardplan.verification.scaling import scaled_down
 
 

@@ -19,7 +19,7 @@ from shardplan.compiler.serving.engine import (
     is_gpu_count,
 )
 from shardplan.compiler.serving.memory import MemoryFlags
-from shardplan.schemas import serving_codes as codes
+from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.serving import DEP, TEP, TP, ParallelMapping
 

@@ -1,0 +1,184 @@
+"""Lays the network out on a mesh: each parameter's unit, dtype, splits and norm group."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from shardplan.compiler.network import Network, Weight
+from shardplan.compiler.parallel.fsdp_rules import FREE, UnitRules
+from shardplan.compiler.parallel.fsdp_units import Group, assign_owners, group_modules
+from shardplan.compiler.parallel.shard_dims import choose_shard_dim
+from shardplan.compiler.parallel.tensor import TensorPlan
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.probe import Probe
+from shardplan.schemas.mesh import Axis, Mesh
+from shardplan.schemas.names import enclosing
+from shardplan.schemas.plan.layout import (
+    Layout,
+    NormGroup,
+    PlannedParameter,
+    ReplicatedUnit,
+    ShardedUnit,
+    Split,
+    Styled,
+    Unit,
+)
+from shardplan.schemas.precision import DType, StoredType
+from shardplan.schemas.spec import Spec
+
+_ONE_REDUCTION_ELEMENTS = 2**26
+
+
+@dataclass(frozen=True)
+class PlacementInputs:
+    """What the independent passes resolved: all that a layout needs besides the mesh."""
+
+    graph: ModelGraph
+    network: Network
+    rules: UnitRules
+    tensor: TensorPlan
+    experts: frozenset[str]
+    shard_dims: Mapping[str, int]
+    precision: DType
+    cpu_offload: bool
+    fits_one_reduction: bool
+    """Where nothing is sharded, the root holds all that is trained, and no block is a unit."""
+
+    @property
+    def can_defer(self) -> bool:
+        """In mixed precision, FSDP cannot add up a unit's gradients unless each micro-batch gives it all of them."""
+        probe = self.graph.probe
+        return self.precision == "fp32" or (isinstance(probe, Probe) and not probe.skips_weights)
+
+
+def fits_one_reduction(spec: Spec, graph: ModelGraph, network: Network) -> bool:
+    """For a small adapter, each unit's hooks and all-reduce cost more than overlapping them gains."""
+    trained = sum(weight.elements for weight in network.weights if weight.trainable)
+    # Any other loop may call parts of the model, and so pass the root by.
+    is_for_our_loop = spec.data is not None and not graph.own_module
+    is_open = not (spec.sharding.units or spec.sharding.cpu_offload)
+    return is_for_our_loop and is_open and bool(network.adapters) and trained <= _ONE_REDUCTION_ELEMENTS
+
+
+def _shards(mesh: Mesh, placing: PlacementInputs) -> bool:
+    """All units are of one kind: under a `replicate` root, each sharded block would stay gathered."""
+    return mesh.shard > 1 or (bool(placing.experts) and mesh.expert_shard > 1)
+
+
+def _shard_axis(name: str, placing: PlacementInputs) -> Axis:
+    return Axis.EXPERT_SHARD if placing.experts and enclosing(name, placing.experts) else Axis.SHARD
+
+
+def _unit(group: Group, mesh: Mesh, placing: PlacementInputs) -> Unit:
+    if not _shards(mesh, placing):
+        return ReplicatedUnit(
+            name=group.name,
+            modules=group.modules,
+            axes=(Axis.REPLICATE,),
+            gradient_divisor=1,
+            defer_reduction=placing.can_defer,
+        )
+    return ShardedUnit(
+        name=group.name,
+        modules=group.modules,
+        axes=(*mesh.active([Axis.REPLICATE]), _shard_axis(group.modules[0], placing)),
+        gradient_divisor=1,
+        reshard_after_forward=group.frees_after_forward,
+    )
+
+
+def _is_managed(weight: Weight, mesh: Mesh, placing: PlacementInputs) -> bool:
+    # FSDP refuses scalars, and would cast a weight that must stay fp32.
+    if not weight.shape or (weight.keep_fp32 and placing.precision != "fp32"):
+        return False
+    origin = weight.origin if isinstance(weight.origin, str) else weight.name
+    if placing.rules.ignored and any(enclosing(name, placing.rules.ignored) for name in (origin, *weight.aliases)):
+        return False
+    # A frozen weight that is whole anyway needs no copy and no communication.
+    return weight.trainable or placing.cpu_offload or mesh.size(_shard_axis(weight.name, placing)) > 1
+
+
+def _splits(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementInputs) -> tuple[Split, ...]:
+    shard_axis = _shard_axis(weight.name, placing)
+    splits, local_shape = [], list(weight.shape)
+    if shard_axis == Axis.EXPERT_SHARD:
+        splits.append(Split(axis=Axis.EXPERT, dim=0))
+    elif (tensor_dim := placing.tensor.split_dim(weight.name, len(weight.shape))) is not None:
+        splits.append(Split(axis=Axis.TENSOR, dim=tensor_dim))
+    for split in splits:
+        local_shape[split.dim] //= mesh.size(split.axis)
+    if managed and mesh.size(shard_axis) > 1:
+        asked = (
+            placing.shard_dims.get(weight.origin) if isinstance(weight.origin, str) and not weight.unpacked else None
+        )
+        dim = choose_shard_dim(local_shape, mesh.size(shard_axis)) if asked is None else asked
+        splits.append(Split(axis=shard_axis, dim=dim))
+    return tuple(splits)
+
+
+def _summed_over(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementInputs) -> tuple[Axis, ...]:
+    if not weight.trainable:
+        return ()
+    unreduced = () if managed else (Axis.REPLICATE, _shard_axis(weight.name, placing))
+    is_partial = placing.tensor.summed and enclosing(weight.name, placing.tensor.summed)
+    return mesh.active((*unreduced, Axis.TENSOR) if is_partial else unreduced)
+
+
+def norm_group_of(splits: Sequence[Split], elements: int = 0) -> NormGroup:
+    axes = tuple(split.axis for split in reversed(splits))
+    if not axes:
+        return NormGroup(name="replicated", kind="replicated", axes=(), elements=elements)
+    kind = "expert" if Axis.EXPERT in axes else "dense"
+    return NormGroup.model_validate({"name": "+".join(axes), "kind": kind, "axes": axes, "elements": elements})
+
+
+def _parameter(weight: Weight, owner: Group, mesh: Mesh, placing: PlacementInputs) -> PlannedParameter:
+    managed = _is_managed(weight, mesh, placing)
+    splits = _splits(weight, managed, mesh, placing)
+    compute_dtype: StoredType = "uint8" if weight.unpacked else "fp32" if weight.keep_fp32 else placing.precision
+    return PlannedParameter(
+        name=weight.name,
+        shape=weight.shape,
+        origin=weight.origin,
+        dtype="fp32" if weight.trainable else compute_dtype,
+        compute_dtype=compute_dtype,
+        unpacked=weight.unpacked,
+        trainable=weight.trainable,
+        unit=owner.name if managed else None,
+        splits=splits,
+        summed_over=_summed_over(weight, managed, mesh, placing),
+        norm_group=norm_group_of(splits).name if weight.trainable else None,
+    )
+
+
+def _norm_groups(parameters: Sequence[PlannedParameter]) -> tuple[NormGroup, ...]:
+    elements: Counter[str | None] = Counter()
+    splits = {}
+    for parameter in (each for each in parameters if each.trainable):
+        elements[parameter.norm_group] += parameter.elements
+        splits[parameter.norm_group] = parameter.splits
+    return tuple(norm_group_of(splits[name], count) for name, count in elements.items())
+
+
+def lay_out(placing: PlacementInputs, mesh: Mesh) -> Layout:
+    weights, standard = placing.network.weights, placing.graph.standard_experts
+    # Experts that are split have a mesh of their own, and so a unit of their own.
+    strategies = dict.fromkeys(placing.experts, FREE)
+    if _shards(mesh, placing) or not placing.fits_one_reduction:
+        strategies |= placing.rules.strategies
+    groups = group_modules(strategies, placing.graph)
+    owners = assign_owners(weights, groups)
+    parameters = tuple(_parameter(weight, owners[weight.name], mesh, placing) for weight in weights)
+    owning = {parameter.unit for parameter in parameters}
+    return Layout(
+        mesh=mesh,
+        cpu_offload=placing.cpu_offload,
+        units=tuple(_unit(group, mesh, placing) for group in groups if group.name in owning or group is groups[-1]),
+        ties=tuple(weight.names for weight in weights if weight.aliases),
+        tensor_styles=tuple(Styled(name=name, style=style) for name, style in placing.tensor.styles.items()),
+        grouped_experts=standard,
+        dispatched_experts=tuple(name for name in standard if name in placing.experts),
+        checkpointed=(),
+        norm_groups=_norm_groups(parameters),
+        parameters=parameters,
+    )

@@ -1,0 +1,28 @@
+"""The spec's data section. Whether the data exists has no bearing on the plan."""
+
+from shardplan.compiler.paths import seen_from
+from shardplan.schemas.plan.training import PlannedData
+from shardplan.schemas.spec.data import HUB_PREFIX, Data
+
+
+def resolve_data(data: Data, spec_folder: str) -> PlannedData:
+    def rebased(path: str) -> str:
+        return path if path.startswith(HUB_PREFIX) else seen_from(spec_folder, path)
+
+    evaluation = data.eval
+    if evaluation and evaluation.path:
+        evaluation = evaluation.model_copy(update={"path": rebased(evaluation.path)})
+    return PlannedData(
+        path=rebased(data.path),
+        subset=data.subset,
+        split=data.split,
+        columns=data.columns,
+        eval=evaluation,
+        shuffle=data.shuffle,
+    )
+
+
+def trained_rows(data: Data) -> dict[str, object]:
+    """What decides which rows are trained on, and in which order."""
+    settings = resolve_data(data, ".").model_dump(mode="json", exclude={"eval"})
+    return settings | {"held_out": data.eval and data.eval.fraction}

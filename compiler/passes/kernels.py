@@ -1,0 +1,104 @@
+"""The fastest way to compute a micro-batch that leaves every example's result unchanged."""
+
+from dataclasses import dataclass
+
+from shardplan.compiler.devices import GPUS
+from shardplan.compiler.network import Network
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.modules import Attention
+from shardplan.schemas.graph.probe import Batching, Probe
+from shardplan.schemas.plan import Decision, PlannedCluster
+from shardplan.schemas.plan.adapters import ResolvedMlpHead, ResolvedPTuning
+from shardplan.schemas.plan.forward import AttentionKernel, ChunkedLoss, Forward, ModelLoss, ScoreLoss
+from shardplan.schemas.plan.training import Training
+from shardplan.schemas.precision import DType
+
+# Logits in one chunk of the loss: enough rows for a fast matmul, few enough to leave memory alone.
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+_FLASH_MAX_HEAD_DIM = 256
+_CPU_EXPERT_ROWS = 32
+_UNPROBED = Probe(batching="single", eager_attention=True, logits=None)
+
+
+@dataclass(frozen=True)
+class ChosenForward:
+    forward: Forward
+    decisions: tuple[Decision, ...]
+    notes: Diagnostics
+
+
+def _batching(probe: Probe, graph: ModelGraph, training: Training) -> tuple[Batching, str]:
+    if probe is _UNPROBED:
+        return "single", "the model could not be probed"
+    if graph.rescales_past is not None and training.max_length > graph.rescales_past:
+        return "single", f"past {graph.rescales_past} tokens, positions are rescaled by the batch's longest example"
+    return probe.batching, {
+        "packed": "packed examples give the results of separate ones",
+        "padded": "packed examples would affect each other, or lose their positions or masks",
+        "single": "both packing and padding would change an example's result",
+    }[probe.batching]
+
+
+def _attention(
+    probe: Probe, graph: ModelGraph, batching: Batching, precision: DType, device: str
+) -> tuple[AttentionKernel, str]:
+    if probe.eager_attention:
+        return "eager", "only the model's own formula keeps its soft cap, sinks or other terms"
+    head_dims = {module.head_dim for module in graph.modules if isinstance(module, Attention)}
+    if not (batching == "packed" and precision == "bf16" and probe.flash_attention and head_dims):
+        return "sdpa", "the faster kernels need bf16, packing, no dropout and keys as wide as values"
+    if device == "cpu":
+        return "strips", "a CPU runs bf16 matmuls faster than torch's attention kernel"
+    if device in GPUS and all(dim % 8 == 0 and dim <= _FLASH_MAX_HEAD_DIM for dim in head_dims):
+        return "varlen", "one flash kernel covers all packed examples"
+    return "sdpa", "the variable-length kernel needs a GPU from the table, and heads of a multiple of 8 up to 256"
+
+
+def _loss(
+    probe: Probe, graph: ModelGraph, network: Network, chunk_logits: int
+) -> tuple[ChunkedLoss | ModelLoss | ScoreLoss, str]:
+    if head := next((each for each in network.adapters if isinstance(each, ResolvedMlpHead)), None):
+        return ScoreLoss(outputs=head.out_features), "mlp_head scores whole examples"
+    if graph.head in network.wrapped:
+        return ModelLoss(), "the head has an adapter"
+    if probe.logits is None or graph.head is None:
+        return ModelLoss(), "the logits are more than a scaled or capped linear layer"
+    chunk_tokens = max(chunk_logits // graph.vocab_size, 1)
+    loss = ChunkedLoss(head=graph.head, transform=probe.logits, chunk_tokens=chunk_tokens)
+    return loss, "logits are needed only at labelled positions, and never all at once"
+
+
+def ways_to_run(graph: ModelGraph) -> list[tuple[DType, Forward]]:
+    """The forward passes that a spec can lead to, and that differ in memory: in fp32, and in bf16 on each device."""
+    probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
+    loss, _ = _loss(probe, graph, Network(()), _CHUNK_LOGITS["cuda"])
+    cases: list[tuple[DType, str]] = [("fp32", "cpu"), ("bf16", next(iter(GPUS))), ("bf16", "cpu")]
+    ways: list[tuple[DType, Forward]] = []
+    for precision, device in cases:
+        attention, _ = _attention(probe, graph, probe.batching, precision, device)
+        ways.append((precision, Forward(batching=probe.batching, attention=attention, loss=loss)))
+    return list(dict.fromkeys(ways))
+
+
+def choose_forward(
+    graph: ModelGraph, network: Network, training: Training, cluster: PlannedCluster, precision: DType
+) -> ChosenForward:
+    probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
+    batching, batching_reason = _batching(probe, graph, training)
+    attention, attention_reason = _attention(probe, graph, batching, precision, cluster.device)
+    loss, loss_reason = _loss(probe, graph, network, _CHUNK_LOGITS[cluster.device_type])
+    way = "in padded batches" if batching == "padded" else "one at a time"
+    note = codes.NOT_PACKED.at("model.source", f"examples run {way}: {batching_reason}", "this is exact, but slower")
+    virtual = sum(each.virtual_tokens for each in network.adapters if isinstance(each, ResolvedPTuning))
+    expert_rows = _CPU_EXPERT_ROWS if precision == "bf16" and cluster.device_type == "cpu" else 1
+    return ChosenForward(
+        Forward(batching=batching, attention=attention, loss=loss, expert_rows=expert_rows, virtual_tokens=virtual),
+        (
+            Decision(subject="batching", choice=batching, reason=batching_reason),
+            Decision(subject="attention", choice=attention, reason=attention_reason),
+            Decision(subject="loss", choice=loss.kind, reason=loss_reason),
+        ),
+        notes=() if batching == "packed" or probe is _UNPROBED else (note,),
+    )

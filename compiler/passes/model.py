@@ -1,0 +1,67 @@
+"""Whether the model can be trained at all, and where its weights come from."""
+
+from collections.abc import Iterator
+
+from shardplan.compiler.paths import source_seen_from
+from shardplan.compiler.results import Checked, unless
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.graph import ModelGraph, ModelLock
+from shardplan.schemas.graph.probe import FailedProbe, Probe
+from shardplan.schemas.names import parent_of
+from shardplan.schemas.plan import PlannedModel
+from shardplan.schemas.spec import Model
+
+DEQUANTIZABLE = ("fp8", "mxfp4")
+
+
+def _errors(model: Model, graph: ModelGraph) -> Iterator[Diagnostic]:
+    if graph.remote_code and not model.trust_remote_code:
+        message = f"{graph.architecture} is defined by Python files in the model's repository"
+        yield codes.REMOTE_CODE.at("model.source", message, "read them, then set model.trust_remote_code: true")
+    if isinstance(graph.probe, Probe) and not graph.probe.causal:
+        message = f"{graph.architecture} lets each token see the tokens after it, so its next-token loss means nothing"
+        yield codes.MODEL_NOT_CAUSAL.at("model.source", message, "use a decoder (for BERT-like models, is_decoder)")
+    if graph.quantization and model.init == "pretrained" and graph.quantization.method not in DEQUANTIZABLE:
+        message = f"the weights are quantised with {graph.quantization.method}, which cannot be trained"
+        yield codes.QUANTIZED_CHECKPOINT.at("model.source", message, "use the model's bf16 or FP8 checkpoint")
+
+
+def resolve_model(model: Model, lock: ModelLock, spec_folder: str) -> Checked[PlannedModel]:
+    graph = lock.graph
+    planned = PlannedModel(
+        source=source_seen_from(spec_folder, lock.source),
+        architecture=graph.architecture,
+        init=model.init,
+        remote_code=graph.remote_code,
+        own_module=graph.own_module,
+        vocab_size=graph.vocab_size,
+        quantization=graph.quantization,
+        config=graph.config,
+    )
+    return unless(_errors(model, graph), planned)
+
+
+def model_advice(model: Model, lock: ModelLock) -> Iterator[Diagnostic]:
+    graph = lock.graph
+    if model.init == "pretrained" and not lock.source.has_weights:
+        message = f"{model.source} has a config but no complete safetensors weights, so this plan cannot run"
+        yield codes.NO_WEIGHTS.at("model.source", message, "name a source with weights, or set model.init: random")
+    if model.init == "pretrained" and graph.quantization and graph.quantization.method in DEQUANTIZABLE:
+        message = f"the {graph.quantization.method} weights are dequantised as they load"
+        yield codes.DEQUANTIZED.at("model.source", message, "memory is counted, and results are saved, at full width")
+    has_own_head = any(parent_of(each.name) == graph.head and not each.aliases for each in graph.parameters)
+    if model.init == "pretrained" and graph.saved_from and has_own_head:
+        message = (
+            f"the weights were saved from {graph.saved_from}, so they may lack the {graph.head} of {graph.architecture}"
+        )
+        yield codes.NO_WEIGHTS.at("model.source", message, "use the language model's checkpoint")
+    if graph.drops_layers:
+        message = "the config's LayerDrop is left off, since every rank must run the same blocks"
+        yield codes.LAYERDROP_OFF.at("model.source", message, "set it to 0 in config.json to silence this")
+    if graph.towers:
+        message = f"training is on text, so these stay frozen: {', '.join(graph.towers)}"
+        yield codes.TOWER_FROZEN.at("model.source", message, "they are loaded and exported unchanged")
+    if isinstance(graph.probe, FailedProbe) and not graph.own_module and graph.latent_side is None:
+        message = f"a shrunken {graph.architecture} did not run, so it is not known to train: {graph.probe.reason}"
+        yield codes.MODEL_NOT_PROBED.at("model.source", message, "examples run one at a time; try a short run first")

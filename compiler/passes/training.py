@@ -1,0 +1,83 @@
+"""The maths of the run, with every default filled in. No default depends on the layout."""
+
+from collections.abc import Iterator
+
+from shardplan.compiler.adapters import is_full_fine_tuning, virtual_tokens
+from shardplan.compiler.results import Checked, unless
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.modules import Experts
+from shardplan.schemas.graph.probe import Probe
+from shardplan.schemas.plan.training import Epochs, PlannedRouterLoss, Steps, Training
+from shardplan.schemas.spec import Spec
+from shardplan.schemas.spec.train import Train
+
+DEFAULT_MAX_LENGTH = 2048
+FULL_LR, ADAPTER_LR = 2e-5, 1e-4
+
+
+def _position_table(graph: ModelGraph) -> int | None:
+    """How many positions a fixed table holds; None if the model computes them as needed."""
+    reserved = graph.probe.reserved_positions if isinstance(graph.probe, Probe) else None
+    return None if reserved is None or graph.max_positions is None else graph.max_positions - reserved
+
+
+def _router_loss(train: Train, graph: ModelGraph) -> PlannedRouterLoss | None:
+    routing = graph.probe.routing if isinstance(graph.probe, Probe) else None
+    if train.router_loss is None or routing is None:
+        return None
+    return PlannedRouterLoss(
+        coefficient=train.router_loss.coefficient or routing.coefficient,
+        top_k=routing.top_k,
+        batch_size=min(train.router_loss.batch_size or train.batch_size, train.batch_size),
+    )
+
+
+def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagnostic]:
+    prompt = virtual_tokens(spec)
+    if (table := _position_table(graph)) is not None and training.max_length + prompt > table:
+        length = f"max_length={training.max_length}" + (f", after {prompt} virtual tokens," if prompt else "")
+        message = f"{length} is past the {table} positions of {graph.architecture}"
+        yield codes.TOO_LONG.at("data.max_length", message, f"use at most {max(table - prompt, 0)}")
+    if training.eval_every and spec.data and spec.data.eval is None:
+        hint = "add data.eval, as in {path: valid.jsonl} or {fraction: 0.05}"
+        yield codes.MISSING_KEY.at("train.eval_every", "eval_every is set, and there is no data to evaluate on", hint)
+    if spec.train.router_loss and training.router_loss is None:
+        has_experts = any(isinstance(module, Experts) for module in graph.modules)
+        lack = "does not use the usual load-balancing loss" if has_experts else "has no routed experts"
+        yield codes.NO_ROUTER_LOSS.at("train.router_loss", f"{graph.architecture} {lack}", "remove router_loss")
+    elif training.router_loss and training.router_loss.coefficient == 0:
+        message = f"the config of {graph.architecture} weighs the load-balancing loss by 0"
+        yield codes.NO_ROUTER_LOSS.at("train.router_loss", message, "set a coefficient, such as 0.001")
+
+
+def resolve_training(spec: Spec, graph: ModelGraph) -> Checked[Training]:
+    train = spec.train
+    positions = _position_table(graph) or graph.max_positions
+    limit = positions - virtual_tokens(spec) if positions else DEFAULT_MAX_LENGTH
+    default_lr = FULL_LR if is_full_fine_tuning(spec) else ADAPTER_LR
+    training = Training(
+        max_length=(spec.data and spec.data.max_length) or min(DEFAULT_MAX_LENGTH, max(limit, 1)),
+        batch_size=train.batch_size,
+        length=Steps(steps=train.steps) if train.steps else Epochs(epochs=train.epochs or 1),
+        seed=train.seed,
+        optimizer=train.optimizer.model_copy(update={"lr": default_lr} if train.optimizer.lr is None else {}),
+        schedule=train.schedule,
+        clip=train.clip,
+        router_loss=_router_loss(train, graph),
+        checkpoint_every=train.checkpoint_every,
+        keep_checkpoints=train.keep_checkpoints,
+        eval_every=train.eval_every,
+        tensorboard=train.tensorboard,
+    )
+    return unless(_errors(spec, training, graph), training)
+
+
+def length_advice(training: Training, graph: ModelGraph) -> Iterator[Diagnostic]:
+    if isinstance(training.length, Steps) and training.schedule.warmup_steps > training.length.steps:
+        message = f"the warm-up of {training.schedule.warmup_steps} steps outlasts the run of {training.length.steps}"
+        yield codes.LONG_WARMUP.at("train.schedule.warmup_steps", message, "shorten it, or lr is never reached")
+    if graph.max_positions is not None and training.max_length > graph.max_positions:
+        message = f"max_length={training.max_length} is past the {graph.max_positions} tokens the model was made for"
+        yield codes.BEYOND_CONTEXT.at("data.max_length", message, "lower it, unless you mean to extend the context")

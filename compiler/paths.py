@@ -1,0 +1,16 @@
+"""Relative paths, as seen from another folder. No file is touched."""
+
+import posixpath
+
+from shardplan.schemas.graph.sources import FolderSource, Source
+
+
+def seen_from(folder: str, path: str) -> str:
+    """A path that is relative to `folder`, made relative to wherever `folder` is."""
+    return path if path.startswith("~/") else posixpath.normpath(posixpath.join(folder, path))
+
+
+def source_seen_from(folder: str, source: Source) -> Source:
+    if isinstance(source, FolderSource):
+        return source.model_copy(update={"path": seen_from(folder, source.path)})
+    return source

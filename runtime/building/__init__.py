@@ -1,0 +1,1 @@
+"""Builds each family of model on the meta device."""

@@ -1,0 +1,49 @@
+"""The UNet of a diffusers pipeline: built on the meta device, and read a slice at a time."""
+
+import json
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardplan.runtime.weights.files import WeightFiles, bad_weights
+from shardplan.runtime.weights.loading import ReadBase, require_shape
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph.sources import UNET_WEIGHTS
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.layout import Box
+
+
+def diffusers() -> ModuleType:
+    try:
+        import diffusers as library
+    except ImportError:
+        message, hint = "a diffusion model needs diffusers", "pip install diffusers pillow"
+        raise ShardplanError(codes.MISSING_EXTRA.at("model.source", message, hint)) from None
+    found: ModuleType = library
+    found.utils.logging.set_verbosity_error()
+    found.utils.logging.disable_progress_bar()
+    return found
+
+
+def build_unet(config: dict[str, Any]) -> nn.Module:
+    unet: nn.Module = diffusers().UNet2DConditionModel.from_config(config)
+    return unet
+
+
+def planned_unet(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
+    diffusers()
+    with torch.device("meta"):
+        unet = build_unet(json.loads(plan.model.config))
+    files = WeightFiles(plan.model, plan_folder, UNET_WEIGHTS)
+    if missing := sorted(dict(unet.named_parameters()).keys() - files.keys()):
+        raise bad_weights(f"the weight files lack {len(missing)} of the UNet's parameters, first {missing[0]}")
+
+    def read(name: str, shape: tuple[int, ...], box: Box) -> torch.Tensor:
+        require_shape(name, files.shape(name), shape)
+        return files.read_weight(name, box)
+
+    return unet, read

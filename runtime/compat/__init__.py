@@ -1,0 +1,1 @@
+"""Every call into a private part of torch or transformers."""

@@ -1,0 +1,102 @@
+"""Fused experts as grouped matmuls, with one copy of a token for each expert that it meets."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import embedding_bag, pad
+
+from shardplan.runtime.compat.transformers import activate_experts, grouped_linear, normalize_experts
+
+Move = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _Moved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, there: Move, back: Move) -> torch.Tensor:
+        ctx.back = back
+        return there(values.detach())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return ctx.back(upstream), None, None
+
+
+def moved(values: torch.Tensor, there: Move, back: Move) -> torch.Tensor:
+    """`there(values)`, where `back` is its transpose. Nothing is kept for the backward pass."""
+    result: torch.Tensor = _Moved.apply(values, there, back)  # type: ignore[no-untyped-call]
+    return result
+
+
+class Copies:
+    """Rows that are copies of tokens. A token's rows add up in a fixed order, so that a run repeats exactly."""
+
+    def __init__(self, token_of_row: torch.Tensor, tokens: int) -> None:
+        self._token_of_row = token_of_row
+        in_order, self._rows_by_token = token_of_row.sort(stable=True)
+        self._starts = torch.searchsorted(in_order, torch.arange(tokens, device=in_order.device))
+
+    def _copy(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens.index_select(0, self._token_of_row)
+
+    def _add_up(self, rows: torch.Tensor) -> torch.Tensor:
+        return embedding_bag(self._rows_by_token, rows.contiguous(), self._starts, mode="sum")
+
+    def spread(self, tokens: torch.Tensor) -> torch.Tensor:
+        return moved(tokens, self._copy, self._add_up)
+
+    def collect(self, rows: torch.Tensor) -> torch.Tensor:
+        return moved(rows, self._add_up, self._copy)
+
+
+@dataclass(frozen=True)
+class GroupedExperts:
+    """The forward pass of an experts module that follows transformers' standard."""
+
+    experts: Any
+    row_multiple: int = 1
+    update: Callable[[str, torch.Tensor, torch.Tensor], torch.Tensor | None] = lambda *_: None
+    """From a matrix's name, its input and where each expert's rows end, to what an adapter adds to its output."""
+
+    def _project(self, name: str, rows: torch.Tensor, chosen: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        experts = self.experts
+        weights = getattr(experts, name)
+        result = grouped_linear(rows, weights.mT if experts.is_transposed else weights, ends)
+        if experts.has_bias:
+            result = result + getattr(experts, f"{name}_bias")[chosen]
+        return result if (extra := self.update(name, rows, ends)) is None else result + extra
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        choices: int | None = None,
+    ) -> torch.Tensor:
+        """Only the lowest `choices` of the indices name experts that are here."""
+        experts = self.experts
+        chosen, order = (each[:choices] for each in top_k_index.flatten().sort(stable=True))
+        every = torch.arange(experts.num_experts, device=chosen.device)
+        weights = top_k_weights.reshape(-1, 1).index_select(0, order)
+        if self.row_multiple > 1:  # with copies of the first token, at a weight of zero
+            lacking = every.repeat_interleave(-chosen.bincount(minlength=len(every)) % self.row_multiple)
+            chosen, places = torch.cat([chosen, lacking]).sort(stable=True)
+            order, weights = pad(order, (0, len(lacking)))[places], pad(weights, (0, 0, 0, len(lacking)))[places]
+        ends = torch.searchsorted(chosen, every, right=True).int()
+        copies = Copies(order // top_k_index.shape[-1], len(hidden_states))
+        first = "gate_up_proj" if experts.has_gate else "up_proj"
+        rows = activate_experts(experts, self._project(first, copies.spread(hidden_states), chosen, ends))
+        if experts.has_bias or experts.has_post_expert_norm:
+            rows = normalize_experts(experts, self._project("down_proj", rows, chosen, ends), chosen)
+            rows = rows * weights.to(rows.dtype)
+        else:  # weighted before the last matrix, whose output the backward pass then has no use for
+            rows = self._project("down_proj", rows * weights.to(rows.dtype), chosen, ends)
+        return copies.collect(rows).to(hidden_states.dtype)
+
+
+def group_experts(model: nn.Module, names: Iterable[str], row_multiple: int = 1) -> None:
+    for experts in map(model.get_submodule, names):
+        experts.forward = GroupedExperts(experts, row_multiple)

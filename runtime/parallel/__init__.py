@@ -1,0 +1,1 @@
+"""Process groups, and each kind of parallelism applied to a module."""

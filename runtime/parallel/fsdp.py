@@ -1,0 +1,85 @@
+"""Wraps the plan's units with `fully_shard` or `replicate`."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, assert_never, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard
+
+from shardplan.runtime.cpu import gloo
+from shardplan.runtime.parallel.ranks import Ranks
+from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.layout import PlannedParameter, ReplicatedUnit, ShardedUnit, Unit
+
+
+@contextmanager
+def _made_visible(module: nn.Module, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    """FSDP does not look inside child units, where every use of a tied weight may lie."""
+    module.add_module("_tied", nn.ParameterList(parameters))
+    yield
+    del module._tied
+
+
+def _wrap(
+    unit: Unit, modules: list[nn.Module], owned: Mapping[nn.Parameter, PlannedParameter], plan: Plan, ranks: Ranks
+) -> None:
+    target = modules if len(modules) > 1 else modules[0]
+    mesh = ranks.submesh(*unit.axes, of_experts=unit.modules[0] in plan.layout.dispatched_experts)
+    ignored = {parameter for module in modules for parameter in module.parameters() if parameter not in owned}
+    # A language model's inputs pass as they are, so that one which keeps some activations in fp32 still does.
+    casts = plan.model.own_module
+    precision = MixedPrecisionPolicy(TORCH_DTYPES[plan.precision], torch.float32, cast_forward_inputs=casts)
+    offload = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if plan.layout.cpu_offload else OffloadPolicy()
+
+    def shard_dim(parameter: nn.Parameter) -> Shard:
+        return Shard(next((split.dim for split in owned[parameter].splits if split.axis in unit.axes), 0))
+
+    match unit:
+        case ShardedUnit():
+            fully_shard(
+                target,
+                mesh=mesh,
+                reshard_after_forward=unit.reshard_after_forward,
+                shard_placement_fn=shard_dim,
+                mp_policy=precision,
+                offload_policy=offload,
+                ignored_params=ignored,
+            )
+        case ReplicatedUnit():
+            replicate(target, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=ignored)
+        case _:
+            assert_never(unit)
+
+
+def apply_units(model: nn.Module, plan: Plan, ranks: Ranks) -> dict[Unit, FSDPModule]:
+    """Returns the units that reduce gradients."""
+    layout, live = plan.layout, parameters_by_name(model)
+    tied = {tie[0] for tie in layout.ties}
+    owned: dict[str | None, dict[nn.Parameter, PlannedParameter]] = defaultdict(dict)
+    for planned in layout.parameters:
+        owned[planned.unit][live[planned.name]] = planned
+    reducing = {}
+    for unit in layout.units:
+        modules = [model.get_submodule(name) for name in unit.modules]
+        with _made_visible(modules[-1], [each for each, planned in owned[unit.name].items() if planned.name in tied]):
+            _wrap(unit, modules, owned[unit.name], plan, ranks)
+        wrapped = cast(FSDPModule, modules[0])
+        # A plain sum is the one reduction that gloo and NCCL both have, at any mesh size.
+        wrapped.set_force_sum_reduction_for_comms(True)
+        wrapped.set_gradient_divide_factor(unit.gradient_divisor)
+        if ranks.device.type == "cpu" and dist.get_backend() != "fake":
+            wrapped.set_custom_all_gather(cast(Any, gloo.AllGather()))
+            wrapped.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter()))
+        # Ranks that use different weights of a unit must still reduce the same ones. torch 2.11 cannot be told so.
+        if hasattr(wrapped, "set_reduce_scatter_unused_params"):
+            wrapped.set_reduce_scatter_unused_params(True, recurse=False)
+        if any(planned.trainable for planned in owned[unit.name].values()):
+            reducing[unit] = wrapped
+    return reducing

@@ -1,0 +1,88 @@
+"""This process's place in the job: its device, its process group and its meshes."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shardplan.runtime.parallel.control import require_one_plan
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis, Mesh
+from shardplan.schemas.plan import Plan, PlannedCluster
+
+
+@cache
+def _view(device_type: str, mesh: Mesh, axes: tuple[Axis, ...], group: dist.ProcessGroup) -> DeviceMesh:
+    """Cached for each world `group`, because a mesh opens process groups."""
+    return init_device_mesh(device_type, tuple(map(mesh.size, axes)), mesh_dim_names=tuple(map(str, axes)))
+
+
+@dataclass(frozen=True)
+class Ranks:
+    mesh: Mesh
+    device: torch.device
+    rank: int
+    dense: DeviceMesh
+    expert: DeviceMesh
+
+    def submesh(self, *axes: Axis, of_experts: bool = False) -> DeviceMesh:
+        is_expert = of_experts or Axis.EXPERT in axes or Axis.EXPERT_SHARD in axes
+        return (self.expert if is_expert else self.dense)[tuple(map(str, axes))]
+
+    def sum_over(self, tensor: torch.Tensor, axes: tuple[Axis, ...]) -> None:
+        for axis in self.mesh.active(axes):
+            dist.all_reduce(tensor, group=self.submesh(axis).get_group())
+
+    @property
+    def coordinates(self) -> dict[Axis, int]:
+        return self.mesh.coordinates(self.rank)
+
+    @property
+    def data_rank(self) -> int:
+        """Ranks that differ only along the tensor axis share their examples."""
+        return self.rank // self.mesh.tensor
+
+    @property
+    def data_ranks(self) -> int:
+        return self.mesh.replicate * self.mesh.shard
+
+
+def require_devices(cluster: PlannedCluster) -> None:
+    present = torch.cuda.device_count()
+    if cluster.device_type == "cuda" and present < cluster.devices_per_node:
+        message = f"the plan needs {cluster.devices_per_node} x {cluster.device} on this node, which has {present} GPUs"
+        raise ShardplanError(codes.WORLD_SIZE.at("cluster", message, "run it on the cluster that the spec describes"))
+
+
+def require_world_size(cluster: PlannedCluster) -> None:
+    started = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    if started != (planned := cluster.nodes * cluster.devices_per_node):
+        message = f"the plan is for a world size of {planned}, and the job was started with {started}"
+        hint = f"use torchrun --nnodes {cluster.nodes} --nproc-per-node {cluster.devices_per_node}, or compile again"
+        raise ShardplanError(codes.WORLD_SIZE.at("cluster", message, hint))
+
+
+def join_ranks(plan: Plan) -> Ranks:
+    """Starts the process group, unless the caller already has."""
+    require_world_size(plan.cluster)
+    device = torch.device("cpu")
+    if plan.cluster.device_type == "cuda":
+        require_devices(plan.cluster)
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        if "WORLD_SIZE" in os.environ:
+            dist.init_process_group(backend)
+        else:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if dist.get_backend() != "fake":  # a dry run has no other ranks to ask
+        require_one_plan(plan.fingerprint)
+    mesh = plan.layout.mesh
+    dense = _view(device.type, mesh, DENSE_VIEW, dist.group.WORLD)
+    expert = _view(device.type, mesh, EXPERT_VIEW, dist.group.WORLD) if mesh.expert > 1 else dense
+    return Ranks(mesh, device, dist.get_rank(), dense, expert)

@@ -1,0 +1,28 @@
+"""Applies the plan's tensor and expert styles."""
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from shardplan.runtime.compat.transformers import hook_module, shard_parameter
+from shardplan.runtime.parallel.ranks import Ranks
+from shardplan.runtime.tensors import parameters_by_name, set_tensor
+from shardplan.schemas.mesh import Axis
+from shardplan.schemas.names import leaf_of, parent_of
+from shardplan.schemas.plan.layout import Layout
+
+
+def apply_tensor_styles(model: PreTrainedModel, layout: Layout, ranks: Ranks) -> None:
+    if not layout.tensor_styles:
+        return
+    mesh, parameters = ranks.submesh(Axis.TENSOR), parameters_by_name(model)
+    config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else PreTrainedConfig()
+    for styled in layout.tensor_styles:
+        if styled.name in parameters:
+            shard_parameter(model.get_submodule(parent_of(styled.name)), leaf_of(styled.name), styled.style, mesh)
+            continue
+        module = model.get_submodule(styled.name)
+        for name, _ in list(module.named_parameters(recurse=False)):
+            shard_parameter(module, name, styled.style, mesh)
+        hook_module(module, styled.style, mesh, config)
+    # Each use of a tied weight was cut on its own.
+    for tie in layout.ties:
+        set_tensor(model, tie[1:], model.get_parameter(tie[0]))

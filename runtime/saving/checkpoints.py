@@ -1,0 +1,131 @@
+"""Sharded checkpoints of what training changes. They load on any layout."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from shardplan.files.durable import cause_of, unwritable, writing
+from shardplan.runtime.parallel.control import on_first_rank
+from shardplan.runtime.saving.atomic_folders import written_whole
+from shardplan.runtime.sharded import ShardedModel
+from shardplan.runtime.tensors import persistent_buffers
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.runs import CheckpointRecord, Progress
+
+FORMAT_VERSION = 1
+_RECORD = "checkpoint.json"
+
+
+def _unusable(message: str, hint: str) -> ShardplanError:
+    return ShardplanError(codes.BAD_CHECKPOINT.at("output", message, hint))
+
+
+def _first_failure(error: dcp.CheckpointException) -> BaseException:
+    """torch collects the error of each rank into one."""
+    cause, _ = next(iter(error.failures.values()))
+    return cause
+
+
+def _state(sharded: ShardedModel[Any]) -> dict[str, torch.Tensor]:
+    """The live tensors themselves, so that loading fills them in place."""
+    sharded.reshard()
+    state = {f"buffer/{name}": buffer for name, buffer in persistent_buffers(sharded.module).items()}
+    state |= {f"weight/{name}": parameter.detach() for name, parameter in sharded.trainable.items()}
+    return state | dict(sharded.optimizer.named_state())
+
+
+def step_folders(folder: Path) -> list[Path]:
+    """The latest first, whole or not."""
+    found = (each for each in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", each.name))
+    return sorted(found, key=lambda each: -int(each.name.removeprefix("step-")))
+
+
+def _record_if_whole(checkpoint: Path) -> CheckpointRecord | None:
+    try:
+        content = json.loads((checkpoint / _RECORD).read_bytes())
+        if (version := content["format_version"]) != FORMAT_VERSION:
+            message = f"{checkpoint} has format version {version}, and this shardplan reads {FORMAT_VERSION}"
+            raise ShardplanError(codes.FORMAT_VERSION.at("output", message, "upgrade shardplan"))
+        record = CheckpointRecord.model_validate(content)
+        is_whole = all((checkpoint / name).stat().st_size == size for name, size in record.file_sizes.items())
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+    except OSError as error:
+        raise _unusable(f"cannot read {checkpoint}: {error.strerror}", "check the folder's permissions") from None
+    return record if is_whole else None
+
+
+def _latest(folder: Path) -> tuple[Path, CheckpointRecord] | None:
+    return next(((each, record) for each in step_folders(folder) if (record := _record_if_whole(each))), None)
+
+
+def saved_progress(folder: Path) -> Progress:
+    """Of the latest whole checkpoint; step 0 if there is none."""
+    latest = _latest(folder)
+    return latest[1].progress if latest else Progress()
+
+
+def _remove_old(folder: Path, saved: Path, keep: int) -> None:
+    folders = step_folders(folder)
+    earlier = folders[folders.index(saved) + 1 :]
+    kept = [each for each in earlier if _record_if_whole(each)][: keep - 1]
+    for each in (*earlier, *folder.glob(".step-*")):
+        if each not in kept:
+            shutil.rmtree(each, ignore_errors=True)
+
+
+def _require_job(checkpoint: Path, record: CheckpointRecord, job_id: str) -> None:
+    if record.job_id != job_id:
+        message = f"{checkpoint} was saved by a job with another model, data or training settings"
+        raise ShardplanError(codes.OUTPUT_IN_USE.at("output", message, "choose another folder"))
+
+
+def save_checkpoint(sharded: ShardedModel[Any], folder: Path | str, step: int, examples: int = 0) -> None:
+    """A collective. Writes `folder/step-N`. Older checkpoints go only once the new one is whole."""
+    folder, plan = Path(folder), sharded.plan
+    checkpoint, progress = folder / f"step-{step}", Progress(step=step, examples=examples)
+
+    def write_record() -> None:
+        with writing(checkpoint):
+            sizes = {file.name: file.stat().st_size for file in sorted(partial.iterdir())}
+            record = CheckpointRecord(
+                format_version=FORMAT_VERSION, job_id=plan.job_id, progress=progress, file_sizes=sizes
+            )
+            (partial / _RECORD).write_text(record.model_dump_json(indent=2) + "\n")
+
+    if latest := on_first_rank(lambda: _latest(folder)):
+        _require_job(*latest, plan.job_id)
+        if latest[1].progress.step > step:  # it would be loaded in place of this one
+            message = f"{latest[0]} is later than step {step}"
+            raise ShardplanError(codes.OUTPUT_IN_USE.at("output", message, "load it first, or choose another folder"))
+    with written_whole(checkpoint) as partial:
+        try:
+            dcp.save(_state(sharded), storage_writer=dcp.FileSystemWriter(partial))
+        except dcp.CheckpointException as error:
+            raise unwritable(checkpoint, _first_failure(error)) from None
+        on_first_rank(write_record)
+    on_first_rank(lambda: _remove_old(folder, checkpoint, plan.training.keep_checkpoints))
+
+
+def load_checkpoint(sharded: ShardedModel[Any], folder: Path | str) -> Progress:
+    """A collective. Restores the latest whole checkpoint in `folder`. Without one, it returns step 0."""
+    latest = on_first_rank(lambda: _latest(Path(folder)))
+    if latest is None:
+        return Progress()
+    checkpoint, record = latest
+    _require_job(checkpoint, record, sharded.plan.job_id)
+    state, reader = _state(sharded), dcp.FileSystemReader(checkpoint)
+    hint = "remove it to go back to the checkpoint before"
+    try:
+        dcp.load(state, storage_reader=reader)
+    except dcp.CheckpointException as error:
+        raise _unusable(f"cannot load {checkpoint}: {cause_of(_first_failure(error))}", hint) from None
+    if unused := sorted(reader.read_metadata().state_dict_metadata.keys() - state.keys()):
+        raise _unusable(f"{checkpoint} holds {unused[0]}, which this model does not train", hint)
+    return record.progress

@@ -1,0 +1,85 @@
+"""Runs the model's own initialisers while its large weights are still on the meta device.
+
+That fills the buffers which no checkpoint holds, such as rotary frequencies, and shows how each weight is drawn.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import PreTrainedModel
+
+from shardplan.runtime.compat.transformers import run_initializers, stays_fp32
+from shardplan.runtime.tensors import names_by_parameter, set_tensor
+from shardplan.schemas.origins import Constant, Distribution, Normal, Uniform
+
+# Weights up to this size get real memory, since some are computed and not drawn, such as a state-space layer's decay.
+_SMALL = 2**18
+# For a large weight whose initialiser does nothing that can be replayed block by block.
+_FALLBACK = Normal(std=0.02)
+
+Initial = Distribution | torch.Tensor
+
+
+def _after(draw: Distribution | None, operation: str, arguments: tuple[Any, ...]) -> Distribution | None:
+    """The draw that an in-place operation on a whole weight leaves, if the result is still a plain one."""
+    if any(not isinstance(each, int | float) for each in arguments):
+        return None
+    first, second = (*arguments, *(0.0, 1.0)[len(arguments) :])[:2]
+    factor = 1 / first if operation == "div_" else first
+    match operation, draw:
+        case "normal_", _:
+            return Normal(mean=first, std=second)
+        case "uniform_", _:
+            return Uniform(low=first, high=second)
+        case "fill_" | "zero_", _:
+            return Constant(value=first)
+        case "mul_" | "div_", Normal(mean=mean, std=std) if factor > 0:
+            return Normal(mean=mean * factor, std=std * factor)
+        case "mul_" | "div_", Uniform(low=low, high=high) if factor > 0:
+            return Uniform(low=low * factor, high=high * factor)
+    return None
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._parameters = {each.untyped_storage()._cdata: (name, each) for name, each in parameters.items()}
+        self.draws: dict[str, Distribution | None] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operation = func.overloadpacket.__name__
+        if operation.endswith("_") and (found := self._parameters.get(args[0].untyped_storage()._cdata)):
+            name, parameter = found
+            if args[0].numel() == parameter.numel():
+                self.draws[name] = _after(self.draws.get(name), operation, args[1:])
+            elif not parameter.is_meta:  # a change to a part of a large weight, such as a padding row, is dropped
+                self.draws[name] = None
+            if parameter.is_meta:
+                return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def initialize_on_meta(model: PreTrainedModel, seed: int, random_weights: bool) -> dict[str, Initial]:
+    """Leaves real buffers on the CPU. With `random_weights`, returns each weight's draw, or else its value."""
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if buffer.is_meta:
+            dtype = torch.float32 if buffer.is_floating_point() and stays_fp32(model, name) else buffer.dtype
+            set_tensor(model, [name], torch.zeros_like(buffer, device="cpu", dtype=dtype))
+    names = names_by_parameter(model)
+    small = [parameter for parameter in names if random_weights and parameter.numel() <= _SMALL]
+    for parameter in small:
+        set_tensor(model, names[parameter], nn.Parameter(torch.zeros(parameter.shape)))
+    parameters = dict(model.named_parameters())
+    with torch.random.fork_rng(devices=[]), _Recorder(parameters) as recorder:
+        torch.default_generator.manual_seed(seed)
+        run_initializers(model)
+    for parameter in small:
+        set_tensor(model, names[parameter], parameter)
+    return {
+        name: recorder.draws.get(name) or (_FALLBACK if parameter.is_meta else parameter.detach())
+        for name, parameter in parameters.items()
+        if random_weights
+    }

@@ -1,0 +1,85 @@
+"""What a trace of the full-size model on fake tensors showed about memory. It does not depend on any spec."""
+
+from typing import NamedTuple
+
+from shardplan.schemas.base import Frozen
+from shardplan.schemas.precision import DType
+
+
+class Term(NamedTuple):
+    """Bytes at the traced length, by how they grow."""
+
+    part: str
+    """The module, named from its block, whose tensor or expert cut divides these bytes. Empty: nothing does."""
+    linear: int
+    """Grows with the tokens."""
+    scores: int = 0
+    """Grows with the tokens times the length of an example."""
+    scratch: int = 0
+    """Like scores, but freed before the next packed example."""
+    gradients: int = 0
+    """Weight gradients, which do not grow."""
+
+
+Usage = tuple[Term, ...]
+
+
+class Moment(NamedTuple):
+    """A local peak of the backward pass."""
+
+    usage: Usage
+    pending: int
+    """How many of the stage's linear layers the backward pass has yet to leave."""
+    past_experts: bool
+
+
+class LayerInput(NamedTuple):
+    """An input that stays alive only if one of the layers that read it is trained or adapted."""
+
+    layers: tuple[int, ...]
+    size: Term
+
+
+class StageTrace(Frozen):
+    """A kind of block, or what comes before or after the blocks."""
+
+    saved: Usage
+    """Kept from the forward pass for the backward pass."""
+    forward: tuple[Usage, ...]
+    """The local peaks of the forward pass. After the blocks: those of the loss, without its logits."""
+    backward: tuple[Moment, ...]
+    keeps_input: bool = False
+    """Whether `saved` includes the stage's input."""
+    layers: tuple[str, ...] = ()
+    """Linear layers in the order of their calls, named from the block."""
+    saved_before: tuple[Usage, ...] = ()
+    """For each layer, what is not saved if the backward pass ends there."""
+    inputs: tuple[LayerInput, ...] = ()
+
+
+class ModelTrace(Frozen):
+    precision: DType
+    in_strips: bool
+    """Attention ran in strips, as it does on a CPU."""
+    trained: bool
+    """False: gradients flow through the weights, but none is taken for them."""
+    stream: int
+    """What one block hands to the next."""
+    stem: StageTrace
+    blocks: tuple[StageTrace, ...]
+    """One for each kind."""
+    tail: StageTrace
+    logit_bytes: float
+    """The chunked loss's peak for each logit of a chunk."""
+
+
+class Activations(Frozen):
+    tokens: int
+    """The traced length."""
+    kinds: tuple[int, ...]
+    """The kind of each block of the graph."""
+    windows: tuple[int | None, ...]
+    """For each kind, a sliding window that the traced length did not reach."""
+    buffer_bytes: int = 0
+    """The model's buffers, which every rank holds whole."""
+    traces: tuple[ModelTrace, ...]

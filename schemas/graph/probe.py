@@ -1,0 +1,65 @@
+"""What running a shrunken copy of the model showed."""
+
+from typing import Literal
+
+from shardplan.schemas.base import Frozen
+
+
+class LogitTransform(Frozen):
+    """What the model does to the head's output x: scale * x, then cap * tanh(that / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+class Routing(Frozen):
+    """The terms of the usual load-balancing loss."""
+
+    top_k: int
+    coefficient: float
+
+
+class Flow(Frozen):
+    """What a linear layer's input is computed from, with no other linear layer between. All names are patterns."""
+
+    layer: str
+    sources: tuple[str, ...]
+    """Linear layers, parameters and, for a block's input, that block."""
+    averages_width: bool = False
+    """A mean over the input's whole width is taken on the way, which a rank's share would get wrong."""
+
+
+Batching = Literal["packed", "padded", "single"]
+RowOrder = Literal["stacked", "grouped"]
+
+
+class Probe(Frozen):
+    """What forward passes of a shrunken copy showed. It does not depend on any spec."""
+
+    kind: Literal["probe"] = "probe"
+    version: Literal[1] = 1
+    causal: bool = True
+    batching: Batching = "packed"
+    """The fastest way to batch examples that leaves each one's result unchanged."""
+    eager_attention: bool = False
+    """Attention has a soft cap, sinks or other terms that only the model's own formula keeps."""
+    flash_attention: bool = True
+    """No attention dropout, and keys as wide as values."""
+    logits: LogitTransform | None = LogitTransform()
+    """None: the loss must come from the model's own logits."""
+    routing: Routing | None = None
+    uncalled: tuple[str, ...] = ()
+    """Patterns of modules whose forward never runs, so that hooks and adapters on them do nothing."""
+    skips_weights: bool = False
+    """Some weight outside the towers can be left without a gradient."""
+    flows: tuple[Flow, ...] = ()
+    reserved_positions: int | None = None
+    """With a fixed table of positions, the rows that tokens cannot use. None: there is no such table."""
+    fused_qkv: RowOrder | None = None
+    """A fused projection's rows: all queries, keys and values in turn, or that for each key/value head."""
+
+
+class FailedProbe(Frozen):
+    kind: Literal["failed"] = "failed"
+    version: Literal[1] = 1
+    reason: str

@@ -1,0 +1,119 @@
+"""Adapter schemes, as a plan resolves them against a model."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from shardplan.schemas.base import Count, Fraction, Frozen, Natural, Positive
+from shardplan.schemas.names import parent_of
+from shardplan.schemas.precision import DType
+from shardplan.schemas.spec.adapters import PositionStrategy, Side
+
+
+class Resolved(Frozen):
+    init_from: str | None = None
+    merge: bool = False
+    weights: tuple[str, ...] = ()
+    """What it trains, by name in the live model."""
+    ties: tuple[tuple[str, ...], ...] = ()
+    """The names of each new weight that is shared."""
+
+
+class FusedLayer(Frozen):
+    """A linear layer that does the work of several, such as query, key and value."""
+
+    name: str
+    widths: tuple[Count, ...]
+    """The rows of each part. The pattern repeats until the layer's rows are used up."""
+
+
+class ResolvedLora(Resolved):
+    scheme: Literal["lora", "qlora", "sdlora"]
+    rank: Count
+    alpha: Positive
+    dropout: Fraction
+    dropout_position: Side
+    rslora: bool = False
+    dora: bool = False
+    modules: tuple[str, ...]
+    split: tuple[FusedLayer, ...] = ()
+    """Modules with a pair for each of their parts."""
+    same_input: tuple[tuple[str, ...], ...] = ()
+    """Modules that share one A, and so one dropout mask."""
+    position_strategy: PositionStrategy | None = None
+    positioned: tuple[str, ...] = ()
+    experts: tuple[str, ...] = ()
+    """Parameters of fused experts. Each expert has its own pair."""
+    quantized: tuple[str, ...] = ()
+    quantized_from: DType | None = None
+    """The precision that those are rounded to first, and that a run computes with them in."""
+
+    @property
+    def scale(self) -> float:
+        return float(self.alpha / (self.rank**0.5 if self.rslora else self.rank))
+
+    def expert_wrappers(self) -> Iterator[tuple[str, str]]:
+        """Each of `experts`, and its module in peft. That has a wrapper for each matrix, the first innermost."""
+        for index, name in enumerate(self.experts):
+            later = sum(parent_of(other) == parent_of(name) for other in self.experts[index + 1 :])
+            yield name, parent_of(name) + ".base_layer" * later
+
+
+class Scaled(Frozen):
+    """A linear layer whose inputs or outputs IA3 scales."""
+
+    name: str
+    side: Literal["inputs", "outputs"]
+    width: Count
+    skipped: Natural = 0
+    """In a fused layer, the query rows that come before each run of `width` scaled rows."""
+    repeats: Count = 1
+
+
+class ResolvedIa3(Resolved):
+    scheme: Literal["ia3"] = "ia3"
+    layers: tuple[Scaled, ...]
+
+
+class ResolvedPTuning(Resolved):
+    scheme: Literal["ptuning"] = "ptuning"
+    virtual_tokens: Count
+    embedding_dim: Count
+    bottleneck_dim: Count
+    width: Count
+    embedding: str
+    head: str
+
+
+class BottleneckSite(Frozen):
+    name: str
+    after: str
+    """The module whose output it takes."""
+    width: Count
+
+
+class ResolvedBottleneck(Resolved):
+    scheme: Literal["adapter"] = "adapter"
+    rank: Count
+    dropout: Fraction
+    norm_position: Side | None
+    position_strategy: PositionStrategy | None
+    sites: tuple[BottleneckSite, ...]
+
+
+class ResolvedMlpHead(Resolved):
+    scheme: Literal["mlp_head"] = "mlp_head"
+    width: Count
+    out_features: Count
+    head: str
+
+
+class ResolvedSelective(Resolved):
+    scheme: Literal["selective"] = "selective"
+
+
+ResolvedAdapter = Annotated[
+    ResolvedLora | ResolvedIa3 | ResolvedPTuning | ResolvedBottleneck | ResolvedMlpHead | ResolvedSelective,
+    Field(discriminator="scheme"),
+]

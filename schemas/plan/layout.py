@@ -1,0 +1,129 @@
+"""Where each parameter lives: the mesh, the units and the placements of a plan."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from shardplan.schemas.base import Frozen, Natural, Positive
+from shardplan.schemas.mesh import Axis, Mesh
+from shardplan.schemas.origins import Distribution
+from shardplan.schemas.precision import StoredType
+
+GATHER_PIECE_BYTES = 2**28
+"""The export gathers a weight in pieces of this size, or of one row if that is larger."""
+
+Box = tuple[range, ...]
+"""The part of a tensor that one rank holds: a range on each dim."""
+
+
+class Split(Frozen):
+    axis: Axis
+    dim: Natural
+
+
+class PlannedParameter(Frozen):
+    name: str
+    """Its name in the live model, adapters attached."""
+    shape: tuple[Natural, ...]
+    origin: str | Distribution
+    """Its name in the base model or, for a new weight, how it is drawn."""
+    dtype: StoredType
+    """As stored."""
+    compute_dtype: StoredType
+    unpacked: tuple[Natural, ...] | None = None
+    """For a weight in NF4, its shape in the base model. `shape` then counts its bytes."""
+    trainable: bool
+    unit: str | None
+    """None: no unit manages it, and it is not sharded."""
+    splits: tuple[Split, ...]
+    """Applied in order. The parameter is replicated along every other axis."""
+    summed_over: tuple[Axis, ...]
+    """Axes over which its gradient is summed once per step, besides what its unit reduces."""
+    norm_group: str | None
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def box(self, mesh: Mesh, coordinates: Mapping[Axis, int]) -> Box:
+        """Each split cuts like `torch.chunk`: equal pieces, then a short one, then empty ones."""
+        ranges = [range(size) for size in self.shape]
+        for split in self.splits:
+            piece = -(-len(ranges[split.dim]) // mesh.size(split.axis))
+            start = piece * coordinates[split.axis]
+            ranges[split.dim] = ranges[split.dim][start : start + piece]
+        return tuple(ranges)
+
+
+class _Unit(Frozen):
+    name: str
+    modules: Annotated[tuple[str, ...], Field(min_length=1)]
+    """The root is the empty name."""
+    axes: tuple[Axis, ...]
+    """The mesh that its gradients are summed over."""
+    gradient_divisor: Positive
+    """Applied to that sum. It is 1, because the loss is already divided by the step's global label count."""
+    defer_reduction: bool = False
+    """It stays gathered, and adds up whole gradients, until the step's last micro-batch."""
+
+
+class ShardedUnit(_Unit):
+    kind: Literal["fully_shard"] = "fully_shard"
+    reshard_after_forward: bool
+
+
+class ReplicatedUnit(_Unit):
+    kind: Literal["replicate"] = "replicate"
+
+
+Unit = Annotated[ShardedUnit | ReplicatedUnit, Field(discriminator="kind")]
+ROOT_UNIT = "<root>"
+
+TensorStyle = Literal[
+    "colwise",
+    "colwise_gather_output",
+    "rowwise",
+    "rowwise_split_input",
+    "embedding_rowwise",
+    "embedding_colwise",
+    "mla_kv_a_proj",
+    "local_params",
+]
+
+
+class Styled(Frozen):
+    """A tensor-parallel style on one module or parameter."""
+
+    name: str
+    style: TensorStyle
+
+
+class NormGroup(Frozen):
+    name: str
+    kind: Literal["dense", "expert", "replicated"]
+    axes: tuple[Axis, ...]
+    """Ranks that differ along these hold different elements. Along the others they hold copies, which count once."""
+    elements: Natural
+
+
+class Layout(Frozen):
+    mesh: Mesh
+    cpu_offload: bool
+    units: tuple[Unit, ...]
+    """In wrapping order: children before parents, the root last."""
+    ties: tuple[tuple[str, ...], ...]
+    """The names of each shared weight. The first is the one in `parameters`."""
+    tensor_styles: tuple[Styled, ...]
+    grouped_experts: tuple[str, ...]
+    """Experts modules that run as grouped matmuls."""
+    dispatched_experts: tuple[str, ...]
+    """Those of them that are split over the expert axis."""
+    checkpointed: tuple[str, ...]
+    """Blocks whose activations are recomputed in the backward pass."""
+    compiled: tuple[str, ...] = ()
+    """Blocks that `torch.compile` takes, in a run of at least `compile_from_tokens`."""
+    compile_from_tokens: Natural = 0
+    norm_groups: tuple[NormGroup, ...]
+    parameters: tuple[PlannedParameter, ...]

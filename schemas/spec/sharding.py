@@ -1,0 +1,44 @@
+"""The spec's `sharding` section."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, PlainSerializer
+
+from shardplan.schemas.base import Frozen, Rule, Text
+
+
+def _rules_from_mapping(value: object) -> object:
+    if isinstance(value, Mapping):
+        return tuple({"pattern": pattern, "value": str(setting)} for pattern, setting in value.items())
+    if isinstance(value, tuple):
+        return value
+    raise ValueError("should map names to settings, as in {model.layers.*: keep_full_weight}")
+
+
+Rules = Annotated[
+    tuple[Rule, ...],
+    BeforeValidator(_rules_from_mapping, json_schema_input_type=dict[str, str | int]),
+    PlainSerializer(lambda rules: {rule.pattern: rule.value for rule in rules}),
+]
+
+
+class Sharding(Frozen):
+    """Overrides of what the model declares. `*` stands for a layer number."""
+
+    units: Rules = ()
+    """Module name to free_full_weight or keep_full_weight."""
+    tensor: Rules = ()
+    """Module name to a tensor-parallel style, such as colwise or rowwise."""
+    expert: Rules = ()
+    """Experts module name to dispatch or replicate."""
+    dims: Rules = ()
+    """Parameter name to the dim that FSDP cuts."""
+    ignore: tuple[Text, ...] = ()
+    """Parameters or modules that no unit manages: they stay whole on every rank."""
+    cpu_offload: bool = False
+    """Keep shards, gradients and optimizer state in host memory."""
+    keep_gathered: bool | Literal["auto"] | None = None
+    """Keep each unit's weights until the backward pass. Default: auto under `parallel: auto`, else off."""
+    defer_reduction: bool | Literal["auto"] | None = None
+    """Also keep them, and whole gradients, between micro-batches. The default is that of `keep_gathered`."""

@@ -1,0 +1,71 @@
+"""The spec's `train` section."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from shardplan.schemas.base import Count, Fraction, Frozen, Natural, NonNegative, Positive
+from shardplan.schemas.optimizers import AdamW, Optimizer
+
+
+def _spell_infinity(value: object) -> object:
+    return "inf" if value == math.inf else value
+
+
+class Schedule(Frozen):
+    name: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Natural = 0
+    warmup_ratio: Fraction = 0.0
+    """The warm-up as a share of the run's steps."""
+
+    @model_validator(mode="after")
+    def _has_one_warmup(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("should have warmup_steps or warmup_ratio, not both")
+        return self
+
+
+class Clip(Frozen):
+    max_norm: NonNegative = 1.0
+    """0 measures the norm without clipping."""
+    norm_type: Annotated[Positive | Literal["inf"], BeforeValidator(_spell_infinity)] = 2.0
+
+
+class RouterLoss(Frozen):
+    coefficient: Positive | None = None
+    """Default: the model's own."""
+    batch_size: Count | None = None
+    """Examples, over all ranks, whose routing is balanced together. Default: the whole step."""
+
+
+class Train(Frozen):
+    batch_size: Annotated[Count, Field(le=2**24)] = 32
+    """Examples per optimizer step, over all ranks."""
+    steps: Annotated[Count, Field(le=2**32)] | None = None
+    epochs: Annotated[Positive, Field(le=2**20)] | None = None
+    """Default: one epoch, unless `steps` is given."""
+    seed: Natural = 0
+    optimizer: Optimizer = AdamW()
+    schedule: Schedule = Schedule()
+    clip: Clip = Clip()
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    micro_batch_tokens: Count | Literal["auto"] = "auto"
+    """The most tokens that one rank runs at once. It changes memory and speed, not the result."""
+    compile: bool | Literal["auto"] = "auto"
+    """Run the blocks through `torch.compile`. auto: where that is dependable, and the run is long enough to gain."""
+    router_loss: RouterLoss | None = None
+    """Adds a mixture of experts' load-balancing loss."""
+    checkpoint_every: Count | None = None
+    """A run also saves at its end, and when it is asked to stop."""
+    keep_checkpoints: Count = 2
+    eval_every: Count | None = None
+    """With `data.eval`, a run also evaluates at its end."""
+    tensorboard: bool = False
+    """Also write the metrics to OUTPUT/tensorboard."""
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("should have steps or epochs, not both")
+        return self

@@ -1,0 +1,1 @@
+"""Takes a spec or a plan file through every check, and reports the result."""

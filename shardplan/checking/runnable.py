@@ -1,0 +1,41 @@
+"""What a run needs beyond a sound plan. It is checked before torch loads."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+from shardplan.data.check import absent_data
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
+from shardplan.schemas.plan import Plan
+
+
+def missing_from_plan(plan: Plan) -> list[Diagnostic]:
+    """What a run needs beyond a sound plan, on any machine."""
+    errors = [
+        codes.NOT_RUNNABLE.at(key, f"a run needs {key}, and the spec has none", f"add {example}, then compile again")
+        for key, value, example in (
+            ("data", plan.data, "data: {path: train.jsonl}"),
+            ("output", plan.output, "output: runs/demo"),
+        )
+        if value is None
+    ]
+    if plan.model.init == "pretrained" and not plan.model.source.has_weights:
+        hint = "name a source with weights, or set model.init: random"
+        errors.append(codes.NOT_RUNNABLE.at("model.source", "the model's source has no safetensors weights", hint))
+    if plan.model.own_module:
+        message = f"the plan was compiled from a {plan.model.architecture} that only its own script can build"
+        errors.append(codes.NOT_RUNNABLE.at("", message, "start that script with torchrun"))
+    return errors
+
+
+def require_runnable(plan: Plan, plan_folder: Path) -> None:
+    """Checked before torch loads."""
+    errors = missing_from_plan(plan)
+    if plan.training.tensorboard and not find_spec("tensorboard"):
+        hint = "pip install tensorboard"
+        errors.append(codes.NOT_RUNNABLE.at("train.tensorboard", "TensorBoard is not installed", hint))
+    if plan.data and os.environ.get("RANK", "0") == "0":  # no other rank reads it
+        errors += absent_data(plan.data, plan_folder, codes.BAD_DATA)
+    if errors:
+        raise ShardplanError(*errors)

@@ -1,0 +1,47 @@
+"""Tokenised examples, and the tensors that a micro-batch of them becomes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Example:
+    input_ids: Sequence[int]
+    labels: Sequence[int]
+    """Unshifted, as in transformers: the first is never predicted."""
+    score: float | None = None
+    """The class or number of the whole example, for a head that learns it in place of the labels."""
+
+    @property
+    def label_count(self) -> int:
+        return sum(label != IGNORED for label in self.labels[1:]) if self.score is None else 1
+
+
+AnyExample = TypeVar("AnyExample")
+
+
+@dataclass(frozen=True)
+class StepBatch(Generic[AnyExample]):
+    """A step's examples over all ranks. Each rank knows their sizes, and fetches only its own."""
+
+    lengths: Sequence[int]
+    label_count: int
+    fetch: Callable[[Sequence[int]], Sequence[AnyExample]]
+
+    @staticmethod
+    def of(examples: Sequence[Example]) -> "StepBatch[Example]":
+        return StepBatch(
+            lengths=[len(example.input_ids) for example in examples],
+            label_count=sum(example.label_count for example in examples),
+            fetch=lambda indices: [examples[index] for index in indices],
+        )
+
+
+class ExampleSource(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Any]:
+        """`start` is how many examples the run has taken before these."""

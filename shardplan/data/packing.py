@@ -1,0 +1,66 @@
+"""Deals a step's examples to ranks and micro-batches. Pure: every rank computes the same answer."""
+
+import heapq
+from collections.abc import Sequence
+
+from shardplan.schemas.graph.probe import Batching
+
+Bin = list[int]
+"""The examples, by their index in the step, that one rank runs at once."""
+Round = list[Bin]
+"""One micro-batch: a bin for each rank, which may be empty."""
+
+# A padded batch ends where the next example is this much shorter than its first.
+_LEAST_FILL = 0.6
+
+
+def _longest_first(lengths: Sequence[int], examples: Sequence[int]) -> list[int]:
+    return sorted(examples, key=lambda example: -lengths[example])
+
+
+def _balanced(lengths: Sequence[int], examples: Sequence[int], count: int) -> list[Bin]:
+    """Each example, longest first, goes to the emptiest bin."""
+    bins: list[Bin] = [[] for _ in range(count)]
+    loads = [(0, index) for index in range(count)]
+    for example in _longest_first(lengths, examples):
+        load, index = loads[0]
+        bins[index].append(example)
+        heapq.heapreplace(loads, (load + lengths[example], index))
+    return bins
+
+
+def _packed(lengths: Sequence[int], ranks: int, budget: int) -> list[Bin]:
+    rounds = max(-(-sum(min(length, budget) for length in lengths) // (ranks * budget)), 1)
+    while True:
+        bins = _balanced(lengths, range(len(lengths)), rounds * ranks)
+        if all(len(each) <= 1 or sum(lengths[example] for example in each) <= budget for each in bins):
+            return sorted(bins, key=lambda each: -sum(lengths[example] for example in each))
+        rounds += 1 + rounds // 16
+
+
+def _padded(lengths: Sequence[int], ranks: int, budget: int) -> list[Bin]:
+    """Neighbours in length share a round, dealt in turn, so that ranks pad little and finish together."""
+    bins: list[Bin] = []
+    waiting = _longest_first(lengths, range(len(lengths)))
+    while waiting:
+        longest = lengths[waiting[0]]
+        similar = sum(lengths[example] >= longest * _LEAST_FILL for example in waiting)
+        taken = ranks * max(min(budget // longest, -(-similar // ranks)), 1)
+        bins += [waiting[rank:taken:ranks] for rank in range(ranks)]
+        waiting = waiting[taken:]
+    return bins
+
+
+def assign_examples(lengths: Sequence[int], ranks: int, budget: int, batching: Batching) -> list[Round]:
+    """As few rounds as keep each bin within `budget` tokens. An example longer than that runs alone."""
+    if batching == "packed":
+        bins = _packed(lengths, ranks, budget)
+    else:
+        bins = _padded(lengths, ranks, budget if batching == "padded" else 0)
+    return [bins[start : start + ranks] for start in range(0, len(bins), ranks)]
+
+
+def assign_in_groups(lengths: Sequence[int], ranks: int, group_size: int) -> list[Round]:
+    """A round for each run of `group_size` examples, whatever the number of ranks."""
+    examples = range(len(lengths))
+    return [_balanced(lengths, examples[start : start + group_size], ranks) for start in examples[::group_size]]

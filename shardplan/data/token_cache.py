@@ -1,0 +1,195 @@
+"""The tokenised data: written once for a job, by its first rank, and memory-mapped by every rank."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import transformers
+from datasets import Dataset, Features, List, Value
+from datasets.arrow_writer import ArrowWriter
+from numpy.typing import NDArray
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from shardplan.data.encoding import encode_rows
+from shardplan.data.examples import IGNORED, Example, StepBatch
+from shardplan.data.order import held_out
+from shardplan.data.rows import BadRows, Row, bad_data
+from shardplan.data.scores import score_of
+from shardplan.data.sources import DataSource, hash_files, sources_of
+from shardplan.files.durable import sync, writing
+from shardplan.files.model_files import companion_files, load_config
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.forward import ScoreLoss
+from shardplan.schemas.runs import PreparedData
+
+# Raise it whenever the same rows would give other tokens.
+_ENCODING_REVISION = 1
+_ROWS_AT_ONCE = 1000
+_FEATURES = Features(
+    input_ids=List(Value("int32")),
+    labels=List(Value("int32")),
+    score=Value("float32"),
+    length=Value("int32"),
+    label_count=Value("int32"),
+    was_cut=Value("bool"),
+)
+
+
+@dataclass(frozen=True)
+class TokenizedData:
+    table: Dataset
+    lengths: NDArray[np.int32]
+    label_counts: NDArray[np.int32]
+    rows: NDArray[np.int64] | None = None
+    """The table's rows that belong to it, if not all do."""
+
+    @classmethod
+    def from_file(cls, file: Path) -> "TokenizedData":
+        table = Dataset.from_file(str(file))
+        return cls(table, table.data.column("length").to_numpy(), table.data.column("label_count").to_numpy())
+
+    def __len__(self) -> int:
+        return len(self.lengths if self.rows is None else self.rows)
+
+    def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Example]:
+        rows = np.asarray(examples) if self.rows is None else self.rows[np.asarray(examples)]
+
+        def fetch(indices: Sequence[int]) -> list[Example]:
+            found = self.table[[int(rows[index]) for index in indices]]
+            return list(map(Example, found["input_ids"], found["labels"], found["score"]))
+
+        return StepBatch(self.lengths[rows].tolist(), int(self.label_counts[rows].sum()), fetch)
+
+
+def _load_tokenizer(plan: Plan, files: Sequence[Path]) -> PreTrainedTokenizerBase:
+    # Without its files, transformers would make up a tokenizer with an empty vocabulary.
+    problem = "it has no tokenizer files"
+    if any(file.name.startswith(("tokenizer", "vocab")) or file.suffix == ".model" for file in files):
+        try:
+            config = None if plan.model.remote_code else load_config(plan.model.config)
+            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                files[0].parent, config=config, trust_remote_code=plan.model.remote_code
+            )
+            return tokenizer
+        except Exception as error:  # each tokenizer backend raises its own
+            problem = str(error).strip().partition("\n")[0]
+    message = f"the data holds text, and the model's tokenizer cannot be loaded: {problem}"
+    raise ShardplanError(codes.NO_TOKENIZER.at("model.source", message, "add a tokenizer, or give rows as input_ids"))
+
+
+def _cut(row: Row, example: Example, plan: Plan) -> Example:
+    vocab_size, max_length = plan.model.vocab_size, plan.training.max_length
+    if not example.input_ids:
+        raise bad_data(f"{row.place} has no tokens", "remove the row")
+    ids = [*example.input_ids, *(label for label in example.labels if label != IGNORED)]
+    if min(ids) < 0 or max(ids) >= vocab_size:
+        outside = next(token for token in ids if not 0 <= token < vocab_size)
+        message = f"{row.place}: token {outside} is outside the model's vocabulary of {vocab_size}"
+        raise bad_data(message, "tokenise with this model's tokenizer")
+    score = score_of(row, loss.outputs) if isinstance(loss := plan.forward.loss, ScoreLoss) else None
+    return Example(example.input_ids[:max_length], example.labels[:max_length], score)
+
+
+def _table(encoded: Sequence[tuple[Row, Example]], plan: Plan, bad: BadRows) -> pa.Table:
+    examples, was_cut = [], []
+    for row, whole in encoded:
+        try:
+            examples.append(_cut(row, whole, plan))
+            was_cut.append(len(whole.input_ids) > plan.training.max_length)
+        except ShardplanError as error:
+            bad.add(error)
+    columns = {
+        "input_ids": [example.input_ids for example in examples],
+        "labels": [example.labels for example in examples],
+        "score": [example.score for example in examples],
+        "length": [len(example.input_ids) for example in examples],
+        "label_count": [example.label_count for example in examples],
+        "was_cut": was_cut,
+    }
+    return pa.table(columns, schema=_FEATURES.arrow_schema)
+
+
+def _tables(plan: Plan, source: DataSource, companions: Sequence[Path]) -> Iterator[pa.Table]:
+    get_tokenizer, bad = cache(partial(_load_tokenizer, plan, companions)), BadRows()
+    # A classifier is later given text as the tokenizer encodes it.
+    rows, with_end = source.rows(bad), not isinstance(plan.forward.loss, ScoreLoss)
+    try:
+        for first in rows:
+            chunk = itertools.chain([first], itertools.islice(rows, _ROWS_AT_ONCE - 1))
+            table = _table(encode_rows(chunk, get_tokenizer, bad, with_end), plan, bad)
+            yield from () if bad else [table]
+    except ShardplanError as error:  # the rest of the file cannot be read
+        bad.add(error)
+    bad.stop_if_any()
+
+
+def _tokenize(plan: Plan, source: DataSource, companions: Sequence[Path], file: Path) -> PreparedData:
+    digest, examples, cut, unlabelled = hashlib.sha256(), 0, 0, 0
+    with ArrowWriter(features=_FEATURES, path=str(file)) as writer:
+        for table in _tables(plan, source, companions):
+            writer.write_table(table)
+            for column in (each.combine_chunks() for each in table.drop_columns("was_cut").columns):
+                values = column.flatten() if isinstance(column, pa.ListArray) else column
+                digest.update(values.to_numpy(zero_copy_only=False).tobytes())
+            examples += len(table)
+            cut += int(table["was_cut"].to_numpy().sum())
+            unlabelled += int((table["label_count"].to_numpy() == 0).sum())
+        writer.finalize()
+    sync(file)
+    if unlabelled == examples:
+        problem = "no example has a labelled token within max_length" if examples else "it has no rows"
+        raise bad_data(f"there is nothing to learn from {source.location}: {problem}", "check it and data.max_length")
+    return PreparedData(
+        file_name=file.name, digest=digest.hexdigest(), examples=examples, cut=cut, unlabelled=unlabelled
+    )
+
+
+def _tokens_of(plan: Plan, source: DataSource, companions: Sequence[Path], folder: Path) -> PreparedData:
+    inputs = (source.digest(), source.columns, hash_files(companions), plan.job_id, transformers.__version__)
+    name = hashlib.sha256(repr((_ENCODING_REVISION, *inputs)).encode()).hexdigest()[:32]
+    record, file = folder / f"{name}.json", folder / f"{name}.arrow"
+    with suppress(OSError, ValueError):
+        if file.exists():
+            return PreparedData.model_validate_json(record.read_bytes())
+    with writing(folder):
+        record.unlink(missing_ok=True)
+        tokens = _tokenize(plan, source, companions, file)
+        record.write_text(tokens.model_dump_json())  # last, so that it vouches for the file
+    return tokens
+
+
+def tokenize(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
+    """One for each of the plan's sources. What `folder` already holds is reused, and the rest of it removed."""
+    assert plan.data is not None
+    companions, found = companion_files(plan, plan_folder), []
+    for source in sources_of(plan.data, plan_folder):
+        with source.blamed():
+            found.append(_tokens_of(plan, source, companions, folder))
+    for file in folder.iterdir():
+        if not any(tokens.file_name.startswith(file.stem) for tokens in found):
+            file.unlink()
+    return found
+
+
+def split_off(plan: Plan, examples: int) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+    """The rows to train on and to evaluate on, if the plan holds a fraction out."""
+    fraction = plan.data and plan.data.eval and plan.data.eval.fraction
+    if fraction and examples < 2:
+        raise bad_data("the data has one row, so none can be held out", "remove data.eval")
+    return held_out(examples, fraction) if fraction else None
+
+
+def open_data(plan: Plan, tokens: Sequence[PreparedData], folder: Path) -> tuple[TokenizedData, TokenizedData | None]:
+    """The examples to train on, and those to evaluate on."""
+    data, *others = (TokenizedData.from_file(folder / each.file_name) for each in tokens)
+    if (rows := split_off(plan, len(data))) is None:
+        return data, next(iter(others), None)
+    return replace(data, rows=rows[0]), replace(data, rows=rows[1])

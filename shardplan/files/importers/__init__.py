@@ -1,0 +1,1 @@
+"""Translates other tools' configs into spec sections."""

@@ -1,0 +1,57 @@
+"""Fetches the files of a model's source."""
+
+import fnmatch
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, PreTrainedConfig
+
+from shardplan.files.paths import under
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph.sources import FolderSource, Source
+from shardplan.schemas.plan import Plan
+
+# What a model folder holds besides its config and weights.
+COMPANION_FILES = (
+    "tokenizer*",
+    "*.model",
+    "*.tiktoken",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "generation_config.json",
+    "*processor_config.json",
+)
+
+
+def fetch_files(source: Source, base: Path, patterns: tuple[str, ...]) -> Path:
+    """The source's folder, holding at least those of its files that match. `base` is where relative paths start."""
+    if isinstance(source, FolderSource):
+        return under(base, source.path)
+    try:
+        return Path(snapshot_download(source.id, revision=source.revision, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's HTTP client has an exception tree of its own
+        message = f"cannot download {source.id}: {str(error).partition(chr(10))[0]}"
+        hint = "check the network, or fetch it first with `hf download`"
+        raise ShardplanError(codes.MODEL_NOT_FOUND.at("model.source", message, hint)) from None
+
+
+def companion_files(plan: Plan, base: Path) -> list[Path]:
+    if plan.model.own_module and plan.model.init == "random":
+        return []
+    patterns = (*COMPANION_FILES, "*.py") if plan.model.remote_code else COMPANION_FILES
+    folder = fetch_files(plan.model.source, base, patterns)
+    files = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [file for file in files if file.is_file() and any(fnmatch.fnmatch(file.name, each) for each in patterns)]
+
+
+def load_config(text: str) -> PreTrainedConfig:
+    """Through a file, so that it means exactly what it would to `from_pretrained`."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text, encoding="utf-8")
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return config

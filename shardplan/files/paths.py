@@ -1,0 +1,14 @@
+"""Paths as a spec or a plan has them."""
+
+import os
+from pathlib import Path
+
+
+def under(folder: Path, path: str) -> Path:
+    """A relative path starts at `folder`. Only `~/` means a home folder."""
+    return folder / (Path(path).expanduser() if path.startswith("~/") else path)
+
+
+def way_between(start: Path, end: Path) -> str:
+    """Between real folders: through a link, `..` would lead somewhere else."""
+    return Path(os.path.relpath(end.resolve(), start.resolve())).as_posix()

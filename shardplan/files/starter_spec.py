@@ -1,0 +1,54 @@
+"""The commented spec that `shardplan init` writes."""
+
+from shardplan.compiler.devices import GPUS
+from shardplan.files.quoting import plain_name, yaml_quoted
+from shardplan.schemas.spec import Cluster
+
+
+def starting_spec(source: str, name: str, data: str, cluster: Cluster) -> str:
+    precision = "fp32" if cluster.device == "cpu" else "bf16"
+    return f"""\
+# Prove this spec with `shardplan check`, then train with `shardplan run`.
+# Relative paths start at this file's folder. A line that is commented out shows an option.
+
+model:
+  source: {yaml_quoted(source)}
+  # init: random
+
+cluster:
+  # cpu, {", ".join(GPUS)}
+  device: {yaml_quoted(cluster.device)}
+  nodes: {cluster.nodes}
+  devices_per_node: {cluster.devices_per_node}
+
+# auto picks the fastest layout that fits. Or give degrees, as in {{replicate: 2, shard: 4}}.
+parallel: auto
+# bf16 is the faster on a GPU, and fp32 on most CPUs.
+precision: {precision}
+
+# Remove this section to train all of the weights.
+adapter:
+  scheme: lora
+  rank: 16
+
+data:
+  # Rows of text, prompt and completion, messages, or input_ids: JSONL, JSON, CSV, TSV or Parquet.
+  # For a hub dataset, write hf://datasets/OWNER/NAME.
+  path: {yaml_quoted(data)}
+  # columns: {{prompt: question, completion: answer}}
+  # eval: {{fraction: 0.05}}
+  # max_length: 512
+
+train:
+  # Examples in one optimizer step, over all devices.
+  batch_size: 32
+  # Or steps.
+  epochs: 1
+  # optimizer: {{name: adamw, lr: 1.0e-4, weight_decay: 0.01}}
+  schedule: {{name: cosine, warmup_ratio: 0.03}}
+  checkpoint_every: 200
+  # tensorboard: true
+
+# Running again resumes from this folder.
+output: runs/{plain_name(name)}
+"""

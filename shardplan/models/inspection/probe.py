@@ -1,0 +1,205 @@
+"""Finds out, by running a miniature of the model, which fast paths leave its results unchanged."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+
+from shardplan.models.inspection.flows import trace_flows
+from shardplan.models.inspection.fused_rows import fused_qkv_order
+from shardplan.models.inspection.miniature import build_miniature
+from shardplan.models.inspection.roles import experts_per_token
+from shardplan.models.inspection.shrink import POSITIONS, TOKENS, Size
+from shardplan.models.inspection.structure import max_positions
+from shardplan.schemas.diagnostic import in_brief
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.probe import Batching, FailedProbe, LogitTransform, Probe, Routing
+from shardplan.schemas.names import enclosing, generalize
+from shardplan.schemas.plan.forward import AttentionKernel, ChunkedLoss, Forward, ModelLoss
+
+# Past the miniature's windows each, and past its position limit together.
+_LENGTHS = (19, 5, 13)
+_TOLERANCE = 1e-4
+_PLAIN_ATTENTION_OPTIONS = {"dropout", "scaling", "sliding_window", "position_ids"}
+
+Rows = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """The training loop's own code, handed in so that the probe tests what will run."""
+
+    backward: Callable[[PreTrainedModel, Forward, Rows], object]
+    """Takes the gradients of the rows' summed loss."""
+    router_loss: Callable[[Sequence[torch.Tensor], int], torch.Tensor]
+    swap_attention: Callable[[PreTrainedModel, str], str]
+
+
+def _logits(model: PreTrainedModel, row: Sequence[int]) -> torch.Tensor:
+    logits: torch.Tensor = model(input_ids=torch.tensor([row]), use_cache=False).logits[0]
+    return logits
+
+
+def _take_gradients(model: nn.Module) -> torch.Tensor:
+    parts = [torch.zeros(each.numel()) if each.grad is None else each.grad.flatten() for each in model.parameters()]
+    model.zero_grad()
+    return torch.cat(parts)
+
+
+def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    return bool((found - expected).norm() <= _TOLERANCE * expected.norm())
+
+
+def _plain_pass(model: PreTrainedModel, rows: Rows) -> tuple[torch.Tensor, tuple[str, ...]]:
+    """The gradients from one example at a time, and the modules with weights that it never called."""
+    called: set[nn.Module] = set()
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.add(module)))
+        for row in rows:
+            cross_entropy(_logits(model, row)[:-1], torch.tensor(row[1:]), reduction="sum").backward()
+    weighted = {
+        name: module
+        for name, module in model.named_modules()
+        if next(module.parameters(), None) is not None and type(module).forward is not nn.Module.forward
+    }
+    used = {generalize(name) for name, module in weighted.items() if module in called}
+    return _take_gradients(model), tuple(sorted(set(map(generalize, weighted)) - used))
+
+
+def _skips_weights(model: PreTrainedModel, towers: Sequence[str]) -> bool:
+    """The shortest example reaches the fewest."""
+    model.zero_grad()
+    _logits(model, TOKENS[:2]).sum().backward()
+    trained = ((name, each) for name, each in model.named_parameters() if each.requires_grad)
+    return any(each.grad is None and enclosing(name, towers) is None for name, each in trained)
+
+
+@torch.no_grad()
+def _is_causal(model: PreTrainedModel, row: Sequence[int]) -> bool:
+    half = len(row) // 2
+    other_ending = [*row[:half], *reversed(row[half:])][:-1] + [row[0]]  # noqa: RUF005
+    return _agree(_logits(model, other_ending)[:half], _logits(model, row)[:half])
+
+
+@torch.no_grad()
+def _logit_transform(model: PreTrainedModel, head: str | None, row: Sequence[int]) -> LogitTransform | None:
+    """Replaces the head's output: a tiny value shows the scale, and a huge one the cap."""
+    if head is None or type(model.get_submodule(head)).forward is not nn.Linear.forward:
+        return None
+    tiny, huge = 2.0**-14, 2.0**40
+    replace_output = model.get_submodule(head).register_forward_hook(lambda *_: torch.tensor([[[tiny, huge]]]))
+    with replace_output, suppress(Exception):
+        ((from_tiny, from_huge),) = _logits(model, row).tolist()
+        scale = float(f"{from_tiny / tiny:.7g}")
+        return LogitTransform(scale=scale, cap=float(f"{from_huge:.7g}") if from_huge < scale * huge / 2 else None)
+    return None
+
+
+@torch.no_grad()
+def _attention_features(model: PreTrainedModel, row: Sequence[int], paths: FastPaths) -> tuple[bool, bool]:
+    """Whether any layer has terms that SDPA lacks, and whether all have keys as wide as their values."""
+    extras: list[str] = []
+    same_widths: list[bool] = []
+
+    def spy(
+        _: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: object, **options: Any
+    ) -> Any:
+        # Found by their presence: a wide cap changes a miniature's results too little to see.
+        terms = (name for name, given in options.items() if isinstance(given, torch.Tensor | float))
+        extras.extend(name for name in terms if name not in _PLAIN_ATTENTION_OPTIONS)
+        same_widths.append(key.shape[-1] == value.shape[-1])
+        return value.new_zeros(query.shape[0], query.shape[2], query.shape[1], value.shape[-1]), None
+
+    AttentionInterface.register("shardplan_spy", spy)
+    previous = paths.swap_attention(model, "shardplan_spy")
+    with suppress(Exception):
+        _logits(model, row)
+    paths.swap_attention(model, previous)
+    return bool(extras), bool(same_widths) and all(same_widths)
+
+
+@torch.no_grad()
+def _reserved_positions(model: PreTrainedModel) -> int | None:
+    for length in (POSITIONS + 8, *range(POSITIONS, POSITIONS - 8, -1)) if max_positions(model.config) else ():
+        with suppress(Exception):
+            _logits(model, TOKENS[:length])
+            return None if length > POSITIONS else POSITIONS - length
+    return None
+
+
+@torch.no_grad()
+def _routing(model: PreTrainedModel, real: PreTrainedConfig, row: Sequence[int], paths: FastPaths) -> Routing | None:
+    top_k, real_top_k = (experts_per_token(each.get_text_config()) for each in (model.config, real))
+    if top_k and real_top_k:
+        with suppress(Exception):
+            output = model(input_ids=torch.tensor([row]), use_cache=False, output_router_logits=True)
+            if math.isclose(paths.router_loss(output.router_logits, top_k), output.aux_loss, rel_tol=_TOLERANCE):
+                return Routing(top_k=real_top_k, coefficient=getattr(real.get_text_config(), "router_aux_loss_coef", 0))
+    return None
+
+
+def _has_attention_dropout(config: PreTrainedConfig) -> bool:
+    settings = config.get_text_config().to_dict().items()
+    return any(re.search(r"(attention|attn).*drop", key) and value for key, value in settings)
+
+
+def _ways_to_batch(needs_eager: bool) -> Iterator[tuple[Batching, AttentionKernel]]:
+    """Fastest first."""
+    for batching in ("packed", "padded", "single"):
+        if not needs_eager:
+            yield batching, "sdpa"
+        yield batching, "eager"
+
+
+def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, paths: FastPaths) -> Probe:
+    generator = torch.Generator().manual_seed(0)
+    rows = [torch.randint(TOKENS.start, TOKENS.stop, (length,), generator=generator).tolist() for length in _LENGTHS]
+    default_attention = paths.swap_attention(model, "eager")
+    if not _is_causal(model, rows[0]):
+        return Probe(causal=False)
+    expected, uncalled = _plain_pass(model, rows)
+    fused_qkv = fused_qkv_order(model, graph, rows[0])
+    paths.swap_attention(model, default_attention)
+
+    def is_exact(batching: Batching, attention: AttentionKernel, loss: ChunkedLoss | ModelLoss) -> bool:
+        model.zero_grad()
+        with suppress(Exception):  # a way that the model refuses is not exact
+            paths.backward(model, Forward(batching=batching, attention=attention, loss=loss), rows)
+            return _agree(_take_gradients(model), expected)
+        return False
+
+    has_extras, same_widths = _attention_features(model, rows[0], paths)
+    ways = (way for way in _ways_to_batch(has_extras) if is_exact(*way, ModelLoss()))
+    if (way := next(ways, None)) is None:
+        raise ValueError("its gradients differ between two runs on the same examples")
+    transform = _logit_transform(model, graph.head, rows[0])
+    if transform and not is_exact(*way, ChunkedLoss(head=graph.head or "", transform=transform, chunk_tokens=16)):
+        transform = None
+    return Probe(
+        batching=way[0],
+        eager_attention=way[1] == "eager" or (way[0] != "packed" and default_attention == "eager"),
+        flash_attention=same_widths and not _has_attention_dropout(real),
+        logits=transform,
+        routing=_routing(model, real, rows[0], paths),
+        uncalled=uncalled,
+        skips_weights=_skips_weights(model, graph.towers),
+        fused_qkv=fused_qkv,
+        flows=trace_flows(model, rows[0]),
+        reserved_positions=_reserved_positions(model),
+    )
+
+
+def take_probe(original: PreTrainedModel, graph: ModelGraph, paths: FastPaths) -> Probe | FailedProbe:
+    try:
+        with torch.enable_grad():
+            return _probe(build_miniature(original, Size(layers=None)), original.config, graph, paths)
+    except Exception as error:  # a model's own code may raise anything
+        return FailedProbe(reason=in_brief(error) or type(error).__name__)

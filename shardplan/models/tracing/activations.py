@@ -1,0 +1,187 @@
+"""Records the activations of the full-size model: one block of each kind, through the training loop's own code."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from shardplan.compiler.parallel.patterns import Names
+from shardplan.data.examples import Example
+from shardplan.models.tracing.fake_tensors import dry_run
+from shardplan.models.tracing.live_bytes import LiveBytes, tensors_in
+from shardplan.models.tracing.stages import Stages
+from shardplan.models.tracing.timeline import SplitPoints, Timeline
+from shardplan.runtime.grouped_experts import group_experts
+from shardplan.runtime.tensors import TORCH_DTYPES
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.activations import Activations, ModelTrace
+from shardplan.schemas.graph.modules import Experts, Linear, Role
+from shardplan.schemas.graph.probe import LogitTransform, Probe
+from shardplan.schemas.names import enclosing, leaf_of, parent_of
+from shardplan.schemas.plan.forward import ChunkedLoss, Forward
+from shardplan.schemas.precision import DType
+from shardplan.training.forward import LossForward
+from shardplan.training.kernels.cross_entropy import chunked_cross_entropy
+from shardplan.training.micro_batch import collate
+
+_PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
+# Recurrent layers pad their input to whole chunks.
+_USUAL_CHUNK, _LARGEST_CHUNK, _SCANNED_STEP = 64, 512, 7
+
+
+def _length(model: PreTrainedModel, graph: ModelGraph) -> int:
+    """One that no width of the model can be mistaken for."""
+    settings = {key: value for key, value in model.config.get_text_config().to_dict().items() if type(value) is int}
+    chunks = [value for key, value in settings.items() if "chunk" in key and value <= _LARGEST_CHUNK]
+    # A state that is not chunked is scanned token by token, which is slow to trace.
+    is_scanned = not chunks and any(key.endswith(("state_size", "d_state")) for key in settings)
+    step = _SCANNED_STEP if is_scanned else max([_USUAL_CHUNK, *chunks])
+    has_table = isinstance(graph.probe, Probe) and graph.probe.reserved_positions is not None
+    limit = (graph.max_positions if has_table else None) or 2**31
+    widths = {size for parameter in graph.parameters for size in parameter.shape}
+    lengths = (length for length in (*(step * prime for prime in _PRIMES), *_PRIMES[::-1]) if length < limit)
+    return next(each for each in lengths if each not in settings.values() and all(width % each for width in widths))
+
+
+def _split_points(graph: ModelGraph) -> SplitPoints:
+    """By the model's declared plan where it has one, and else by role."""
+    linears = {module.name: module for module in graph.modules if isinstance(module, Linear)}
+    declared = Names(linears).assign(graph.declared.tensor)
+    paired = {parent_of(name) for name, style in declared.items() if style.endswith("colwise")}
+    widening, narrowing = {}, {}
+    for name, layer in linears.items():
+        if layer.role in (Role.ATTENTION_DENSE, Role.MLP_FC2):
+            narrowing[name] = parent_of(name)
+        elif declared.get(name, "").endswith("colwise") if parent_of(name) in paired else layer.role:
+            widening[name] = parent_of(name)
+    experts = frozenset(module.name for module in graph.modules if isinstance(module, Experts))
+    return SplitPoints(widening, narrowing, frozenset(linears), experts)
+
+
+def _window(model: PreTrainedModel, block: str) -> int | None:
+    config = model.config.get_text_config()
+    types, number = getattr(config, "layer_types", None), leaf_of(block)
+    slides = not types or not number.isdigit() or "sliding" in types[int(number)]
+    return getattr(config, "sliding_window", None) if slides else None
+
+
+def _kind(model: PreTrainedModel, block: str) -> object:
+    module, types = model.get_submodule(block), getattr(model.config.get_text_config(), "layer_types", None)
+    shapes = tuple((name, each.shape) for name, each in module.named_parameters())
+    return type(module), shapes, types[int(leaf_of(block))] if types and leaf_of(block).isdigit() else None
+
+
+def _fill_with_fakes(modules: Mapping[str, nn.Module], graph: ModelGraph, precision: DType, trained: bool) -> None:
+    in_fp32 = {name for each in graph.parameters if each.keep_fp32 for name in (each.name, *each.aliases)}
+    for path, module in modules.items():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            dtype = torch.float32 if f"{path}.{name}" in in_fp32 else TORCH_DTYPES[precision]
+            # The embedding always asks for gradients, so that they flow through frozen blocks.
+            is_trained = trained or path == graph.embedding
+            module._parameters[name] = nn.Parameter(torch.empty(weight.shape, dtype=dtype), is_trained)
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype)
+
+
+def _skip_blocks(model: PreTrainedModel, traced: Sequence[str], skipped: Sequence[str], undo: ExitStack) -> None:
+    """A skipped block hands its input on, in the form in which a traced one returns its output."""
+    extras: list[int | None] = [None]
+
+    def note_form(_: nn.Module, inputs: object, output: object) -> None:
+        extras[0] = len(output) - 1 if isinstance(output, tuple) else None
+
+    def hand_on(*args: Any, **kwargs: Any) -> object:
+        hidden = tensors_in((args, kwargs))[0]
+        return hidden if extras[0] is None else (hidden, *[None] * extras[0])
+
+    undo.enter_context(model.get_submodule(traced[0]).register_forward_hook(note_form))
+    for block in map(model.get_submodule, skipped):
+        block.forward = hand_on
+        undo.callback(delattr, block, "forward")
+
+
+@cache
+def _logit_bytes(transform: LogitTransform, precision: DType) -> float:
+    rows, vocabulary, dtype = 64, 2048, TORCH_DTYPES[precision]
+    head = nn.Linear(1, vocabulary, bias=False, dtype=dtype)
+    hidden, targets = torch.zeros(2 * rows, 1, dtype=dtype), torch.zeros(2 * rows, dtype=torch.long)
+    with LiveBytes() as counted:
+        settings = ChunkedLoss(head="", transform=transform, chunk_tokens=rows)
+        chunked_cross_entropy(hidden.requires_grad_(), head, targets, settings).backward()
+    return round(counted.peak / (rows * vocabulary), 1)
+
+
+def _trace(
+    model: PreTrainedModel, graph: ModelGraph, blocks: Sequence[str], precision: DType, forward: Forward, trained: bool
+) -> ModelTrace:
+    skipped = [block for block in graph.blocks if block not in blocks]
+    unused = {*skipped, *graph.towers}
+    modules = {name: module for name, module in model.named_modules() if not enclosing(name, unused)}
+    split_points, tokens = _split_points(graph), _length(model, graph)
+    batch = collate([Example([0] * tokens, [0] * tokens)], forward.batching == "packed", torch.device("cpu"))
+    with dry_run(), ExitStack() as undo:
+        if gc.isenabled():  # or the graph would depend on when a cycle happens to be collected
+            gc.disable()
+            undo.callback(gc.enable)
+        _fill_with_fakes(modules, graph, precision, trained)
+        _skip_blocks(model, blocks, skipped, undo)
+        weights: list[torch.Tensor] = [each for module in modules.values() for each in module.parameters(recurse=False)]
+        timeline = Timeline(weights, split_points, tokens, graph.head, graph.vocab_size)
+        for name, module in modules.items():
+            for hook in timeline.watch(name, module):
+                undo.enter_context(hook)
+        with timeline, LossForward(model, forward)(batch) as losses:
+            timeline.start_backward()
+            losses.tokens.backward()
+        stages = Stages(timeline, blocks, split_points)
+        stem, *traced, tail = map(stages.trace, range(len(blocks) + 2))
+    transform = forward.loss.transform if isinstance(forward.loss, ChunkedLoss) else LogitTransform()
+    return ModelTrace(
+        precision=precision,
+        in_strips=forward.attention == "strips",
+        trained=trained,
+        stream=stages.stream,
+        stem=stem,
+        blocks=tuple(traced),
+        tail=tail,
+        logit_bytes=_logit_bytes(transform, precision),
+    )
+
+
+def _record(
+    model: PreTrainedModel, graph: ModelGraph, ways: Sequence[tuple[DType, Forward]], kind_of: Callable[[str], object]
+) -> Activations:
+    first: dict[object, str] = {}
+    alike = [first.setdefault(kind_of(block), block) for block in graph.blocks]
+    blocks, tokens = list(first.values()), _length(model, graph)
+    return Activations(
+        tokens=tokens,
+        kinds=tuple(map(blocks.index, alike)),
+        windows=tuple(window if (window := _window(model, block)) and window >= tokens else None for block in blocks),
+        buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
+        traces=tuple(_trace(model, graph, blocks, *way, trained) for way in ways for trained in (True, False)),
+    )
+
+
+def _groupings(model: PreTrainedModel) -> Iterator[Callable[[str], object]]:
+    yield partial(_kind, model)
+    yield str  # a block may need what a skipped one computes, so then all of them run
+
+
+def record_activations(
+    model: PreTrainedModel, graph: ModelGraph, ways: Sequence[tuple[DType, Forward]]
+) -> Activations | None:
+    """It leaves fake weights in the model. None: the model does not run on fake tensors."""
+    group_experts(model, graph.standard_experts)
+    for kind_of in _groupings(model) if graph.blocks else ():
+        try:
+            with torch.enable_grad():
+                return _record(model.train(), graph, ways, kind_of)
+        except Exception:  # a model's own code may raise anything
+            continue
+    return None

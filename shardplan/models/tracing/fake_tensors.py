@@ -1,0 +1,116 @@
+"""Fake tensors, with just enough real values for a model's control flow to run as it would."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardplan.models.tracing.live_bytes import tensors_in
+
+aten = torch.ops.aten
+_INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
+_MOST_REAL_ELEMENTS = 2**23
+_NEED_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+
+# It logs each failed operator with a traceback, and then raises the same error.
+logging.getLogger(FakeTensor.__module__).setLevel(logging.CRITICAL)
+
+
+class NeedsValuesError(Exception):
+    """The model's shapes depend on values that fake tensors lack. Its cause says where."""
+
+
+def _balanced_choice(like: torch.Tensor, options: int) -> torch.Tensor:
+    """One token's choices lie far apart, so that it meets as many ranks as it can."""
+    with unset_fake_temporarily():
+        places, each = torch.arange(like.numel()), like.shape[-1]
+        return ((places // each + places % each * max(options // each, 1)) % options).view(like.shape).clone()
+
+
+def _as_positions(indices: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """A fake tensor cannot be indexed by a mask, even a real one."""
+    positions: list[torch.Tensor | None] = []
+    with unset_fake_temporarily():
+        for index in indices:
+            is_real_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
+            positions += index.nonzero(as_tuple=True) if index is not None and is_real_mask else [index]
+    return positions
+
+
+def _grouped_mm(left: torch.Tensor, right: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """torch's own shape function takes only bf16."""
+    groups = (len(offsets),) if left.ndim == right.ndim == 2 else ()
+    return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
+
+
+class _RealIndices(TorchDispatchMode):
+    """Small integer tensors stay real, so positions, masks and token counts have values.
+
+    A top-k choice goes round all options in turn, which is balanced routing. Any other number reads as 1.
+    """
+
+    has_guessed_a_count = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind is not FakeTensor for kind in types):
+            return NotImplemented
+        if func is torch.ops.prim.device.default:
+            return args[0].fake_device
+        inputs = tensors_in((args, kwargs))
+        if not any(isinstance(each, FakeTensor) or each.is_meta for each in inputs):
+            return self._on_real_inputs(func, args, kwargs, inputs)
+        if func is aten._grouped_mm.default:
+            return _grouped_mm(args[0], args[1], args[2] if len(args) > 2 else kwargs["offs"])
+        if func in (aten.allclose.default, aten.equal.default):
+            return True
+        if func is aten.index.Tensor:
+            args = (args[0], _as_positions(args[1]))
+        try:
+            result = func(*args, **kwargs)
+        except DataDependentOutputException:
+            if func is not aten._local_scalar_dense.default:
+                raise
+            self.has_guessed_a_count |= args[0].dtype in (torch.int64, torch.int32)
+            return True if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
+        if func is aten.topk.default:
+            dim = args[2] if len(args) > 2 else -1
+            return result[0], _balanced_choice(result[1], args[0].shape[dim])
+        return result
+
+    @staticmethod
+    def _on_real_inputs(func: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> Any:
+        if func is torch.ops.c10d.alltoall_base_.default:
+            with unset_fake_temporarily():
+                args[0].copy_(args[1])  # balanced: every rank sends what this one does
+        if not inputs or not (func.is_view or func._schema.is_mutable) or inputs[0].is_floating_point():
+            with suppress(*_NEED_VALUES):
+                fake = func(*args, **kwargs)
+                results = tensors_in(fake)
+                if any(each.dtype not in _INDEX_DTYPES or each.numel() > _MOST_REAL_ELEMENTS for each in results):
+                    return fake
+        with unset_fake_temporarily():
+            return func(*args, **kwargs)
+
+
+@contextmanager
+def dry_run() -> Iterator[None]:
+    """Inside, floating-point tensors have shapes but no memory."""
+    indices = _RealIndices()  # type: ignore[no-untyped-call]
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), indices:
+            yield
+    except Exception as error:
+        if indices.has_guessed_a_count or isinstance(error, _NEED_VALUES):
+            raise NeedsValuesError from error
+        raise

@@ -1,0 +1,129 @@
+"""When each tensor of one forward and backward pass is born and dies, and which module made it."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+
+from shardplan.models.tracing.live_bytes import LiveBytes, storage_key, tensors_in
+from shardplan.schemas.names import enclosing
+
+NEVER = 2**62
+Growth = Literal["linear", "scores", "weight", "logits"]
+
+
+@dataclass
+class Buffer:
+    size: int
+    growth: Growth
+    module: str
+    part: str
+    """The module whose tensor or expert cut would divide it, or the empty name."""
+    born: int
+    died: int = NEVER
+
+
+@dataclass(frozen=True)
+class SplitPoints:
+    """Where the activations that a mesh would divide start and end."""
+
+    widening: Mapping[str, str]
+    """Linear layers whose outputs are cut, each with its parent."""
+    narrowing: Mapping[str, str]
+    """Those whose inputs are."""
+    linears: frozenset[str]
+    experts: frozenset[str]
+
+
+def _dims(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(sorted(size for size in tensor.shape if size > 1))
+
+
+class Timeline(LiveBytes):
+    """Time counts births and deaths. No weight has a dim that `tokens` divides, so shapes tell them apart."""
+
+    def __init__(
+        self, weights: list[torch.Tensor], split_points: SplitPoints, tokens: int, head: str | None, vocabulary: int
+    ) -> None:
+        super().__init__()
+        self.buffers: list[Buffer] = []
+        self.inputs: dict[str, Buffer] = {}
+        """Each module's first input, in the order of their first calls."""
+        self.now, self.backward_from = 0, NEVER
+        self._split_points, self._tokens, self._head, self._vocabulary = split_points, tokens, head, vocabulary
+        self._weights = {storage_key(weight) for weight in weights}
+        self._weight_dims = {_dims(weight) for weight in weights}
+        self._alive: dict[int, Buffer] = {}
+        self._stack = [""]
+        # Autograd numbers its nodes as it makes them, which tells whose backward pass is running.
+        self._node_numbers, self._node_modules = [-1], [""]
+
+    def watch(self, name: str, module: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
+        def enter(_: nn.Module, args: object, kwargs: object) -> None:
+            for first in tensors_in((args, kwargs))[:1]:
+                if buffer := self._alive.get(storage_key(first)):
+                    self.inputs.setdefault(name, buffer)
+            self._move_to([*self._stack, name])
+
+        return [
+            module.register_forward_pre_hook(enter, with_kwargs=True),
+            module.register_forward_hook(lambda *_: self._move_to(self._stack[:-1])),
+        ]
+
+    def _move_to(self, stack: list[str]) -> None:
+        self._stack = stack
+        self._node_numbers.append(torch._C._autograd._get_sequence_nr())
+        self._node_modules.append(stack[-1])
+
+    def start_backward(self) -> None:
+        self.backward_from = self.now
+        # A scan keeps a state for each token, which may have the shape of a weight.
+        alike = Counter((each.module, each.size) for each in self.buffers if each.growth == "weight")
+        for buffer in (each for each in self.buffers if alike[each.module, each.size] >= self._tokens):
+            buffer.growth = "linear"
+
+    def _module(self) -> str:
+        node: torch.autograd.graph.Node | None = torch._C._current_autograd_node()
+        if node is not None and "AccumulateGrad" in node.name():
+            return self.buffers[-1].module
+        if node is None:
+            return self._stack[-1]
+        return self._node_modules[bisect_right(self._node_numbers, node._sequence_nr()) - 1]
+
+    def _growth(self, tensor: torch.Tensor, module: str) -> Growth:
+        if _dims(tensor) in self._weight_dims:
+            return "weight"
+        if tensor.shape[-1:] == (self._vocabulary,) and module in (self._head, ""):
+            return "logits"
+        # Attention sinks add a column.
+        return "scores" if sum(size - self._tokens in (0, 1) for size in tensor.shape) > 1 else "linear"
+
+    def _part(self, module: str, growth: Growth, inputs: list[torch.Tensor]) -> str:
+        split_points = self._split_points
+        if split_points.experts and (experts := enclosing(module, split_points.experts)):
+            return experts
+        if module in split_points.linears and growth == "weight":
+            return split_points.widening.get(module) or split_points.narrowing.get(module, "")
+        if module in split_points.linears:
+            return (split_points.widening if self.now < self.backward_from else split_points.narrowing).get(module, "")
+        sources = (self._alive.get(storage_key(each)) for each in inputs)
+        return next((each.part for each in sources if each and each.part and each.part not in split_points.experts), "")
+
+    def computed(self, arguments: object, results: list[torch.Tensor]) -> None:
+        for tensor in results:
+            if (key := storage_key(tensor)) not in self._weights and self.add(tensor):
+                module = self._module()
+                growth = self._growth(tensor, module)
+                part = self._part(module, growth, tensors_in(arguments))
+                self._alive[key] = Buffer(tensor.untyped_storage().nbytes(), growth, module, part, self.now)
+                self.buffers.append(self._alive[key])
+                self.now += 1
+
+    def freed(self, key: int) -> None:
+        super().freed(key)
+        self._alive.pop(key).died = self.now
+        self.now += 1

@@ -1,0 +1,1 @@
+"""Edits NVIDIA Dynamo's Kubernetes deployments."""

@@ -1,0 +1,1 @@
+"""Fast implementations of attention and the loss. Each gives the result of its plain formula."""

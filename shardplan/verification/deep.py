@@ -1,0 +1,61 @@
+"""`check --deep`: what two steps on fake tensors say about a plan. It imports torch."""
+
+import traceback
+from pathlib import Path
+
+from shardplan.compiler.memory.estimate import room_for_tensors
+from shardplan.compiler.wording import gib
+from shardplan.models.quiet import quietly
+from shardplan.models.tracing.fake_tensors import NeedsValuesError
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError, in_brief
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.forward import DenoisingLoss
+from shardplan.verification.peak_memory import traced_peak
+
+
+def _failure(error: Exception) -> Diagnostic:
+    frames = traceback.extract_tb(((isinstance(error, NeedsValuesError) and error.__cause__) or error).__traceback__)
+    frame = next((each for each in reversed(frames) if "modeling_" in each.filename), frames[-1])
+    place = f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})"
+    if isinstance(error, NeedsValuesError):
+        message = f"the deep run stopped in {place}, whose shapes depend on real values"
+        return codes.DEEP_UNSUPPORTED.at("model.source", message, "`shardplan verify` runs a small copy for real")
+    message = f"a step failed in {place}: {type(error).__name__}: {in_brief(error)}"
+    return codes.DEEP_FAILED.at("", message, "a real run is likely to fail there too; `shardplan verify` will show")
+
+
+def _comparison(plan: Plan, peak: int) -> Diagnostics:
+    memory, cluster = plan.memory, plan.cluster
+    message = (
+        f"two steps on fake tensors, as rank 0 of {plan.layout.mesh.devices}, peak at {gib(peak)}; "
+        f"the estimate is {gib(memory.peak_bytes)} ({memory.peak_bytes / peak - 1:+.1%})"
+    )
+    caveats = ["this counts tensors only, without headroom"]
+    if plan.layout.dispatched_experts:
+        caveats.append("experts used balanced routing, and a rank that receives more tokens needs more")
+    if offloaded := memory.host.offload_bytes // cluster.devices_per_node:
+        caveats.append(f"the trace also counts up to {gib(offloaded)} that is offloaded to the host")
+    note = codes.DEEP_PEAK.at("cluster", message, "; ".join(caveats))
+    if cluster.memory_bytes is None or peak - offloaded <= room_for_tensors(cluster):
+        return (note,)
+    message = f"the traced peak of {gib(peak)} leaves too little headroom in {gib(cluster.memory_bytes)}"
+    hint = "set train.activation_checkpointing: true, or lower cluster.memory_gib so that the compiler leaves more room"
+    return note, codes.DOES_NOT_FIT.at("cluster", message, hint)
+
+
+def check_deep(plan: Plan, plan_folder: Path = Path()) -> Diagnostics:
+    if plan.model.own_module:
+        message = f"only its own script can build a {plan.model.architecture}, so no deep run was made"
+        return (codes.DEEP_UNSUPPORTED.at("model.source", message, "try a short run of that script"),)
+    if isinstance(plan.forward.loss, DenoisingLoss):
+        message, hint = "the deep run is for language models", "`shardplan verify` runs a small copy of the UNet"
+        return (codes.DEEP_UNSUPPORTED.at("model.source", message, hint),)
+    try:
+        with quietly():
+            peak = traced_peak(plan, plan_folder)
+    except ShardplanError as error:
+        return error.diagnostics
+    except Exception as error:  # a model's own code may raise anything
+        return (_failure(error),)
+    return _comparison(plan, peak)
