@@ -1,14 +1,23 @@
 """The base class and the small types that every record uses."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field
 
 
 class Frozen(BaseModel):
+    """An immutable record. A new field needs a default, and a released default never changes: see `identity.py`."""
+
     # defer_build: a command pays only for the validators it uses.
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def fields_except(self, *names: str) -> dict[str, Any]:
+        """Constructor arguments for a changed copy, as in `Spec(**spec.fields_except("output"), output="runs/a")`.
+
+        mypy and pydantic check the new values, which they do not with `model_copy(update=...)`.
+        """
+        return {name: getattr(self, name) for name in self.model_fields_set.difference(names)}
 
 
 def _refuse_bool(value: object) -> object:

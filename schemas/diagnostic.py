@@ -20,6 +20,15 @@ class Diagnostic(Frozen):
     line: int | None = None
     column: int | None = None
 
+    def with_path(self, path: str) -> "Diagnostic":
+        return Diagnostic(**self.fields_except("path"), path=path)
+
+    def reworded(self, message: str, hint: str | None = None) -> "Diagnostic":
+        return Diagnostic(**self.fields_except("message", "hint"), message=message, hint=hint or self.hint)
+
+    def in_file(self, file: str, line: int | None = None, column: int | None = None) -> "Diagnostic":
+        return Diagnostic(**self.fields_except("file", "line", "column"), file=file, line=line, column=column)
+
 
 Diagnostics = tuple[Diagnostic, ...]
 
