@@ -1,7 +1,7 @@
-"""Joining the results of independent passes, since `bind` alone stops at the first failure."""
+"""How passes return their results: a value, or diagnostics. Nothing in the compiler raises."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from returns.result import Failure, Result, Success
 
@@ -12,9 +12,16 @@ Checked = Result[T, Diagnostics]
 
 
 def unless(errors: Iterable[Diagnostic], value: T) -> Checked[T]:
+    """The value, unless there are errors."""
     found = tuple(errors)
     return Failure(found) if found else Success(value)
 
 
 def errors_of(*results: Checked[object]) -> Diagnostics:
+    """The errors of independent passes together. `bind` and `Result.do` stop at the first failure."""
     return tuple(error for result in results if isinstance(result, Failure) for error in result.failure())
+
+
+def outcome(result: Checked[T]) -> Success[T] | Failure[Diagnostics]:
+    """For `match`. On a bare `Result`, mypy types what a case captures as `Any`, and `assert_never` fails."""
+    return cast("Success[T] | Failure[Diagnostics]", result)
