@@ -33,10 +33,10 @@ def _run_on_ranks(names: list[str], rounds: int, results: Path) -> None:
 
     from shardplan import apply_plan, compile_plan
     from shardplan.compiler.compile import resolve_job, resolver
-    from shardplan.compiler.search.listing import fastest, pinned
+    from shardplan.compiler.search.listing import fastest
     from shardplan.models.locks import load_lock
-    from shardplan.models.quiet import quietly
-    from shardplan.training.forward import LossForward
+    from shardplan.runtime.quiet import quietly
+    from shardplan.training.objectives import objective_for
     from shardplan.training.step import accumulate_gradients
     from shardplan.verification.peak_memory import largest_batch
 
@@ -58,7 +58,7 @@ def _run_on_ranks(names: list[str], rounds: int, results: Path) -> None:
             lock = load_lock(spec.model, Path(folder))
             candidates = fastest(resolve_job(spec, lock).unwrap(), resolver(lock), count=100)
             models = [apply_plan(compile_plan(pinned(spec, each), lock).unwrap()) for each in candidates]
-        forwards = [LossForward(each.module, each.plan.forward) for each in models]
+        forwards = [objective_for(each) for each in models]
         # In turn, so that a busy spell of the machine slows them all alike. The first round warms up.
         times = [list(map(seconds_of_a_step, models, forwards)) for _ in range(rounds + 1)][1:]
         rows = [

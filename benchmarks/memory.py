@@ -21,8 +21,8 @@ def _run_on_ranks(names: list[str], results: Path, resident: bool) -> None:
     import torch.distributed as dist
 
     from shardplan import apply_plan, compile_spec
-    from shardplan.models.quiet import quietly
-    from shardplan.training.forward import LossForward
+    from shardplan.runtime.quiet import quietly
+    from shardplan.training.objectives import objective_for
     from shardplan.training.step import accumulate_gradients
     from shardplan.verification.peak_memory import largest_batch, peak_of_two_steps
 
@@ -35,7 +35,7 @@ def _run_on_ranks(names: list[str], results: Path, resident: bool) -> None:
         before = memory_status("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")
         sharded = apply_plan(plan)
-        forward = LossForward(sharded.module, plan.forward)
+        forward = objective_for(sharded)
         for _ in range(2):
             accumulate_gradients(sharded, forward, largest_batch(plan))
             sharded.step()

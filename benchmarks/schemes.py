@@ -13,7 +13,7 @@ from benchmarks.training import write_examples
 from shardplan import apply_plan, compile_file, export_model, load_checkpoint, load_plan, save_checkpoint
 from shardplan.data.examples import Example, StepBatch
 from shardplan.runtime.cpu.malloc import keep_freed_memory
-from shardplan.training.forward import LossForward
+from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
 
 SCHEMES = {
@@ -39,7 +39,7 @@ def _time_stages(file: Path, repeats: int) -> None:
     batch = StepBatch.of([Example(each["input_ids"], each["labels"], each.get("label")) for each in rows])
     models = []
     times = [seconds_of(lambda: models.append(apply_plan(plan, folder)))]
-    sharded, forward = models[0], LossForward(models[0].module, plan.forward)
+    sharded, forward = models[0], objective_for(models[0])
     if plan.cluster.device_type == "cpu":
         keep_freed_memory()
 

@@ -1,65 +1,69 @@
-"""Puts the passes' results together and seals them with the plan's two identities."""
+"""Puts the passes' results together as a plan."""
 
 from collections.abc import Iterable
-from typing import TypeVar
 
-from shardplan.compiler.identity import digest, fingerprint_of
-from shardplan.compiler.parallel.placement import PlacementInputs
-from shardplan.compiler.passes.data import resolve_data, trained_rows
+from shardplan.compiler.identity import JobSettings, sealed
+from shardplan.compiler.job import Job
+from shardplan.compiler.passes.data import resolve_data
+from shardplan.compiler.passes.kernels import choose_backend
+from shardplan.compiler.passes.model import plan_model
+from shardplan.compiler.passes.optimizer import parameter_groups
 from shardplan.compiler.paths import seen_from
 from shardplan.compiler.search.choices import Choice
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelLock
-from shardplan.schemas.plan import Plan, ServingPlan, Summary
-from shardplan.schemas.plan.training import RESUMABLE_SETTINGS, Training
-from shardplan.schemas.spec import Spec
-
-AnyPlan = TypeVar("AnyPlan", Plan, ServingPlan)
+from shardplan.schemas.plan import Plan, Summary
+from shardplan.schemas.plan.adapters import ResolvedAdapter
 
 
-def _job_id(spec: Spec, lock: ModelLock, placing: PlacementInputs, training: Training) -> str:
-    """Paths count as the spec wrote them, so the id does not depend on where the plan is saved."""
-    return digest(
-        {
-            "model": [lock.source.model_dump(mode="json"), lock.graph.config, spec.model.init],
-            "precision": spec.precision,
-            "adapters": [adapter.model_dump(mode="json", exclude={"merge"}) for adapter in placing.network.adapters],
-            "data": spec.data and trained_rows(spec.data),
-            "training": training.model_dump(mode="json", exclude=RESUMABLE_SETTINGS),
-        }
-    )
+def _job_id(job: Job, lock: ModelLock) -> str:
+    """Paths count as the spec wrote them, so that the id does not depend on where the plan is saved."""
+    spec = job.spec
+    return JobSettings(
+        source=lock.source,
+        config=lock.graph.config,
+        init=spec.model.init,
+        precision=spec.precision,
+        objective=job.objective,
+        adapters=job.placing.network.adapters,
+        data=resolve_data(spec.data, ".") if spec.data else None,
+        training=job.training,
+    ).job_id()
 
 
-def sealed(plan: AnyPlan) -> AnyPlan:
-    return plan.model_copy(update={"fingerprint": fingerprint_of(plan.model_dump(mode="json"))})
+def _adapter_seen_from(folder: str, adapter: ResolvedAdapter) -> ResolvedAdapter:
+    if adapter.init_from is None:
+        return adapter
+    return type(adapter)(**adapter.fields_except("init_from"), init_from=seen_from(folder, adapter.init_from))
 
 
 def assemble(choice: Choice, lock: ModelLock, spec_folder: str, diagnostics: Iterable[Diagnostic]) -> Plan:
     job = choice.job
-    spec, placing, training = job.spec, job.placing, job.training
+    spec, network = job.spec, job.placing.network
     plan = Plan(
         fingerprint="",
-        job_id=_job_id(spec, lock, placing, training),
+        job_id=_job_id(job, lock),
         summary=Summary(
             base_parameters=sum(parameter.elements for parameter in lock.graph.parameters),
-            trainable_parameters=sum(weight.elements for weight in placing.network.weights if weight.trainable),
+            trainable_parameters=sum(weight.elements for weight in network.weights if weight.trainable),
         ),
         memory=choice.memory,
         speed=choice.speed,
-        decisions=(*choice.decisions, *placing.rules.decisions, *placing.network.decisions, *job.step.decisions),
+        decisions=(*choice.decisions, *job.placing.rules.decisions, *network.decisions, *job.kernels.decisions),
         diagnostics=tuple(diagnostics),
         cluster=job.cluster,
+        backend=choose_backend(job.cluster),
         precision=spec.precision,
+        dtypes=job.dtypes,
+        objective=job.objective,
         data=resolve_data(spec.data, spec_folder) if spec.data else None,
-        output=spec.output and seen_from(spec_folder, spec.output),
-        training=training,
+        output=seen_from(spec_folder, spec.output) if spec.output else None,
+        training=job.training,
+        parameter_groups=parameter_groups(job.training.optimizer, network),
         micro_batch_tokens=choice.micro_batch_tokens,
         forward=job.forward,
-        model=job.model,
-        adapters=tuple(
-            adapter.model_copy(update={"init_from": adapter.init_from and seen_from(spec_folder, adapter.init_from)})
-            for adapter in placing.network.adapters
-        ),
+        model=plan_model(spec.model, lock, spec_folder),
+        adapters=tuple(_adapter_seen_from(spec_folder, adapter) for adapter in network.adapters),
         layout=choice.layout,
     )
     return sealed(plan)

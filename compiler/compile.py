@@ -13,16 +13,19 @@ from shardplan.compiler.parallel.placement import PlacementInputs, fits_one_redu
 from shardplan.compiler.parallel.shard_dims import resolve_shard_dims, uneven_shards
 from shardplan.compiler.parallel.tensor import left_replicated, resolve_tensor_plan
 from shardplan.compiler.passes.cluster import resolve_cluster
-from shardplan.compiler.passes.kernels import choose_forward
-from shardplan.compiler.passes.model import model_advice, resolve_model
-from shardplan.compiler.passes.objective import denoising_forward
+from shardplan.compiler.passes.kernels import choose_kernels
+from shardplan.compiler.passes.model import model_advice, model_errors
+from shardplan.compiler.passes.objective import resolve_objective
 from shardplan.compiler.passes.training import length_advice, resolve_training
 from shardplan.compiler.results import Checked, errors_of, unless
 from shardplan.compiler.search.choices import choose_layout
 from shardplan.compiler.search.remedies import Resolve, fit_diagnostics
 from shardplan.schemas.diagnostic import Diagnostics, has_errors
 from shardplan.schemas.graph import ModelLock
-from shardplan.schemas.plan import Plan
+from shardplan.schemas.objectives import Objective
+from shardplan.schemas.plan import Plan, PlannedCluster
+from shardplan.schemas.plan.training import Training
+from shardplan.schemas.precision import POLICIES
 from shardplan.schemas.spec import Spec
 
 
@@ -31,35 +34,57 @@ def cluster_errors(spec: Spec) -> Diagnostics:
     return errors_of(resolve_cluster(spec.cluster)) + tuple(mesh_errors(spec))
 
 
-def resolve_job(spec: Spec, lock: ModelLock, spec_folder: str = ".") -> Checked[Job]:
-    graph = lock.graph
+def _job(
+    spec: Spec, cluster: PlannedCluster, objective: Objective, training: Training, placing: PlacementInputs
+) -> Checked[Job]:
+    kernels = choose_kernels(objective, placing, training, cluster)
+    job = Job(spec, cluster, objective, training, placing, kernels)
+    return unless(unevenly_split(placing.network, placing.tensor), job)
 
-    # These passes are independent, so all run and all of their errors are reported.
-    model = resolve_model(spec.model, lock, spec_folder)
+
+def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:
+    """Runs the passes that come before the search. They are independent, so all of their errors are reported."""
+    graph = lock.graph
+    objective = resolve_objective(spec, graph)
     network = attach_adapters(spec, graph)
     rules = resolve_unit_rules(spec.sharding, graph)
     tensor = resolve_tensor_plan(spec, graph)
     experts = resolve_experts(spec, graph)
     dims = resolve_shard_dims(spec.sharding, graph)
-    maths = resolve_training(spec, graph)
-    if errors := cluster_errors(spec) + errors_of(model, network, rules, tensor, experts, dims, maths):
+    training = resolve_training(spec, graph)
+    errors = (
+        *cluster_errors(spec),
+        *model_errors(spec.model, graph),
+        *errors_of(objective, network, rules, tensor, experts, dims, training),
+    )
+    if errors:
         return Failure(errors)
 
-    cluster, training = resolve_cluster(spec.cluster).unwrap(), maths.unwrap()
-    placing = PlacementInputs(
-        graph=graph,
-        network=network.unwrap(),
-        rules=rules.unwrap(),
-        tensor=tensor.unwrap().through_adapters(network.unwrap()),
-        experts=frozenset(experts.unwrap()),
-        shard_dims=dims.unwrap(),
-        precision=spec.precision,
-        cpu_offload=spec.sharding.cpu_offload,
-        fits_one_reduction=fits_one_reduction(spec, graph, network.unwrap()),
+    placing = Result.do(
+        PlacementInputs(
+            graph=graph,
+            network=adapted,
+            rules=unit_rules,
+            tensor=tensor_plan.through_adapters(adapted),
+            experts=frozenset(split_experts),
+            shard_dims=shard_dims,
+            dtypes=POLICIES[spec.precision],
+            cpu_offload=spec.sharding.cpu_offload,
+            fits_one_reduction=fits_one_reduction(spec, graph, adapted),
+        )
+        for adapted in network
+        for unit_rules in rules
+        for tensor_plan in tensor
+        for split_experts in experts
+        for shard_dims in dims
     )
-    step = denoising_forward(spec, graph) or choose_forward(graph, placing.network, training, cluster, spec.precision)
-    return unless(
-        unevenly_split(placing.network, placing.tensor), Job(spec, model.unwrap(), cluster, placing, training, step)
+    return Result.do(
+        job
+        for cluster in resolve_cluster(spec.cluster)
+        for chosen_objective in objective
+        for settings in training
+        for inputs in placing
+        for job in _job(spec, cluster, chosen_objective, settings, inputs)
     )
 
 
@@ -80,7 +105,7 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
         *(left_replicated(choice.layout, graph) if spec.parallel != "auto" else ()),
         *(node_crossings(spec.cluster, choice.layout.mesh) if spec.parallel != "auto" else ()),
         *length_advice(job.training, graph),
-        *job.step.notes,
+        *job.kernels.notes,
         *notes,
     )
     if has_errors(found):
@@ -96,4 +121,4 @@ def compile_plan(
 
     This is the training half. `compile_spec` adds the `serving` section, which is read from other files.
     """
-    return resolve_job(spec, lock, spec_folder).bind(lambda job: _plan_job(job, lock, spec_folder, notes))
+    return resolve_job(spec, lock).bind(lambda job: _plan_job(job, lock, spec_folder, notes))

@@ -3,26 +3,32 @@
 from dataclasses import dataclass
 
 from shardplan.compiler.parallel.placement import PlacementInputs
-from shardplan.compiler.passes.kernels import ChosenForward
-from shardplan.schemas.mesh import DATA_AXES, Mesh
-from shardplan.schemas.plan import PlannedCluster, PlannedModel
+from shardplan.compiler.passes.kernels import ChosenKernels
+from shardplan.schemas.mesh import Mesh
+from shardplan.schemas.objectives import Objective
+from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.plan.training import Training
+from shardplan.schemas.precision import PrecisionPolicy
 from shardplan.schemas.spec import Spec
 
 
 @dataclass(frozen=True)
 class Job:
     spec: Spec
-    model: PlannedModel
     cluster: PlannedCluster
-    placing: PlacementInputs
+    objective: Objective
     training: Training
-    step: ChosenForward
+    placing: PlacementInputs
+    kernels: ChosenKernels
 
     @property
     def forward(self) -> Forward:
-        return self.step.forward
+        return self.kernels.forward
+
+    @property
+    def dtypes(self) -> PrecisionPolicy:
+        return self.placing.dtypes
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class MicroBatches:
 
 
 def examples_per_rank(job: Job, mesh: Mesh) -> int:
-    return -(-job.training.batch_size // mesh.size(*DATA_AXES))
+    return -(-job.training.batch_size // mesh.data_ranks)
 
 
 def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
@@ -60,7 +66,7 @@ def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
     # Examples of different lengths are not padded into one batch.
     may_accumulate = count > 1 or (job.forward.batching == "padded" and share > 1)
     if router := training.router_loss:  # its batch must be in memory at once
-        at_once, count = -(-router.batch_size // mesh.size(*DATA_AXES)), -(-training.batch_size // router.batch_size)
+        at_once, count = -(-router.batch_size // mesh.data_ranks), -(-training.batch_size // router.batch_size)
         tokens, share, may_accumulate = at_once * length, at_once * count, count > 1
     prompted = length + job.forward.virtual_tokens
     return MicroBatches(prompted, tokens * prompted // length, share * prompted, count, may_accumulate)

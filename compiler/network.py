@@ -8,16 +8,19 @@ from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.probe import Probe
 from shardplan.schemas.names import enclosing, generalize
-from shardplan.schemas.origins import Distribution
+from shardplan.schemas.origins import BaseOrigin, InitializedByModel, Normal, Origin, Stored
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.plan.adapters import ResolvedAdapter
+from shardplan.schemas.spec import Model
+
+_FALLBACK_INITIALIZER = Normal(std=0.02)
 
 
 @dataclass(frozen=True)
 class Weight:
     name: str
     shape: tuple[int, ...]
-    origin: str | Distribution
+    origin: Origin
     trainable: bool
     aliases: tuple[str, ...] = ()
     keep_fp32: bool = False
@@ -54,13 +57,18 @@ class Network:
     notes: Diagnostics = ()
 
 
-def base_network(graph: ModelGraph, trainable: bool) -> Network:
+def base_network(graph: ModelGraph, model: Model, trainable: bool) -> Network:
+    def origin(name: str) -> BaseOrigin:
+        if model.init == "pretrained":
+            return Stored(base_name=name)
+        return InitializedByModel(base_name=name, fallback=_FALLBACK_INITIALIZER)
+
     return Network(
         tuple(
             Weight(
                 name=parameter.name,
                 shape=parameter.shape,
-                origin=parameter.name,
+                origin=origin(parameter.name),
                 trainable=trainable and not parameter.fixed and not in_tower(parameter.name, graph),
                 aliases=parameter.aliases,
                 keep_fp32=parameter.keep_fp32,

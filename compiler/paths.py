@@ -12,5 +12,5 @@ def seen_from(folder: str, path: str) -> str:
 
 def source_seen_from(folder: str, source: Source) -> Source:
     if isinstance(source, FolderSource):
-        return source.model_copy(update={"path": seen_from(folder, source.path)})
+        return FolderSource(**source.fields_except("path"), path=seen_from(folder, source.path))
     return source

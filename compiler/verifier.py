@@ -7,20 +7,19 @@ from collections.abc import Iterator
 from shardplan.compiler.identity import fingerprint_of
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics
-from shardplan.schemas.mesh import DATA_AXES, Axis
+from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, FSDP_AXES, Axis, gradient_axes, view_of
 from shardplan.schemas.names import enclosing, lineage, parent_of
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Layout, PlannedParameter, ReplicatedUnit, Unit
 
 RECOMPILE = "compile the spec again; change a plan through its spec"
-_FSDP_AXES = (Axis.SHARD, Axis.EXPERT_SHARD)
 
 
 def _mesh(plan: Plan) -> Iterator[str]:
     mesh = plan.layout.mesh
     if mesh.devices != plan.cluster.nodes * plan.cluster.devices_per_node:
         yield "the mesh is not the size of the cluster"
-    if mesh.expert_shard * mesh.expert != mesh.shard * mesh.tensor:
+    if mesh.size(*EXPERT_VIEW) != mesh.size(*DENSE_VIEW):
         yield "the dense and expert views of the mesh differ in size"
 
 
@@ -38,7 +37,7 @@ def _units(layout: Layout) -> Iterator[str]:
         if isinstance(unit, ReplicatedUnit):
             if unit.axes != (Axis.REPLICATE,):
                 yield f"replicate needs a 1-D mesh of replicas, and {unit.name} has another"
-        elif not unit.axes or unit.axes[-1] not in _FSDP_AXES or unit.axes[:-1] not in ((), (Axis.REPLICATE,)):
+        elif not unit.axes or unit.axes[-1] not in FSDP_AXES or unit.axes[:-1] not in ((), (Axis.REPLICATE,)):
             yield f"fully_shard cannot use the mesh of {unit.name}"
         if unit.gradient_divisor != 1:
             yield f"{unit.name} would scale its gradients"
@@ -70,20 +69,19 @@ def _placement(parameter: PlannedParameter, unit: Unit | None, layout: Layout) -
         if split.dim >= len(shape):
             yield f"{parameter.name} has no dim {split.dim}"
             return
-        if shape[split.dim] % degree and not (split.axis in _FSDP_AXES and split.dim == 0):
+        if shape[split.dim] % degree and not (split.axis in FSDP_AXES and split.dim == 0):
             yield f"{split.axis} does not divide dim {split.dim} of {parameter.name}"
         shape[split.dim] //= degree
     cut = {split.axis for split in parameter.splits}
     reduced = mesh.active(unit.axes if unit else ())
-    if cut.intersection(_FSDP_AXES) != set(reduced).intersection(_FSDP_AXES):
+    if cut.intersection(FSDP_AXES) != set(reduced).intersection(FSDP_AXES):
         yield f"{parameter.name} is not sharded as its unit is"
     if parameter.trainable:
-        sources = (Axis.REPLICATE, Axis.EXPERT_SHARD) if Axis.EXPERT in cut else DATA_AXES
+        sources = gradient_axes(view_of(*cut))
+        # Whether a whole weight has a partial gradient along the tensor axis depends on the model's data flow.
         summed = [axis for axis in (*reduced, *parameter.summed_over) if axis != Axis.TENSOR]
         if sorted(summed) != sorted(mesh.active(sources)):
             yield f"the gradient of {parameter.name} is not summed exactly once over the ranks that see other data"
-        if parameter.dtype != "fp32":
-            yield f"{parameter.name} is trained but not stored in fp32"
 
 
 def _norm_groups(layout: Layout) -> Iterator[str]:
@@ -100,9 +98,18 @@ def _norm_groups(layout: Layout) -> Iterator[str]:
     yield from (f"norm group {name} has another size" for name in groups if groups[name].elements != elements[name])
 
 
+def _optimizer(plan: Plan) -> Iterator[str]:
+    trained = [each for each in plan.layout.parameters if each.trainable]
+    grouped = (name for group in plan.parameter_groups for name in group.parameters)
+    if sorted(grouped) != sorted(each.name for each in trained):
+        yield "the parameter groups do not list each trained parameter exactly once"
+    storage = plan.dtypes.storage
+    yield from (f"{each.name} is trained but not stored in {storage}" for each in trained if each.dtype != storage)
+
+
 def _summary(plan: Plan) -> Iterator[str]:
     parameters = plan.layout.parameters
-    base = (math.prod(each.unpacked or each.shape) for each in parameters if isinstance(each.origin, str))
+    base = (math.prod(each.unpacked or each.shape) for each in parameters if each.origin.base_name)
     if plan.summary.base_parameters != sum(base):
         yield "the summary miscounts the base parameters"
     if plan.summary.trainable_parameters != sum(each.elements for each in parameters if each.trainable):
@@ -115,12 +122,20 @@ def broken_invariants(plan: Plan) -> Diagnostics:
     placements = (
         problem for each in layout.parameters for problem in _placement(each, units.get(each.unit or ""), layout)
     )
-    problems = (*_mesh(plan), *_units(layout), *_ownership(layout), *placements, *_norm_groups(layout), *_summary(plan))
+    problems = (
+        *_mesh(plan),
+        *_units(layout),
+        *_ownership(layout),
+        *placements,
+        *_norm_groups(layout),
+        *_optimizer(plan),
+        *_summary(plan),
+    )
     return tuple(codes.PLAN_INVALID.at("", problem, RECOMPILE) for problem in problems)
 
 
 def verify_plan(plan: Plan) -> Diagnostics:
     """No diagnostics: the plan is as it was compiled, and sound."""
-    if plan.fingerprint != fingerprint_of(plan.model_dump(mode="json")):
+    if plan.fingerprint != fingerprint_of(plan):
         return (codes.PLAN_EDITED.at("", "the plan was changed after it was compiled", RECOMPILE),)
     return broken_invariants(plan)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardplan.runtime.compat.torch import local
 from shardplan.runtime.parallel.ranks import Ranks
-from shardplan.runtime.tensors import TORCH_DTYPES, local, parameters_by_name
+from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan.layout import Layout

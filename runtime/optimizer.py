@@ -1,45 +1,45 @@
 """The plan's fused optimizer. It works on each rank's plain shards, so one kernel serves every mesh."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import assert_never
+from typing import Any, assert_never
 
 import torch
 from torch import nn
 
-from shardplan.runtime.tensors import like, local
-from shardplan.schemas.optimizers import AdamW, Optimizer, Sgd
+from shardplan.runtime.compat.torch import like, local
+from shardplan.runtime.tensors import TORCH_DTYPES
+from shardplan.schemas.optimizers import AdamW, Optimizer, Sgd, StateTensor, state_tensors
+from shardplan.schemas.plan import Plan
 
 
-def _fused(shards: list[torch.Tensor], settings: Optimizer) -> torch.optim.Optimizer:
-    by_decay: dict[float, list[torch.Tensor]] = defaultdict(list)
-    for shard in shards:
-        by_decay[settings.weight_decay if shard.ndim > 1 else 0.0].append(shard)  # norms and biases do not decay
-    groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
-    assert settings.lr is not None  # the compiler fills it in
+def _fused(groups: list[dict[str, Any]], settings: Optimizer, lr: float) -> torch.optim.Optimizer:
     match settings:
         case AdamW():
-            return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
+            return torch.optim.AdamW(groups, lr, settings.betas, settings.eps, fused=True)
         case Sgd():
-            return torch.optim.SGD(groups, settings.lr, settings.momentum, fused=True)
+            return torch.optim.SGD(groups, lr, settings.momentum, fused=True)
         case _:
             assert_never(settings)
 
 
-def _zero_state(shard: torch.Tensor, settings: Optimizer) -> dict[str, torch.Tensor]:
-    if isinstance(settings, Sgd):
-        return {"momentum_buffer": torch.zeros_like(shard)} if settings.momentum else {}
-    return {"step": shard.new_zeros(()), "exp_avg": torch.zeros_like(shard), "exp_avg_sq": torch.zeros_like(shard)}
+def _zeros(tensor: StateTensor, shard: torch.Tensor) -> torch.Tensor:
+    return shard.new_zeros(() if tensor.is_scalar else shard.shape, dtype=TORCH_DTYPES[tensor.dtype])
 
 
 class ShardOptimizer:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: Optimizer) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], plan: Plan) -> None:
         self._parameters = parameters
         self._shards = {name: local(parameter).detach() for name, parameter in parameters.items()}
-        self.inner = _fused(list(self._shards.values()), settings)
+        self._state_tensors = state_tensors(plan.training.optimizer, plan.dtypes.storage)
+        groups = [
+            {"params": [self._shards[name] for name in group.parameters], "weight_decay": group.weight_decay}
+            for group in plan.parameter_groups
+        ]
+        self.inner = _fused(groups, plan.training.optimizer, plan.training.learning_rate)
         """For a learning-rate scheduler."""
-        # From the start, so that a checkpoint can load into it.
-        self.inner.state.update({shard: _zero_state(shard, settings) for shard in self._shards.values()})
+        # torch would create the state in the first step, which is too late for a checkpoint to load into it.
+        for shard in self._shards.values():
+            self.inner.state[shard] = {tensor.name: _zeros(tensor, shard) for tensor in self._state_tensors}
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.inner.param_groups:
@@ -59,5 +59,6 @@ class ShardOptimizer:
     def named_state(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The live state, distributed as its parameters are."""
         for name, shard in self._shards.items():
-            for key, value in self.inner.state[shard].items():
-                yield f"{key}/{name}", value if key == "step" else like(self._parameters[name], value)
+            for tensor in self._state_tensors:
+                value = self.inner.state[shard][tensor.name]
+                yield f"{tensor.name}/{name}", value if tensor.is_scalar else like(self._parameters[name], value)

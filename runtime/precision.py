@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import nn
 
+from shardplan.runtime.compat.torch import parameter_table
 from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name
 from shardplan.schemas.names import leaf_of, parent_of
 from shardplan.schemas.plan.layout import Layout
@@ -32,4 +33,4 @@ def cast_unmanaged_on_use(model: nn.Module, layout: Layout) -> None:
 
 
 def _read_as(module: nn.Module, name: str, dtype: torch.dtype) -> torch.Tensor:
-    return cast(torch.Tensor, module._parameters[name]).to(dtype)
+    return cast(torch.Tensor, parameter_table(module)[name]).to(dtype)

@@ -12,11 +12,12 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from typing_extensions import TypeVar
 
+from shardplan.runtime.compat.torch import local
 from shardplan.runtime.optimizer import ShardOptimizer
 from shardplan.runtime.parallel.grad_norm import clip_grad_norm
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.schedule import rate_factor
-from shardplan.runtime.tensors import local, parameters_by_name
+from shardplan.runtime.tensors import parameters_by_name
 from shardplan.runtime.weights.random_init import seed_for
 from shardplan.schemas.mesh import DATA_AXES, Axis
 from shardplan.schemas.plan import Plan
@@ -35,7 +36,7 @@ class ShardedModel(Generic[AnyModule]):
         live = parameters_by_name(module)
         self.parameters = {planned.name: live[planned.name] for planned in plan.layout.parameters}
         self.trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
-        self.optimizer = ShardOptimizer(self.trainable, plan.training.optimizer)
+        self.optimizer = ShardOptimizer(self.trainable, plan)
 
     def begin_step(self, step: int, steps: int | None = None) -> float:
         """Seeds dropout and sets the scheduled learning rate, which it returns. Steps count from 1.
@@ -49,8 +50,7 @@ class ShardedModel(Generic[AnyModule]):
             raise ValueError("the schedule needs the length of the run: set train.steps, or pass `steps`")
         # Dropout follows the step, so a resumed run repeats it; ranks that share examples share their masks.
         torch.manual_seed(seed_for(training.seed, step, self.ranks.data_rank))
-        assert training.optimizer.lr is not None  # the compiler fills it in
-        rate = training.optimizer.lr * rate_factor(training.schedule, step, steps or 1)
+        rate = training.learning_rate * rate_factor(training.schedule, step, steps or 1)
         self.optimizer.set_learning_rate(rate)
         return rate
 

@@ -1,7 +1,8 @@
 """The base class and the small types that every record uses."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from enum import Enum, auto
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field
 
@@ -18,6 +19,24 @@ class Frozen(BaseModel):
         mypy and pydantic check the new values, which they do not with `model_copy(update=...)`.
         """
         return {name: getattr(self, name) for name in self.model_fields_set.difference(names)}
+
+
+FORMAT_VERSION = 2
+
+
+class Versioned(Frozen):
+    """A record that is stored as a file of its own. `files/formats` reads, writes and migrates it."""
+
+    format_version: Literal[2] = 2
+
+
+class Unhashed(Enum):
+    """Marks a field, as in `Annotated[int, Unhashed.RESUMABLE]`, that a plan's identities leave out."""
+
+    COMMENTARY = auto()
+    """It informs the reader and changes nothing that runs. It is in neither the fingerprint nor the job id."""
+    RESUMABLE = auto()
+    """It may change between one start of a job and the next. It is in the fingerprint, and not in the job id."""
 
 
 def _refuse_bool(value: object) -> object:

@@ -1,8 +1,10 @@
-"""x"""
+"""The device mesh. Every list of axes, and every size, stride and coordinate, derives from the table here."""
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import StrEnum
+from typing import Literal
 
 from shardplan.schemas.base import Count, Frozen
 
@@ -17,43 +19,112 @@ class Axis(StrEnum):
     EXPERT = "expert"
 
 
-# Two views of the same devices, outermost axis first.
-DENSE_VIEW = (Axis.REPLICATE, Axis.SHARD, Axis.TENSOR)
-EXPERT_VIEW = (Axis.REPLICATE, Axis.EXPERT_SHARD, Axis.EXPERT)
-# Ranks that differ along these axes see different examples.
-DATA_AXES = (Axis.REPLICATE, Axis.SHARD)
+@dataclass(frozen=True)
+class AxisRole:
+    """What differs between the ranks along one axis."""
+
+    view: Literal["dense", "expert", "both"]
+    """The mesh has two views of the same devices: one for experts under expert parallelism, one for all else."""
+    abbreviation: str
+    sees_other_examples: bool = False
+    """Each rank gets its own share of the step's examples."""
+    sums_gradients: bool = False
+    """Each rank computes a part of the loss, so the gradients of a weight are summed along the axis."""
+    is_fsdp: bool = False
+    """FSDP shards the weights along it, and gathers them for each use."""
+    splits_layers: bool = False
+    """Each rank computes a part of a layer from weights that stay split, so the ranks communicate in every block."""
+
+
+# Outermost first: neighbouring ranks differ along the last axis of a view.
+AXES = {
+    Axis.REPLICATE: AxisRole("both", "rep", sees_other_examples=True, sums_gradients=True),
+    Axis.SHARD: AxisRole("dense", "shard", sees_other_examples=True, sums_gradients=True, is_fsdp=True),
+    Axis.TENSOR: AxisRole("dense", "tp", splits_layers=True),
+    Axis.EXPERT_SHARD: AxisRole("expert", "eshard", sums_gradients=True, is_fsdp=True),
+    Axis.EXPERT: AxisRole("expert", "ep", splits_layers=True),
+}
+
+View = tuple[Axis, ...]
+DENSE_VIEW: View = tuple(axis for axis, role in AXES.items() if role.view != "expert")
+EXPERT_VIEW: View = tuple(axis for axis, role in AXES.items() if role.view != "dense")
+DATA_AXES = tuple(axis for axis in DENSE_VIEW if AXES[axis].sees_other_examples)
+FSDP_AXES = tuple(axis for axis, role in AXES.items() if role.is_fsdp)
+LAYER_AXES = tuple(axis for axis, role in AXES.items() if role.splits_layers)
+# The dense axes whose ranks the expert view arranges in another way.
+REGROUPED_AXES = tuple(axis for axis in DENSE_VIEW if axis not in EXPERT_VIEW)
+
+
+def view_of(*axes: Axis) -> View:
+    """The view that has all of these axes. The dense one, if both do."""
+    return DENSE_VIEW if all(axis in DENSE_VIEW for axis in axes) else EXPERT_VIEW
+
+
+def gradient_axes(view: View) -> tuple[Axis, ...]:
+    """The axes over which the gradients of that view's weights are summed."""
+    return tuple(axis for axis in view if AXES[axis].sums_gradients)
+
+
+LOSS_AXES = gradient_axes(DENSE_VIEW)
+"""The step's loss is the sum of the ranks' losses along these."""
 
 
 class Parallel(Frozen):
+    """The degree of each kind of parallelism. `replicate` and `shard` together are HSDP."""
+
     replicate: Count = 1
     shard: Count = 1
     tensor: Count = 1
     expert: Count = 1
 
-
-class Mesh(Frozen):
-    replicate: Count
-    shard: Count
-    tensor: Count
-    expert_shard: Count
-    expert: Count
-
     def size(self, *axes: Axis) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
 
+    @property
+    def devices(self) -> int:
+        return self.size(*DENSE_VIEW)
+
+    @property
+    def data_ranks(self) -> int:
+        """Into how many shares a step's examples are split."""
+        return self.size(*DATA_AXES)
+
+    @property
+    def expert_span(self) -> int:
+        """The ranks that hold one copy of the experts between them. The expert degree must divide it."""
+        return self.size(*REGROUPED_AXES)
+
+
+class Mesh(Parallel):
+    """The degrees, with the one axis that follows from the others."""
+
+    expert_shard: Count
+
+    @classmethod
+    def of(cls, parallel: Parallel) -> "Mesh":
+        return cls(**dict(parallel), expert_shard=parallel.expert_span // parallel.expert)
+
     def active(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        """Those of the axes that have more than one rank."""
         return tuple(axis for axis in axes if self.size(axis) > 1)
 
     @property
-    def devices(self) -> int:
-        return self.replicate * self.shard * self.tensor
+    def used_axes(self) -> tuple[Axis, ...]:
+        """The active axes. Those of the expert view count only under expert parallelism."""
+        return self.active(AXES if self.expert > 1 else DENSE_VIEW)
+
+    def stride(self, axis: Axis) -> int:
+        """The difference in rank between neighbours along the axis."""
+        view = view_of(axis)
+        return self.size(*view[view.index(axis) + 1 :])
 
     def coordinates(self, rank: int) -> dict[Axis, int]:
-        replica, within = divmod(rank, self.shard * self.tensor)
-        return {
-            Axis.REPLICATE: replica,
-            Axis.SHARD: within // self.tensor,
-            Axis.TENSOR: within % self.tensor,
-            Axis.EXPERT_SHARD: within // self.expert,
-            Axis.EXPERT: within % self.expert,
-        }
+        return {axis: rank // self.stride(axis) % self.size(axis) for axis in AXES}
+
+    def data_rank(self, rank: int) -> int:
+        """Which share of a step's examples the rank gets, from 0 to `data_ranks` - 1."""
+        coordinates = self.coordinates(rank)
+        share = 0
+        for axis in DATA_AXES:
+            share = share * self.size(axis) + coordinates[axis]
+        return share

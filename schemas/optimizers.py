@@ -1,10 +1,11 @@
-"""x"""
+"""The optimizers: their settings, and the state that each keeps."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple, assert_never
 
 from pydantic import Tag
 
 from shardplan.schemas.base import Fraction, Frozen, NonNegative, Positive, chosen_by
+from shardplan.schemas.precision import DTYPE_BYTES, DType, StoredType
 
 
 class AdamW(Frozen):
@@ -26,3 +27,40 @@ class Sgd(Frozen):
 Optimizer = Annotated[
     Annotated[AdamW, Tag("name=adamw")] | Annotated[Sgd, Tag("name=sgd")], chosen_by("name", default="adamw")
 ]
+
+
+class ParameterGroup(Frozen):
+    """Trained parameters that the optimizer treats alike. Each is in exactly one group."""
+
+    weight_decay: NonNegative
+    parameters: tuple[str, ...]
+
+
+class StateTensor(NamedTuple):
+    """A tensor that the optimizer keeps for each parameter. It starts as zeros."""
+
+    name: str
+    """torch's name for it, which checkpoints also use."""
+    dtype: StoredType
+    is_scalar: bool = False
+    """Otherwise it has the parameter's shape, and is sharded with it."""
+
+
+def state_tensors(optimizer: Optimizer, storage: DType) -> tuple[StateTensor, ...]:
+    """The runtime allocates exactly these, and the memory estimate counts exactly these."""
+    match optimizer:
+        case AdamW():
+            step = StateTensor("step", "fp32", is_scalar=True)
+            return step, StateTensor("exp_avg", storage), StateTensor("exp_avg_sq", storage)
+        case Sgd():
+            return (StateTensor("momentum_buffer", storage),) if optimizer.momentum else ()
+        case _:
+            assert_never(optimizer)
+
+
+def state_bytes(optimizer: Optimizer, storage: DType, parameters: int, elements: int) -> int:
+    """The size of the state for so many parameters, which have so many elements in all."""
+    return sum(
+        DTYPE_BYTES[tensor.dtype] * (parameters if tensor.is_scalar else elements)
+        for tensor in state_tensors(optimizer, storage)
+    )

@@ -1,4 +1,4 @@
-"""x"""
+"""A weight's origin: where its first values come from."""
 
 from typing import Annotated, Literal
 
@@ -7,21 +7,56 @@ from pydantic import Field
 from shardplan.schemas.base import Frozen
 
 
-class Normal(Frozen):
+class _NewWeight(Frozen):
+    """The origin of a weight that the base model does not have, such as an adapter's."""
+
+    @property
+    def base_name(self) -> None:
+        return None
+
+
+class Normal(_NewWeight):
     kind: Literal["normal"] = "normal"
     mean: float = 0.0
     std: float
 
 
-class Uniform(Frozen):
+class Uniform(_NewWeight):
     kind: Literal["uniform"] = "uniform"
     low: float
     high: float
 
 
-class Constant(Frozen):
+class Constant(_NewWeight):
     kind: Literal["constant"] = "constant"
     value: float
 
 
 Distribution = Annotated[Normal | Uniform | Constant, Field(discriminator="kind")]
+
+
+class Computed(_NewWeight):
+    """Its adapter computes it from other weights, as DoRA does its magnitudes."""
+
+    kind: Literal["computed"] = "computed"
+
+
+class Stored(Frozen):
+    """A weight of the base model, read from its weight files."""
+
+    kind: Literal["stored"] = "stored"
+    base_name: str
+    """Its name before any adapter was attached."""
+
+
+class InitializedByModel(Frozen):
+    """A weight of the base model under `init: random`, initialised by the model's own code."""
+
+    kind: Literal["model_init"] = "model_init"
+    base_name: str
+    fallback: Distribution
+    """For a large weight whose initialiser cannot be applied to one shard at a time."""
+
+
+BaseOrigin = Stored | InitializedByModel
+Origin = Annotated[BaseOrigin | Normal | Uniform | Constant | Computed, Field(discriminator="kind")]

@@ -1,7 +1,28 @@
-"""x"""
+"""Precision: the dtypes that each value of a spec's `precision` stands for."""
 
 from typing import Literal
+
+from shardplan.schemas.base import Frozen
 
 DType = Literal["fp32", "bf16"]
 StoredType = Literal[DType, "uint8"]
 DTYPE_BYTES: dict[StoredType, int] = {"fp32": 4, "bf16": 2, "uint8": 1}
+
+Precision = Literal["fp32", "bf16"]
+
+
+class PrecisionPolicy(Frozen):
+    storage: DType
+    """Of trained weights, their gradients and their optimizer state. Frozen weights are stored as `compute`."""
+    compute: DType
+    """Of activations, and of weights while they are used."""
+    reduction: DType
+    """Of gradients while they are summed over ranks and micro-batches."""
+    matmul: DType
+    """Of the operands of matrix multiplications."""
+
+
+POLICIES: dict[Precision, PrecisionPolicy] = {
+    "fp32": PrecisionPolicy(storage="fp32", compute="fp32", reduction="fp32", matmul="fp32"),
+    "bf16": PrecisionPolicy(storage="fp32", compute="bf16", reduction="fp32", matmul="bf16"),
+}

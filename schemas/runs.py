@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from shardplan.schemas.base import Frozen, Natural
+from shardplan.schemas.base import Frozen, Natural, Versioned
 
 
 class Progress(Frozen):
@@ -13,14 +13,17 @@ class Progress(Frozen):
     """Taken by all ranks together: the one data cursor."""
 
 
-class CheckpointRecord(Frozen):
-    format_version: int
+class CheckpointRecord(Versioned):
+    """checkpoint.json. It is written last, and lists the files that make the checkpoint complete."""
+
     job_id: str
     progress: Progress
     file_sizes: Mapping[str, int]
 
 
-class RunRecord(Frozen):
+class RunRecord(Versioned):
+    """job.json. It says which job an output folder belongs to."""
+
     job_id: str
     settings: Mapping[str, str]
     """What the id stands for, by place in the spec, so that a refusal can name the difference."""
@@ -28,12 +31,12 @@ class RunRecord(Frozen):
     """The digest of the tokenised data, once it is known."""
 
 
-class PreparedData(Frozen):
-    """A file of tokenised examples."""
+class PreparedData(Versioned):
+    """Describes a file of examples that are ready for training."""
 
     file_name: str
     digest: str
-    """Of the tokens, so that saving the same rows in another way does not make another job."""
+    """Of the examples, so that saving the same rows in another file format does not make another job."""
     examples: int
-    cut: int
+    truncated: int
     unlabelled: int

@@ -1,8 +1,6 @@
 """The files of an exported adapter."""
 
-from typing import Literal
-
-from shardplan.schemas.base import Frozen
+from shardplan.schemas.base import Versioned
 from shardplan.schemas.graph.sources import HubSource, Source
 from shardplan.schemas.plan.adapters import ResolvedAdapter
 from shardplan.schemas.precision import DType
@@ -11,14 +9,14 @@ PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.s
 OWN_CONFIG, OWN_WEIGHTS = "shardplan_adapter.json", "shardplan_adapter.safetensors"
 
 
-class SavedAdapter(Frozen):
-    format_version: Literal[1] = 1
+class SavedAdapter(Versioned):
     source: Source
     """A folder's path is absolute."""
     architecture: str
     remote_code: bool
     own_module: bool = False
     precision: DType
+    """The dtype that the base model computed in."""
     adapters: tuple[ResolvedAdapter, ...]
 
     @property

@@ -7,9 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardplan.api import check_file, compile_file, compile_spec, inspect_model, load_plan, read_spec
+    from shardplan.api import check_file, compile_file, inspect_model, load_plan, read_spec
     from shardplan.checking.own_module import compile_module
     from shardplan.checking.report import Report
+    from shardplan.checking.specs import compile_spec
     from shardplan.compiler.compile import compile_plan
     from shardplan.compiler.verifier import verify_plan
     from shardplan.runtime.adapters.loader import load_adapted
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
     from shardplan.schemas.spec import Spec
 
 _HOMES = {
-    "api": ("Report", "check_file", "compile_file", "compile_spec", "inspect_model", "load_plan", "read_spec"),
+    "checking.report": ("Report",),
+    "checking.specs": ("compile_spec",),
+    "api": ("check_file", "compile_file", "inspect_model", "load_plan", "read_spec"),
     "compiler.compile": ("compile_plan",),
     "compiler.verifier": ("verify_plan",),
     "checking.own_module": ("compile_module",),

@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from shardplan import Spec, compile_spec
-from shardplan.models.quiet import quietly
+from shardplan.runtime.quiet import quietly
 from shardplan.verification.case import prepare_case
 from shardplan.verification.compare import compare_case
 

@@ -15,10 +15,10 @@ from shardplan.compiler.adapters.request import Request
 from shardplan.compiler.adapters.sdlora import attach_sdlora
 from shardplan.compiler.adapters.selective import attach_selective
 from shardplan.compiler.network import Network, base_network
-from shardplan.compiler.passes.objective import diffusion_errors
 from shardplan.compiler.results import Checked, errors_of, unless
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.precision import POLICIES
 from shardplan.schemas.spec import Spec
 from shardplan.schemas.spec.adapters import (
     Adapter,
@@ -74,11 +74,11 @@ def _turn(adapter: Adapter) -> tuple[bool, str]:
 
 
 def attach_adapters(spec: Spec, graph: ModelGraph) -> Checked[Network]:
-    network = base_network(graph, trainable=is_full_fine_tuning(spec))
-    errors: Diagnostics = (*list_errors(spec), *diffusion_errors(spec, graph))
+    network = base_network(graph, spec.model, trainable=is_full_fine_tuning(spec))
+    errors: Diagnostics = tuple(list_errors(spec))
     for path, adapter in sorted(spec.adapters, key=lambda entry: _turn(entry[1])):
         if not isinstance(adapter, NoAdapter):
-            request = Request(adapter, path, graph, spec.degrees, spec.precision)
+            request = Request(adapter, path, graph, spec.degrees, POLICIES[spec.precision].compute)
             no_such_layers = tuple(request.layer_errors())
             attached = Failure(no_such_layers) if no_such_layers else _attach(network, adapter, request)
             errors += errors_of(attached)

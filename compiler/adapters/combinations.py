@@ -38,7 +38,7 @@ def list_errors(spec: Spec) -> Iterator[Diagnostic]:
 
 def unevenly_split(network: Network, tensor: TensorPlan) -> Iterator[Diagnostic]:
     """Shared adapter weights whose layers tensor parallelism treats differently."""
-    for weight in (each for each in network.weights if each.aliases and not isinstance(each.origin, str)):
+    for weight in (each for each in network.weights if each.aliases and each.origin.base_name is None):
         ways = {
             (tensor.split_dim(name, len(weight.shape)), not enclosing(name, tensor.summed)) for name in weight.names
         }

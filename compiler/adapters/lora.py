@@ -3,6 +3,8 @@
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
+from returns.result import Failure
+
 from shardplan.compiler.adapters.fused import first_layers, fused_widths
 from shardplan.compiler.adapters.lora_pairs import Pair, expert_pairs
 from shardplan.compiler.adapters.positions import tying_errors
@@ -111,9 +113,7 @@ def _target_errors(lora: Lora | QLora, targets: Sequence[Target], request: Reque
 
 
 def attach_lora(network: Network, lora: Lora | QLora, request: Request) -> Checked[Network]:
-    resolved = resolve_targets(lora, request)
-    errors = (
-        *_option_errors(lora, request),
-        *(errors_of(resolved) or _target_errors(lora, resolved.unwrap(), request)),
-    )
-    return unless(errors, None).map(lambda _: _with_lora(network, lora, resolved.unwrap(), request))
+    resolved = resolve_targets(lora, request).bind(lambda found: unless(_target_errors(lora, found, request), found))
+    if errors := (*_option_errors(lora, request), *errors_of(resolved)):
+        return Failure(errors)
+    return resolved.map(lambda targets: _with_lora(network, lora, targets, request))

@@ -3,12 +3,13 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from shardplan.compiler.adapters.initializers import ONES, distribution_for
+from shardplan.compiler.adapters.initializers import distribution_for
 from shardplan.compiler.adapters.positions import is_concatenated, position_mlp, position_vector
 from shardplan.compiler.adapters.targets import ExpertMatrix
 from shardplan.compiler.network import Weight, Wrapping
 from shardplan.schemas.graph.modules import Linear
 from shardplan.schemas.names import generalize
+from shardplan.schemas.origins import Computed
 from shardplan.schemas.spec.adapters import LanguageLora
 
 
@@ -57,8 +58,10 @@ class Pair:
             width = {"add": layer.inputs, "biasadd": layer.outputs}.get(strategy, lora.rank)
             yield (name if strategy == "biasadd" else leader), position_vector(f"{name}.lora_position", width)
         if lora.dora:
-            # The runtime starts it at the length of each row.
-            magnitude = Weight(f"{name}.lora_magnitude_vector.default.weight", (layer.outputs,), ONES, trainable=True)
+            # It starts as the norm of each row of the adapted weight.
+            magnitude = Weight(
+                f"{name}.lora_magnitude_vector.default.weight", (layer.outputs,), Computed(), trainable=True
+            )
             yield magnitude.name, magnitude
 
 

@@ -3,14 +3,17 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from returns.result import Failure
+
 from shardplan.compiler.adapters.lora import attach_lora
 from shardplan.compiler.adapters.request import Request, tally
 from shardplan.compiler.network import Network, Weight
-from shardplan.compiler.results import Checked, errors_of, unless
+from shardplan.compiler.results import Checked, errors_of
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.names import generalize, parent_of
 from shardplan.schemas.plan import Decision
+from shardplan.schemas.plan.adapters import ResolvedLora
 from shardplan.schemas.plan.nf4 import Sections
 from shardplan.schemas.spec.adapters import QLora
 
@@ -25,13 +28,13 @@ def _packed(weight: Weight) -> Weight:
 def _largest_kinds(weights: Sequence[Weight]) -> list[str]:
     sizes: dict[str, int] = {}
     for weight in weights:
-        kind = generalize(str(weight.origin)).removesuffix(".weight")
+        kind = generalize(weight.origin.base_name or weight.name).removesuffix(".weight")
         sizes[kind] = sizes.get(kind, 0) + weight.elements
     return sorted(sizes, key=lambda kind: -sizes[kind])
 
 
 def _report(network: Network, layers: Collection[str], request: Request) -> Network:
-    kept = [weight for weight in network.weights if isinstance(weight.origin, str) and not weight.unpacked]
+    kept = [weight for weight in network.weights if weight.origin.base_name and not weight.unpacked]
     share = sum(weight.elements for weight in kept) / sum(each.elements for each in request.graph.parameters)
     kinds = _largest_kinds(kept)
     named = ", ".join(kinds[:_NAMED_IN_REPORT]) + (" and smaller ones" if len(kinds) > _NAMED_IN_REPORT else "")
@@ -53,11 +56,12 @@ def _quantized(network: Network, qlora: QLora, request: Request) -> Network:
         if layer.name != request.graph.head and (qlora.quantize == "all" or layer.name in network.wrapped)
     }
     weights = tuple(
-        _packed(weight) if weight.origin in wanted and not (weight.aliases or weight.keep_fp32) else weight
+        _packed(weight) if weight.origin.base_name in wanted and not (weight.aliases or weight.keep_fp32) else weight
         for weight in network.weights
     )
-    layers = tuple(parent_of(str(weight.origin)) for weight in weights if weight.unpacked)
-    resolved = network.adapters[-1].model_copy(update={"quantized": layers, "quantized_from": request.precision})
+    layers = tuple(parent_of(name) for weight in weights if weight.unpacked and (name := weight.origin.base_name))
+    lora = network.adapters[-1].fields_except("quantized", "quantized_from")
+    resolved = ResolvedLora(**lora, quantized=layers, quantized_from=request.precision)
     return _report(replace(network, weights=weights, adapters=(*network.adapters[:-1], resolved)), layers, request)
 
 
@@ -68,6 +72,7 @@ def _errors(request: Request) -> Iterator[Diagnostic]:
 
 
 def attach_qlora(network: Network, qlora: QLora, request: Request) -> Checked[Network]:
-    adapted = attach_lora(network, qlora, request)
-    errors = (*_errors(request), *errors_of(adapted))
-    return unless(errors, None).map(lambda _: _quantized(adapted.unwrap(), qlora, request))
+    with_lora = attach_lora(network, qlora, request)
+    if errors := (*_errors(request), *errors_of(with_lora)):
+        return Failure(errors)
+    return with_lora.map(lambda adapted: _quantized(adapted, qlora, request))

@@ -60,17 +60,18 @@ class Request:
     def added(self, network: Network, resolved: ResolvedAdapter, weights: Sequence[Weight], covers: str) -> Network:
         """`weights` are all that the adapter trains. Those of the base model take the place of their frozen selves."""
         trained = {weight.name: weight for weight in weights}
-        common = {
-            "init_from": self.adapter.init_from,
-            "merge": isinstance(self.adapter, Mergeable) and self.adapter.merge,
-            "weights": tuple(trained),
-            "ties": tuple(each.names for each in weights if each.aliases and not isinstance(each.origin, str)),
-        }
+        completed = type(resolved)(
+            **resolved.fields_except("init_from", "merge", "weights", "ties"),
+            init_from=self.adapter.init_from,
+            merge=isinstance(self.adapter, Mergeable) and self.adapter.merge,
+            weights=tuple(trained),
+            ties=tuple(each.names for each in weights if each.aliases and each.origin.base_name is None),
+        )
         count = f"{sum(weight.elements for weight in weights):,} trained parameters"
         return replace(
             network,
             weights=tuple(({weight.name: weight for weight in network.weights} | trained).values()),
-            adapters=(*network.adapters, resolved.model_copy(update=common)),
+            adapters=(*network.adapters, completed),
             decisions=(*network.decisions, Decision(subject=resolved.scheme, choice=covers, reason=count)),
         )
 

@@ -6,12 +6,14 @@ from shardplan.compiler.adapters.lora import attach_lora
 from shardplan.compiler.adapters.request import Request
 from shardplan.compiler.network import Network
 from shardplan.compiler.results import Checked
+from shardplan.schemas.plan import Decision
+from shardplan.schemas.plan.adapters import ResolvedLora
 from shardplan.schemas.spec.adapters import Lora, LowRank, SdLora
 
 
 def _renamed(network: Network) -> Network:
-    adapter = network.adapters[-1].model_copy(update={"scheme": "sdlora"})
-    report = network.decisions[-1].model_copy(update={"subject": "sdlora"})
+    adapter = ResolvedLora(**network.adapters[-1].fields_except("scheme"), scheme="sdlora")
+    report = Decision(**network.decisions[-1].fields_except("subject"), subject="sdlora")
     return replace(network, adapters=(*network.adapters[:-1], adapter), decisions=(*network.decisions[:-1], report))
 
 

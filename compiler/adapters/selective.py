@@ -42,7 +42,7 @@ def _errors(adapter: Selective, chosen: Sequence[Weight], request: Request) -> I
     if not chosen:
         yield request.nothing_to_adapt("its targets")
     if packed := next((weight for weight in chosen if weight.unpacked), None):
-        message = f"{packed.origin} is quantised, so it cannot be trained"
+        message = f"{packed.origin.base_name} is quantised, so it cannot be trained"
         yield request.conflict("targets", message, "leave it out here, or give qlora quantize: targets")
 
 
@@ -61,8 +61,8 @@ def attach_selective(network: Network, adapter: Selective, request: Request) -> 
         if not names
     ]
     wanted = {name for names in matched for name in names if request.selects(name)}
-    chosen = [replace(weight, trainable=True) for weight in network.weights if weight.origin in wanted]
-    covers = tally(dict.fromkeys(parent_of(str(weight.origin)) for weight in chosen))
+    chosen = [replace(weight, trainable=True) for weight in network.weights if weight.origin.base_name in wanted]
+    covers = tally(dict.fromkeys(parent_of(weight.origin.base_name or weight.name) for weight in chosen))
     return unless(
         unmatched or _errors(adapter, chosen, request), request.added(network, ResolvedSelective(), chosen, covers)
     )

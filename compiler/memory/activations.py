@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from shardplan.compiler.job import Job, MicroBatches
 from shardplan.compiler.memory.footprint import STEM, TAIL, Footprint, Stage
@@ -71,14 +71,14 @@ def _guessed(graph: ModelGraph, precision: DType) -> Activations:
 
 
 def activations_of(job: Job) -> Activations:
-    return job.placing.graph.activations or _guessed(job.placing.graph, job.spec.precision)
+    return job.placing.graph.activations or _guessed(job.placing.graph, job.dtypes.compute)
 
 
 def trace_of(job: Job, activations: Activations, trained: bool) -> ModelTrace:
     return max(
         activations.traces,
         key=lambda each: (
-            each.precision == job.spec.precision,
+            each.precision == job.dtypes.compute,
             each.in_strips == (job.forward.attention == "strips"),
             each.trained == trained,
         ),
@@ -87,16 +87,22 @@ def trace_of(job: Job, activations: Activations, trained: bool) -> ModelTrace:
 
 def _logit_bytes(job: Job, footprint: Footprint, trace: ModelTrace, tokens: int) -> int:
     loss = job.forward.loss
-    if not isinstance(loss, ChunkedLoss):
-        return tokens * job.model.vocab_size * _WHOLE_LOGIT_BYTES * isinstance(loss, ModelLoss)
-    return int(footprint.logits_width * min(tokens, loss.chunk_tokens) * trace.logit_bytes)
+    match loss:
+        case ChunkedLoss():
+            return int(footprint.logits_width * min(tokens, loss.chunk_tokens) * trace.logit_bytes)
+        case ModelLoss():
+            return tokens * job.placing.graph.vocab_size * _WHOLE_LOGIT_BYTES
+        case None:
+            return 0
+        case _:
+            assert_never(loss)
 
 
 def _window_masks(job: Job, window: int | None, batches: MicroBatches) -> int:
     """Past its window, SDPA keeps a mask for each example."""
     if window is None or job.forward.attention != "sdpa" or batches.length <= window:
         return 0
-    return batches.tokens * batches.length * DTYPE_BYTES[job.spec.precision]
+    return batches.tokens * batches.length * DTYPE_BYTES[job.dtypes.compute]
 
 
 def _frontier(levels: list[Level]) -> tuple[Level, ...]:

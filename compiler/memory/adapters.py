@@ -81,19 +81,19 @@ def _needs(adapter: ResolvedAdapter, widths: _Widths) -> Iterator[Need]:
 
 def adapter_needs(job: Job, layout: Layout, stage_of: Callable[[str], str]) -> Mapping[str, list[Need]]:
     """By stage, with layers named from their block, and in bytes."""
-    graph, size = job.placing.graph, DTYPE_BYTES[job.spec.precision]
+    graph, size = job.placing.graph, DTYPE_BYTES[job.dtypes.compute]
     layers = {module.name: module for module in graph.modules if isinstance(module, Linear)}
     styles = {styled.name.partition(".base_layer")[0]: styled.style for styled in layout.tensor_styles}
     widths, present = _Widths(job, layout, layers, styles), {module.name for module in graph.modules}
     needs = [
         # A norm's weight needs what it multiplies.
         Need(
-            parent_of(each.origin),
+            parent_of(base_name),
             len(each.shape) == 2,
-            each.elements * (len(each.shape) == 1 and leaf_of(each.origin) != "bias"),
+            each.elements * (len(each.shape) == 1 and leaf_of(base_name) != "bias"),
         )
         for each in layout.parameters
-        if each.trainable and isinstance(each.origin, str) and job.placing.network.adapters
+        if each.trainable and (base_name := each.origin.base_name) and job.placing.network.adapters
     ]
     needs += [need for adapter in job.placing.network.adapters for need in _needs(adapter, widths)]
     by_stage: dict[str, list[Need]] = defaultdict(list)

@@ -13,7 +13,7 @@ from shardplan.schemas.base import GIB
 from shardplan.schemas.names import enclosing
 from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.plan.estimates import HostMemory, Memory, PeakMoment
-from shardplan.schemas.plan.layout import GATHER_PIECE_BYTES
+from shardplan.schemas.plan.layout import EXPORT_FILE_BYTES, GATHER_PIECE_BYTES
 from shardplan.schemas.precision import DTYPE_BYTES
 
 # A share of the tensors for the allocator's fragments; and on a GPU, the CUDA context and NCCL's buffers.
@@ -21,7 +21,6 @@ FRAGMENTATION = 0.10
 CONTEXT_BYTES, NCCL_BYTES = GIB, GIB
 # Only for choices: on a CPU with no `memory_gib`, nothing is refused.
 ASSUMED_CPU_BYTES = 8 * GIB
-_EXPORT_FILE_BYTES = 2 * GIB
 
 
 def _fixed_headroom(cluster: PlannedCluster) -> int:
@@ -80,7 +79,7 @@ class Estimator:
         for name, size, _ in self._exported:
             layers[enclosing(name, blocks)] += size
         # The first rank holds a file's worth of layers, and the next layer twice.
-        export = min(layers.total(), _EXPORT_FILE_BYTES) + 2 * max(layers.values(), default=0)
+        export = min(layers.total(), EXPORT_FILE_BYTES) + 2 * max(layers.values(), default=0)
         # Each rank reads or draws its part of one parameter, and converts it. To quantise one, it reads all of it.
         largest = max((math.prod(each.parameter.unpacked or (each.stored,)) for each, _ in footprint.held), default=0)
         return HostMemory(

@@ -8,15 +8,14 @@ from functools import cached_property
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.adapters import Need, adapter_needs
-from shardplan.compiler.memory.sizes import FP32, LocalParameter, UnitBytes
+from shardplan.compiler.memory.sizes import LocalParameter, UnitBytes
 from shardplan.compiler.network import called_blocks, in_tower, is_called
 from shardplan.schemas.graph.modules import Attention, Experts
 from shardplan.schemas.mesh import Axis, Mesh
 from shardplan.schemas.names import enclosing, parent_of
-from shardplan.schemas.optimizers import Sgd
+from shardplan.schemas.optimizers import state_bytes
 from shardplan.schemas.plan.adapters import ResolvedMlpHead
 from shardplan.schemas.plan.layout import Layout
-from shardplan.schemas.precision import DTYPE_BYTES
 
 STEM, TAIL = "<stem>", "<tail>"
 # Routing is never quite even, so the fullest rank's experts get more than their share of the tokens.
@@ -98,13 +97,13 @@ class Footprint:
 
 
 def _state(held: Sequence[tuple[LocalParameter, int]], job: Job) -> State:
-    trained = [(each.stored * FP32, count) for each, count in held if each.parameter.trainable]
-    gradients, optimizer = sum(size * count for size, count in trained), job.training.optimizer
-    step_counters = FP32 * sum(count for _, count in trained)
+    trained = [(each, count) for each, count in held if each.parameter.trainable]
+    trained_tensors = sum(count for _, count in trained)
+    trained_elements = sum(each.stored * count for each, count in trained)
     return State(
-        parameters=sum(each.stored * DTYPE_BYTES[each.parameter.dtype] * count for each, count in held),
-        gradients=gradients,
-        optimizer=gradients * (optimizer.momentum > 0) if isinstance(optimizer, Sgd) else 2 * gradients + step_counters,
+        parameters=sum(each.stored_bytes * count for each, count in held),
+        gradients=sum(each.stored_bytes * count for each, count in trained),
+        optimizer=state_bytes(job.training.optimizer, job.dtypes.storage, trained_tensors, trained_elements),
     )
 
 
@@ -139,14 +138,16 @@ class _Sorter:
         self.around: list[UnitBytes] = []
         for unit in reversed([each for each in layout.units if owned[each.name]]):
             places = {self._stage_of.get(enclosing(name, self._stage_of) or "") for name in unit.modules}
-            size = UnitBytes.of(unit, owned[unit.name], layout.mesh)
+            size = UnitBytes.of(unit, owned[unit.name], layout.mesh, job.dtypes)
             if len(places) == 1 and (place := places.pop()):
                 self._units[place][unit.name] = size
             elif unit.modules[0] and not any(enclosing(name, unit.modules) for name in self._stage_of):
                 self._units[STEM][unit.name] = size
             else:
                 every = [e for e in owned[unit.name] for _ in range(blocks.get(self.stage_of(e.parameter.name), 1))]
-                self.around.append(replace(UnitBytes.of(unit, every, layout.mesh), frees_after_forward=False))
+                self.around.append(
+                    replace(UnitBytes.of(unit, every, layout.mesh, job.dtypes), frees_after_forward=False)
+                )
         for tower in graph.towers:  # never gathered
             self._units[STEM].pop(tower, None)
         self._styles: dict[str, dict[str, str]] = defaultdict(dict)
@@ -195,7 +196,7 @@ class _Sorter:
         mesh, units = self._mesh, self._units[name]
         held = [each for each in self.held[name] if not in_tower(each.parameter.name, self._graph)]
         held += [self._head] if self._head and name == TAIL else []
-        base = [each for each in held if isinstance(each.parameter.origin, str)]
+        base = [each for each in held if each.parameter.origin.base_name]
         experts = sorted(each for each in self._dispatched if self.stage_of(each) == name)
         cut = sorted({parent_of(layer) for layer, style in self._styles[name].items() if style == "colwise"})
         divisors: list[tuple[str, float, int]] = [(part, mesh.tensor, mesh.tensor) for part in cut]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardplan.compiler.job import Settings
 from shardplan.compiler.memory.activations import Level, StageBytes
 from shardplan.compiler.memory.footprint import STEM, TAIL, Footprint, Stage
-from shardplan.compiler.memory.sizes import FP32, LocalParameter, UnitBytes
+from shardplan.compiler.memory.sizes import LocalParameter, UnitBytes
 
 
 class Peak(NamedTuple):
@@ -175,13 +175,13 @@ class _Replay:
         self._buffers -= sum(run.stage.lasting_gradients * run.length for run in runs if run.stage.has_backward)
         for unit in footprint.around:
             self._reduce(unit, 0)
-        unmanaged = sum(each.stored * count for each, count in footprint.held if _is_trained_alone(each))
-        self._gradients += FP32 * unmanaged * is_first
+        unmanaged = sum(each.stored_bytes * count for each, count in footprint.held if _is_trained_alone(each))
+        self._gradients += unmanaged * is_first
         self._buffers = sum(unit.weights * count for unit, count in footprint.units if defers(unit, self._settings))
         self._gathering = self._prefetched = self._reducing = self._activations = 0
         if is_last:
             self._buffers = 0
-            self._note(FP32 * unmanaged)
+            self._note(unmanaged)
 
 
 def _is_trained_alone(held: LocalParameter) -> bool:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardplan.schemas.mesh import Axis, Mesh
+from shardplan.schemas.mesh import LAYER_AXES, Axis, Mesh
 from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
-from shardplan.schemas.precision import DTYPE_BYTES
+from shardplan.schemas.precision import DTYPE_BYTES, PrecisionPolicy
 
 FP32 = DTYPE_BYTES["fp32"]
 
@@ -27,10 +27,14 @@ class LocalParameter:
         stored, used = list(parameter.shape), list(parameter.shape)
         for split in parameter.splits:
             stored[split.dim] = -(-stored[split.dim] // mesh.size(split.axis))
-            if split.axis in (Axis.TENSOR, Axis.EXPERT):
+            if split.axis in LAYER_AXES:
                 used[split.dim] = stored[split.dim]
         in_gradient = parameter.elements if has_whole_gradient else math.prod(used)
         return cls(parameter, math.prod(stored), math.prod(used), in_gradient * parameter.trainable)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.stored * DTYPE_BYTES[self.parameter.dtype]
 
     @property
     def is_cast_on_use(self) -> bool:
@@ -54,15 +58,16 @@ class UnitBytes:
     """Those of them that are cut along another dim than the first, and so copied once more."""
     gradients: int
     accumulated: int
-    """The gradients in fp32, as they add up between micro-batches."""
+    """The gradients in the reduction dtype, as they add up between micro-batches."""
     largest_gradient: int
     reduced: int
-    """The gradients as they enter the reduction: padded, in fp32."""
+    """The gradients as they enter the reduction: padded, and in its dtype."""
     is_replicated: bool
     frees_after_forward: bool
 
     @classmethod
-    def of(cls, unit: Unit, owned: Sequence[LocalParameter], mesh: Mesh) -> "UnitBytes":
+    def of(cls, unit: Unit, owned: Sequence[LocalParameter], mesh: Mesh, dtypes: PrecisionPolicy) -> "UnitBytes":
+        reduction_bytes = DTYPE_BYTES[dtypes.reduction]
         shards = mesh.size(unit.axes[-1]) if isinstance(unit, ShardedUnit) else 1
         return cls(
             axis=unit.axes[-1],
@@ -73,10 +78,10 @@ class UnitBytes:
                 for each in owned
                 if any(split.dim and split.axis in unit.axes for split in each.parameter.splits)
             ),
-            accumulated=FP32 * sum(each.in_gradient for each in owned),
+            accumulated=reduction_bytes * sum(each.in_gradient for each in owned),
             gradients=sum(each.gradient_bytes for each in owned),
             largest_gradient=max(each.gradient_bytes for each in owned),
-            reduced=shards * FP32 * sum(each.stored for each in owned if each.parameter.trainable),
+            reduced=shards * reduction_bytes * sum(each.stored for each in owned if each.parameter.trainable),
             is_replicated=not isinstance(unit, ShardedUnit),
             frees_after_forward=isinstance(unit, ShardedUnit) and unit.reshard_after_forward,
         )

@@ -27,7 +27,7 @@ def _degree_errors(degrees: Parallel, split: Sequence[Experts], graph: ModelGrap
         message = f"expert={degrees.expert} does not apply to {graph.architecture}: {lack}"
         yield codes.EXPERT_ON_DENSE.at("parallel.expert", message, "expert may only be 1 here")
     elif uneven := next((experts for experts in split if experts.count % degrees.expert), None):
-        legal = divisors(math.gcd(degrees.shard * degrees.tensor, *(experts.count for experts in split)))
+        legal = divisors(math.gcd(degrees.expert_span, *(experts.count for experts in split)))
         message = f"expert={degrees.expert} does not divide the {uneven.count} experts of {graph.architecture}"
         yield codes.EXPERTS_NOT_DIVISIBLE.at("parallel.expert", message, f"expert may be {either(legal)} here")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from shardplan.compiler.wording import either
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.mesh import Mesh, Parallel
+from shardplan.schemas.mesh import DENSE_VIEW, LAYER_AXES, REGROUPED_AXES, Mesh
 from shardplan.schemas.spec import Cluster, Spec
 
 
@@ -15,37 +15,28 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // factor for factor in small)})
 
 
-def mesh_of(parallel: Parallel) -> Mesh:
-    return Mesh(
-        replicate=parallel.replicate,
-        shard=parallel.shard,
-        tensor=parallel.tensor,
-        expert_shard=parallel.shard * parallel.tensor // parallel.expert,
-        expert=parallel.expert,
-    )
-
-
 def mesh_errors(spec: Spec) -> Iterator[Diagnostic]:
     if spec.parallel == "auto":
         return
     parallel, devices = spec.parallel, spec.cluster.devices
-    used, others = parallel.replicate * parallel.shard * parallel.tensor, parallel.replicate * parallel.tensor
-    if used != devices:
-        product = f"replicate {parallel.replicate} x shard {parallel.shard} x tensor {parallel.tensor}"
+    if parallel.devices != devices:
+        product = " x ".join(f"{axis} {parallel.size(axis)}" for axis in DENSE_VIEW)
+        others = parallel.devices // parallel.shard
         fix = f"shard: {devices // others}" if devices % others == 0 else f"parallel: {{shard: {devices}}}"
-        message = f"{product} is {used}, but the cluster has {devices} device{'s' * (devices > 1)}"
+        message = f"{product} is {parallel.devices}, but the cluster has {devices} device{'s' if devices > 1 else ''}"
         yield codes.MESH_SIZE.at("parallel", message, f"set {fix}, or remove `parallel` to let the compiler choose")
-    within_replica = parallel.shard * parallel.tensor
-    if within_replica % parallel.expert:
-        message = f"expert={parallel.expert} does not divide shard x tensor, which is {within_replica}"
-        hint = f"expert may be {either(divisors(math.gcd(within_replica, devices)))} on this mesh"
+    span = parallel.expert_span
+    if span % parallel.expert:
+        message = f"expert={parallel.expert} does not divide {' x '.join(REGROUPED_AXES)}, which is {span}"
+        hint = f"expert may be {either(divisors(math.gcd(span, devices)))} on this mesh"
         yield codes.EXPERT_MESH.at("parallel.expert", message, hint)
 
 
 def node_crossings(cluster: Cluster, mesh: Mesh) -> Iterator[Diagnostic]:
-    """Tensor and expert groups are runs of neighbouring ranks, and talk in every layer."""
-    for axis, degree in (("tensor", mesh.tensor), ("expert", mesh.expert)):
-        if cluster.nodes > 1 and cluster.devices_per_node % degree:
+    """Warns of an axis that communicates in every layer and does not stay inside a node."""
+    for axis in LAYER_AXES:
+        degree = mesh.size(axis)
+        if cluster.nodes > 1 and cluster.devices_per_node % (degree * mesh.stride(axis)):
             message = f"{axis}={degree} spans nodes of {cluster.devices_per_node}: every layer waits for the network"
             hint = f"{axis} stays inside a node at {either(divisors(math.gcd(cluster.devices_per_node, degree)))}"
             yield codes.CROSSES_NODES.at(f"parallel.{axis}", message, hint)

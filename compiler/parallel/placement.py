@@ -11,7 +11,7 @@ from shardplan.compiler.parallel.shard_dims import choose_shard_dim
 from shardplan.compiler.parallel.tensor import TensorPlan
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.probe import Probe
-from shardplan.schemas.mesh import Axis, Mesh
+from shardplan.schemas.mesh import EXPERT_VIEW, Axis, Mesh, gradient_axes, view_of
 from shardplan.schemas.names import enclosing
 from shardplan.schemas.plan.layout import (
     Layout,
@@ -23,7 +23,7 @@ from shardplan.schemas.plan.layout import (
     Styled,
     Unit,
 )
-from shardplan.schemas.precision import DType, StoredType
+from shardplan.schemas.precision import PrecisionPolicy, StoredType
 from shardplan.schemas.spec import Spec
 
 _ONE_REDUCTION_ELEMENTS = 2**26
@@ -39,7 +39,7 @@ class PlacementInputs:
     tensor: TensorPlan
     experts: frozenset[str]
     shard_dims: Mapping[str, int]
-    precision: DType
+    dtypes: PrecisionPolicy
     cpu_offload: bool
     fits_one_reduction: bool
     """Where nothing is sharded, the root holds all that is trained, and no block is a unit."""
@@ -48,7 +48,7 @@ class PlacementInputs:
     def can_defer(self) -> bool:
         """In mixed precision, FSDP cannot add up a unit's gradients unless each micro-batch gives it all of them."""
         probe = self.graph.probe
-        return self.precision == "fp32" or (isinstance(probe, Probe) and not probe.skips_weights)
+        return self.dtypes.compute == self.dtypes.reduction or (isinstance(probe, Probe) and not probe.skips_weights)
 
 
 def fits_one_reduction(spec: Spec, graph: ModelGraph, network: Network) -> bool:
@@ -89,9 +89,9 @@ def _unit(group: Group, mesh: Mesh, placing: PlacementInputs) -> Unit:
 
 def _is_managed(weight: Weight, mesh: Mesh, placing: PlacementInputs) -> bool:
     # FSDP refuses scalars, and would cast a weight that must stay fp32.
-    if not weight.shape or (weight.keep_fp32 and placing.precision != "fp32"):
+    if not weight.shape or (weight.keep_fp32 and placing.dtypes.compute != "fp32"):
         return False
-    origin = weight.origin if isinstance(weight.origin, str) else weight.name
+    origin = weight.origin.base_name or weight.name
     if placing.rules.ignored and any(enclosing(name, placing.rules.ignored) for name in (origin, *weight.aliases)):
         return False
     # A frozen weight that is whole anyway needs no copy and no communication.
@@ -108,9 +108,8 @@ def _splits(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementInputs)
     for split in splits:
         local_shape[split.dim] //= mesh.size(split.axis)
     if managed and mesh.size(shard_axis) > 1:
-        asked = (
-            placing.shard_dims.get(weight.origin) if isinstance(weight.origin, str) and not weight.unpacked else None
-        )
+        base_name = weight.origin.base_name
+        asked = placing.shard_dims.get(base_name) if base_name and not weight.unpacked else None
         dim = choose_shard_dim(local_shape, mesh.size(shard_axis)) if asked is None else asked
         splits.append(Split(axis=shard_axis, dim=dim))
     return tuple(splits)
@@ -119,35 +118,47 @@ def _splits(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementInputs)
 def _summed_over(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementInputs) -> tuple[Axis, ...]:
     if not weight.trainable:
         return ()
-    unreduced = () if managed else (Axis.REPLICATE, _shard_axis(weight.name, placing))
+    unreduced = () if managed else gradient_axes(view_of(_shard_axis(weight.name, placing)))
     is_partial = placing.tensor.summed and enclosing(weight.name, placing.tensor.summed)
     return mesh.active((*unreduced, Axis.TENSOR) if is_partial else unreduced)
 
 
-def norm_group_of(splits: Sequence[Split], elements: int = 0) -> NormGroup:
+def _norm_group_name(splits: Sequence[Split]) -> str:
+    return "+".join(split.axis for split in reversed(splits)) or "replicated"
+
+
+def _norm_group(splits: Sequence[Split], elements: int) -> NormGroup:
     axes = tuple(split.axis for split in reversed(splits))
     if not axes:
-        return NormGroup(name="replicated", kind="replicated", axes=(), elements=elements)
-    kind = "expert" if Axis.EXPERT in axes else "dense"
-    return NormGroup.model_validate({"name": "+".join(axes), "kind": kind, "axes": axes, "elements": elements})
+        return NormGroup(name=_norm_group_name(splits), kind="replicated", axes=(), elements=elements)
+    is_expert = view_of(*axes) == EXPERT_VIEW
+    return NormGroup(
+        name=_norm_group_name(splits), kind="expert" if is_expert else "dense", axes=axes, elements=elements
+    )
+
+
+def _compute_dtype(weight: Weight, dtypes: PrecisionPolicy) -> StoredType:
+    if weight.unpacked:
+        return "uint8"
+    return "fp32" if weight.keep_fp32 else dtypes.compute
 
 
 def _parameter(weight: Weight, owner: Group, mesh: Mesh, placing: PlacementInputs) -> PlannedParameter:
     managed = _is_managed(weight, mesh, placing)
     splits = _splits(weight, managed, mesh, placing)
-    compute_dtype: StoredType = "uint8" if weight.unpacked else "fp32" if weight.keep_fp32 else placing.precision
+    compute_dtype = _compute_dtype(weight, placing.dtypes)
     return PlannedParameter(
         name=weight.name,
         shape=weight.shape,
         origin=weight.origin,
-        dtype="fp32" if weight.trainable else compute_dtype,
+        dtype=placing.dtypes.storage if weight.trainable else compute_dtype,
         compute_dtype=compute_dtype,
         unpacked=weight.unpacked,
         trainable=weight.trainable,
         unit=owner.name if managed else None,
         splits=splits,
         summed_over=_summed_over(weight, managed, mesh, placing),
-        norm_group=norm_group_of(splits).name if weight.trainable else None,
+        norm_group=_norm_group_name(splits) if weight.trainable else None,
     )
 
 
@@ -157,7 +168,7 @@ def _norm_groups(parameters: Sequence[PlannedParameter]) -> tuple[NormGroup, ...
     for parameter in (each for each in parameters if each.trainable):
         elements[parameter.norm_group] += parameter.elements
         splits[parameter.norm_group] = parameter.splits
-    return tuple(norm_group_of(splits[name], count) for name, count in elements.items())
+    return tuple(_norm_group(splits[name], count) for name, count in elements.items())
 
 
 def lay_out(placing: PlacementInputs, mesh: Mesh) -> Layout:

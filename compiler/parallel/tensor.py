@@ -21,7 +21,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Experts
-from shardplan.schemas.mesh import Axis
+from shardplan.schemas.mesh import LAYER_AXES
 from shardplan.schemas.names import enclosing, generalize, leaf_of, parent_of
 from shardplan.schemas.plan.layout import Layout, TensorStyle
 from shardplan.schemas.precision import DTYPE_BYTES
@@ -136,9 +136,7 @@ def left_replicated(layout: Layout, graph: ModelGraph) -> Iterator[Diagnostic]:
     if layout.mesh.tensor == 1:
         return
     whole = [
-        parameter
-        for parameter in layout.parameters
-        if not any(split.axis in (Axis.TENSOR, Axis.EXPERT) for split in parameter.splits)
+        parameter for parameter in layout.parameters if not any(split.axis in LAYER_AXES for split in parameter.splits)
     ]
     share = sum(each.elements for each in whole) / sum(each.elements for each in layout.parameters)
     if share > 0.1:

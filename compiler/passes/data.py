@@ -2,7 +2,7 @@
 
 from shardplan.compiler.paths import seen_from
 from shardplan.schemas.plan.training import PlannedData
-from shardplan.schemas.spec.data import HUB_PREFIX, Data
+from shardplan.schemas.spec.data import HUB_PREFIX, Data, Evaluation
 
 
 def resolve_data(data: Data, spec_folder: str) -> PlannedData:
@@ -11,7 +11,7 @@ def resolve_data(data: Data, spec_folder: str) -> PlannedData:
 
     evaluation = data.eval
     if evaluation and evaluation.path:
-        evaluation = evaluation.model_copy(update={"path": rebased(evaluation.path)})
+        evaluation = Evaluation(**evaluation.fields_except("path"), path=rebased(evaluation.path))
     return PlannedData(
         path=rebased(data.path),
         subset=data.subset,
@@ -20,9 +20,3 @@ def resolve_data(data: Data, spec_folder: str) -> PlannedData:
         eval=evaluation,
         shuffle=data.shuffle,
     )
-
-
-def trained_rows(data: Data) -> dict[str, object]:
-    """What decides which rows are trained on, and in which order."""
-    settings = resolve_data(data, ".").model_dump(mode="json", exclude={"eval"})
-    return settings | {"held_out": data.eval and data.eval.fraction}

@@ -1,9 +1,8 @@
-"""Whether the model can be trained at all, and where its weights come from."""
+"""The spec's `model` section: whether the model can be trained, and its entry in the plan."""
 
 from collections.abc import Iterator
 
 from shardplan.compiler.paths import source_seen_from
-from shardplan.compiler.results import Checked, unless
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph, ModelLock
@@ -15,7 +14,7 @@ from shardplan.schemas.spec import Model
 DEQUANTIZABLE = ("fp8", "mxfp4")
 
 
-def _errors(model: Model, graph: ModelGraph) -> Iterator[Diagnostic]:
+def model_errors(model: Model, graph: ModelGraph) -> Iterator[Diagnostic]:
     if graph.remote_code and not model.trust_remote_code:
         message = f"{graph.architecture} is defined by Python files in the model's repository"
         yield codes.REMOTE_CODE.at("model.source", message, "read them, then set model.trust_remote_code: true")
@@ -27,19 +26,17 @@ def _errors(model: Model, graph: ModelGraph) -> Iterator[Diagnostic]:
         yield codes.QUANTIZED_CHECKPOINT.at("model.source", message, "use the model's bf16 or FP8 checkpoint")
 
 
-def resolve_model(model: Model, lock: ModelLock, spec_folder: str) -> Checked[PlannedModel]:
+def plan_model(model: Model, lock: ModelLock, spec_folder: str) -> PlannedModel:
     graph = lock.graph
-    planned = PlannedModel(
+    return PlannedModel(
+        family=graph.family,
         source=source_seen_from(spec_folder, lock.source),
         architecture=graph.architecture,
         init=model.init,
         remote_code=graph.remote_code,
-        own_module=graph.own_module,
-        vocab_size=graph.vocab_size,
         quantization=graph.quantization,
         config=graph.config,
     )
-    return unless(_errors(model, graph), planned)
 
 
 def model_advice(model: Model, lock: ModelLock) -> Iterator[Diagnostic]:
@@ -62,6 +59,6 @@ def model_advice(model: Model, lock: ModelLock) -> Iterator[Diagnostic]:
     if graph.towers:
         message = f"training is on text, so these stay frozen: {', '.join(graph.towers)}"
         yield codes.TOWER_FROZEN.at("model.source", message, "they are loaded and exported unchanged")
-    if isinstance(graph.probe, FailedProbe) and not graph.own_module and graph.latent_side is None:
+    if isinstance(graph.probe, FailedProbe):
         message = f"a shrunken {graph.architecture} did not run, so it is not known to train: {graph.probe.reason}"
         yield codes.MODEL_NOT_PROBED.at("model.source", message, "examples run one at a time; try a short run first")

@@ -44,7 +44,7 @@ def choose_compiling(job: Job, option: Option) -> Compiling:
     if obstacle := _obstacle(job, option):
         return Compiling(decisions=(Decision(subject="compile", choice="off", reason=obstacle),))
     saved_on_a_token = _FUSED_AWAY * option.model.elementwise_seconds(option.settings)
-    ranks = option.parallel.replicate * option.parallel.shard
+    ranks = option.parallel.data_ranks
     tokens = int(float(f"{ranks * _SECONDS_TO_REPAY / saved_on_a_token:.2g}"))
     choice, reason = f"in a run of {tokens:,} tokens or more", "a shorter one would not win back the time to compile"
     return Compiling(blocks, tokens, (Decision(subject="compile", choice=choice, reason=reason),))

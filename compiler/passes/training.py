@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from shardplan.compiler.adapters import is_full_fine_tuning, virtual_tokens
+from shardplan.compiler.adapters import virtual_tokens
+from shardplan.compiler.passes.optimizer import resolve_optimizer
 from shardplan.compiler.results import Checked, unless
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
@@ -14,7 +15,6 @@ from shardplan.schemas.spec import Spec
 from shardplan.schemas.spec.train import Train
 
 DEFAULT_MAX_LENGTH = 2048
-FULL_LR, ADAPTER_LR = 2e-5, 1e-4
 
 
 def _position_table(graph: ModelGraph) -> int | None:
@@ -56,13 +56,12 @@ def resolve_training(spec: Spec, graph: ModelGraph) -> Checked[Training]:
     train = spec.train
     positions = _position_table(graph) or graph.max_positions
     limit = positions - virtual_tokens(spec) if positions else DEFAULT_MAX_LENGTH
-    default_lr = FULL_LR if is_full_fine_tuning(spec) else ADAPTER_LR
     training = Training(
         max_length=(spec.data and spec.data.max_length) or min(DEFAULT_MAX_LENGTH, max(limit, 1)),
         batch_size=train.batch_size,
         length=Steps(steps=train.steps) if train.steps else Epochs(epochs=train.epochs or 1),
         seed=train.seed,
-        optimizer=train.optimizer.model_copy(update={"lr": default_lr} if train.optimizer.lr is None else {}),
+        optimizer=resolve_optimizer(spec),
         schedule=train.schedule,
         clip=train.clip,
         router_loss=_router_loss(train, graph),

@@ -7,7 +7,6 @@ from itertools import islice
 from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.estimate import room_for_tensors
 from shardplan.compiler.network import called_blocks
-from shardplan.compiler.parallel.mesh import mesh_of
 from shardplan.compiler.parallel.placement import lay_out
 from shardplan.compiler.passes.torch_compile import choose_compiling
 from shardplan.compiler.search.folding import fold
@@ -15,6 +14,7 @@ from shardplan.compiler.search.ranking import Option, leanest, ranked
 from shardplan.compiler.search.remedies import Resolve
 from shardplan.compiler.search.space import with_parallel
 from shardplan.compiler.wording import degrees_of, duration, gib
+from shardplan.schemas.mesh import LAYER_AXES, Mesh
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.plan.estimates import Memory, Speed
 from shardplan.schemas.plan.layout import Layout, ShardedUnit, Unit
@@ -33,9 +33,11 @@ class Choice:
 
 def legal(options: Iterator[Option], job: Job, resolve: Resolve) -> Iterator[tuple[Option, Job]]:
     """The search sees only part of the model, so each mesh that it offers goes through every pass."""
-    jobs: dict[tuple[int, int], Job | None] = {(job.spec.degrees.tensor, job.spec.degrees.expert): job}
+    # Of a mesh, the passes read only the degrees that split layers.
+    jobs: dict[tuple[int, ...], Job | None] = {tuple(map(job.spec.degrees.size, LAYER_AXES)): job}
     for option in options:
-        if (key := (option.parallel.tensor, option.parallel.expert)) not in jobs:
+        key = tuple(map(option.parallel.size, LAYER_AXES))
+        if key not in jobs:
             jobs[key] = resolve(with_parallel(job.spec, option.parallel))
         if placed := jobs[key]:
             yield option, replace(placed, spec=job.spec)
@@ -44,7 +46,11 @@ def legal(options: Iterator[Option], job: Job, resolve: Resolve) -> Iterator[tup
 def _tuned(unit: Unit, settings: Settings) -> Unit:
     if not isinstance(unit, ShardedUnit) or not settings.keep_gathered:
         return unit
-    return unit.model_copy(update={"reshard_after_forward": False, "defer_reduction": settings.defer_reduction})
+    return ShardedUnit(
+        **unit.fields_except("reshard_after_forward", "defer_reduction"),
+        reshard_after_forward=False,
+        defer_reduction=settings.defer_reduction,
+    )
 
 
 def _why_mesh(best: Option, runner_up: Option | None) -> str:
@@ -84,17 +90,18 @@ def choose_layout(job: Job, resolve: Resolve) -> Choice:
     options = ranked(folded)
     found = next(legal(options, job, resolve), None) or next(legal(iter(leanest(folded)), job, resolve))
     (best, placed), runner_up = found, next(islice(options, 1), None)
-    settings, layout = best.settings, lay_out(placed.placing, mesh_of(best.parallel))
+    settings, layout = best.settings, lay_out(placed.placing, Mesh.of(best.parallel))
     compiling = choose_compiling(placed, best)
-    tuned = {
-        "units": tuple(_tuned(unit, settings) for unit in layout.units),
-        "checkpointed": called_blocks(placed.placing.graph)[: settings.recomputed],
-        "compiled": compiling.blocks,
-        "compile_from_tokens": compiling.from_tokens,
-    }
+    tuned = Layout(
+        **layout.fields_except("units", "checkpointed", "compiled", "compile_from_tokens"),
+        units=tuple(_tuned(unit, settings) for unit in layout.units),
+        checkpointed=called_blocks(placed.placing.graph)[: settings.recomputed],
+        compiled=compiling.blocks,
+        compile_from_tokens=compiling.from_tokens,
+    )
     return Choice(
         job=placed,
-        layout=layout.model_copy(update=tuned),
+        layout=tuned,
         micro_batch_tokens=settings.micro_batch_tokens,
         memory=best.estimator.memory(settings),
         speed=best.model.speed(settings),

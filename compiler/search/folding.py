@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.network import called_blocks
+from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.names import enclosing, generalize
-from shardplan.schemas.optimizers import AdamW
+from shardplan.schemas.optimizers import state_bytes
 from shardplan.schemas.precision import DTYPE_BYTES
 
 
@@ -40,12 +41,16 @@ def _representatives(job: Job) -> dict[str, str]:
 def _state_bytes(job: Job) -> int:
     if job.placing.cpu_offload:
         return 0
-    trained = DTYPE_BYTES["fp32"] * (4 if isinstance(job.training.optimizer, AdamW) else 2)
-    frozen = DTYPE_BYTES[job.spec.precision]
-    sizes = (
-        (each, trained if each.trainable else 1 if each.unpacked else frozen) for each in job.placing.network.weights
+    weights, dtypes = job.placing.network.weights, job.dtypes
+    trained = [weight.elements for weight in weights if weight.trainable]
+    frozen_bytes = sum(
+        weight.elements * DTYPE_BYTES["uint8" if weight.unpacked else dtypes.compute]
+        for weight in weights
+        if not weight.trainable
     )
-    return sum(weight.elements * size for weight, size in sizes)
+    with_gradients = 2 * sum(trained) * DTYPE_BYTES[dtypes.storage]
+    optimizer = state_bytes(job.training.optimizer, dtypes.storage, len(trained), sum(trained))
+    return frozen_bytes + with_gradients + optimizer
 
 
 def fold(job: Job) -> Folded:
@@ -56,11 +61,10 @@ def fold(job: Job) -> Folded:
         return enclosing(name, dropped) is None
 
     # `blocks` stays whole, because the traces are listed by it.
-    graph = placing.graph.model_copy(
-        update={
-            "modules": tuple(each for each in placing.graph.modules if remains(each.name)),
-            "parameters": tuple(each for each in placing.graph.parameters if remains(each.name)),
-        }
+    graph = ModelGraph(
+        **placing.graph.fields_except("modules", "parameters"),
+        modules=tuple(each for each in placing.graph.modules if remains(each.name)),
+        parameters=tuple(each for each in placing.graph.parameters if remains(each.name)),
     )
     network = replace(placing.network, weights=tuple(each for each in placing.network.weights if remains(each.name)))
     tensor = replace(

@@ -9,13 +9,12 @@ from shardplan.compiler.search.ranking import Option, ranked
 from shardplan.compiler.search.remedies import Resolve
 from shardplan.compiler.wording import duration
 from shardplan.schemas.plan.estimates import Candidate, Speed
-from shardplan.schemas.spec import Spec
 
 
 def _reason(speed: Speed, option: Option) -> str:
     """Where the time goes, beyond the arithmetic that every layout does."""
     blocks, recomputed = len(option.estimator.footprint.stages) - 2, option.settings.recomputed
-    job, data_ranks = option.estimator.job, option.parallel.replicate * option.parallel.shard
+    job, data_ranks = option.estimator.job, option.parallel.data_ranks
     costs = [f"recomputes {recomputed} of {blocks} blocks"] if recomputed else []
     if data_ranks > job.training.batch_size:
         costs.append(f"{1 - job.training.batch_size / data_ranks:.0%} of the ranks get no example")
@@ -42,15 +41,3 @@ def _candidate(option: Option) -> Candidate:
 def fastest(job: Job, resolve: Resolve, count: int) -> list[Candidate]:
     """`job` has `parallel: auto`. Its other settings bind."""
     return [_candidate(option) for option, _ in islice(legal(ranked(fold(job)), job, resolve), count)]
-
-
-def pinned(spec: Spec, candidate: Candidate) -> Spec:
-    """The spec that compiles to this candidate."""
-    gathering = {"keep_gathered": candidate.keep_gathered, "defer_reduction": candidate.defer_reduction}
-    return spec.model_copy(
-        update={
-            "parallel": candidate.parallel,
-            "sharding": spec.sharding.model_copy(update=gathering),
-            "train": spec.train.model_copy(update={"micro_batch_tokens": candidate.micro_batch_tokens}),
-        }
-    )

@@ -9,13 +9,12 @@ from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.activations import activations_of, trace_of
 from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
 from shardplan.compiler.memory.footprint import Footprint, footprint_of
-from shardplan.compiler.parallel.mesh import mesh_of
 from shardplan.compiler.parallel.placement import lay_out
 from shardplan.compiler.parallel.shard_dims import uneven_shards
 from shardplan.compiler.search.folding import Folded
 from shardplan.compiler.search.space import meshes, settings_to_try
 from shardplan.compiler.search.speed import SpeedModel
-from shardplan.schemas.mesh import Parallel
+from shardplan.schemas.mesh import Mesh, Parallel
 from shardplan.schemas.precision import DTYPE_BYTES
 
 
@@ -52,9 +51,9 @@ def _recomputable(option: Option) -> range:
 def _on_each_mesh(folded: Folded, replicas: bool, fewest_parts: float = 1) -> Iterator[list[Option]]:
     """With as little checkpointing as the spec allows. It leaves out meshes that cut the model into too few parts."""
     for parallel, job in meshes(folded.job, replicas):
-        if parallel.shard * parallel.tensor < fewest_parts:
+        if parallel.devices // parallel.replicate < fewest_parts:
             continue
-        layout = lay_out(job.placing, mesh_of(parallel))
+        layout = lay_out(job.placing, Mesh.of(parallel))
         # Without replicas one mesh must remain, even if only to be refused.
         is_plainest = parallel == Parallel(shard=job.spec.cluster.devices) and not replicas
         if job.spec.parallel == "auto" and job.placing.shard_dims and any(uneven_shards(layout)) and not is_plainest:

@@ -8,10 +8,12 @@ from shardplan.compiler.job import Job
 from shardplan.compiler.memory.estimate import room_for_tensors
 from shardplan.compiler.search.folding import Folded, fold
 from shardplan.compiler.search.ranking import Option, leanest
-from shardplan.compiler.search.space import with_parallel
+from shardplan.compiler.search.space import with_cluster, with_parallel
 from shardplan.compiler.wording import degrees_of, gib
 from shardplan.schemas import codes
+from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.plan.estimates import Memory
 from shardplan.schemas.spec import Cluster, Spec
 from shardplan.schemas.spec.adapters import Lora, QLora
@@ -46,10 +48,11 @@ def fewest_devices(job: Job, resolve: Resolve) -> Cluster | None:
     folded, per_node = fold(automatic), job.cluster.devices_per_node
 
     def sized(nodes: int, devices: int = per_node) -> Cluster | None:
-        size = {"nodes": nodes, "devices_per_node": devices}
-        spec = folded.job.spec.model_copy(update={"cluster": job.spec.cluster.model_copy(update=size)})
-        resized = replace(folded.job, spec=spec, cluster=job.cluster.model_copy(update=size))
-        return spec.cluster if _legal_fit(replace(folded, job=resized), resolve) else None
+        size = ("nodes", "devices_per_node")
+        cluster = Cluster(**job.spec.cluster.fields_except(*size), nodes=nodes, devices_per_node=devices)
+        planned = PlannedCluster(**job.cluster.fields_except(*size), nodes=nodes, devices_per_node=devices)
+        resized = replace(folded.job, spec=with_cluster(folded.job.spec, cluster), cluster=planned)
+        return cluster if _legal_fit(replace(folded, job=resized), resolve) else None
 
     if sized(1, some := min(per_node, _COUNTS_TRIED)):
         return next(filter(None, (sized(1, devices) for devices in range(1, some + 1))))
@@ -62,9 +65,11 @@ def fewest_devices(job: Job, resolve: Resolve) -> Cluster | None:
     return next(filter(None, map(sized, (*range(enough // 2 + step, enough, step), enough))))
 
 
-def _changed(spec: Spec, section: str, **changes: object) -> Spec:
-    current = getattr(spec, section) or Data(path="data")
-    return spec.model_copy(update={section: current.model_copy(update=changes)})
+def _with_key(spec: Spec, section: str, key: str, value: object) -> Spec:
+    """The spec that the user would have after writing `section.key: value`. It is validated as theirs would be."""
+    current: Frozen = getattr(spec, section) or Data(path="data")
+    changed = type(current).model_validate({**current.fields_except(key), key: value})
+    return Spec.model_validate({**spec.fields_except(section), section: changed})
 
 
 def _settings_freed(spec: Spec) -> Iterator[tuple[str, Spec]]:
@@ -81,9 +86,9 @@ def _settings_freed(spec: Spec) -> Iterator[tuple[str, Spec]]:
         if costs_memory
     ]
     for section, key in fixed:
-        yield f"{section}.{key}: auto", _changed(spec, section, **{key: "auto"})
+        yield f"{section}.{key}: auto", _with_key(spec, section, key, "auto")
     for section, key in fixed:
-        spec = _changed(spec, section, **{key: "auto"})
+        spec = _with_key(spec, section, key, "auto")
     yield " and ".join(f"{section}.{key}: auto" for section, key in fixed), spec
 
 
@@ -91,12 +96,12 @@ def _with_less(job: Job) -> Iterator[tuple[str, Spec]]:
     """On the same devices, at the price of shorter examples, a much slower step or fewer trained weights."""
     length = job.training.max_length
     while (length := length // 2) >= max(_SHORTEST_SUGGESTED, job.training.max_length // 16):
-        yield f"data.max_length: {length}", _changed(job.spec, "data", max_length=length)
+        yield f"data.max_length: {length}", _with_key(job.spec, "data", "max_length", length)
     if job.cluster.device_type == "cuda" and not job.spec.sharding.cpu_offload:
-        yield "sharding.cpu_offload: true", _changed(job.spec, "sharding", cpu_offload=True)
+        yield "sharding.cpu_offload: true", _with_key(job.spec, "sharding", "cpu_offload", True)
     if is_full_fine_tuning(job.spec):
         for adapter in (Lora(), QLora(scheme="qlora")):
-            yield f"adapter: {{scheme: {adapter.scheme}}}", job.spec.model_copy(update={"adapter": adapter})
+            yield f"adapter: {{scheme: {adapter.scheme}}}", Spec(**job.spec.fields_except("adapter"), adapter=adapter)
 
 
 def _needing(option: Option) -> str:

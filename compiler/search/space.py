@@ -6,17 +6,21 @@ from typing import Literal
 
 from shardplan.compiler.job import Job, Settings, examples_per_rank
 from shardplan.compiler.parallel.experts import resolve_experts
-from shardplan.compiler.parallel.mesh import divisors, mesh_of
+from shardplan.compiler.parallel.mesh import divisors
 from shardplan.compiler.parallel.tensor import TensorPlan, resolve_tensor_plan
-from shardplan.schemas.mesh import Mesh, Parallel
-from shardplan.schemas.spec import Spec
+from shardplan.schemas.mesh import FSDP_AXES, Mesh, Parallel
+from shardplan.schemas.spec import Cluster, Spec
 
 # Past this many tokens at once, a device's matmuls get no faster.
 _FAST_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
 def with_parallel(spec: Spec, parallel: Parallel | Literal["auto"]) -> Spec:
-    return spec.model_copy(update={"parallel": parallel})
+    return Spec(**spec.fields_except("parallel"), parallel=parallel)
+
+
+def with_cluster(spec: Spec, cluster: Cluster) -> Spec:
+    return Spec(**spec.fields_except("cluster"), cluster=cluster)
 
 
 def _tensor_plans(job: Job) -> Iterator[tuple[int, TensorPlan]]:
@@ -44,11 +48,9 @@ def meshes(job: Job, replicas: bool = True) -> Iterator[tuple[Parallel, Job]]:
         for expert, experts in splits:
             placed = replace(job, placing=replace(job.placing, tensor=plan, experts=experts))
             for shard in divisors(devices // tensor) if replicas else [devices // tensor]:
-                if shard * tensor % expert == 0:
-                    yield (
-                        Parallel(replicate=devices // tensor // shard, shard=shard, tensor=tensor, expert=expert),
-                        placed,
-                    )
+                parallel = Parallel(replicate=devices // tensor // shard, shard=shard, tensor=tensor, expert=expert)
+                if parallel.expert_span % expert == 0:
+                    yield parallel, placed
 
 
 def token_budgets(job: Job, mesh: Mesh) -> list[int]:
@@ -73,9 +75,9 @@ def _options(asked: bool | Literal["auto"] | None, is_open: bool, helps: bool) -
 
 def settings_to_try(job: Job, parallel: Parallel) -> Iterator[Settings]:
     """Without checkpointing. A mesh that the user wrote is sharded as the model declares, unless they say more."""
-    sharding, mesh = job.spec.sharding, mesh_of(parallel)
+    sharding, mesh = job.spec.sharding, Mesh.of(parallel)
     is_open = job.spec.parallel == "auto" and not sharding.units
-    is_sharded = mesh.shard > 1 or (mesh.expert > 1 and mesh.expert_shard > 1)
+    is_sharded = any(axis in FSDP_AXES for axis in mesh.used_axes)
     for budget in token_budgets(job, mesh):
         accumulates = budget < examples_per_rank(job, mesh) * job.training.max_length or bool(job.training.router_loss)
         for defer in _options(job.placing.can_defer and sharding.defer_reduction, is_open, is_sharded and accumulates):

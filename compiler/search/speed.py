@@ -8,7 +8,7 @@ from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.replay import defers, frees
 from shardplan.compiler.memory.sizes import UnitBytes
-from shardplan.schemas.mesh import Axis
+from shardplan.schemas.mesh import LAYER_AXES, Axis
 from shardplan.schemas.plan.estimates import Speed, Traffic
 from shardplan.schemas.precision import DTYPE_BYTES
 
@@ -33,7 +33,7 @@ class SpeedModel:
     def __init__(self, job: Job, footprint: Footprint, hidden_size: int) -> None:
         self._job, self._footprint, self._mesh = job, footprint, footprint.mesh
         self._hardware = hardware_of(job.cluster)
-        self._hidden = hidden_size * DTYPE_BYTES[job.spec.precision]
+        self._hidden = hidden_size * DTYPE_BYTES[job.dtypes.compute]
         self._blocks = max(len(footprint.stages) - 2, 1)
 
     def _passes(self, settings: Settings, is_block: bool, has_backward: bool) -> tuple[float, bool]:
@@ -70,7 +70,7 @@ class SpeedModel:
             copies = 2 * unit.weights * gathers + (2 + 4 / unit.shards) * unit.reduced * reductions
             moved += count * (copies + 3 * unit.reduced * (batches.count - reductions))
         moved += _OPTIMIZER_PASSES * footprint.on_device.gradients
-        rate = hardware.bf16_flops if self._job.spec.precision == "bf16" else hardware.fp32_flops
+        rate = hardware.bf16_flops if self._job.dtypes.matmul == "bf16" else hardware.fp32_flops
         elementwise = self.elementwise_seconds(settings) * batches.step_tokens
         return operations / (rate * hardware.efficiency) + moved / hardware.memory_bandwidth + elementwise
 
@@ -103,11 +103,10 @@ class SpeedModel:
     def _neighbours(self, axis: Axis) -> int:
         """How many of a group's ranks share a node."""
         mesh, per_node = self._mesh, self._job.cluster.devices_per_node
-        strides = {Axis.REPLICATE: mesh.shard * mesh.tensor, Axis.SHARD: mesh.tensor, Axis.EXPERT_SHARD: mesh.expert}
-        span = strides.get(axis, 1) * mesh.size(axis)
+        span = mesh.stride(axis) * mesh.size(axis)
         if self._job.cluster.nodes == 1 or per_node % span == 0:
             return mesh.size(axis)
-        return max(min(per_node // strides.get(axis, 1), mesh.size(axis) - 1), 1)
+        return max(min(per_node // mesh.stride(axis), mesh.size(axis) - 1), 1)
 
     def _timed(self, calls: _Calls) -> tuple[float, float]:
         """The bytes that a rank sends, and the seconds that it takes."""
@@ -135,7 +134,7 @@ class SpeedModel:
         compute, waited, beside = self._compute(settings, batches), 0.0, 0.0
         for calls in self._traffic(settings, batches):
             waited += calls.number * hardware.call_seconds
-            if calls.axis in (Axis.TENSOR, Axis.EXPERT):
+            if calls.axis in LAYER_AXES:
                 waited += self._timed(calls)[1]
             else:
                 beside += self._timed(calls)[1]
@@ -143,7 +142,9 @@ class SpeedModel:
         waited += _OPTIMIZER_PASSES * offloaded.gradients / hardware.host_bandwidth
         # Where nothing overlaps, replicas also wait at each unit's reduction.
         replicas_wait = not hardware.overlap and sum(count for _, count in self._footprint.units) > 1
-        talking = (Axis.SHARD, Axis.TENSOR, Axis.EXPERT, *[Axis.REPLICATE] * replicas_wait)
+        talking = [Axis.SHARD, *LAYER_AXES]
+        if replicas_wait:
+            talking.append(Axis.REPLICATE)
         waited += _WAITING * compute * len(self._mesh.active(talking))
         return compute + beside - hardware.overlap * min(compute, beside) + waited
 

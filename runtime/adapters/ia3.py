@@ -3,17 +3,12 @@
 import torch
 from peft import IA3Config
 from torch import nn
-from torch.nn.functional import pad
 
 from shardplan.runtime.adapters.lora_peft import is_conv1d, shortest_targets
-from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Tensors, Weights, on_meta, own_part
+from shardplan.runtime.adapters.peft_tensors import ia3_for_every_row, to_peft_tensors
+from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Weights, on_meta, own_part
 from shardplan.schemas.names import leaf_of, parent_of
 from shardplan.schemas.plan.adapters import ResolvedIa3, Scaled
-
-
-def _for_every_row(vector: torch.Tensor, layer: Scaled) -> torch.Tensor:
-    """With ones for the queries."""
-    return pad(vector.view(-1, layer.width), (layer.skipped, 0), value=1).flatten() if layer.skipped else vector
 
 
 class _Scale(nn.Module):
@@ -22,7 +17,7 @@ class _Scale(nn.Module):
         self.weight, self._layer = on_meta(layer.width * layer.repeats), layer
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return hidden * _for_every_row(own_part(self.weight), self._layer)
+        return hidden * ia3_for_every_row(own_part(self.weight), self._layer)
 
 
 class Ia3(Scheme[ResolvedIa3]):
@@ -44,26 +39,12 @@ class Ia3(Scheme[ResolvedIa3]):
             feedforward_modules=[name for name in targets if name in on_inputs],
             fan_in_fan_out=any(is_conv1d(model.get_submodule(layer.name)) for layer in layers),
         )
-        vectors = {layer: _for_every_row(weights[f"{layer.name}.ia3.weight"], layer) for layer in layers}
-        stored = {
-            f"{each.name}.ia3_l": vector.unsqueeze(int(each.side == "outputs")) for each, vector in vectors.items()
-        }
-        return PeftForm(config, stored)
-
-    def from_peft(self, stored: Weights) -> Tensors:
-        found: Tensors = {}
-        for layer in self.settings.layers:
-            vector = stored.get(f"{layer.name}.ia3_l")
-            if vector is not None and vector.numel() == layer.repeats * (layer.skipped + layer.width):
-                queries, scaled = vector.view(layer.repeats, -1).split([layer.skipped, layer.width], dim=1)
-                if (queries == 1).all():
-                    found[f"{layer.name}.ia3.weight"] = scaled.flatten()
-        return found
+        return PeftForm(config, to_peft_tensors(self.settings, weights))
 
     def merged(self, model: nn.Module, name: str, base: torch.Tensor, weights: Weights) -> torch.Tensor:
         layer = next((each for each in self.settings.layers if each.name == parent_of(name)), None)
         if layer is None or (base.ndim == 1 and layer.side == "inputs"):
             return base
-        vector = _for_every_row(weights[f"{layer.name}.ia3.weight"], layer)
+        vector = ia3_for_every_row(weights[f"{layer.name}.ia3.weight"], layer)
         is_on_rows = base.ndim == 2 and (layer.side == "outputs") != is_conv1d(model.get_submodule(layer.name))
         return base * (vector[:, None] if is_on_rows else vector)

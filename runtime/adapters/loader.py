@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from pydantic import ValidationError
 from torch import nn
 
+from shardplan.files.formats import parse_record
 from shardplan.files.paths import under
 from shardplan.runtime.adapters import attach_trained
 from shardplan.runtime.adapters.saved import read_adapter_weights
@@ -17,11 +17,14 @@ from shardplan.schemas.saved_adapter import OWN_CONFIG, SavedAdapter
 
 
 def _description(file: Path) -> SavedAdapter:
+    hint = "name the model folder of a run with an adapter"
     try:
-        return SavedAdapter.model_validate_json(file.read_bytes())
-    except (OSError, ValidationError) as error:
-        problem = error.strerror if isinstance(error, OSError) else "it does not describe an adapter"
-        raise bad_adapter(f"cannot read {file}: {problem}", "name the model folder of a run with an adapter") from None
+        saved = parse_record(file, file.read_bytes(), SavedAdapter)
+    except OSError as error:
+        raise bad_adapter(f"cannot read {file}: {error.strerror}", hint) from None
+    if saved is None:
+        raise bad_adapter(f"cannot read {file}: it does not describe an adapter", hint)
+    return saved
 
 
 def _base_model(saved: SavedAdapter, place: Path | str | None, options: dict[str, Any]) -> Any:

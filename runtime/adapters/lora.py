@@ -13,7 +13,7 @@ from shardplan.runtime.adapters import lora_peft
 from shardplan.runtime.adapters.lora_experts import adapt_experts, is_transposed
 from shardplan.runtime.adapters.lora_layers import SharedDropout, SplitB, add_position, drop_output
 from shardplan.runtime.adapters.lora_peft import MAGNITUDE, factors, is_conv1d, lora_config
-from shardplan.runtime.adapters.scheme import PeftForm, Read, Scheme, Tensors, Weights
+from shardplan.runtime.adapters.scheme import PeftForm, Read, Scheme, Weights
 from shardplan.schemas.names import leaf_of, parent_of
 from shardplan.schemas.plan.adapters import ResolvedLora
 
@@ -70,9 +70,6 @@ class Lora(Scheme[ResolvedLora]):
 
     def to_peft(self, model: nn.Module, weights: Weights) -> PeftForm | None:
         return lora_peft.to_peft(model, self.settings, weights)
-
-    def from_peft(self, stored: Weights) -> Tensors:
-        return lora_peft.from_peft(self.settings, stored)
 
     def merged(self, model: nn.Module, name: str, base: torch.Tensor, weights: Weights) -> torch.Tensor:
         module = parent_of(name)

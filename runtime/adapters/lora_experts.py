@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.functional import dropout, pad
 
 from shardplan.runtime.adapters.scheme import on_meta
-from shardplan.runtime.compat.transformers import grouped_linear
+from shardplan.runtime.compat.torch import parameter_table
+from shardplan.runtime.compat.transformers import grouped_linear, has_experts_interface
 from shardplan.runtime.grouped_experts import GroupedExperts
 from shardplan.schemas.plan.adapters import ResolvedLora
 
@@ -40,14 +41,15 @@ def _with_merged_weights(
     experts: nn.Module, forward: Any, scale: float, adapted: Collection[str], *inputs: Any, **options: Any
 ) -> Any:
     """For experts with a forward of their own kind. It costs a copy of the weights, and of their gradient."""
-    originals = {name: experts._parameters[name] for name in adapted}
+    parameters = parameter_table(experts)
+    originals = {name: parameters[name] for name in adapted}
     for name in adapted:
         a, b = getattr(experts, f"{name}_lora_A"), getattr(experts, f"{name}_lora_B")
-        experts._parameters[name] = torch.baddbmm(getattr(experts, name), b, a, alpha=scale)  # type: ignore[assignment]
+        parameters[name] = torch.baddbmm(getattr(experts, name), b, a, alpha=scale)
     try:
         return forward(*inputs, **options)
     finally:
-        experts._parameters.update(originals)
+        parameters.update(originals)
 
 
 def adapt_experts(experts: nn.Module, names: Sequence[str], lora: ResolvedLora) -> None:
@@ -56,7 +58,7 @@ def adapt_experts(experts: nn.Module, names: Sequence[str], lora: ResolvedLora) 
         count, outputs, inputs = (weight.mT if is_transposed(experts) else weight).shape
         experts.register_parameter(f"{name}_lora_A", on_meta(count, lora.rank, inputs))
         experts.register_parameter(f"{name}_lora_B", on_meta(count, outputs, lora.rank))
-    if hasattr(experts, "is_transposed"):
+    if has_experts_interface(experts):
         grouped = experts.forward if isinstance(experts.forward, GroupedExperts) else GroupedExperts(experts)
         experts.forward = replace(grouped, update=partial(_update, experts, lora, names))
     else:

@@ -8,9 +8,10 @@ from peft import LoraConfig
 from torch import nn
 from transformers import Conv1D, PreTrainedModel
 
-from shardplan.runtime.adapters.lora_layers import block_diagonal, diagonal_blocks
+from shardplan.runtime.adapters.lora_layers import block_diagonal
+from shardplan.runtime.adapters.peft_tensors import to_peft_tensors
 from shardplan.runtime.adapters.positions import stored_position
-from shardplan.runtime.adapters.scheme import PeftForm, Tensors, Weights
+from shardplan.runtime.adapters.scheme import PeftForm, Weights
 from shardplan.schemas.names import leaf_of
 from shardplan.schemas.plan.adapters import ResolvedLora
 
@@ -77,37 +78,11 @@ def _bias(lora: ResolvedLora, module: str, weights: Weights) -> torch.Tensor:
 def to_peft(model: nn.Module, lora: ResolvedLora, weights: Weights) -> PeftForm | None:
     if lora.experts and lora.positioned:  # peft has no bias for experts, and one setting for all layers
         return None
-    tensors: Tensors = {}
-    for module in lora.modules:
-        tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"] = factors(lora, module, weights)
-        if lora.positioned:
-            tensors[f"{module}.lora_B.bias"] = _bias(lora, module, weights)
-        if lora.dora:
-            tensors[f"{module}.{MAGNITUDE}"] = weights[f"{module}.{MAGNITUDE}.default.weight"]
-    for name, prefix in lora.expert_wrappers():
-        tensors[f"{prefix}.lora_A.weight"] = weights[f"{name}_lora_A"].flatten(0, 1)
-        tensors[f"{prefix}.lora_B.weight"] = weights[f"{name}_lora_B"].permute(1, 2, 0).flatten(1)
+    tensors = to_peft_tensors(lora, weights)
+    if lora.positioned:
+        tensors |= {f"{module}.lora_B.bias": _bias(lora, module, weights) for module in lora.modules}
     config = lora_config(model, lora)
     config.lora_bias = bool(lora.positioned)
     if lora.experts:
         config.target_parameters, config.lora_dropout = list(lora.experts), 0.0
     return PeftForm(config, tensors)
-
-
-def from_peft(lora: ResolvedLora, stored: Weights) -> Tensors:
-    found: dict[str, torch.Tensor | None] = {}
-    for module in lora.modules:
-        found |= {
-            f"{module}.{part}.default.weight": stored.get(f"{module}.{part}.weight") for part in ("lora_A", "lora_B")
-        }
-        if lora.dora:
-            found[f"{module}.{MAGNITUDE}.default.weight"] = stored.get(f"{module}.{MAGNITUDE}")
-    for layer in lora.split:
-        if (wide := found[key := f"{layer.name}.lora_B.default.weight"]) is not None:
-            found[key] = diagonal_blocks(wide, layer.widths)
-    for name, prefix in lora.expert_wrappers():
-        a, b = stored.get(f"{prefix}.lora_A.weight"), stored.get(f"{prefix}.lora_B.weight")
-        if a is not None and b is not None and len(a) % lora.rank == 0:
-            found[f"{name}_lora_A"] = a.unflatten(0, (-1, lora.rank))
-            found[f"{name}_lora_B"] = b.unflatten(1, (lora.rank, -1)).permute(2, 0, 1)
-    return {name: tensor for name, tensor in found.items() if tensor is not None}

@@ -9,7 +9,8 @@ from torch import nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIERS
 from transformers import PreTrainedModel
 
-from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Tensors, Weights
+from shardplan.runtime.adapters.peft_tensors import to_peft_tensors
+from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Weights
 from shardplan.runtime.compat.transformers import build_on_meta
 from shardplan.schemas.plan.adapters import ResolvedMlpHead
 
@@ -55,7 +56,4 @@ class MlpHead(Scheme[ResolvedMlpHead]):
         model.forward = partial(score.run_model, model.forward)
 
     def to_peft(self, model: nn.Module, weights: Weights) -> PeftForm | None:
-        return PeftForm(None, {_WEIGHT: weights[_WEIGHT]}) if _has_matching_classifier(model) else None
-
-    def from_peft(self, stored: Weights) -> Tensors:
-        return {_WEIGHT: stored[_WEIGHT]} if _WEIGHT in stored else {}
+        return PeftForm(None, to_peft_tensors(self.settings, weights)) if _has_matching_classifier(model) else None

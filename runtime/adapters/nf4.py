@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 from transformers import Conv1D
 
+from shardplan.runtime.compat.torch import unset_fake_temporarily
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan.nf4 import SCALES_PER_BLOCK, VALUES_PER_SCALE, Sections

@@ -10,8 +10,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from shardplan.files.formats import to_json
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.mlp_head import SCORE
+from shardplan.runtime.adapters.peft_tensors import from_peft_tensors
 from shardplan.runtime.adapters.scheme import PeftForm, Tensors, Weights, bad_adapter, save_tensors
 from shardplan.schemas.graph.sources import HubSource
 from shardplan.schemas.plan.adapters import ResolvedAdapter
@@ -45,7 +47,7 @@ def _name_the_class(config: PeftConfig, model: nn.Module, architecture: str) -> 
 
 
 def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folder: Path) -> None:
-    (folder / OWN_CONFIG).write_text(saved.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    (folder / OWN_CONFIG).write_text(to_json(saved), encoding="utf-8")
     recoverable: set[str] = set()
     if form := _peft_form(model, saved.adapters, under_every_name(saved.adapters, weights)):
         assert form.config is not None
@@ -58,9 +60,9 @@ def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folde
         form.config.save_pretrained(str(folder))
         prefix = "" if isinstance(form.config, PromptTuningConfig) else PEFT_PREFIX
         save_tensors({prefix + name: tensor for name, tensor in form.tensors.items()}, folder / PEFT_WEIGHTS)
-        for scheme in map(scheme_of, saved.adapters):
-            scheme.save_beside_peft(form, folder)
-            recoverable.update(scheme.from_peft(form.tensors))
+        for adapter in saved.adapters:
+            scheme_of(adapter).save_beside_peft(form, folder)
+            recoverable.update(from_peft_tensors(adapter, form.tensors))
     if weights.keys() - recoverable:
         save_tensors(weights, folder / OWN_WEIGHTS)
 
@@ -72,7 +74,7 @@ def read_adapter_weights(folder: Path, adapter: ResolvedAdapter) -> Tensors:
         stored = {name.removeprefix(PEFT_PREFIX): tensor.float() for name, tensor in load_file(file).items()}
     except (OSError, SafetensorError) as error:
         raise bad_adapter(f"cannot read {file}: {error}", "name the folder of a saved adapter") from None
-    found = stored if file.name == OWN_WEIGHTS else scheme_of(adapter).from_peft(stored)
+    found = stored if file.name == OWN_WEIGHTS else from_peft_tensors(adapter, stored)
     if missing := [name for name in adapter.weights if name not in found]:
         raise bad_adapter(f"{file} has nothing that suits {len(missing)} of the adapter's weights, first {missing[0]}")
     for first, *aliases in adapter.ties:

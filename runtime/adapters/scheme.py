@@ -54,10 +54,6 @@ class Scheme(ABC, Generic[Settings]):
         """For a library with a file of its own."""
         return
 
-    def from_peft(self, stored: Weights) -> Tensors:
-        """Undoes `to_peft`, under every name of each weight. It leaves out what it cannot find."""
-        return {}
-
     def merged(self, model: nn.Module, name: str, base: torch.Tensor, weights: Weights) -> torch.Tensor:
         """The base model's parameter `name`, with the adapter folded in."""
         return base

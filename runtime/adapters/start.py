@@ -12,8 +12,7 @@ from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.saved import read_adapter_weights
 from shardplan.runtime.adapters.scheme import bad_adapter
 from shardplan.runtime.tensors import TORCH_DTYPES
-from shardplan.runtime.weights.loading import ReadBase
-from shardplan.runtime.weights.random_init import random_shard
+from shardplan.runtime.weights.loading import ReadBase, initial_values
 from shardplan.schemas.plan import Plan
 
 
@@ -27,9 +26,8 @@ def adapter_starts(
     def read(name: str) -> torch.Tensor:
         each = planned[name]
         shape = each.unpacked or each.shape
-        if isinstance(each.origin, str):
-            return read_base(each.origin, shape, tuple(map(range, shape))).to(device, TORCH_DTYPES[plan.precision])
-        return random_shard(each.origin, each.name, shape, tuple(map(range, shape)), plan.training.seed)
+        values = initial_values(each, tuple(map(range, shape)), read_base, plan.training.seed)
+        return values.to(device, TORCH_DTYPES[plan.dtypes.compute]) if each.origin.base_name else values
 
     starts: dict[str, Callable[[], torch.Tensor]] = {}
     for adapter in plan.adapters:

@@ -1,15 +1,19 @@
-"""Builds the model on the meta device, and finds the files of its source."""
+"""Builds a transformers language model on the meta device."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import accelerate
 import torch
 import transformers
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from shardplan.files.model_files import fetch_files, load_config
-from shardplan.runtime.compat.transformers import build_on_meta
+from shardplan.runtime.compat.transformers import build_on_meta, keep_every_layer
 from shardplan.runtime.tensors import TORCH_DTYPES
+from shardplan.runtime.weights.loading import ReadBase, pretrained_base, random_base
+from shardplan.runtime.weights.model_init import Initial, initialize_on_meta
 from shardplan.schemas.graph.sources import Source
 from shardplan.schemas.plan import Plan
 
@@ -23,8 +27,19 @@ def build_remote(source: Source, base: Path, dtype: torch.dtype) -> PreTrainedMo
     return model
 
 
-def build_model(plan: Plan, base: Path) -> PreTrainedModel:
-    dtype = TORCH_DTYPES[plan.precision]
+def build_language_model(plan: Plan, plan_folder: Path) -> tuple[PreTrainedModel, Mapping[str, Initial | None]]:
+    """The model with real buffers and its weights on the meta device. Under `init: random`, also their initialisers."""
+    dtype = TORCH_DTYPES[plan.dtypes.compute]
     if plan.model.remote_code:
-        return build_remote(plan.model.source, base, dtype)
-    return build_on_meta(getattr(transformers, plan.model.architecture), load_config(plan.model.config), dtype)
+        model = build_remote(plan.model.source, plan_folder, dtype)
+    else:
+        model = build_on_meta(getattr(transformers, plan.model.architecture), load_config(plan.model.config), dtype)
+    keep_every_layer(model)
+    return model, initialize_on_meta(model, plan.training.seed, random_weights=plan.model.init == "random")
+
+
+def planned_language_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
+    model, initial = build_language_model(plan, plan_folder)
+    if plan.model.init == "random":
+        return model, random_base(initial, plan.training.seed)
+    return model, pretrained_base(model, plan, plan_folder)

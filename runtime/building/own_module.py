@@ -15,6 +15,7 @@ from shardplan.runtime.tensors import parameters_by_name, set_tensor, slices
 from shardplan.runtime.weights.loading import ReadBase, pretrained_base
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.origins import BaseOrigin
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Box
 
@@ -92,7 +93,7 @@ def take_module(given: ModuleOrFactory, plan: Plan, plan_folder: Path, ranks: Ra
     if has_files:
         return module, pretrained_base(module, plan, plan_folder)  # type: ignore[arg-type]
 
-    def read(name: str, shape: tuple[int, ...], box: Box) -> torch.Tensor:
-        return _from_first_rank(weights[name], ranks)[slices(box)]
+    def read(origin: BaseOrigin, shape: tuple[int, ...], box: Box) -> torch.Tensor:
+        return _from_first_rank(weights[origin.base_name], ranks)[slices(box)]
 
     return module, read

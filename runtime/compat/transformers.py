@@ -27,13 +27,20 @@ from transformers.distributed.expert_parallel import EPImplementationInterface, 
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES  # importing it registers the styles
 from transformers.integrations.moe import _grouped_linear
 
+from shardplan.runtime.compat.torch import buffer_table
 from shardplan.schemas.plan.layout import TensorStyle
+
+
+def build_from_config(
+    model_class: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype
+) -> PreTrainedModel:
+    model: PreTrainedModel = model_class._from_config(config, dtype=dtype)
+    return model
 
 
 def build_on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     with torch.device("meta"), initialization.meta_device_safe_creation_ops():
-        model: PreTrainedModel = model_class._from_config(config, dtype=dtype)
-    return model
+        return build_from_config(model_class, config, dtype)
 
 
 def stays_fp32(model: PreTrainedModel, name: str) -> bool:
@@ -92,6 +99,11 @@ def dispatch_experts(
         plan |= {inner: "grouped_gemm" for inner, _ in model.get_submodule(name).named_parameters(prefix=name)}
         plan[name] = "ep_dispatch_experts"
     apply_expert_parallelism(model, expert, tensor, plan, ep_implementation="shardplan")
+
+
+def has_experts_interface(module: nn.Module) -> bool:
+    """Whether the module takes (tokens, expert ids, weights). `use_experts_implementation` leaves these marks."""
+    return hasattr(module, "is_transposed") and hasattr(type(module).forward, "__wrapped__")
 
 
 def grouped_linear(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
@@ -177,7 +189,7 @@ def forget_longest_example(model: nn.Module) -> None:
             for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
                 setattr(module, name, module.original_max_seq_len)
                 prefix = name.removesuffix("max_seq_len_cached")
-                if f"{prefix}original_inv_freq" in module._buffers:
+                if f"{prefix}original_inv_freq" in buffer_table(module):
                     setattr(module, f"{prefix}inv_freq", module.get_buffer(f"{prefix}original_inv_freq"))
 
 

@@ -5,13 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, assert_never, cast
 
-import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from shardplan.runtime.compat.torch import replicate
 from shardplan.runtime.cpu import gloo
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name
@@ -24,7 +22,7 @@ def _made_visible(module: nn.Module, parameters: Sequence[nn.Parameter]) -> Iter
     """FSDP does not look inside child units, where every use of a tied weight may lie."""
     module.add_module("_tied", nn.ParameterList(parameters))
     yield
-    del module._tied
+    delattr(module, "_tied")
 
 
 def _wrap(
@@ -35,7 +33,11 @@ def _wrap(
     ignored = {parameter for module in modules for parameter in module.parameters() if parameter not in owned}
     # A language model's inputs pass as they are, so that one which keeps some activations in fp32 still does.
     casts = plan.model.own_module
-    precision = MixedPrecisionPolicy(TORCH_DTYPES[plan.precision], torch.float32, cast_forward_inputs=casts)
+    precision = MixedPrecisionPolicy(
+        param_dtype=TORCH_DTYPES[plan.dtypes.compute],
+        reduce_dtype=TORCH_DTYPES[plan.dtypes.reduction],
+        cast_forward_inputs=casts,
+    )
     offload = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if plan.layout.cpu_offload else OffloadPolicy()
 
     def shard_dim(parameter: nn.Parameter) -> Shard:
@@ -74,7 +76,7 @@ def apply_units(model: nn.Module, plan: Plan, ranks: Ranks) -> dict[Unit, FSDPMo
         # A plain sum is the one reduction that gloo and NCCL both have, at any mesh size.
         wrapped.set_force_sum_reduction_for_comms(True)
         wrapped.set_gradient_divide_factor(unit.gradient_divisor)
-        if ranks.device.type == "cpu" and dist.get_backend() != "fake":
+        if plan.backend.collectives == "send_recv":
             wrapped.set_custom_all_gather(cast(Any, gloo.AllGather()))
             wrapped.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter()))
         # Ranks that use different weights of a unit must still reduce the same ones. torch 2.11 cannot be told so.

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardplan.runtime.tensors import local
+from shardplan.runtime.compat.torch import foreach_multiply, foreach_norm, local
 
 # CPU kernels convert a whole tensor before reducing it, and sum long ones inaccurately. Pieces this size stay in cache.
 _PIECE = 2**17
@@ -32,7 +32,7 @@ def _norms(parts: list[torch.Tensor], norm_type: float, foreach: bool) -> torch.
     if parts[0].device.type == "cpu" or overflows_fp32:
         parts = [piece for part in parts for piece in part.reshape(-1).split(_PIECE)]
     if foreach:
-        return torch.stack(torch._foreach_norm(parts, norm_type, dtype=dtype)).double()
+        return torch.stack(list(foreach_norm(parts, norm_type, dtype))).double()
     return torch.stack([torch.linalg.vector_norm(part, norm_type, dtype=dtype) for part in parts]).double()
 
 
@@ -78,7 +78,7 @@ def clip_grad_norm(
         coefficient = torch.where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp(max=1.0), 1.0)
         for (device, _, _), parts in groups.items():
             if foreach is not False:
-                torch._foreach_mul_(parts, coefficient.to(device))
+                foreach_multiply(parts, coefficient.to(device))
             else:
                 for part in parts:
                     part.mul_(coefficient.to(device))

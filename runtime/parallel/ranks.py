@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardplan.runtime.parallel.control import require_one_plan
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis, Mesh
+from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis, Mesh, view_of
 from shardplan.schemas.plan import Plan, PlannedCluster
 
 
@@ -30,25 +30,25 @@ class Ranks:
     expert: DeviceMesh
 
     def submesh(self, *axes: Axis, of_experts: bool = False) -> DeviceMesh:
-        is_expert = of_experts or Axis.EXPERT in axes or Axis.EXPERT_SHARD in axes
+        is_expert = of_experts or view_of(*axes) == EXPERT_VIEW
         return (self.expert if is_expert else self.dense)[tuple(map(str, axes))]
 
     def sum_over(self, tensor: torch.Tensor, axes: tuple[Axis, ...]) -> None:
         for axis in self.mesh.active(axes):
             dist.all_reduce(tensor, group=self.submesh(axis).get_group())
 
-    @property
+    @cached_property
     def coordinates(self) -> dict[Axis, int]:
         return self.mesh.coordinates(self.rank)
 
     @property
     def data_rank(self) -> int:
-        """Ranks that differ only along the tensor axis share their examples."""
-        return self.rank // self.mesh.tensor
+        """Which share of a step's examples this rank gets."""
+        return self.mesh.data_rank(self.rank)
 
     @property
     def data_ranks(self) -> int:
-        return self.mesh.replicate * self.mesh.shard
+        return self.mesh.data_ranks
 
 
 def require_devices(cluster: PlannedCluster) -> None:
@@ -80,9 +80,12 @@ def join_ranks(plan: Plan) -> Ranks:
             dist.init_process_group(backend)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    if dist.get_backend() != "fake":  # a dry run has no other ranks to ask
-        require_one_plan(plan.fingerprint)
-    mesh = plan.layout.mesh
+    require_one_plan(plan.fingerprint)
+    return ranks_on(plan.layout.mesh, device)
+
+
+def ranks_on(mesh: Mesh, device: torch.device) -> Ranks:
+    """Arranges the ranks of the open process group as the mesh."""
     dense = _view(device.type, mesh, DENSE_VIEW, dist.group.WORLD)
     expert = _view(device.type, mesh, EXPERT_VIEW, dist.group.WORLD) if mesh.expert > 1 else dense
     return Ranks(mesh, device, dist.get_rank(), dense, expert)

@@ -1,6 +1,5 @@
 """Sharded checkpoints of what training changes. They load on any layout."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from shardplan.files.durable import cause_of, unwritable, writing
+from shardplan.files.formats import parse_record, to_json
 from shardplan.runtime.parallel.control import on_first_rank
 from shardplan.runtime.saving.atomic_folders import written_whole
 from shardplan.runtime.sharded import ShardedModel
@@ -18,7 +18,6 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.runs import CheckpointRecord, Progress
 
-FORMAT_VERSION = 1
 _RECORD = "checkpoint.json"
 
 
@@ -48,13 +47,11 @@ def step_folders(folder: Path) -> list[Path]:
 
 def _record_if_whole(checkpoint: Path) -> CheckpointRecord | None:
     try:
-        content = json.loads((checkpoint / _RECORD).read_bytes())
-        if (version := content["format_version"]) != FORMAT_VERSION:
-            message = f"{checkpoint} has format version {version}, and this shardplan reads {FORMAT_VERSION}"
-            raise ShardplanError(codes.FORMAT_VERSION.at("output", message, "upgrade shardplan"))
-        record = CheckpointRecord.model_validate(content)
+        record = parse_record(checkpoint / _RECORD, (checkpoint / _RECORD).read_bytes(), CheckpointRecord)
+        if record is None:
+            return None
         is_whole = all((checkpoint / name).stat().st_size == size for name, size in record.file_sizes.items())
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise _unusable(f"cannot read {checkpoint}: {error.strerror}", "check the folder's permissions") from None
@@ -94,10 +91,8 @@ def save_checkpoint(sharded: ShardedModel[Any], folder: Path | str, step: int, e
     def write_record() -> None:
         with writing(checkpoint):
             sizes = {file.name: file.stat().st_size for file in sorted(partial.iterdir())}
-            record = CheckpointRecord(
-                format_version=FORMAT_VERSION, job_id=plan.job_id, progress=progress, file_sizes=sizes
-            )
-            (partial / _RECORD).write_text(record.model_dump_json(indent=2) + "\n")
+            record = CheckpointRecord(job_id=plan.job_id, progress=progress, file_sizes=sizes)
+            (partial / _RECORD).write_text(to_json(record))
 
     if latest := on_first_rank(lambda: _latest(folder)):
         _require_job(*latest, plan.job_id)

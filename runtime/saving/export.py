@@ -17,21 +17,22 @@ from shardplan.files.paths import under
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.saved import save_adapters, under_every_name
 from shardplan.runtime.adapters.scheme import Tensors
+from shardplan.runtime.compat.torch import whole
 from shardplan.runtime.compat.transformers import to_disk_layout
 from shardplan.runtime.parallel.control import on_first_rank
 from shardplan.runtime.saving.atomic_folders import written_whole
 from shardplan.runtime.saving.gathering import gather_on_first
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.runtime.tensors import TORCH_DTYPES, persistent_buffers, whole
+from shardplan.runtime.tensors import TORCH_DTYPES, persistent_buffers
 from shardplan.runtime.weights.files import INDEX_FILE, SINGLE_FILE
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.layout import EXPORT_FILE_BYTES
 from shardplan.schemas.saved_adapter import SavedAdapter
 
 _MARKER = ".shardplan-export"
-_FILE_BYTES = 2 * 2**30
 _ADAPTER_BESIDE_MERGED = "adapter"
 
 
@@ -50,14 +51,14 @@ def _merged(sharded: ShardedModel, name: str, weight: torch.Tensor, adapter_weig
 def _layers(sharded: ShardedModel, adapter_weights: Tensors) -> Iterator[Tensors]:
     """Every rank takes part in each gather; only the first keeps the result."""
     plan, buffers = sharded.plan, persistent_buffers(sharded.module)
-    base = {each.origin: each for each in plan.layout.parameters if isinstance(each.origin, str)}
+    base = {name: each for each in plan.layout.parameters if (name := each.origin.base_name)}
     for _, names in itertools.groupby(sorted((*buffers, *base), key=_layer_of), key=_layer_of):
         layer: Tensors = {}
         for name in names:
             if (planned := base.get(name)) is None:
                 layer |= {name: buffers[name].detach().cpu()} if sharded.ranks.rank == 0 else {}
             elif (weight := gather_on_first(sharded.parameters[planned.name], planned, sharded.ranks)) is not None:
-                dtype = TORCH_DTYPES[plan.precision if planned.unpacked else planned.compute_dtype]
+                dtype = TORCH_DTYPES[plan.dtypes.compute if planned.unpacked else planned.compute_dtype]
                 layer[name] = _merged(sharded, name, weight, adapter_weights).to(dtype)
         if layer:
             yield to_disk_layout(sharded.module, layer)
@@ -68,7 +69,7 @@ def _in_files(layers: Iterable[Tensors]) -> Iterator[Tensors]:
     for layer in layers:
         # Copied, because safetensors refuses views of one storage, as the experts of a fused tensor are.
         pending |= {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in layer.items()}
-        if sum(tensor.nbytes for tensor in pending.values()) >= _FILE_BYTES:
+        if sum(tensor.nbytes for tensor in pending.values()) >= EXPORT_FILE_BYTES:
             yield pending
             pending = {}
     if pending:
@@ -96,7 +97,7 @@ def _write_config(plan: Plan, folder: Path) -> None:
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section.pop("quantization_config", None)
         for key in {"dtype", "torch_dtype"} & section.keys() | ({"dtype"} if section is config else set()):
-            section[key] = str(TORCH_DTYPES[plan.precision]).removeprefix("torch.")
+            section[key] = str(TORCH_DTYPES[plan.dtypes.compute]).removeprefix("torch.")
     config["architectures"] = [plan.model.architecture]
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -104,13 +105,13 @@ def _write_config(plan: Plan, folder: Path) -> None:
 def _describe_adapter(plan: Plan, plan_folder: Path) -> SavedAdapter:
     source = plan.model.source
     if isinstance(source, FolderSource):
-        source = source.model_copy(update={"path": str(under(plan_folder, source.path).resolve())})
+        source = FolderSource(**source.fields_except("path"), path=str(under(plan_folder, source.path).resolve()))
     return SavedAdapter(
         source=source,
         architecture=plan.model.architecture,
         remote_code=plan.model.remote_code,
         own_module=plan.model.own_module,
-        precision=plan.precision,
+        precision=plan.dtypes.compute,
         adapters=plan.adapters,
     )
 

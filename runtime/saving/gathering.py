@@ -5,9 +5,10 @@ import math
 import torch
 import torch.distributed as dist
 
+from shardplan.runtime.compat.torch import local
 from shardplan.runtime.parallel.ranks import Ranks
-from shardplan.runtime.tensors import local, slices
-from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis
+from shardplan.runtime.tensors import slices
+from shardplan.schemas.mesh import view_of
 from shardplan.schemas.plan.layout import GATHER_PIECE_BYTES, PlannedParameter
 
 
@@ -17,7 +18,7 @@ def gather_on_first(parameter: torch.Tensor, planned: PlannedParameter, ranks: R
     if not planned.splits:
         return part.cpu() if is_first else None
     cut = {split.axis for split in planned.splits}
-    view = EXPERT_VIEW if Axis.EXPERT in cut else DENSE_VIEW
+    view = view_of(*cut)
     held, *inner = box = planned.box(ranks.mesh, ranks.coordinates)
     gives = all(box) and not any(ranks.coordinates[axis] for axis in view if axis not in cut)
     gathered = torch.empty(planned.shape, dtype=part.dtype) if is_first else None

@@ -3,30 +3,40 @@
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import assert_never
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
 
+from shardplan.runtime.compat.torch import like
 from shardplan.runtime.compat.transformers import Recipe, find_recipes, unexplained_keys
+from shardplan.runtime.conformance import plan_mismatch
 from shardplan.runtime.parallel.ranks import Ranks
-from shardplan.runtime.tensors import TORCH_DTYPES, like, parameters_by_name, persistent_buffers, set_tensor, slices
+from shardplan.runtime.precision import cast_unmanaged_on_use
+from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name, persistent_buffers, set_tensor, slices
 from shardplan.runtime.weights.files import WeightFiles, bad_weights
 from shardplan.runtime.weights.model_init import Initial
 from shardplan.runtime.weights.random_init import random_shard
+from shardplan.schemas.origins import BaseOrigin, Computed, Constant, InitializedByModel, Normal, Stored, Uniform
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.layout import Box
+from shardplan.schemas.plan.layout import Box, Layout, PlannedParameter
 
-ReadBase = Callable[[str, tuple[int, ...], Box], torch.Tensor]
-"""From a base parameter's name and shape, and the part that is wanted, to its values."""
+ReadBase = Callable[[BaseOrigin, tuple[int, ...], Box], torch.Tensor]
+"""From a base weight's origin, its shape and the part that is wanted, to that part's values."""
+ReadShard = Callable[[PlannedParameter], torch.Tensor]
+"""From a parameter to the first values of this rank's shard of it."""
 Starts = Mapping[str, Callable[[], torch.Tensor]]
 
 
-def random_base(initial: Mapping[str, Initial], seed: int) -> ReadBase:
-    def read(name: str, shape: tuple[int, ...], box: Box) -> torch.Tensor:
-        start = initial[name]
-        return start[slices(box)] if isinstance(start, torch.Tensor) else random_shard(start, name, shape, box, seed)
+def random_base(initial: Mapping[str, Initial | None], seed: int) -> ReadBase:
+    def read(origin: BaseOrigin, shape: tuple[int, ...], box: Box) -> torch.Tensor:
+        assert isinstance(origin, InitializedByModel)
+        start = initial[origin.base_name]
+        if isinstance(start, torch.Tensor):
+            return start[slices(box)]
+        return random_shard(start or origin.fallback, origin.base_name, shape, box, seed)
 
     return read
 
@@ -80,8 +90,8 @@ def pretrained_base(model: PreTrainedModel, plan: Plan, base: Path) -> ReadBase:
         require_shape(name, tuple(value.shape), tuple(buffers[name].shape))
         buffers[name].copy_(value)
 
-    def read(name: str, shape: tuple[int, ...], box: Box) -> torch.Tensor:
-        names = sorted(stored[parameters[name]])
+    def read(origin: BaseOrigin, shape: tuple[int, ...], box: Box) -> torch.Tensor:
+        names = sorted(stored[parameters[origin.base_name]])
         first, *copies = (_read(model, files, recipes[each], each, shape, box) for each in names)
         if not all(torch.equal(first.float(), copy.float()) for copy in copies):
             message = f"the config ties {' and '.join(names)}, but the weight files hold different values for them"
@@ -91,21 +101,42 @@ def pretrained_base(model: PreTrainedModel, plan: Plan, base: Path) -> ReadBase:
     return read
 
 
-def fill_parameters(model: nn.Module, plan: Plan, ranks: Ranks, read_base: ReadBase, starts: Starts) -> None:
-    """A weight in `starts` takes its whole value from there, and not from its origin."""
-    layout, live = plan.layout, parameters_by_name(model)
+def initial_values(planned: PlannedParameter, box: Box, read_base: ReadBase, seed: int) -> torch.Tensor:
+    """A part of the weight as its origin gives it, before any quantising."""
+    origin, shape = planned.origin, planned.unpacked or planned.shape
+    match origin:
+        case Stored() | InitializedByModel():
+            return read_base(origin, shape, box)
+        case Normal() | Uniform() | Constant():
+            return random_shard(origin, planned.name, shape, box, seed)
+        case Computed():
+            raise plan_mismatch(f"no adapter computes {planned.name}")
+        case _:
+            assert_never(origin)
+
+
+def starting_shards(plan: Plan, ranks: Ranks, read_base: ReadBase, starts: Starts) -> ReadShard:
+    """A weight in `starts` takes its values from there, and any other from its origin."""
+
+    def read(planned: PlannedParameter) -> torch.Tensor:
+        box = planned.box(plan.layout.mesh, ranks.coordinates)
+        if planned.name in starts:
+            return starts[planned.name]()[slices(box)]
+        return initial_values(planned, box, read_base, plan.training.seed)
+
+    return read
+
+
+def fill_parameters(model: nn.Module, layout: Layout, ranks: Ranks, read_shard: ReadShard) -> None:
+    """Moves a sharded model from the meta device to this rank's, one weight at a time."""
+    live = parameters_by_name(model)
     aliases = {tie[0]: tie for tie in layout.ties}
     for planned in layout.parameters:
-        box = planned.box(layout.mesh, ranks.coordinates)
-        if planned.name in starts:
-            part = starts[planned.name]()[slices(box)]
-        elif isinstance(planned.origin, str):
-            part = read_base(planned.origin, planned.shape, box)
-        else:
-            part = random_shard(planned.origin, planned.name, planned.shape, box, plan.training.seed)
         device = torch.device("cpu") if layout.cpu_offload and planned.unit else ranks.device
-        part = part.to(device, TORCH_DTYPES[planned.dtype], copy=True, memory_format=torch.contiguous_format)
-        filled = nn.Parameter(like(live[planned.name], part), requires_grad=planned.trainable)
+        dtype = TORCH_DTYPES[planned.dtype]
+        shard = read_shard(planned).to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        filled = nn.Parameter(like(live[planned.name], shard), requires_grad=planned.trainable)
         set_tensor(model, aliases.get(planned.name, [planned.name]), filled)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         set_tensor(model, [name], buffer.to(ranks.device))
+    cast_unmanaged_on_use(model, layout)

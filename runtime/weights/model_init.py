@@ -8,17 +8,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
+from shardplan.runtime.compat.torch import TorchDispatchMode, storage_id
 from shardplan.runtime.compat.transformers import run_initializers, stays_fp32
 from shardplan.runtime.tensors import names_by_parameter, set_tensor
 from shardplan.schemas.origins import Constant, Distribution, Normal, Uniform
 
 # Weights up to this size get real memory, since some are computed and not drawn, such as a state-space layer's decay.
 _SMALL = 2**18
-# For a large weight whose initialiser does nothing that can be replayed block by block.
-_FALLBACK = Normal(std=0.02)
 
 Initial = Distribution | torch.Tensor
 
@@ -46,12 +44,12 @@ def _after(draw: Distribution | None, operation: str, arguments: tuple[Any, ...]
 class _Recorder(TorchDispatchMode):
     def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._parameters = {each.untyped_storage()._cdata: (name, each) for name, each in parameters.items()}
+        self._parameters = {storage_id(each.untyped_storage()): (name, each) for name, each in parameters.items()}
         self.draws: dict[str, Distribution | None] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = func.overloadpacket.__name__
-        if operation.endswith("_") and (found := self._parameters.get(args[0].untyped_storage()._cdata)):
+        if operation.endswith("_") and (found := self._parameters.get(storage_id(args[0].untyped_storage()))):
             name, parameter = found
             if args[0].numel() == parameter.numel():
                 self.draws[name] = _after(self.draws.get(name), operation, args[1:])
@@ -62,8 +60,12 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def initialize_on_meta(model: PreTrainedModel, seed: int, random_weights: bool) -> dict[str, Initial]:
-    """Leaves real buffers on the CPU. With `random_weights`, returns each weight's draw, or else its value."""
+def initialize_on_meta(model: PreTrainedModel, seed: int, random_weights: bool) -> dict[str, Initial | None]:
+    """Leaves real buffers on the CPU.
+
+    With `random_weights`, returns each weight's distribution, or its values if it is small and has none. A large
+    weight with no plain distribution gets None.
+    """
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if buffer.is_meta:
             dtype = torch.float32 if buffer.is_floating_point() and stays_fp32(model, name) else buffer.dtype
@@ -79,7 +81,7 @@ def initialize_on_meta(model: PreTrainedModel, seed: int, random_weights: bool) 
     for parameter in small:
         set_tensor(model, names[parameter], parameter)
     return {
-        name: recorder.draws.get(name) or (_FALLBACK if parameter.is_meta else parameter.detach())
+        name: recorder.draws.get(name) or (None if parameter.is_meta else parameter.detach())
         for name, parameter in parameters.items()
         if random_weights
     }

@@ -4,13 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from shardplan.schemas.base import Frozen, Rule
+from shardplan.schemas.base import Frozen, Rule, Versioned
 from shardplan.schemas.graph.activations import Activations
+from shardplan.schemas.graph.families import ModelOfFamily
 from shardplan.schemas.graph.modules import Experts, Module, Parameter
 from shardplan.schemas.graph.probe import FailedProbe, Probe
 from shardplan.schemas.graph.sources import Source
-
-LOCK_FORMAT_VERSION = 1
 
 
 class DeclaredPlans(Frozen):
@@ -23,32 +22,28 @@ class Quantization(Frozen):
     block: tuple[int, int] | None = None
 
 
-class ModelGraph(Frozen):
+class ModelGraph(ModelOfFamily):
     architecture: str
     config: str
     """The text of config.json. The runtime builds from this, whatever the source holds by then."""
     saved_from: str | None = None
     """The class that the config names, if that one has no language-model head."""
     remote_code: bool = False
-    own_module: bool = False
-    """The caller builds it and runs its forward pass."""
-    latent_side: int | None = None
-    """For a diffusers UNet, the side of the latent images that it was made for. None: it is not one."""
-    vocab_size: int
-    max_positions: int | None
+    max_positions: int | None = None
     rescales_past: int | None = None
     """Past this length, the position encoding depends on the longest example in the batch."""
     drops_layers: bool = False
     """Its config asks for LayerDrop."""
     quantization: Quantization | None = None
-    embedding: str | None
-    final_norm: str | None
-    head: str | None
+    embedding: str | None = None
+    final_norm: str | None = None
+    head: str | None = None
     blocks: tuple[str, ...]
     towers: tuple[str, ...] = ()
     """Modules that text does not reach, such as a vision encoder."""
     declared: DeclaredPlans = DeclaredPlans()
-    probe: Annotated[Probe | FailedProbe, Field(discriminator="kind")]
+    probe: Annotated[Probe | FailedProbe, Field(discriminator="kind")] | None = None
+    """Only a language model is probed."""
     activations: Activations | None = None
     """None: the model does not run on fake tensors."""
     modules: tuple[Module, ...]
@@ -60,10 +55,9 @@ class ModelGraph(Frozen):
         return tuple(module.name for module in self.modules if isinstance(module, Experts) and module.dispatchable)
 
 
-class ModelLock(Frozen):
+class ModelLock(Versioned):
     """A graph, and where its weights are."""
 
     kind: Literal["lock"] = "lock"
-    format_version: Literal[1] = 1
     source: Source
     graph: ModelGraph

@@ -1,21 +1,22 @@
 """The plan: everything that a run will do, decided."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from shardplan.schemas.base import Count, Frozen, Natural, Positive
+from shardplan.schemas.base import Count, Frozen, Natural, Positive, Unhashed, Versioned
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.graph import Quantization
+from shardplan.schemas.graph.families import ModelOfFamily
 from shardplan.schemas.graph.sources import Source
+from shardplan.schemas.objectives import Objective
+from shardplan.schemas.optimizers import ParameterGroup
 from shardplan.schemas.plan.adapters import ResolvedAdapter
 from shardplan.schemas.plan.estimates import Memory, Speed
 from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.plan.layout import Layout
 from shardplan.schemas.plan.training import PlannedData, Training
-from shardplan.schemas.precision import DType
+from shardplan.schemas.precision import Precision, PrecisionPolicy
 from shardplan.schemas.serving import Capacity, Labelled, ServingNeeds
 from shardplan.schemas.serving.shape import ServingShape
-
-PLAN_FORMAT_VERSION = 1
 
 
 class Summary(Frozen):
@@ -24,14 +25,12 @@ class Summary(Frozen):
     trainable_parameters: Natural
 
 
-class PlannedModel(Frozen):
+class PlannedModel(ModelOfFamily):
     source: Source
     architecture: str
     init: Literal["pretrained", "random"]
+    """For the caller's own module, `random` means the values that it is built with."""
     remote_code: bool
-    own_module: bool
-    """The caller builds it. `init: random` then means the values that it is built with."""
-    vocab_size: Count
     quantization: Quantization | None
     config: str
 
@@ -54,11 +53,20 @@ class Decision(Frozen):
     reason: str
 
 
+class Backend(Frozen):
+    """How each process uses its device."""
+
+    collectives: Literal["native", "send_recv"] = "native"
+    """FSDP's all-gather and reduce-scatter: the process group's own, or point-to-point sends, faster on gloo."""
+    keeps_freed_memory: bool = False
+    """`run` tells malloc to keep freed host memory for the next step."""
+
+
 class PlannedPhase(Frozen):
     mapping: Labelled
-    is_auto: bool
+    is_auto: Annotated[bool, Unhashed.COMMENTARY]
     """Whether the compiler chose it."""
-    capacity: Capacity | None
+    capacity: Annotated[Capacity | None, Unhashed.COMMENTARY]
 
 
 class PlannedServing(ServingNeeds):
@@ -69,35 +77,38 @@ class PlannedServing(ServingNeeds):
     """Lets `check` judge the mappings again without the model."""
 
 
-class ServingPlan(Frozen):
+class ServingPlan(Versioned):
     """The plan of a spec that has no training sections."""
 
     kind: Literal["serving"] = "serving"
-    format_version: Literal[1] = 1
-    fingerprint: str
-    diagnostics: Diagnostics
+    fingerprint: Annotated[str, Unhashed.COMMENTARY]
+    diagnostics: Annotated[Diagnostics, Unhashed.COMMENTARY]
     source: Source
     serving: PlannedServing
 
 
-class Plan(Frozen):
+class Plan(Versioned):
     kind: Literal["plan"] = "plan"
-    format_version: Literal[1] = 1
-    fingerprint: str
-    """A hash of every other field."""
+    fingerprint: Annotated[str, Unhashed.COMMENTARY]
+    """A hash of everything that runs: not the estimates, the decisions' reasons or the diagnostics."""
     job_id: str
     """A hash of what fixes the maths: not the cluster, the layout or the length of the run."""
     summary: Summary
-    memory: Memory
-    speed: Speed
-    decisions: tuple[Decision, ...]
-    diagnostics: Diagnostics
+    memory: Annotated[Memory, Unhashed.COMMENTARY]
+    speed: Annotated[Speed, Unhashed.COMMENTARY]
+    decisions: Annotated[tuple[Decision, ...], Unhashed.COMMENTARY]
+    diagnostics: Annotated[Diagnostics, Unhashed.COMMENTARY]
     """Warnings and notes."""
     cluster: PlannedCluster
-    precision: DType
+    backend: Backend
+    precision: Precision
+    dtypes: PrecisionPolicy
+    """What `precision` stands for."""
+    objective: Objective
     data: PlannedData | None
     output: str | None
     training: Training
+    parameter_groups: tuple[ParameterGroup, ...]
     micro_batch_tokens: Count
     forward: Forward
     model: PlannedModel

@@ -1,19 +1,17 @@
 """Adapter schemes, as a plan resolves them against a model."""
 
-from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from shardplan.schemas.base import Count, Fraction, Frozen, Natural, Positive
-from shardplan.schemas.names import parent_of
+from shardplan.schemas.base import Count, Fraction, Frozen, Natural, Positive, Unhashed
 from shardplan.schemas.precision import DType
 from shardplan.schemas.spec.adapters import PositionStrategy, Side
 
 
 class Resolved(Frozen):
     init_from: str | None = None
-    merge: bool = False
+    merge: Annotated[bool, Unhashed.RESUMABLE] = False
     weights: tuple[str, ...] = ()
     """What it trains, by name in the live model."""
     ties: tuple[tuple[str, ...], ...] = ()
@@ -52,12 +50,6 @@ class ResolvedLora(Resolved):
     @property
     def scale(self) -> float:
         return float(self.alpha / (self.rank**0.5 if self.rslora else self.rank))
-
-    def expert_wrappers(self) -> Iterator[tuple[str, str]]:
-        """Each of `experts`, and its module in peft. That has a wrapper for each matrix, the first innermost."""
-        for index, name in enumerate(self.experts):
-            later = sum(parent_of(other) == parent_of(name) for other in self.experts[index + 1 :])
-            yield name, parent_of(name) + ".base_layer" * later
 
 
 class Scaled(Frozen):

@@ -23,24 +23,7 @@ class ModelLoss(Frozen):
     kind: Literal["model_logits"] = "model_logits"
 
 
-class ScoreLoss(Frozen):
-    """On the scores at each example's last token: cross-entropy over classes, or the squared error of one number."""
-
-    kind: Literal["scores"] = "scores"
-    outputs: Count
-
-
-class DenoisingLoss(Frozen):
-    """The mean squared error of a UNet's prediction for a noised image."""
-
-    kind: Literal["denoising"] = "denoising"
-    latent_side: Count
-    """What the UNet was made for."""
-    resolution: Count | None
-    """The side of each image in pixels. None: that which gives `latent_side`."""
-
-
-Loss = ChunkedLoss | ModelLoss | ScoreLoss | DenoisingLoss
+LossKernel = Annotated[ChunkedLoss | ModelLoss, Field(discriminator="kind")]
 AttentionKernel = Literal["varlen", "strips", "sdpa", "eager"]
 
 
@@ -49,7 +32,10 @@ class Forward(Frozen):
 
     batching: Batching
     attention: AttentionKernel
-    loss: Annotated[Loss, Field(discriminator="kind")]
+    loss: LossKernel | None
+    """How the log-probabilities of tokens are computed. None: the objective needs none."""
+    fused_lora: tuple[str, ...] = ()
+    """LoRA layers whose last matmul also adds the update to the output. The others run peft's forward pass."""
     expert_rows: Count = 1
     """Each expert's rows are padded to a multiple of this, since a CPU builds a bf16 kernel for every new shape."""
     virtual_tokens: Natural = 0

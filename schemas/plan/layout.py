@@ -8,11 +8,13 @@ from pydantic import Field
 
 from shardplan.schemas.base import Frozen, Natural, Positive
 from shardplan.schemas.mesh import Axis, Mesh
-from shardplan.schemas.origins import Distribution
+from shardplan.schemas.origins import Origin
 from shardplan.schemas.precision import StoredType
 
 GATHER_PIECE_BYTES = 2**28
 """The export gathers a weight in pieces of this size, or of one row if that is larger."""
+EXPORT_FILE_BYTES = 2**31
+"""The export starts another weight file once it has gathered this much."""
 
 Box = tuple[range, ...]
 """The part of a tensor that one rank holds: a range on each dim."""
@@ -27,8 +29,8 @@ class PlannedParameter(Frozen):
     name: str
     """Its name in the live model, adapters attached."""
     shape: tuple[Natural, ...]
-    origin: str | Distribution
-    """Its name in the base model or, for a new weight, how it is drawn."""
+    origin: Origin
+    """An adapter's `init_from` replaces the values of the weights that it trains."""
     dtype: StoredType
     """As stored."""
     compute_dtype: StoredType

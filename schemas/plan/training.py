@@ -1,6 +1,8 @@
 """The data and the training settings of a plan, with every default filled in."""
 
-from shardplan.schemas.base import Count, Frozen, Natural, Positive
+from typing import Annotated
+
+from shardplan.schemas.base import Count, Frozen, Natural, Positive, Unhashed
 from shardplan.schemas.optimizers import Optimizer
 from shardplan.schemas.spec.data import Columns, Evaluation
 from shardplan.schemas.spec.train import Clip, Schedule
@@ -11,7 +13,8 @@ class PlannedData(Frozen):
     subset: str | None
     split: str | None
     columns: Columns
-    eval: Evaluation | None
+    eval: Annotated[Evaluation | None, Unhashed.RESUMABLE]
+    """Only its `fraction`, which takes rows out of training, is in the job id."""
     shuffle: bool
 
 
@@ -33,18 +36,20 @@ class Training(Frozen):
     """The maths of a run, and when it saves and reports. None of it depends on the layout."""
 
     max_length: Count
+    """In tokens. For images, it is the latent positions of an example that the estimates assume."""
     batch_size: Count
-    length: Steps | Epochs
+    length: Annotated[Steps | Epochs, Unhashed.RESUMABLE]
     seed: Natural
     optimizer: Optimizer
     schedule: Schedule
     clip: Clip
     router_loss: PlannedRouterLoss | None
-    checkpoint_every: Count | None
-    keep_checkpoints: Count
-    eval_every: Count | None
-    tensorboard: bool
+    checkpoint_every: Annotated[Count | None, Unhashed.RESUMABLE]
+    keep_checkpoints: Annotated[Count, Unhashed.RESUMABLE]
+    eval_every: Annotated[Count | None, Unhashed.RESUMABLE]
+    tensorboard: Annotated[bool, Unhashed.RESUMABLE]
 
-
-# What may change between one start of a job and the next.
-RESUMABLE_SETTINGS = {"length", "checkpoint_every", "keep_checkpoints", "eval_every", "tensorboard"}
+    @property
+    def learning_rate(self) -> float:
+        assert self.optimizer.lr is not None  # the compiler fills it in
+        return self.optimizer.lr

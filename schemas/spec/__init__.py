@@ -7,7 +7,7 @@ from pydantic import Discriminator, Field, Tag
 
 from shardplan.schemas.base import Count, Frozen, Positive, Text
 from shardplan.schemas.mesh import Parallel
-from shardplan.schemas.precision import DType
+from shardplan.schemas.precision import Precision
 from shardplan.schemas.serving import LabelledOrAuto, ServingNeeds
 from shardplan.schemas.spec.adapters import Adapter, AdapterFile
 from shardplan.schemas.spec.data import Data
@@ -73,7 +73,7 @@ class Spec(Frozen):
     cluster: Cluster
     parallel: ParallelOrAuto = "auto"
     sharding: Sharding = Sharding()
-    precision: DType = "bf16"
+    precision: Precision = "bf16"
     """bf16 keeps trainable weights, reductions and optimizer state in fp32."""
     adapter: Adapters | None = None
     data: Data | None = None

@@ -4,21 +4,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from returns.result import Failure
 from torch import nn
 
 from shardplan.checking.report import Report
-from shardplan.compiler.compile import compile_plan
-from shardplan.compiler.verifier import broken_invariants
+from shardplan.checking.specs import compile_training
 from shardplan.files.document import Document, parse_document
-from shardplan.files.importers.adapters import with_adapter_read
 from shardplan.files.specs import parse_spec
 from shardplan.files.text import read_text
 from shardplan.models.inspection.own_module import record_module
 from shardplan.models.sources import find_weights
 from shardplan.runtime.building.own_module import ModuleOrFactory, build_skeleton
-from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
+from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph import ModelLock
+from shardplan.schemas.spec import Model
 
 # Without a `model` section, no weight file is read.
 _OWN_VALUES = {"source": ".", "init": "random"}
@@ -40,23 +38,21 @@ def compile_module(module: ModuleOrFactory, spec: Mapping[str, object] | Path | 
 
     The module is left as it is. A function is called with its parameters on the meta device.
     """
-
-    def located(diagnostics: Diagnostics) -> Diagnostics:
-        return diagnostics if isinstance(spec, Mapping) else tuple(map(document.locate, diagnostics))
-
     try:
         document = _document(spec)
-        parsed = parse_spec(document)
-        if parsed.errors:
-            return Report(located(parsed.errors))
-        job, notes = with_adapter_read(parsed.spec, document.file.parent)
-        source = find_weights(job.model, document.file.parent)
-        graph = record_module(module if isinstance(module, nn.Module) else build_skeleton(module))
     except ShardplanError as error:
         return Report(error.diagnostics)
-    result = compile_plan(job, ModelLock(source=source, graph=graph), notes=notes)
-    if isinstance(result, Failure):
-        return Report(located(result.failure()))
-    plan = result.unwrap()
-    broken = broken_invariants(plan)
-    return Report(located(plan.diagnostics + broken), None if broken else plan)
+    parsed, folder = parse_spec(document), document.file.parent
+
+    def lock_of_module(model: Model) -> ModelLock:
+        source = find_weights(model, folder)
+        built = module if isinstance(module, nn.Module) else build_skeleton(module)
+        return ModelLock(source=source, graph=record_module(built))
+
+    if parsed.errors:
+        report = Report(parsed.errors)
+    else:
+        report = Report.of(compile_training(parsed.spec, folder, None, lock_of_module))
+    if isinstance(spec, Mapping):
+        return report
+    return Report(tuple(map(document.locate, report.diagnostics)), report.compiled)

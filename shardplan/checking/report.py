@@ -1,7 +1,12 @@
 """The result of checking a spec or a plan."""
 
 from dataclasses import dataclass
+from typing import assert_never
 
+from returns.result import Failure, Success
+
+from shardplan.compiler.results import Checked, outcome
+from shardplan.compiler.verifier import broken_invariants
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics, ShardplanError, has_errors
 from shardplan.schemas.plan import Plan, ServingPlan
@@ -12,6 +17,22 @@ class Report:
     diagnostics: Diagnostics
     compiled: Plan | ServingPlan | None = None
     """None if any diagnostic is an error."""
+
+    @classmethod
+    def of(cls, result: Checked[Plan | ServingPlan]) -> "Report":
+        """The compiler's result, which the verifier then checks independently."""
+        match outcome(result):
+            case Success(compiled):
+                broken = broken_invariants(compiled) if isinstance(compiled, Plan) else ()
+                return cls(compiled.diagnostics, compiled).adding(broken)
+            case Failure(errors):
+                return cls(errors)
+            case other:
+                assert_never(other)
+
+    def adding(self, diagnostics: Diagnostics) -> "Report":
+        found = self.diagnostics + diagnostics
+        return Report(found, None if has_errors(found) else self.compiled)
 
     @property
     def plan(self) -> Plan | None:

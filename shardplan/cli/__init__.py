@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import sys
 
 import typer
@@ -35,6 +36,8 @@ app.command()(schema.schema)
 
 def main() -> None:
     # Importing torch makes millions of lasting objects, which the collector would walk often, and again at exit.
+    # peft imports bitsandbytes if it is installed, which then reports an inference kernel that nothing here uses.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     try:

@@ -13,7 +13,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core.core_schema import ModelSchema
 
-from shardplan.schemas.base import Frozen
+from shardplan.files.formats import WRITTEN_BY
+from shardplan.schemas.base import Frozen, Versioned
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.plan import Plan, ServingPlan
@@ -34,6 +35,13 @@ _RECORDS: dict[Document, type[BaseModel]] = {
     Document.SERVING_PLAN: ServingPlan,
     Document.LOCK: ModelLock,
     Document.DIAGNOSTIC: Diagnostic,
+}
+
+
+_WRITTEN_BY_SCHEMA = {
+    "description": "The versions of shardplan, torch and transformers that wrote the file. No hash covers them.",
+    "type": "object",
+    "additionalProperties": {"type": "string"},
 }
 
 
@@ -59,4 +67,8 @@ class _Described(GenerateJsonSchema):
 def schema(document: Annotated[Document, typer.Argument()] = Document.SPEC) -> None:
     """Print a JSON Schema, for completion and checks in an editor."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    print(json.dumps(dialect | _RECORDS[document].model_json_schema(schema_generator=_Described), indent=2))
+    record = _RECORDS[document]
+    described = record.model_json_schema(schema_generator=_Described)
+    if issubclass(record, Versioned):
+        described["properties"][WRITTEN_BY] = _WRITTEN_BY_SCHEMA
+    print(json.dumps(dialect | described, indent=2))

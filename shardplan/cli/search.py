@@ -3,18 +3,19 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, assert_never
 
 import typer
-from returns.result import Failure
+from returns.result import Failure, Success
 
 from shardplan.api import located, read_spec
 from shardplan.cli.output import Format, FormatOption, report
 from shardplan.compiler.compile import compile_plan, resolve_job, resolver
 from shardplan.compiler.job import Job
+from shardplan.compiler.results import outcome
 from shardplan.compiler.search.listing import fastest
 from shardplan.compiler.search.remedies import MOST_DEVICES_TRIED, fewest_devices
-from shardplan.compiler.search.space import with_parallel
+from shardplan.compiler.search.space import with_cluster, with_parallel
 from shardplan.compiler.wording import degrees_of, duration, gib
 from shardplan.files.importers.adapters import with_adapter_read
 from shardplan.models.locks import load_lock
@@ -30,10 +31,13 @@ _COLUMNS = ("", "parallel", "micro-batch", "gathered for", "memory", "step", "re
 
 
 def _job(spec: Spec, lock: ModelLock) -> Job:
-    job = resolve_job(with_parallel(spec, "auto"), lock)
-    if isinstance(job, Failure):
-        raise ShardplanError(*job.failure())
-    return job.unwrap()
+    match outcome(resolve_job(with_parallel(spec, "auto"), lock)):
+        case Success(job):
+            return job
+        case Failure(errors):
+            raise ShardplanError(*errors)
+        case other:
+            assert_never(other)
 
 
 def _search(file: Path, top: int, fewest: bool) -> tuple[Job, list[Candidate]]:
@@ -45,7 +49,7 @@ def _search(file: Path, top: int, fewest: bool) -> tuple[Job, list[Candidate]]:
             message = f"no cluster of up to {MOST_DEVICES_TRIED} x {job.cluster.device} is enough"
             hint = "use a larger device, a shorter data.max_length or an adapter"
             raise ShardplanError(codes.DOES_NOT_FIT.at("cluster", message, hint))
-        job = _job(spec.model_copy(update={"cluster": cluster}), lock)
+        job = _job(with_cluster(spec, cluster), lock)
     if found := fastest(job, resolver(lock), top):
         return job, found
     message = "no layout stays under the memory that is assumed for a CPU rank"
@@ -75,7 +79,7 @@ def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
     limit = f" of {gib(cluster.memory_bytes)}" if cluster.memory_bytes else ""
     devices = f"{cluster.nodes} x {cluster.devices_per_node} {cluster.device}{limit}"
     step = f"{job.training.batch_size} examples of {job.training.max_length} tokens a step"
-    print(printable(f"{job.model.architecture} on {devices}, {step}"))
+    print(printable(f"{job.placing.graph.architecture} on {devices}, {step}"))
     print(*aligned([_COLUMNS, *(_row(place, each) for place, each in enumerate(found, start=1))]), sep="\n")
     gathering = f"keep_gathered: {best.keep_gathered}, defer_reduction: {best.defer_reduction}".lower()
     print("\nMemory includes headroom, and times are predictions. `parallel: auto` takes the first. To pin it:")

@@ -50,7 +50,7 @@ def verify(
     """Run the layout on a shrunken model, and compare every gradient with one process. Exits with 1 if any differs."""
     plan, spec = load_plan(file), read_spec(file)
     parallel = scaled_down(plan.layout.mesh, int(os.environ.get("WORLD_SIZE", ranks)))
-    processes = parallel.replicate * parallel.shard * parallel.tensor
+    processes = parallel.devices
     if not is_launched() and processes > 1:
         raise typer.Exit(launch(processes, ["verify", "--device", device, "--format", output_format, "--", str(file)]))
     per_node = min(int(os.environ.get("LOCAL_WORLD_SIZE", processes)), processes)

@@ -1,16 +1,18 @@
 """Renders a conversation with the chat template, and labels the assistant's turns."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
 
 from shardplan.data.examples import IGNORED, Example
 from shardplan.data.forms import Chat, Message
 from shardplan.data.rows import Row, bad_data
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Render = Callable[..., str]
 # Private-use characters, which no real content starts with.
@@ -45,7 +47,7 @@ def _assistant_span(messages: list[Message], index: int, text: str, render: Rend
     return _span_by_stand_in(messages, index, text, render)
 
 
-def encode_chat(row: Row, chat: Chat, tokenizer: PreTrainedTokenizerBase) -> Example:
+def encode_chat(row: Row, chat: Chat, tokenizer: "PreTrainedTokenizerBase") -> Example:
     if tokenizer.chat_template is None:
         message = f"{row.place} has messages, and the model's tokenizer has no chat template"
         hint = "use an instruct model, or prompt and completion"

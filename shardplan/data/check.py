@@ -13,7 +13,7 @@ from shardplan.data.scores import score_of
 from shardplan.data.sources import DataSource, is_parquet, numbered, reading, sources_of
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Code, Diagnostic, Diagnostics, ShardplanError
-from shardplan.schemas.plan.forward import DenoisingLoss, Loss, ScoreLoss
+from shardplan.schemas.objectives import Diffusion, Objective, Scoring
 from shardplan.schemas.plan.training import PlannedData
 
 CHECKED_ROWS = 100
@@ -29,13 +29,13 @@ def _first_rows(file: Path, source: DataSource, bad: BadRows) -> Iterator[Row]:
         yield from numbered((row for rows in table.iter_batches(CHECKED_ROWS) for row in rows.to_pylist()), file)
 
 
-def _require_first_rows(file: Path, source: DataSource, loss: Loss | None) -> None:
+def _require_first_rows(file: Path, source: DataSource, objective: Objective) -> None:
     """Raises for the first bad row alone, since a wrong column makes all of them bad."""
     bad, count = BadRows(stop_at_first=True), 0
     for row in itertools.islice(_first_rows(file, source, bad), CHECKED_ROWS):
         form_of(mapped := renamed(row, source.columns))
-        if isinstance(loss, ScoreLoss):
-            score_of(mapped, loss.outputs)
+        if isinstance(objective, Scoring):
+            score_of(mapped, objective.outputs)
         count += 1
     if not count:
         raise bad_data(f"{file} has no rows", "a table's first line names its columns, and the rows follow")
@@ -54,22 +54,22 @@ def absent_data(data: PlannedData, folder: Path, code: Code) -> Diagnostics:
     )
 
 
-def _problems(source: DataSource, loss: Loss | None) -> Iterator[Diagnostic]:
+def _problems(source: DataSource, objective: Objective) -> Iterator[Diagnostic]:
     path = source.location
     if isinstance(path, Path) and not _exists(path):
         return
     try:
         with source.blamed():
-            if isinstance(loss, DenoisingLoss):
+            if isinstance(objective, Diffusion):
                 list(itertools.islice(captioned_images(path, BadRows(stop_at_first=True)), CHECKED_ROWS))
             elif isinstance(path, Path) and not path.is_dir():
                 source.require_plain_file(path)
-                _require_first_rows(path, source, loss)
+                _require_first_rows(path, source, objective)
     except ShardplanError as error:
         yield from error.diagnostics
 
 
-def check_data(data: PlannedData, folder: Path, loss: Loss | None = None) -> Diagnostics:
+def check_data(data: PlannedData, folder: Path, objective: Objective) -> Diagnostics:
     """Absent data is only a warning, so that CI passes on a machine without it."""
     absent = absent_data(data, folder, codes.DATA_NOT_FOUND)
-    return absent + tuple(found for source in sources_of(data, folder) for found in _problems(source, loss))
+    return absent + tuple(found for source in sources_of(data, folder) for found in _problems(source, objective))

@@ -1,9 +1,7 @@
 """Turns rows of the four data forms into examples."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import assert_never
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, assert_never
 
 from shardplan.data.chat import common_prefix_length, encode_chat
 from shardplan.data.examples import IGNORED, Example
@@ -11,10 +9,15 @@ from shardplan.data.forms import Chat, Ids, Texts, form_of
 from shardplan.data.rows import BadRows, Row
 from shardplan.schemas.diagnostic import ShardplanError
 
-GetTokenizer = Callable[[], PreTrainedTokenizerBase]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]
 
 
-def _from_texts(pairs: Sequence[tuple[str, str]], tokenizer: PreTrainedTokenizerBase, with_end: bool) -> list[Example]:
+def _from_texts(
+    pairs: Sequence[tuple[str, str]], tokenizer: "PreTrainedTokenizerBase", with_end: bool
+) -> list[Example]:
     """Prompt and completion are tokenised as one text. A token that straddles them belongs to the completion."""
     prompts = tokenizer([prompt for prompt, _ in pairs], verbose=False)["input_ids"]
     wholes = tokenizer([prompt + completion for prompt, completion in pairs], verbose=False)["input_ids"]

@@ -6,6 +6,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.data.rows import bad_data
+from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import Steps, Training
 from shardplan.schemas.runs import Progress
 
@@ -41,3 +43,11 @@ def rows_at(positions: range, examples: int, seed: int, shuffle: bool) -> list[i
     """Epochs follow each other in one stream, each in an order of its own."""
     places = (divmod(position, examples) for position in positions)
     return [int(_shuffled(examples, seed, epoch)[row]) if shuffle else row for epoch, row in places]
+
+
+def split_off(plan: Plan, examples: int) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+    """The rows to train on and to evaluate on, if the plan holds a fraction out."""
+    fraction = plan.data and plan.data.eval and plan.data.eval.fraction
+    if fraction and examples < 2:
+        raise bad_data("the data has one row, so none can be held out", "remove data.eval")
+    return held_out(examples, fraction) if fraction else None

@@ -149,10 +149,14 @@ def _cells(lines: Iterator[str], path: Path, delimiter: str, spaced: bool) -> It
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         place = f"{path}, line {reader.line_num + 1}"
+        # The limit belongs to the whole process, so it is raised only while a row is read.
+        callers_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
         try:
             cells = next(reader, None)
         except csv.Error as error:
             raise bad_data(f"{place} has a stray or unclosed quote: {error}", _QUOTING_HINT) from None
+        finally:
+            csv.field_size_limit(callers_limit)
         if cells is None:
             return
         # Many writers of TSV quote nothing, so a cell may merely start with a quotation mark.
@@ -190,7 +194,6 @@ def _table(file: TextIO, path: Path, bad: BadRows, columns: Columns, usual_delim
     file.seek(0)
     # Spreadsheets in much of the world write semicolons. Column names rarely hold any of the three.
     delimiter = max((usual_delimiter, ",", ";", "\t"), key=re.sub(r'"[^"]*"', "", first).count)
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
     rows = _cells(_lines(file, path), path, delimiter, spaced=f"{delimiter} " in first)
     place, names = next(rows, ("", []))
     header = list(map(column_name, names))

@@ -3,7 +3,7 @@
 import glob
 import hashlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -45,6 +45,17 @@ def reading(name: object) -> Iterator[None]:
         raise bad_data(f"cannot read {name}: {cause}", "check the file" if isinstance(name, Path) else hint) from None
 
 
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    import datasets
+
+    with ExitStack() as undo:
+        if not datasets.are_progress_bars_disabled():
+            datasets.disable_progress_bars()
+            undo.callback(datasets.enable_progress_bars)
+        yield
+
+
 def numbered(values: Iterable[object], name: object) -> Iterator[Row]:
     for number, value in enumerate(values, start=1):
         yield make_row(value, f"{name}, row {number}")
@@ -75,9 +86,8 @@ class DataSource:
             return [location]
         import datasets
 
-        datasets.disable_progress_bars()
         name, _, revision = location.partition("@") if isinstance(location, str) else (str(location.resolve()), "", "")
-        with reading(name):
+        with reading(name), _without_progress_bars():
             if isinstance(location, str):
                 return datasets.load_dataset(name, self.subset, split=split, revision=revision or None)
             if (location / "state.json").exists():
@@ -125,10 +135,7 @@ class DataSource:
         try:
             yield
         except ShardplanError as error:
-            moved = (
-                found.model_copy(update={"path": self.key}) if found.path == "data.path" else found
-                for found in error.diagnostics
-            )
+            moved = (found.with_path(self.key) if found.path == "data.path" else found for found in error.diagnostics)
             raise ShardplanError(*moved) from None
 
 

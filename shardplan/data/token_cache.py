@@ -6,28 +6,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import transformers
 from datasets import Dataset, Features, List, Value
 from datasets.arrow_writer import ArrowWriter
 from numpy.typing import NDArray
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from shardplan.data.encoding import encode_rows
 from shardplan.data.examples import IGNORED, Example, StepBatch
-from shardplan.data.order import held_out
+from shardplan.data.order import split_off
 from shardplan.data.rows import BadRows, Row, bad_data
 from shardplan.data.scores import score_of
 from shardplan.data.sources import DataSource, hash_files, sources_of
+from shardplan.data.tokenizer import load_tokenizer
 from shardplan.files.durable import sync, writing
-from shardplan.files.model_files import companion_files, load_config
-from shardplan.schemas import codes
+from shardplan.files.formats import parse_record, to_json
+from shardplan.files.model_files import companion_files
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.objectives import Scoring
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.forward import ScoreLoss
 from shardplan.schemas.runs import PreparedData
 
 # Raise it whenever the same rows would give other tokens.
@@ -39,7 +39,7 @@ _FEATURES = Features(
     score=Value("float32"),
     length=Value("int32"),
     label_count=Value("int32"),
-    was_cut=Value("bool"),
+    was_truncated=Value("bool"),
 )
 
 
@@ -69,23 +69,7 @@ class TokenizedData:
         return StepBatch(self.lengths[rows].tolist(), int(self.label_counts[rows].sum()), fetch)
 
 
-def _load_tokenizer(plan: Plan, files: Sequence[Path]) -> PreTrainedTokenizerBase:
-    # Without its files, transformers would make up a tokenizer with an empty vocabulary.
-    problem = "it has no tokenizer files"
-    if any(file.name.startswith(("tokenizer", "vocab")) or file.suffix == ".model" for file in files):
-        try:
-            config = None if plan.model.remote_code else load_config(plan.model.config)
-            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                files[0].parent, config=config, trust_remote_code=plan.model.remote_code
-            )
-            return tokenizer
-        except Exception as error:  # each tokenizer backend raises its own
-            problem = str(error).strip().partition("\n")[0]
-    message = f"the data holds text, and the model's tokenizer cannot be loaded: {problem}"
-    raise ShardplanError(codes.NO_TOKENIZER.at("model.source", message, "add a tokenizer, or give rows as input_ids"))
-
-
-def _cut(row: Row, example: Example, plan: Plan) -> Example:
+def _checked_and_truncated(row: Row, example: Example, plan: Plan) -> Example:
     vocab_size, max_length = plan.model.vocab_size, plan.training.max_length
     if not example.input_ids:
         raise bad_data(f"{row.place} has no tokens", "remove the row")
@@ -94,16 +78,16 @@ def _cut(row: Row, example: Example, plan: Plan) -> Example:
         outside = next(token for token in ids if not 0 <= token < vocab_size)
         message = f"{row.place}: token {outside} is outside the model's vocabulary of {vocab_size}"
         raise bad_data(message, "tokenise with this model's tokenizer")
-    score = score_of(row, loss.outputs) if isinstance(loss := plan.forward.loss, ScoreLoss) else None
+    score = score_of(row, plan.objective.outputs) if isinstance(plan.objective, Scoring) else None
     return Example(example.input_ids[:max_length], example.labels[:max_length], score)
 
 
 def _table(encoded: Sequence[tuple[Row, Example]], plan: Plan, bad: BadRows) -> pa.Table:
-    examples, was_cut = [], []
+    examples, was_truncated = [], []
     for row, whole in encoded:
         try:
-            examples.append(_cut(row, whole, plan))
-            was_cut.append(len(whole.input_ids) > plan.training.max_length)
+            examples.append(_checked_and_truncated(row, whole, plan))
+            was_truncated.append(len(whole.input_ids) > plan.training.max_length)
         except ShardplanError as error:
             bad.add(error)
     columns = {
@@ -112,15 +96,15 @@ def _table(encoded: Sequence[tuple[Row, Example]], plan: Plan, bad: BadRows) -> 
         "score": [example.score for example in examples],
         "length": [len(example.input_ids) for example in examples],
         "label_count": [example.label_count for example in examples],
-        "was_cut": was_cut,
+        "was_truncated": was_truncated,
     }
     return pa.table(columns, schema=_FEATURES.arrow_schema)
 
 
 def _tables(plan: Plan, source: DataSource, companions: Sequence[Path]) -> Iterator[pa.Table]:
-    get_tokenizer, bad = cache(partial(_load_tokenizer, plan, companions)), BadRows()
+    get_tokenizer, bad = cache(partial(load_tokenizer, plan, companions)), BadRows()
     # A classifier is later given text as the tokenizer encodes it.
-    rows, with_end = source.rows(bad), not isinstance(plan.forward.loss, ScoreLoss)
+    rows, with_end = source.rows(bad), not isinstance(plan.objective, Scoring)
     try:
         for first in rows:
             chunk = itertools.chain([first], itertools.islice(rows, _ROWS_AT_ONCE - 1))
@@ -132,15 +116,15 @@ def _tables(plan: Plan, source: DataSource, companions: Sequence[Path]) -> Itera
 
 
 def _tokenize(plan: Plan, source: DataSource, companions: Sequence[Path], file: Path) -> PreparedData:
-    digest, examples, cut, unlabelled = hashlib.sha256(), 0, 0, 0
+    digest, examples, truncated, unlabelled = hashlib.sha256(), 0, 0, 0
     with ArrowWriter(features=_FEATURES, path=str(file)) as writer:
         for table in _tables(plan, source, companions):
             writer.write_table(table)
-            for column in (each.combine_chunks() for each in table.drop_columns("was_cut").columns):
+            for column in (each.combine_chunks() for each in table.drop_columns("was_truncated").columns):
                 values = column.flatten() if isinstance(column, pa.ListArray) else column
                 digest.update(values.to_numpy(zero_copy_only=False).tobytes())
             examples += len(table)
-            cut += int(table["was_cut"].to_numpy().sum())
+            truncated += int(table["was_truncated"].to_numpy().sum())
             unlabelled += int((table["label_count"].to_numpy() == 0).sum())
         writer.finalize()
     sync(file)
@@ -148,21 +132,21 @@ def _tokenize(plan: Plan, source: DataSource, companions: Sequence[Path], file: 
         problem = "no example has a labelled token within max_length" if examples else "it has no rows"
         raise bad_data(f"there is nothing to learn from {source.location}: {problem}", "check it and data.max_length")
     return PreparedData(
-        file_name=file.name, digest=digest.hexdigest(), examples=examples, cut=cut, unlabelled=unlabelled
+        file_name=file.name, digest=digest.hexdigest(), examples=examples, truncated=truncated, unlabelled=unlabelled
     )
 
 
 def _tokens_of(plan: Plan, source: DataSource, companions: Sequence[Path], folder: Path) -> PreparedData:
-    inputs = (source.digest(), source.columns, hash_files(companions), plan.job_id, transformers.__version__)
+    inputs = (source.digest(), source.columns, hash_files(companions), plan.job_id, version("transformers"))
     name = hashlib.sha256(repr((_ENCODING_REVISION, *inputs)).encode()).hexdigest()[:32]
     record, file = folder / f"{name}.json", folder / f"{name}.arrow"
-    with suppress(OSError, ValueError):
-        if file.exists():
-            return PreparedData.model_validate_json(record.read_bytes())
+    with suppress(OSError):
+        if file.exists() and (cached := parse_record(record, record.read_bytes(), PreparedData)):
+            return cached
     with writing(folder):
         record.unlink(missing_ok=True)
         tokens = _tokenize(plan, source, companions, file)
-        record.write_text(tokens.model_dump_json())  # last, so that it vouches for the file
+        record.write_text(to_json(tokens))  # last, so that it vouches for the file
     return tokens
 
 
@@ -177,14 +161,6 @@ def tokenize(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
         if not any(tokens.file_name.startswith(file.stem) for tokens in found):
             file.unlink()
     return found
-
-
-def split_off(plan: Plan, examples: int) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
-    """The rows to train on and to evaluate on, if the plan holds a fraction out."""
-    fraction = plan.data and plan.data.eval and plan.data.eval.fraction
-    if fraction and examples < 2:
-        raise bad_data("the data has one row, so none can be held out", "remove data.eval")
-    return held_out(examples, fraction) if fraction else None
 
 
 def open_data(plan: Plan, tokens: Sequence[PreparedData], folder: Path) -> tuple[TokenizedData, TokenizedData | None]:

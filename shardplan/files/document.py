@@ -37,7 +37,7 @@ class Document:
         written = enclosing(found.path, self.values) or ""
         at_key = found.code in (codes.UNKNOWN_KEY.slug, codes.RULE_UNMATCHED.slug) or written != found.path
         line, column = (self.keys if at_key else self.values).get(written, (1, 1))
-        return found.model_copy(update={"file": str(self.file), "line": line, "column": column})
+        return found.in_file(str(self.file), line, column)
 
 
 class _PastLimit(Exception):

@@ -3,15 +3,16 @@
 import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-from huggingface_hub import snapshot_download
-from transformers import AutoConfig, PreTrainedConfig
+from typing import TYPE_CHECKING
 
 from shardplan.files.paths import under
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.sources import FolderSource, Source
 from shardplan.schemas.plan import Plan
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 # What a model folder holds besides its config and weights.
 COMPANION_FILES = (
@@ -32,6 +33,8 @@ def fetch_files(source: Source, base: Path, patterns: tuple[str, ...]) -> Path:
     """The source's folder, holding at least those of its files that match. `base` is where relative paths start."""
     if isinstance(source, FolderSource):
         return under(base, source.path)
+    from huggingface_hub import snapshot_download
+
     try:
         return Path(snapshot_download(source.id, revision=source.revision, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's HTTP client has an exception tree of its own
@@ -49,8 +52,10 @@ def companion_files(plan: Plan, base: Path) -> list[Path]:
     return [file for file in files if file.is_file() and any(fnmatch.fnmatch(file.name, each) for each in patterns)]
 
 
-def load_config(text: str) -> PreTrainedConfig:
+def load_config(text: str) -> "PreTrainedConfig":
     """Through a file, so that it means exactly what it would to `from_pretrained`."""
+    from transformers import AutoConfig  # which imports torch
+
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(text, encoding="utf-8")
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)

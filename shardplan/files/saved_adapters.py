@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from shardplan.files.formats import parse_record
 from shardplan.files.paths import under
 from shardplan.files.text import MAX_FILE_BYTES, read_text
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
+from shardplan.schemas.peft_layout import PeftTensor, peft_tensors
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedLora
 from shardplan.schemas.saved_adapter import (
@@ -51,26 +51,6 @@ def _read_header(file: Path) -> _Stored:
     return _Stored(file, {key: tuple(entry["shape"]) for key, entry in tensors.items()}, spans)
 
 
-def _as_peft_stores(adapter: ResolvedAdapter, shapes: Shapes) -> Shapes:
-    if adapter.scheme == "ia3":
-        rows = {each: each.repeats * (each.skipped + each.width) for each in adapter.layers}
-        return {f"{each.name}.ia3_l": (1, n) if each.side == "inputs" else (n, 1) for each, n in rows.items()}
-    stored = {}
-    for name, shape in shapes.items():
-        stored[name.replace("vector.default.weight", "vector").replace(".default.", ".")] = shape
-    if isinstance(adapter, ResolvedLora):
-        for layer in adapter.split:
-            key = f"{layer.name}.lora_B.weight"
-            stored[key] = (stored[key][0], adapter.rank * len(layer.widths))
-        for name, prefix in adapter.expert_wrappers():
-            (count, rank, inputs), (_, outputs, _) = stored.pop(f"{name}_lora_A"), stored.pop(f"{name}_lora_B")
-            stored |= {
-                f"{prefix}.lora_A.weight": (count * rank, inputs),
-                f"{prefix}.lora_B.weight": (outputs, count * rank),
-            }
-    return stored
-
-
 def _other_scale(adapter: ResolvedLora, folder: Path) -> Iterator[str]:
     with suppress(ShardplanError, ValueError, KeyError, TypeError):
         config = json.loads(read_text(folder / PEFT_CONFIG))
@@ -79,20 +59,27 @@ def _other_scale(adapter: ResolvedLora, folder: Path) -> Iterator[str]:
 
 
 def _other_settings(adapter: ResolvedAdapter, folder: Path) -> Iterator[str]:
-    """Those that change what the same weights compute."""
-    with suppress(ShardplanError, ValidationError):
-        for old in SavedAdapter.model_validate_json(read_text(folder / OWN_CONFIG)).adapters:
-            was, now = old.model_dump(include=_SETTINGS), adapter.model_dump(include=_SETTINGS)
-            if type(old) is type(adapter):
-                yield from (f"was trained with {key} {was[key]}" for key in was if was[key] != now[key])
+    """The settings that differ, among those that change what the same weights compute."""
+    saved = None
+    with suppress(ShardplanError):  # a folder that peft wrote has no description
+        saved = parse_record(folder / OWN_CONFIG, read_text(folder / OWN_CONFIG), SavedAdapter)
+    for old in saved.adapters if saved else ():
+        was, now = old.model_dump(include=_SETTINGS), adapter.model_dump(include=_SETTINGS)
+        if type(old) is type(adapter):
+            yield from (f"was trained with {key} {was[key]}" for key in was if was[key] != now[key])
 
 
 def _wanted(adapter: ResolvedAdapter, plan: Plan, stored: _Stored) -> Shapes:
+    """The tensors that the file must have for this adapter, by their keys in it."""
     planned = {each.name: each.shape for each in plan.layout.parameters}
-    wanted = {name: planned[name] for name in adapter.weights}
     if stored.file.name == OWN_WEIGHTS:
-        return wanted
-    return _as_peft_stores(adapter, {**wanted, **{name: planned[tie[0]] for tie in adapter.ties for name in tie}})
+        return {name: planned[name] for name in adapter.weights}
+    planned |= {alias: planned[tie[0]] for tie in adapter.ties for alias in tie}
+    in_peft = list(peft_tensors(adapter))
+    # A weight that peft cannot hold is wanted under its own name, and so is reported as missing.
+    others = set(adapter.weights).difference(each.name for each in in_peft)
+    in_peft += [PeftTensor(name, name) for name in adapter.weights if name in others]
+    return {each.key: each.stored_shape(planned[each.name]) for each in in_peft}
 
 
 def _problems(adapter: ResolvedAdapter, plan: Plan, folder: Path) -> Iterator[str]:

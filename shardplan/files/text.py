@@ -12,8 +12,7 @@ MAX_FILE_BYTES = 64 * 2**20
 def error_in(
     path: Path, code: Code, message: str, hint: str, line: int | None = None, column: int | None = None
 ) -> ShardplanError:
-    place = {"file": str(path), "line": line, "column": column}
-    return ShardplanError(code.at("", message, hint).model_copy(update=place))
+    return ShardplanError(code.at("", message, hint).in_file(str(path), line, column))
 
 
 def read_text(path: Path) -> str:

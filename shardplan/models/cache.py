@@ -8,7 +8,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 # Raise it whenever the same config would give a different graph.
-_GRAPH_REVISION = 12
+_GRAPH_REVISION = 13
 
 
 def cache_folder() -> Path:

@@ -14,27 +14,26 @@ from shardplan.models.inspection.architecture import language_model_class, needs
 from shardplan.models.inspection.diffusion import record_unet, require_text_to_image
 from shardplan.models.inspection.probe import FastPaths, Rows, take_probe
 from shardplan.models.inspection.structure import find_quantization, record_structure
-from shardplan.models.quiet import quietly
 from shardplan.models.sources import ModelFiles, parse_config
 from shardplan.models.tracing.activations import record_activations
 from shardplan.runtime.building.language_model import build_remote
 from shardplan.runtime.building.unet import build_unet, diffusers
-from shardplan.runtime.compat.transformers import build_on_meta, stays_fp32, swap_attention
+from shardplan.runtime.compat.transformers import build_on_meta, stays_fp32
+from shardplan.runtime.quiet import quietly
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError, in_brief
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.plan.forward import Forward
-from shardplan.training.forward import LossForward
-from shardplan.training.micro_batch import collate
+from shardplan.training.objectives.sft import SftObjective
 from shardplan.training.router_loss import balancing_loss
 
 
 def _backward(model: PreTrainedModel, settings: Forward, rows: Rows) -> None:
+    objective = SftObjective(model, settings)
     batches = [[row] for row in rows] if settings.batching == "single" else [rows]
     for batch in batches:
-        examples = [Example(row, row) for row in batch]
-        with LossForward(model, settings)(collate(examples, settings.batching == "packed", model.device)) as losses:
-            losses.tokens.backward()
+        with objective(objective.collate([Example(row, row) for row in batch], model.device)) as losses:
+            losses.summed.backward()
 
 
 def _router_loss(router_logits: Sequence[torch.Tensor], top_k: int) -> torch.Tensor:
@@ -74,8 +73,12 @@ def inspect_files(files: ModelFiles, base: Path, trust_remote_code: bool) -> Mod
         except Exception as error:  # a model's own code may raise anything
             cause = in_brief(error)
             raise unbuildable(f"transformers cannot build the model: {type(error).__name__}: {cause}") from None
-        probe = take_probe(model, graph, FastPaths(_backward, _router_loss, swap_attention))
-        graph = graph.model_copy(
-            update={"probe": probe, "quantization": quantization, "remote_code": model.is_custom_code()}
+        probe = take_probe(model, graph, FastPaths(_backward, _router_loss))
+        probed = ModelGraph(
+            **graph.fields_except("probe", "quantization", "remote_code"),
+            probe=probe,
+            quantization=quantization,
+            remote_code=model.is_custom_code(),
         )
-        return graph.model_copy(update={"activations": record_activations(model, graph, ways_to_run(graph))})
+        activations = record_activations(model, probed, ways_to_run(probed))
+        return ModelGraph(**probed.fields_except("activations"), activations=activations)

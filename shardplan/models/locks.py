@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from shardplan.compiler.paths import source_seen_from
-from shardplan.files.formats import as_stored, parse_lock
+from shardplan.files.formats import as_stored, is_lock, parse_lock
 from shardplan.files.paths import under
 from shardplan.files.text import read_text, write_text
 from shardplan.models.cache import graph_entry
@@ -32,18 +32,23 @@ def _graph_of(files: ModelFiles, base: Path, trust_remote_code: bool, refresh: b
     return graph
 
 
+def lock_in(files: ModelFiles, file: Path) -> ModelLock | None:
+    """The lock, if a `model.source` named a lock file and not a config. `files` is what was found at `file`."""
+    if not isinstance(files.source, FolderSource):
+        return None
+    content = as_stored(file, files.config)
+    if content is None or not is_lock(content):
+        return None
+    lock = parse_lock(file, content)
+    return ModelLock(source=source_seen_from(files.source.path, lock.source), graph=lock.graph)
+
+
 def load_lock(model: Model, base: Path, refresh: bool = False) -> ModelLock:
     """`base` is where a relative source starts, and where the returned source's path does."""
     files = find_model_files(model.source, base, model.revision, refresh)
-    file = under(base, model.source)
     if isinstance(files.source, FolderSource) and model.revision is not None:
         message = f"a revision applies to a hub model, and {model.source} is on disk"
         raise ShardplanError(codes.INVALID_VALUE.at("model.revision", message, "remove it"))
-    if (
-        isinstance(files.source, FolderSource)
-        and (stored := as_stored(file, files.config))
-        and stored.get("kind") == "lock"
-    ):
-        lock = parse_lock(file, stored)
-        return lock.model_copy(update={"source": source_seen_from(files.source.path, lock.source)})
+    if lock := lock_in(files, under(base, model.source)):
+        return lock
     return ModelLock(source=files.source, graph=_graph_of(files, base, model.trust_remote_code, refresh))

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from shardplan.compiler.wording import duration, gib
 from shardplan.reports.tables import Table
+from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.sources import HubSource, Source
-from shardplan.schemas.mesh import DENSE_VIEW, Axis, Mesh
 from shardplan.schemas.names import generalize, lineage, parent_of
 from shardplan.schemas.plan import Plan, PlannedCluster, PlannedPhase, PlannedServing, ServingPlan
 from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
@@ -40,6 +40,7 @@ def _job(plan: Plan) -> Table:
         ("trained", f"{summary.trainable_parameters:,}"),
         ("cluster", _cluster(plan.cluster)),
         ("precision", plan.precision),
+        *_flattened("objective", plan.objective.model_dump()),
         ("data", f"{data.path}, {'shuffled' if data.shuffle else 'in order'}" if data else "none"),
         *_flattened(
             "data", data.model_dump(mode="json", exclude={"path", "shuffle"}, exclude_defaults=True) if data else None
@@ -50,14 +51,9 @@ def _job(plan: Plan) -> Table:
     return Table("Job", (), rows)
 
 
-def active_axes(mesh: Mesh) -> tuple[Axis, ...]:
-    dense = mesh.active(DENSE_VIEW)
-    return (*dense, *mesh.active((Axis.EXPERT_SHARD, Axis.EXPERT))) if mesh.expert > 1 else dense
-
-
 def _mesh(plan: Plan) -> Table:
     mesh, nodes, per_node = plan.layout.mesh, plan.cluster.nodes, plan.cluster.devices_per_node
-    axes = active_axes(mesh)
+    axes = mesh.used_axes
 
     def node_row(node: int) -> tuple[str, ...]:
         ranks = range(node * per_node, (node + 1) * per_node)
@@ -130,14 +126,18 @@ def _memory(plan: Plan) -> Table:
 
 def _step(plan: Plan) -> Table:
     speed, forward = plan.speed, plan.forward
+    kernels = f"{forward.batching} examples, {forward.attention} attention"
+    if forward.loss:
+        kernels += f", {forward.loss.kind} loss"
+    unit = "latent positions" if isinstance(plan.model.family, DiffusionUNet) else "tokens"
     rows = [
-        ("micro-batches", f"{speed.micro_batches} of at most {plan.micro_batch_tokens} tokens"),
+        ("micro-batches", f"{speed.micro_batches} of at most {plan.micro_batch_tokens} {unit}"),
         ("checkpointed blocks", str(len(plan.layout.checkpointed))),
         *([("compiled blocks", str(len(plan.layout.compiled)))] if plan.layout.compile_from_tokens == 0 else []),
-        ("forward", f"{forward.batching} examples, {forward.attention} attention, {forward.loss.kind} loss"),
+        ("forward", kernels),
         ("predicted time", f"{duration(speed.step_seconds)}, of which compute is {duration(speed.compute_seconds)}"),
     ]
-    return Table("Step", (), rows, f"for examples of {plan.training.max_length} tokens")
+    return Table("Step", (), rows, f"for examples of {plan.training.max_length} {unit}")
 
 
 def _traffic(plan: Plan) -> Table:
@@ -166,20 +166,19 @@ def _adapters(plan: Plan) -> Table:
 
 
 def _coverage(plan: Plan) -> Table:
-    new = [each for each in plan.layout.parameters if not isinstance(each.origin, str)]
+    new = [each for each in plan.layout.parameters if each.origin.base_name is None]
     names = {each.name for each in new}
     names |= {alias for tie in plan.layout.ties if tie[0] in names for alias in tie}
     adapted = {ancestor for name in names for ancestor in lineage(name)}
     alike: dict[str, list[PlannedParameter]] = defaultdict(list)
     for parameter in plan.layout.parameters if plan.adapters else ():
-        if isinstance(parameter.origin, str) and (
-            len(parameter.unpacked or parameter.shape) > 1 or parameter.trainable
-        ):
-            alike[generalize(parameter.origin)].append(parameter)
+        is_matrix = len(parameter.unpacked or parameter.shape) > 1
+        if parameter.origin.base_name and (is_matrix or parameter.trainable):
+            alike[generalize(parameter.origin.base_name)].append(parameter)
     rows = [
         (
             name,
-            f"{sum(each.trainable or parent_of(str(each.origin)) in adapted for each in its)} of {len(its)}",
+            f"{sum(each.trainable or parent_of(str(each.origin.base_name)) in adapted for each in its)} of {len(its)}",
             "/".join(sorted({"nf4" if each.unpacked else each.dtype for each in its})),
         )
         for name, its in alike.items()

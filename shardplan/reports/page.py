@@ -5,23 +5,22 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 
 from shardplan.compiler.wording import gib
-from shardplan.reports.facts import MEMORY, MESH, NODES_SHOWN, active_axes, peak_parts, tables_of
+from shardplan.reports.facts import MEMORY, MESH, NODES_SHOWN, peak_parts, tables_of
 from shardplan.reports.summary import summary_of
-from shardplan.schemas.mesh import Axis
+from shardplan.schemas.mesh import AXES, LAYER_AXES
 from shardplan.schemas.plan import Plan, ServingPlan
 
 _DEVICES_SHOWN = 16
 _COLOURS = 5
-_SHORT = {Axis.REPLICATE: "rep", Axis.SHARD: "shard", Axis.TENSOR: "tp", Axis.EXPERT_SHARD: "eshard", Axis.EXPERT: "ep"}
 
 
 def _nodes(plan: Plan) -> list[list[dict[str, object]]]:
     """Ranks of one colour form a group of the innermost axis that talks in every layer, or else one replica."""
     mesh, per_node = plan.layout.mesh, plan.cluster.devices_per_node
-    group = next((size for size in (mesh.tensor, mesh.expert) if size > 1), mesh.shard)
+    group = next(map(mesh.size, mesh.active(LAYER_AXES)), mesh.shard)
 
     def device(rank: int) -> dict[str, object]:
-        places = [f"{_SHORT[axis]} {mesh.coordinates(rank)[axis]}" for axis in active_axes(mesh)]
+        places = [f"{AXES[axis].abbreviation} {mesh.coordinates(rank)[axis]}" for axis in mesh.used_axes]
         return {"rank": rank, "places": places, "colour": rank // group % _COLOURS}
 
     shown = range(min(per_node, _DEVICES_SHOWN))

@@ -2,7 +2,7 @@
 
 from shardplan.compiler.wording import gib
 from shardplan.reports.diagnostics import printable
-from shardplan.schemas.mesh import Axis
+from shardplan.schemas.mesh import Axis, Parallel
 from shardplan.schemas.plan import Plan, PlannedServing, ServingPlan
 
 
@@ -15,7 +15,7 @@ def summary_of(plan: Plan | ServingPlan) -> str:
     if isinstance(plan, ServingPlan):
         return printable(_mappings_of(plan.serving))
     mesh, summary = plan.layout.mesh, plan.summary
-    axes = mesh.active((Axis.REPLICATE, Axis.SHARD, Axis.TENSOR, Axis.EXPERT))
+    axes = mesh.active(map(Axis, Parallel.model_fields))
     degrees = ", ".join(f"{axis} {mesh.size(axis)}" for axis in axes) or "one process"
     return printable(
         f"{plan.model.architecture}, {summary.trainable_parameters:,} of {summary.base_parameters:,} parameters "

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from returns.result import Failure, Success
+from returns.result import Failure, Result
 
-from shardplan.compiler.assemble import sealed
+from shardplan.compiler.identity import sealed
 from shardplan.compiler.paths import source_seen_from
 from shardplan.compiler.results import Checked, errors_of
 from shardplan.compiler.serving.section import compile_serving, settings_errors
@@ -21,21 +21,20 @@ def serving_plan(spec: Spec, spec_folder: Path, way_to_spec: str = ".") -> Check
         source, shape = load_model(spec.model.source, spec_folder, spec.model.revision)
     except ShardplanError as error:
         return Failure(error.diagnostics + settings_errors(spec.serving, spec.cluster))
-    try:
-        result = compile_serving(spec.serving, spec.cluster, shape)
-    except ShardplanError as error:  # an engine cannot read its arguments
-        return Failure(tuple(each.model_copy(update={"path": "serving.engine_args"}) for each in error.diagnostics))
-    if isinstance(result, Failure):
-        return Failure(result.failure())
-    planned, found = result.unwrap()
     source = source_seen_from(way_to_spec, source)
-    return Success(sealed(ServingPlan(fingerprint="", diagnostics=found, source=source, serving=planned)))
+    return Result.do(
+        sealed(ServingPlan(fingerprint="", diagnostics=found, source=source, serving=planned))
+        for planned, found in compile_serving(spec.serving, spec.cluster, shape)
+    )
+
+
+def _joined(plan: Plan, entry: ServingPlan) -> Plan:
+    diagnostics = plan.diagnostics + entry.diagnostics
+    return sealed(Plan(**plan.fields_except("serving", "diagnostics"), serving=entry.serving, diagnostics=diagnostics))
 
 
 def with_serving(training: Checked[Plan], spec: Spec, spec_folder: Path) -> Checked[Plan]:
     serving = serving_plan(spec, spec_folder)
     if errors := errors_of(training, serving):
         return Failure(tuple(dict.fromkeys(errors)))  # both halves see a mistake in the model or the cluster
-    plan, entry = training.unwrap(), serving.unwrap()
-    added = {"serving": entry.serving, "diagnostics": plan.diagnostics + entry.diagnostics}
-    return Success(sealed(plan.model_copy(update=added)))
+    return Result.do(_joined(plan, entry) for plan in training for entry in serving)

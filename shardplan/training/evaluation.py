@@ -7,14 +7,15 @@ import torch
 from shardplan.data.examples import ExampleSource
 from shardplan.data.packing import assign_examples
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.training.step import Objective
+from shardplan.schemas.mesh import LOSS_AXES
+from shardplan.training.objectives.interface import TrainingObjective
 
-# Dealt together, so that few ranks are left without work.
+# Assigned to the ranks together, so that few ranks are left without work.
 _EXAMPLES_AT_ONCE = 1024
 
 
-def evaluate(sharded: ShardedModel, forward: Objective, data: ExampleSource) -> float:
-    """A collective: the mean loss over all labelled tokens. Every rank runs the same number of micro-batches."""
+def evaluate(sharded: ShardedModel, objective: TrainingObjective, data: ExampleSource) -> float:
+    """A collective: the mean loss over all labels. Every rank runs the same number of micro-batches."""
     plan, ranks = sharded.plan, sharded.ranks
     total, labels = torch.zeros((), dtype=torch.float64, device=ranks.device), 0
     examples, at_once = range(len(data)), max(_EXAMPLES_AT_ONCE, plan.training.batch_size)
@@ -26,6 +27,7 @@ def evaluate(sharded: ShardedModel, forward: Objective, data: ExampleSource) -> 
                 batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching
             ):
                 mine = batch.fetch(bins[ranks.data_rank])
-                with forward(forward.collate(mine, ranks.device)) as losses:
-                    total += losses.tokens
-    return sharded.total(total) / labels if labels else math.nan
+                with objective(objective.collate(mine, ranks.device)) as losses:
+                    total += losses.summed
+    ranks.sum_over(total, LOSS_AXES)
+    return total.item() / labels if labels else math.nan

@@ -1,106 +1,140 @@
-"""Computes a micro-batch's loss in the way that the plan names."""
+"""Runs a language model on a micro-batch with the plan's kernels, and hands its outputs to a loss function."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, assert_never, cast
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, mse_loss
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
-from shardplan.data.examples import Example
 from shardplan.runtime.compat.transformers import forget_longest_example, swap_attention
 from shardplan.runtime.conformance import plan_mismatch
-from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ScoreLoss
+from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ModelLoss
 from shardplan.training.kernels.attention import PackedAttention
-from shardplan.training.kernels.cross_entropy import chunked_cross_entropy, transform_logits
-from shardplan.training.micro_batch import MicroBatch, collate
+from shardplan.training.kernels.cross_entropy import ChunkedHead, transform_logits
+from shardplan.training.micro_batch import MicroBatch
+from shardplan.training.model_outputs import ChunkedOutputs, LogitOutputs, ModelOutputs
+from shardplan.training.objectives.interface import Losses
 
-_PACKED = "shardplan_packed"
-# Returned in place of logits. What the model makes of them shows whether the plan has its scale and cap right.
-_STAND_IN_LOGITS = (-40.0, -3.0, 0.5, 8.0, 100.0)
-
-
-class Losses(NamedTuple):
-    tokens: torch.Tensor
-    """Summed over the labelled tokens."""
-    router_logits: tuple[torch.Tensor, ...]
+LossFunction = Callable[[ModelOutputs], torch.Tensor]
 
 
-class LossForward:
-    """While it is entered, calling the model gives a loss. Outside, the model is as transformers made it."""
+class _LossFromLogits:
+    """Takes the loss once the model has returned its logits."""
+
+    def __init__(self, batch: MicroBatch, loss_of: LossFunction, virtual_tokens: int) -> None:
+        self._batch, self._loss_of, self._virtual_tokens = batch, loss_of, virtual_tokens
+        self._hidden: torch.Tensor | None = None
+
+    def install(self, model: PreTrainedModel, undo: ExitStack) -> None:
+        if (head := model.get_output_embeddings()) is not None:
+            undo.enter_context(head.register_forward_pre_hook(self._keep_input, prepend=True))
+
+    def _keep_input(self, head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        self._hidden = inputs[0]
+
+    def finish(self, logits: torch.Tensor) -> torch.Tensor:
+        hidden, self._hidden = self._hidden, None
+        return self._loss_of(LogitOutputs(self._batch, hidden, logits, self._virtual_tokens))
+
+
+class _LossInHead:
+    """Takes the loss during the call of the head, the only time at which FSDP has the head's weight gathered.
+
+    The model itself gets the logits of the last position, as in generation.
+    """
+
+    def __init__(self, batch: MicroBatch, loss_of: LossFunction, settings: ChunkedLoss, checks_transform: bool) -> None:
+        self._batch, self._loss_of, self._settings = batch, loss_of, settings
+        self._checks_transform = checks_transform
+
+    def install(self, model: PreTrainedModel, undo: ExitStack) -> None:
+        self._head = cast(nn.Linear, model.get_submodule(self._settings.head))
+        undo.enter_context(_forward_replaced(self._head, self._logits_and_loss))
+        undo.enter_context(self._head.register_forward_hook(self._keep_loss))
+
+    def _logits_and_loss(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loss is among the results so that FSDP gathers the weight again when the backward pass reaches it."""
+        head = ChunkedHead.of(self._head, self._settings)
+        with torch.no_grad():
+            last_logits = head.logits(hidden[..., -1:, :])
+        return last_logits, self._loss_of(ChunkedOutputs(self._batch, hidden, head))
+
+    def _keep_loss(self, head: nn.Module, inputs: object, results: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        self._last_logits, self._loss = results
+        return self._last_logits.clone()  # some models change their logits in place
+
+    def finish(self, logits: torch.Tensor) -> torch.Tensor:
+        if self._checks_transform:
+            expected = transform_logits(self._last_logits, self._settings.transform)
+            is_alike = logits.shape == expected.shape
+            if not (is_alike and torch.allclose(logits.float(), expected, rtol=1e-5, equal_nan=True)):
+                raise plan_mismatch("it scales or caps its logits in another way")
+        return self._loss
+
+
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del module.forward
+        else:
+            module.forward = own
+
+
+class LanguageModelForward:
+    """It changes the model only inside `run`. Outside, the model is as transformers made it, and can generate."""
 
     def __init__(self, model: PreTrainedModel, settings: Forward) -> None:
         self._model, self._settings = model, settings
         self._attention = PackedAttention(settings.attention)
-        self._head_loss = torch.zeros(())
-        self._is_transform_confirmed = False
+        self._has_run = False
 
-    def collate(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
-        return collate(examples, self._settings.batching == "packed", device)
-
-    @contextmanager
-    def __call__(self, batch: MicroBatch, with_router_logits: bool = False) -> Iterator[Losses]:
-        """Run the backward pass inside: with activation checkpointing, it repeats parts of the forward pass."""
-        with ExitStack() as undo:
-            self._install(batch, undo)
-            arguments: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-            if batch.position_ids is not None:
-                arguments["position_ids"] = batch.position_ids
-            if with_router_logits:
-                arguments["output_router_logits"] = True
-            yield self._model(**arguments)
-
-    def _install(self, batch: MicroBatch, undo: ExitStack) -> None:
+    def _set_up_attention(self, batch: MicroBatch, undo: ExitStack) -> None:
         model, settings = self._model, self._settings
-        if settings.batching == "packed":
-            self._attention.begin(
-                tuple(length + settings.virtual_tokens for length in batch.lengths), batch.input_ids.device
-            )
-            AttentionInterface.register(_PACKED, self._attention)
         if settings.batching == "single":
             forget_longest_example(model)
-        if settings.batching == "packed" or settings.attention == "eager":
-            previous = swap_attention(model, _PACKED if settings.batching == "packed" else "eager")
-            undo.callback(swap_attention, model, previous)
-        if isinstance(settings.loss, ChunkedLoss):
-            # The loss is taken inside the head's one call, where FSDP has its weight gathered.
-            head = cast(nn.Linear, model.get_submodule(settings.loss.head))
-            undo.callback(_set_forward, head, vars(head).get("forward"))
-            _set_forward(head, partial(self._loss_in_head, head, batch, settings.loss))
-            undo.enter_context(head.register_forward_hook(self._keep_loss))
-        # Before FSDP's own hook, which must see the tensors that the backward pass starts from.
-        undo.enter_context(model.register_forward_hook(partial(self._to_losses, batch), prepend=True))
+        if settings.batching == "packed":
+            lengths = [settings.virtual_tokens + length for length in batch.lengths]
+            self._attention.begin(lengths, batch.input_ids.device)
+            undo.enter_context(self._attention.used_by(model))
+        elif settings.attention == "eager":
+            undo.callback(swap_attention, model, swap_attention(model, "eager"))
 
-    def _loss_in_head(
-        self, head: nn.Linear, batch: MicroBatch, settings: ChunkedLoss, hidden: torch.Tensor
-    ) -> torch.Tensor:
-        return chunked_cross_entropy(hidden.flatten(0, -2)[batch.positions], head, batch.targets, settings)
+    def _loss_taker(self, batch: MicroBatch, loss_of: LossFunction) -> _LossInHead | _LossFromLogits:
+        kernel = self._settings.loss
+        match kernel:
+            case ChunkedLoss():
+                # The check waits for the device, so only the first micro-batch makes it.
+                return _LossInHead(batch, loss_of, kernel, checks_transform=not self._has_run)
+            case ModelLoss() | None:
+                return _LossFromLogits(batch, loss_of, self._settings.virtual_tokens)
+            case _:
+                assert_never(kernel)
 
-    def _keep_loss(self, head: nn.Module, inputs: object, loss: torch.Tensor) -> torch.Tensor:
-        self._head_loss = loss
-        return torch.tensor([[_STAND_IN_LOGITS]], device=loss.device)
+    @contextmanager
+    def run(self, batch: MicroBatch, loss_of: LossFunction, with_router_logits: bool) -> Iterator[Losses]:
+        """Run the backward pass inside: with activation checkpointing, it repeats parts of the forward pass."""
+        arguments: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if batch.position_ids is not None:
+            arguments["position_ids"] = batch.position_ids
+        if with_router_logits:
+            arguments["output_router_logits"] = True
+        taker = self._loss_taker(batch, loss_of)
 
-    def _to_losses(self, batch: MicroBatch, model: nn.Module, inputs: object, output: Any) -> Losses:
-        router_logits = tuple(output.get("router_logits") or ())
-        if not isinstance(self._settings.loss, ChunkedLoss):
-            logits = output.logits.flatten(0, -2)[batch.positions].float()
-            if self._settings.loss == ScoreLoss(outputs=1):
-                return Losses(mse_loss(logits[:, 0], batch.targets.float(), reduction="sum"), router_logits)
-            return Losses(cross_entropy(logits, batch.targets.long(), reduction="sum"), router_logits)
-        if not self._is_transform_confirmed:
-            expected = transform_logits(torch.tensor(_STAND_IN_LOGITS), self._settings.loss.transform)
-            if not torch.allclose(output.logits.flatten().float().cpu(), expected, rtol=1e-5):
-                raise plan_mismatch("it scales or caps its logits in another way")
-            self._is_transform_confirmed = True
-        return Losses(self._head_loss, router_logits)
+        def to_losses(model: nn.Module, inputs: object, output: Any) -> Losses:
+            return Losses(taker.finish(output.logits), tuple(output.get("router_logits") or ()))
 
-
-def _set_forward(module: nn.Module, forward: Callable[..., torch.Tensor] | None) -> None:
-    """None goes back to the class's own."""
-    if forward is None:
-        del module.forward
-    else:
-        module.forward = forward
+        with ExitStack() as undo:
+            self._set_up_attention(batch, undo)
+            taker.install(self._model, undo)
+            # Before FSDP's own hook, which must see the tensors that the backward pass starts from.
+            undo.enter_context(self._model.register_forward_hook(to_losses, prepend=True))
+            losses = self._model(**arguments)
+            self._has_run = True
+            yield losses

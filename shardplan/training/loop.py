@@ -25,12 +25,12 @@ from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.forward import DenoisingLoss
-from shardplan.schemas.runs import PreparedData, Progress
+from shardplan.schemas.runs import PreparedData, Progress, RunRecord
 from shardplan.training.evaluation import evaluate
 from shardplan.training.objectives import objective_for, open_prepared, prepare_data
+from shardplan.training.objectives.interface import TrainingObjective
 from shardplan.training.output import Output, in_use, job_of
-from shardplan.training.step import Objective, accumulate_gradients
+from shardplan.training.step import accumulate_gradients
 from shardplan.training.stop import stop_requests
 from shardplan.training.trackers.metrics import Metrics, log_metrics
 from shardplan.training.trackers.peak import describe_peak, peak_so_far
@@ -60,14 +60,16 @@ def _reporting(plan: Plan, output: Output, done: int, total: int) -> Iterator[Ca
         yield report
 
 
-def _take_step(sharded: ShardedModel, forward: Objective, data: ExampleSource, positions: range) -> dict[str, float]:
+def _take_step(
+    sharded: ShardedModel, objective: TrainingObjective, data: ExampleSource, positions: range
+) -> dict[str, float]:
     plan = sharded.plan
     assert plan.data is not None
     batch = data.batch(rows_at(positions, len(data), plan.training.seed, plan.data.shuffle), positions.start)
-    losses = accumulate_gradients(sharded, forward, batch)
+    losses = accumulate_gradients(sharded, objective, batch)
     norm = sharded.step()
-    token_loss, router_loss = losses.tolist()
-    metrics = {"loss": token_loss + router_loss, "grad_norm": norm, "tokens": sum(batch.lengths)}
+    objective_loss, router_loss = losses.tolist()
+    metrics = {"loss": objective_loss + router_loss, "grad_norm": norm, "tokens": sum(batch.lengths)}
     return metrics | ({"router_loss": router_loss} if plan.training.router_loss else {})
 
 
@@ -91,7 +93,7 @@ def _train(
     end: Progress,
 ) -> int:
     """Returns the signal that stopped it early, or 0."""
-    training, forward = sharded.plan.training, objective_for(sharded, data)
+    training, objective = sharded.plan.training, objective_for(sharded)
     cursor, skipped = done.examples, 0
 
     def is_due(every: int | None) -> bool:
@@ -102,11 +104,11 @@ def _train(
             started = time.perf_counter()
             rate = sharded.begin_step(step, end.step)
             positions = range(cursor, min(cursor + training.batch_size, end.examples))
-            metrics = {"step": step, **_take_step(sharded, forward, data, positions)}
+            metrics = {"step": step, **_take_step(sharded, objective, data, positions)}
             cursor, stopped_by = positions.stop, largest(requested())
             metrics |= {"seconds": time.perf_counter() - started, "lr": rate, "epoch": cursor / len(data)}
             if held_out is not None and is_due(training.eval_every):
-                metrics["eval_loss"] = evaluate(sharded, forward, held_out)
+                metrics["eval_loss"] = evaluate(sharded, objective, held_out)
             report(metrics)
             skipped = _count_skipped(skipped, metrics, end.step)
             # Also at the end, so that the run can be extended.
@@ -123,17 +125,18 @@ def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[Prepar
     """The first rank's work before any weight loads. Returns the data, the checkpoint's progress and the export's."""
     job = job_of(plan, plan_folder, output.folder)
     output.require_free_for(job)
-    tokens = prepare_data(plan, plan_folder, output.tokens)
-    output.claim(job.model_copy(update={"tokens": tokens[0].digest}))
-    for each, kind in zip(tokens, ("examples", "evaluation examples"), strict=False):
-        of_tokens = f", {each.cut:,} cut to {plan.training.max_length} tokens, {each.unlabelled:,} with no label"
-        _say(f"{each.examples:,} {kind}{'' if isinstance(plan.forward.loss, DenoisingLoss) else of_tokens}")
+    prepared = prepare_data(plan, plan_folder, output.tokens)
+    output.claim(RunRecord(**job.fields_except("tokens"), tokens=prepared[0].digest))
+    for each, kind in zip(prepared, ("examples", "evaluation examples"), strict=False):
+        of_tokens = f", {each.truncated:,} truncated to {plan.training.max_length} tokens"
+        of_tokens += f", {each.unlabelled:,} with no label"
+        _say(f"{each.examples:,} {kind}{of_tokens if plan.model.vocab_size else ''}")
     done = saved_progress(output.checkpoints)
     for folder in step_folders(output.checkpoints):
         if folder.name == f"step-{done.step}":
             break
         _say(f"{folder} is incomplete, and is passed over")
-    return tokens, done, output.exported_step()
+    return prepared, done, output.exported_step()
 
 
 def _tokens_in(data: ExampleSource, examples: int) -> int:
@@ -146,10 +149,10 @@ def train(plan: Plan, plan_folder: Path) -> int:
     assert plan.output is not None
     device = join_ranks(plan).device
     output = Output(under(plan_folder, plan.output))
-    with output.held():
-        tokens, done, exported = on_first_rank(lambda: _prepare(plan, plan_folder, output))
-        data, held_out = open_prepared(plan, plan_folder, tokens, output.tokens, device)
-        if held_out is not None and len(tokens) == 1:
+    with output.locked():
+        prepared, done, exported = on_first_rank(lambda: _prepare(plan, plan_folder, output))
+        data, held_out = open_prepared(plan, plan_folder, prepared, output.tokens, device)
+        if held_out is not None and len(prepared) == 1:
             _say(f"{len(held_out):,} of them are held out for evaluation")
         end = end_of_run(plan.training, len(data), done)
         if exported >= end.step:
@@ -165,7 +168,7 @@ def train(plan: Plan, plan_folder: Path) -> int:
         sharded = apply_plan(plan, plan_folder, run_tokens=_tokens_in(data, end.examples))
         if load_checkpoint(sharded, output.checkpoints).step:
             _say(f"resuming after step {done.step}")
-        if device.type == "cpu":
+        if plan.backend.keeps_freed_memory:
             keep_freed_memory()
         if stopped_by := _train(sharded, data, held_out, output, done, end):
             return stopped_by

@@ -1,15 +1,25 @@
 """The tensors that a micro-batch of tokenised examples becomes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from shardplan.data.examples import IGNORED, Example
 
-# Run by a rank that has nothing to do, so that it still joins every collective.
-FILLER = Example(input_ids=(0, 0), labels=(IGNORED, IGNORED))
+# Run by a rank that has no examples, so that it still joins every collective.
+_FILLER = Example(input_ids=(0, 0), labels=(IGNORED, IGNORED))
+
+
+class ExampleTargets(NamedTuple):
+    """What the model should predict for one example."""
+
+    positions: torch.Tensor
+    """The tokens at which it predicts, counted from the example's start."""
+    values: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -18,33 +28,35 @@ class MicroBatch:
     position_ids: torch.Tensor | None
     lengths: tuple[int, ...]
     positions: torch.Tensor
-    """Indices, among all tokens in row order, of those whose next token is labelled, or that end a scored example."""
+    """For each target, the index of the token that predicts it, in the flattened `input_ids`."""
     targets: torch.Tensor
+    target_counts: tuple[int, ...]
+    """How many of the targets each example has."""
     real: torch.Tensor
-    """For each token in row order, whether it is neither padding nor filler."""
+    """For each token of the flattened `input_ids`, whether it is neither padding nor filler."""
 
 
-def collate(examples: Sequence[Example], packed: bool, device: torch.device) -> MicroBatch:
+def collate(
+    examples: Sequence[Example], targets_of: Callable[[Example], ExampleTargets], packed: bool, device: torch.device
+) -> MicroBatch:
     """One row of examples end to end, or a row for each. A causal model needs no mask for padding on the right."""
 
-    def joined(rows: Sequence[Sequence[int]], padding: int) -> torch.Tensor:
+    def joined(rows: Sequence[Sequence[int]]) -> torch.Tensor:
         tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-        return torch.cat(tensors)[None] if packed else pad_sequence(tensors, batch_first=True, padding_value=padding)
+        return (torch.cat(tensors)[None] if packed else pad_sequence(tensors, batch_first=True)).to(device)
 
-    present = examples or [FILLER]
+    present = examples or [_FILLER]
     lengths = tuple(len(example.input_ids) for example in present)
-    if scores := [example.score for example in present if example.score is not None]:
-        (positions,) = joined([[0] * (length - 1) + [1] for length in lengths], 0).flatten().nonzero(as_tuple=True)
-        targets = torch.tensor(scores)
-    else:
-        labels = joined([[*example.labels[1:], IGNORED] for example in present], IGNORED).flatten()
-        (positions,) = (labels != IGNORED).nonzero(as_tuple=True)
-        targets = labels[positions]
+    widths = lengths if packed else [max(lengths)] * len(lengths)
+    starts = accumulate(widths[:-1], initial=0)
+    targets = [targets_of(example) for example in present]
+    positions = [start + each.positions for start, each in zip(starts, targets, strict=True)]
     return MicroBatch(
-        input_ids=joined([example.input_ids for example in present], 0).to(device),
-        position_ids=joined([range(length) for length in lengths], 0).to(device) if packed else None,
+        input_ids=joined([example.input_ids for example in present]),
+        position_ids=joined([range(length) for length in lengths]) if packed else None,
         lengths=lengths,
-        positions=positions.to(device),
-        targets=targets.to(device),
-        real=joined([[bool(examples)] * length for length in lengths], 0).flatten().to(device),
+        positions=torch.cat(positions).to(device),
+        targets=torch.cat([each.values for each in targets]).to(device),
+        target_counts=tuple(len(each.values) for each in targets),
+        real=joined([[bool(examples)] * length for length in lengths]).flatten(),
     )

@@ -12,14 +12,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from shardplan.compiler.identity import JobSettings
 from shardplan.files.durable import replace_text, writing
+from shardplan.files.formats import parse_record, to_json
 from shardplan.runtime.parallel.control import on_first_rank, rank_where
 from shardplan.runtime.saving.checkpoints import step_folders
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.sources import HubSource
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.training import RESUMABLE_SETTINGS
 from shardplan.schemas.runs import RunRecord
 from shardplan.schemas.spec.data import HUB_PREFIX
 
@@ -42,26 +43,25 @@ def _flattened(value: object, path: str) -> Iterator[tuple[str, str]]:
 
 
 def job_of(plan: Plan, plan_folder: Path, output: Path) -> RunRecord:
+    """The settings that the job id hashes, each under its place in the spec."""
+
     def from_output(path: str) -> str:
         is_remote = path.startswith((HUB_PREFIX, "~/"))
         return path if is_remote else os.path.relpath((plan_folder / path).resolve(), output.resolve())
 
-    assert plan.data is not None
-    source, data = plan.model.source, plan.data.model_dump(mode="json", exclude={"eval"})
-    train = plan.training.model_dump(mode="json", exclude=RESUMABLE_SETTINGS)
-    held_out = {"fraction": plan.data.eval and plan.data.eval.fraction}
-    adapters = [adapter.model_dump(mode="json", exclude={"merge"}) for adapter in plan.adapters]
-    settings = {
-        "model": {
-            "source": f"{source.id}@{source.revision}" if isinstance(source, HubSource) else from_output(source.path),
-            "init": plan.model.init,
-            "config": plan.model.config,
-        },
-        "precision": plan.precision,
-        "adapter": adapters[0] if len(adapters) == 1 else dict(enumerate(adapters)),
-        "data": data | {"path": from_output(plan.data.path), "max_length": train.pop("max_length"), "eval": held_out},
-        "train": train,
+    settings, source = JobSettings.of(plan).content(), plan.model.source
+    settings["model"] = {
+        "source": f"{source.id}@{source.revision}" if isinstance(source, HubSource) else from_output(source.path),
+        "init": plan.model.init,
+        "config": plan.model.config,
     }
+    adapters = settings.pop("adapters")
+    settings["adapter"] = adapters[0] if len(adapters) == 1 else dict(enumerate(adapters))
+    settings["train"] = settings.pop("training")
+    data = settings["data"]
+    data["path"] = from_output(data["path"])
+    data["max_length"] = settings["train"].pop("max_length")
+    data["eval"] = {"fraction": data.pop("held_out")}
     return RunRecord(job_id=plan.job_id, settings=dict(_flattened(settings, "")))
 
 
@@ -113,7 +113,7 @@ class Output:
         return False
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """A collective. Keeps other runs out, and makes sure that every rank sees the same folder."""
 
         def take() -> str:
@@ -135,8 +135,9 @@ class Output:
             yield
 
     def _job(self) -> RunRecord | None:
-        with suppress(OSError, ValueError):
-            return RunRecord.model_validate_json((self.folder / "job.json").read_bytes())
+        file = self.folder / "job.json"
+        with suppress(OSError):
+            return parse_record(file, file.read_bytes(), RunRecord)
         return None
 
     def require_free_for(self, mine: RunRecord) -> None:
@@ -149,7 +150,7 @@ class Output:
 
     def claim(self, mine: RunRecord) -> None:
         self.require_free_for(mine)
-        replace_text(self.folder / "job.json", mine.model_dump_json(indent=2) + "\n")
+        replace_text(self.folder / "job.json", to_json(mine))
 
     def exported_step(self) -> int:
         with suppress(OSError, ValueError):

@@ -3,30 +3,31 @@
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardplan.api import compile_spec
 from shardplan.checking.report import Report
+from shardplan.checking.specs import compile_spec
 from shardplan.compiler.parallel.patterns import Names
 from shardplan.files.importers.adapters import with_adapter_read
 from shardplan.models.inspect import build_for_inspection
 from shardplan.models.inspection.miniature import build_miniature
 from shardplan.models.inspection.shrink import Size
 from shardplan.models.inspection.structure import find_blocks
-from shardplan.models.quiet import quietly
 from shardplan.models.sources import ModelFiles
 from shardplan.runtime.compat.transformers import to_disk_layout
+from shardplan.runtime.quiet import quietly
 from shardplan.runtime.tensors import persistent_buffers
 from shardplan.runtime.weights.files import SINGLE_FILE
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.mesh import Parallel
 from shardplan.schemas.optimizers import Sgd
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.forward import DenoisingLoss
 from shardplan.schemas.plan.layout import ShardedUnit
 from shardplan.schemas.spec import Cluster, Model, Spec
 from shardplan.schemas.spec.data import Data
@@ -63,11 +64,12 @@ def _rules_that_remain(sharding: Sharding, miniature: nn.Module) -> Sharding:
     """Without those for layers that shrinking removed."""
     parts = (*miniature.named_modules(), *miniature.named_parameters(remove_duplicate=False))
     names = Names(name for name, _ in parts)
-    sections = {
+    sections: dict[str, Any] = {
         section: tuple(rule for rule in getattr(sharding, section) if names.matching(rule.pattern))
         for section in ("units", "tensor", "expert", "dims")
     }
-    return sharding.model_copy(update={**sections, "ignore": tuple(filter(names.matching, sharding.ignore))})
+    ignore = tuple(filter(names.matching, sharding.ignore))
+    return Sharding(**sharding.fields_except("ignore", *sections), **sections, ignore=ignore)
 
 
 def _as_chosen(sharding: Sharding, plan: Plan) -> Sharding:
@@ -75,12 +77,13 @@ def _as_chosen(sharding: Sharding, plan: Plan) -> Sharding:
     units = [unit for unit in plan.layout.units if isinstance(unit, ShardedUnit)]
     keeps = not any(unit.reshard_after_forward for unit in units)
     defers = any(unit.defer_reduction for unit in units)
-    return sharding.model_copy(update={"keep_gathered": keeps, "defer_reduction": defers})
+    others = sharding.fields_except("keep_gathered", "defer_reduction")
+    return Sharding(**others, keep_gathered=keeps, defer_reduction=defers)
 
 
 def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, cluster: Cluster, folder: Path) -> Plan:
     """Writes the miniature into `folder`, where the returned plan's paths start. `plan` was compiled from `spec`."""
-    is_unet = isinstance(plan.forward.loss, DenoisingLoss)
+    is_unet = isinstance(plan.model.family, DiffusionUNet)
     with quietly():
         miniature = (
             save_miniature_unet(plan, folder) if is_unet else _save_miniature(plan, plan_folder, parallel, folder)
@@ -94,7 +97,7 @@ def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, 
         sharding=_rules_that_remain(_as_chosen(spec.sharding, plan), miniature),
         precision="fp32",
         adapter=tuple(for_miniature(adapter, blocks) for _, adapter in spec.adapters),
-        data=Data(path="drawn", max_length=None if is_unet else MAX_LENGTH),
+        data=Data(path="unused", max_length=None if is_unet else MAX_LENGTH),
         train=Train(
             # Adam would hide a wrong scale, and turn the rounding in a zero gradient into a full step.
             optimizer=Sgd(name="sgd", lr=1.0),
@@ -105,5 +108,4 @@ def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, 
             router_loss=RouterLoss(coefficient=0.5, batch_size=5) if router else None,
         ),
     )
-    result = compile_spec(case, folder)
-    return Report(result.swap().value_or(()), result.value_or(None)).unwrap()
+    return Report.of(compile_spec(case, folder)).unwrap()

@@ -6,15 +6,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardplan.models.quiet import quietly
+from shardplan.runtime.quiet import quietly
 from shardplan.schemas.base import Frozen
-from shardplan.schemas.mesh import DATA_AXES
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.forward import DenoisingLoss, ScoreLoss
-from shardplan.verification.diffusion_case import sample_noised_steps
+from shardplan.verification.objectives import objective_case
 from shardplan.verification.plain_run import run_plain
 from shardplan.verification.sharded_run import run_sharded
-from shardplan.verification.trace import Trace, sample_steps
+from shardplan.verification.trace import Trace
 
 TOLERANCE = 1e-4
 # A gradient that is zero but for rounding, such as a key bias's, is held against this share of the total norm.
@@ -67,11 +65,9 @@ def differences(sharded: Trace, plain: Trace) -> list[Difference]:
 
 def compare_case(plan: Plan, folder: Path) -> list[Difference] | None:
     """A collective. Only the first rank runs the oracle, and only it gets a result."""
-    data_ranks, loss = plan.layout.mesh.size(*DATA_AXES), plan.forward.loss
-    outputs = loss.outputs if isinstance(loss, ScoreLoss) else None
-    steps = (
-        sample_noised_steps(plan, data_ranks) if isinstance(loss, DenoisingLoss) else sample_steps(data_ranks, outputs)
-    )
+    case = objective_case(plan)
     with quietly():
-        sharded = run_sharded(plan, folder, steps)
-        return differences(sharded, run_plain(plan, folder, steps, sharded.start)) if dist.get_rank() == 0 else None
+        sharded = run_sharded(plan, folder, case.steps)
+        if dist.get_rank() > 0:
+            return None
+        return differences(sharded, run_plain(plan, folder, case, sharded.start))

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from shardplan.compiler.memory.estimate import room_for_tensors
 from shardplan.compiler.wording import gib
-from shardplan.models.quiet import quietly
 from shardplan.models.tracing.fake_tensors import NeedsValuesError
+from shardplan.runtime.quiet import quietly
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError, in_brief
+from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.forward import DenoisingLoss
 from shardplan.verification.peak_memory import traced_peak
 
 
@@ -48,7 +48,7 @@ def check_deep(plan: Plan, plan_folder: Path = Path()) -> Diagnostics:
     if plan.model.own_module:
         message = f"only its own script can build a {plan.model.architecture}, so no deep run was made"
         return (codes.DEEP_UNSUPPORTED.at("model.source", message, "try a short run of that script"),)
-    if isinstance(plan.forward.loss, DenoisingLoss):
+    if isinstance(plan.model.family, DiffusionUNet):
         message, hint = "the deep run is for language models", "`shardplan verify` runs a small copy of the UNet"
         return (codes.DEEP_UNSUPPORTED.at("model.source", message, hint),)
     try:

@@ -7,10 +7,11 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from shardplan.runtime.building.unet import build_unet, diffusers
+from shardplan.data.examples import StepBatch
+from shardplan.runtime.building.unet import build_unet, diffusers, quiet_diffusers
 from shardplan.schemas.graph.sources import PIPELINE_INDEX, UNET_CONFIG, UNET_WEIGHTS
 from shardplan.schemas.plan import Plan
-from shardplan.training.objectives.diffusion import Noised
+from shardplan.training.objectives.diffusion import Noised, noised_batch
 
 _SIDE, _WIDTH, _SIZE_WIDTH, _SIZE_NUMBERS = 4, 16, 2, 6
 
@@ -42,11 +43,12 @@ def save_miniature_unet(plan: Plan, folder: Path) -> nn.Module:
 
 
 def load_unet(folder: Path) -> nn.Module:
-    unet: nn.Module = diffusers().UNet2DConditionModel.from_pretrained((folder / UNET_CONFIG).parent)
+    with quiet_diffusers():
+        unet: nn.Module = diffusers().UNet2DConditionModel.from_pretrained((folder / UNET_CONFIG).parent)
     return unet
 
 
-def sample_noised_steps(plan: Plan, data_ranks: int) -> list[list[Noised]]:
+def sample_noised_steps(plan: Plan, data_ranks: int) -> list[StepBatch[Noised]]:
     """Several micro-batches; then a step that leaves ranks with no examples."""
     config, generator = json.loads(plan.model.config), torch.Generator().manual_seed(0)
     # Each stage halves the image, and a norm over one pixel would pass no gradient.
@@ -58,4 +60,9 @@ def sample_noised_steps(plan: Plan, data_ranks: int) -> list[list[Noised]]:
         extras = {"text_embeds": caption[0], "time_ids": torch.arange(_SIZE_NUMBERS)}
         return Noised(latents, torch.randint(1000, (), generator=generator), caption, extras, target, torch.ones(()))
 
-    return [[example() for _ in range(count)] for count in (min(data_ranks, 8) + 1, 1)]
+    def step(count: int) -> StepBatch[Noised]:
+        examples = [example() for _ in range(count)]
+        # Each is said to fill a micro-batch, so that there are several.
+        return noised_batch(count, plan.micro_batch_tokens, examples.__getitem__)
+
+    return [step(min(data_ranks, 8) + 1), step(1)]

@@ -7,25 +7,24 @@ from typing import Any
 import torch
 
 from shardplan.data.examples import StepBatch
+from shardplan.runtime.adapters.scheme import Tensors
 from shardplan.runtime.apply import apply_plan
+from shardplan.runtime.compat.torch import local, whole
 from shardplan.runtime.parallel.grad_norm import clip_grad_norm
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.runtime.tensors import local, whole
 from shardplan.runtime.weights.random_init import random_shard
 from shardplan.schemas.origins import Normal
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.forward import DenoisingLoss
-from shardplan.training.forward import LossForward
-from shardplan.training.objectives.diffusion import DenoisingForward
-from shardplan.training.step import Objective, accumulate_gradients
-from shardplan.verification.trace import NORM_TYPES, Tensors, Trace
+from shardplan.training.objectives import objective_for
+from shardplan.training.step import accumulate_gradients
+from shardplan.verification.trace import NORM_TYPES, Trace
 
 
 @torch.no_grad()
 def _move_adapters_off_zero(sharded: ShardedModel) -> None:
     """While one LoRA factor is zero, the other has no gradient to compare."""
     layout = sharded.plan.layout
-    for planned in (each for each in layout.parameters if not isinstance(each.origin, str)):
+    for planned in (each for each in layout.parameters if each.origin.base_name is None):
         box = planned.box(layout.mesh, sharded.ranks.coordinates)
         part = local(sharded.parameters[planned.name])
         part.add_(
@@ -37,25 +36,14 @@ def _gathered(tensors: Mapping[str, torch.Tensor | None], device: torch.device) 
     return {name: whole(each, device).to("cpu", copy=True) for name, each in tensors.items() if each is not None}
 
 
-def _one_at_a_time(images: Sequence[Any], plan: Plan) -> StepBatch[Any]:
-    lengths = [plan.micro_batch_tokens] * len(images)
-    return StepBatch(lengths, len(images), lambda indices: [images[index] for index in indices])
-
-
-def run_sharded(plan: Plan, folder: Path, steps: Sequence[Sequence[Any]]) -> Trace:
+def run_sharded(plan: Plan, folder: Path, steps: Sequence[StepBatch[Any]]) -> Trace:
     """A collective."""
     sharded = apply_plan(plan, folder)
     _move_adapters_off_zero(sharded)
-    device, is_denoising = sharded.ranks.device, isinstance(plan.forward.loss, DenoisingLoss)
-    forward: Objective = (
-        DenoisingForward(sharded.module, torch.float32, steps[0][0])
-        if is_denoising
-        else LossForward(sharded.module, plan.forward)
-    )
+    device, objective = sharded.ranks.device, objective_for(sharded)
     trace = Trace(start=_gathered(sharded.trainable, device))
-    for examples in steps:
-        batch = _one_at_a_time(examples, plan) if is_denoising else StepBatch.of(examples)
-        loss = accumulate_gradients(sharded, forward, batch).sum().item()
+    for batch in steps:
+        loss = accumulate_gradients(sharded, objective, batch).sum().item()
         trace.gradients.append(_gathered({name: each.grad for name, each in sharded.trainable.items()}, device))
         norms = {f"{order}-norm": clip_grad_norm(sharded.trainable.values(), 0, order).item() for order in NORM_TYPES}
         trace.numbers.append({"loss": loss, **norms})

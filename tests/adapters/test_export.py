@@ -12,8 +12,8 @@ from torch import nn
 
 from shardplan import apply_plan, compile_module, export_model, load_adapted
 from shardplan.data.examples import Example, StepBatch
-from shardplan.runtime.tensors import whole
-from shardplan.training.forward import LossForward
+from shardplan.runtime.compat.torch import whole
+from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
 from tests.adapters.models import HEAD, IA3, MODELS, NEMO, PTUNING, QLORA, SELECTIVE, bottleneck, label_of, lora, tied
 from tests.jobs import id_rows, plan_for, share_model
@@ -74,7 +74,7 @@ def live(folder, model, parallel, adapter):
 
     score = 1.0 if "mlp_head" in schemes else None
     batch = StepBatch.of([Example(row["input_ids"], row["input_ids"], score) for row in id_rows(4)])
-    forward, losses = LossForward(sharded.module, sharded.plan.forward), []
+    forward, losses = objective_for(sharded), []
     for _ in range(4):
         torch.manual_seed(0)  # the same dropout, so that only learning moves the loss
         losses.append(accumulate_gradients(sharded, forward, batch).sum().item())
@@ -126,7 +126,7 @@ def test_bf16_with_dropout_gives_the_same_gradients_when_blocks_are_recomputed(t
         sharded = apply_plan(plan_for(tmp_path, parallel, adapter=adapter, precision="bf16", train=train), tmp_path)
         for step in (1, 2):
             sharded.begin_step(step)
-            accumulate_gradients(sharded, LossForward(sharded.module, sharded.plan.forward), batch)
+            accumulate_gradients(sharded, objective_for(sharded), batch)
             assert 0 < sharded.step() < 1e3
         return trained(sharded)
 

@@ -10,10 +10,11 @@ from diffusers import DDPMScheduler, UNet2DConditionModel
 from safetensors.torch import load_file, save_file
 
 from shardplan import ShardplanError, apply_plan, check_file, compile_spec
+from shardplan.data.image_list import list_images
 from shardplan.runtime.adapters import attach_trained
 from shardplan.runtime.saving.checkpoints import load_checkpoint
 from shardplan.training.loop import train
-from shardplan.training.objectives.noising import Noiser, list_images
+from shardplan.training.objectives.noising import Noiser
 from shardplan.verification.case import prepare_case
 from shardplan.verification.compare import compare_case
 from tests.adapters.pipelines import UNET, XL, save_pipeline, write_images, write_unet_config

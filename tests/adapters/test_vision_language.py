@@ -5,7 +5,7 @@ from peft import AutoPeftModel
 from transformers import AutoModelForImageTextToText, Qwen3_5Config
 
 from shardplan import apply_plan, export_model, load_adapted
-from shardplan.runtime.tensors import local
+from shardplan.runtime.compat.torch import local
 from tests.jobs import CONFIGS, LORA, plan_for
 
 IDS = torch.tensor([[5, 9, 77, 130, 4, 18]])

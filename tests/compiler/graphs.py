@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from shardplan.schemas.base import Rule
 from shardplan.schemas.graph import DeclaredPlans, ModelGraph, ModelLock
+from shardplan.schemas.graph.families import LanguageModel
 from shardplan.schemas.graph.modules import Attention, Experts, Linear, Parameter, Plain, Role
 from shardplan.schemas.graph.probe import FailedProbe, Probe, Routing
 from shardplan.schemas.graph.sources import FolderSource
@@ -72,7 +73,7 @@ def decoder(
     graph = {
         "architecture": "Decoder",
         "config": "{}",
-        "vocab_size": vocab,
+        "family": LanguageModel(vocab_size=vocab),
         "max_positions": 4096,
         "embedding": "model.embed_tokens",
         "final_norm": "model.norm",

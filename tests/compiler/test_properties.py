@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from returns.result import Failure
 
 from shardplan import compile_plan, verify_plan
-from shardplan.compiler.assemble import sealed
+from shardplan.compiler.identity import sealed
 from shardplan.files.formats import parse_plan, to_json
 from shardplan.schemas.mesh import Axis
 from shardplan.schemas.names import lineage

@@ -11,13 +11,25 @@ from shardplan.compiler.job import Settings
 from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
 from shardplan.compiler.memory.footprint import footprint_of
-from shardplan.compiler.search.listing import fastest, pinned
+from shardplan.compiler.search.listing import fastest
 from shardplan.compiler.search.remedies import fewest_devices
 from shardplan.schemas.precision import DTYPE_BYTES
 from shardplan.schemas.spec import Cluster, Spec
 from tests.compiler.graphs import decoder, jobs
 
 LARGE = decoder(layers=32, hidden=4096, heads=32, kv_heads=8, head_dim=128, width=22000, vocab=64000)
+
+
+def pinned(spec, candidate):
+    """The spec that compiles to this candidate."""
+    gathering = {"keep_gathered": candidate.keep_gathered, "defer_reduction": candidate.defer_reduction}
+    return spec.model_copy(
+        update={
+            "parallel": candidate.parallel,
+            "sharding": spec.sharding.model_copy(update=gathering),
+            "train": spec.train.model_copy(update={"micro_batch_tokens": candidate.micro_batch_tokens}),
+        }
+    )
 
 
 def spec_on(nodes=1, devices=8, length=2048, **sections):

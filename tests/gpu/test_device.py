@@ -8,11 +8,10 @@ import torch
 from benchmarks.memory_cases import case
 from benchmarks.training import cluster_of
 from shardplan import apply_plan, compile_spec
-from shardplan.training.forward import LossForward
+from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
 from shardplan.verification.peak_memory import largest_batch, peak_of_two_steps
 from shardplan.verification.sharded_run import run_sharded
-from shardplan.verification.trace import sample_steps
 from tests.jobs import LORA, assert_matches_one_process, id_rows, plan_for, save_model, shardplan, write_rows
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -77,7 +76,7 @@ def test_the_predicted_peak_is_what_is_allocated(device, name, tmp_path):
         torch.cuda.reset_peak_memory_stats()
         sharded = apply_plan(plan, tmp_path)
         for _ in range(2):
-            accumulate_gradients(sharded, LossForward(sharded.module, plan.forward), largest_batch(plan))
+            accumulate_gradients(sharded, objective_for(sharded), largest_batch(plan))
             sharded.step()
         peak = torch.cuda.max_memory_allocated() - before
     assert plan.memory.peak_bytes == pytest.approx(peak, rel=0.1)

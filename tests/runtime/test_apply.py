@@ -12,11 +12,11 @@ from transformers.distributed.fsdp import is_fsdp_managed_module
 
 from shardplan import ShardplanError, apply_plan, export_model
 from shardplan.data.examples import Example, StepBatch
+from shardplan.runtime.compat.torch import local, whole
 from shardplan.runtime.saving import export, gathering
-from shardplan.runtime.tensors import local, whole
 from shardplan.runtime.weights import random_init as draws
 from shardplan.runtime.weights.files import WeightFiles
-from shardplan.training.forward import LossForward
+from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
 from tests.jobs import LORA, id_rows, plan_for, share_model, write_config
 
@@ -25,7 +25,7 @@ BATCH = StepBatch.of([Example(row["input_ids"], row["input_ids"]) for row in id_
 
 
 def gradients(sharded, batch=BATCH):
-    return accumulate_gradients(sharded, LossForward(sharded.module, sharded.plan.forward), batch)
+    return accumulate_gradients(sharded, objective_for(sharded), batch)
 
 
 def wholes(sharded):
@@ -117,7 +117,10 @@ def test_stock_libraries_load_the_export(tmp_path, model, parallel, adapter):
     sharded = apply_plan(plan_for(tmp_path, parallel, adapter=adapter, train={"optimizer": {"lr": 0.02}}), tmp_path)
     gradients(sharded)
     sharded.step()
-    with mock.patch.object(export, "_FILE_BYTES", 60_000), mock.patch.object(gathering, "GATHER_PIECE_BYTES", 3000):
+    with (
+        mock.patch.object(export, "EXPORT_FILE_BYTES", 60_000),
+        mock.patch.object(gathering, "GATHER_PIECE_BYTES", 3000),
+    ):
         export_model(sharded, tmp_path / "out", tmp_path)
     with torch.no_grad():
         before, trained = plain(IDS).logits, sharded.module.eval()(IDS).logits

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 from shardplan import apply_plan
-from shardplan.runtime.tensors import whole
+from shardplan.runtime.compat.torch import whole
 from tests.jobs import LORA, assert_matches_one_process, plan_for, share_model, write_config
 
 

@@ -13,8 +13,8 @@ from transformers import BertConfig, BertForMaskedLM, T5Config, T5ForConditional
 
 from shardplan import ShardplanError, apply_plan, compile_module, export_model, load_checkpoint, save_checkpoint
 from shardplan.runtime.building.own_module import build_skeleton
+from shardplan.runtime.compat.torch import whole
 from shardplan.runtime.parallel.control import on_first_rank
-from shardplan.runtime.tensors import whole
 from tests.jobs import LORA
 
 IDS = torch.randint(4, 50, (5, 6), generator=torch.Generator().manual_seed(0))

@@ -10,11 +10,10 @@ from torch.distributed.tensor import DTensor
 from shardplan import ShardplanError, apply_plan, export_model
 from shardplan.data.examples import Example, StepBatch
 from shardplan.runtime import apply
+from shardplan.runtime.compat.torch import local
 from shardplan.runtime.saving import export
 from shardplan.runtime.saving.gathering import gather_on_first
-from shardplan.runtime.tensors import local
-from shardplan.training.forward import LossForward
-from shardplan.training.micro_batch import collate
+from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
 from tests.jobs import LORA, id_rows, plan_for, share_model, write_config
 
@@ -26,7 +25,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0, "original_max_p
 
 
 def take_step(sharded):
-    accumulate_gradients(sharded, LossForward(sharded.module, sharded.plan.forward), StepBatch.of(EXAMPLES))
+    accumulate_gradients(sharded, objective_for(sharded), StepBatch.of(EXAMPLES))
     sharded.step()
 
 
@@ -57,11 +56,11 @@ def test_a_forward_pass_before_training_leaves_nothing_stale(tmp_path, parallel)
 def test_packed_examples_do_not_see_each_other(tmp_path):
     share_model(tmp_path / "model", "llama")
     sharded = apply_plan(plan_for(tmp_path, {"shard": 2}), tmp_path)
-    forward = LossForward(sharded.module, sharded.plan.forward)
+    forward = objective_for(sharded)
 
     def loss(examples):
-        with sharded.evaluating(), forward(collate(examples, True, sharded.ranks.device)) as losses:
-            return losses.tokens.item()
+        with sharded.evaluating(), forward(forward.collate(examples, sharded.ranks.device)) as losses:
+            return losses.summed.item()
 
     assert sharded.plan.forward.batching == "packed"
     assert loss(EXAMPLES) == pytest.approx(sum(loss([each]) for each in EXAMPLES), rel=1e-6)
@@ -103,7 +102,7 @@ def test_the_export_writes_each_layer_before_it_gathers_the_next(tmp_path):
         held.append(0)
         save_file(*arguments, **options)
 
-    with mock.patch.multiple(export, gather_on_first=gather, save_file=write, _FILE_BYTES=1):
+    with mock.patch.multiple(export, gather_on_first=gather, save_file=write, EXPORT_FILE_BYTES=1):
         export_model(sharded, tmp_path / "out", tmp_path)
     assert sum(held) == plain.num_parameters()
     assert max(held) < plain.num_parameters() / 3 if dist.get_rank() == 0 else len(held) == 1

@@ -13,7 +13,7 @@ from filelock import FileLock
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from shardplan import ShardplanError
-from shardplan.runtime.tensors import local
+from shardplan.runtime.compat.torch import local
 from shardplan.training import loop, output
 from shardplan.training.loop import train
 from tests.jobs import LORA, id_rows, save_model, write_rows

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardplan.compiler.parallel.mesh import divisors, mesh_of
-from shardplan.schemas.mesh import Parallel
+from shardplan.compiler.parallel.mesh import divisors
+from shardplan.schemas.mesh import Mesh, Parallel
 from shardplan.verification.scaling import scaled_down
 
 
@@ -10,11 +10,11 @@ from shardplan.verification.scaling import scaled_down
 def test_a_scaled_layout_keeps_its_axes_and_fills_eight_ranks(replicate, shard, tensor, data):
     expert = data.draw(st.sampled_from(divisors(shard * tensor)))
     original = Parallel(replicate=replicate, shard=shard, tensor=tensor, expert=expert)
-    scaled = scaled_down(mesh_of(original), 8)
+    scaled = scaled_down(Mesh.of(original), 8)
     assert [degree > 1 for _, degree in scaled] == [degree > 1 for _, degree in original]
     assert scaled.shard * scaled.tensor % scaled.expert == 0
-    assert mesh_of(scaled).devices <= 8
+    assert Mesh.of(scaled).devices <= 8
     if shard >= 8:
-        assert mesh_of(scaled).devices == 8
-    if mesh_of(original).devices <= 8:
+        assert Mesh.of(scaled).devices == 8
+    if Mesh.of(original).devices <= 8:
         assert scaled == original

@@ -32,7 +32,7 @@ def _entries(content: object, diagnostics: list[Diagnostic]) -> list[Entry]:
 def _at_their_places(error: ValidationError, entry: Entry) -> Iterator[Diagnostic]:
     for (key, *_), found in describe_errors(error, entry.options, Spec).items():
         place = entry.places.get(str(key), "")
-        yield found.model_copy(update={"path": place, "message": found.message.replace(str(key), place, 1)})
+        yield found.with_path(place).reworded(found.message.replace(str(key), place, 1))
 
 
 def _adapters(entries: list[Entry], asked: AdapterFile, diagnostics: list[Diagnostic]) -> Iterator[Adapter]:
@@ -42,8 +42,10 @@ def _adapters(entries: list[Entry], asked: AdapterFile, diagnostics: list[Diagno
         except ValidationError as error:
             diagnostics += _at_their_places(error, entry)
             continue
-        merge = {"merge": asked.merge} if isinstance(adapter, Mergeable) else {}
-        yield adapter.model_copy(update={"init_from": asked.init_from, **merge})
+        from_spec: dict[str, object] = {"init_from": asked.init_from}
+        if isinstance(adapter, Mergeable):
+            from_spec["merge"] = asked.merge
+        yield type(adapter).model_validate(adapter.fields_except(*from_spec) | from_spec)
 
 
 def with_adapter_read(spec: Spec, spec_folder: Path) -> tuple[Spec, Diagnostics]:
@@ -63,4 +65,4 @@ def with_adapter_read(spec: Spec, spec_folder: Path) -> tuple[Spec, Diagnostics]
     if asked.merge and not all(isinstance(adapter, Mergeable) for adapter in adapters):
         message = f"the adapter of {asked.file} cannot be merged into the model"
         raise ShardplanError(codes.ADAPTER_CONFLICT.at("adapter.merge", message, "remove merge"))
-    return spec.model_copy(update={"adapter": adapters}), tuple(found)
+    return Spec(**spec.fields_except("adapter"), adapter=adapters), tuple(found)

@@ -1,1 +1,1 @@
-"""Turns a real model into a `ModelGraph`. Only `cache` can be imported without torch."""
+"""Turns a real model into a `ModelGraph`: its structure, and what a miniature of it shows."""

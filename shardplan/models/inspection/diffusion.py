@@ -8,8 +8,8 @@ from torch import nn
 
 from shardplan.models.inspection.architecture import unbuildable
 from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.modules import Linear, Module, Parameter, Plain, Role
-from shardplan.schemas.graph.probe import FailedProbe
 from shardplan.schemas.names import enclosing
 
 _ROLES = {
@@ -53,15 +53,9 @@ def record_unet(unet: nn.Module, config: str) -> ModelGraph:
     return ModelGraph(
         architecture=type(unet).__name__,
         config=config,
-        latent_side=side if isinstance(side, int) else 64,
-        vocab_size=1,
-        max_positions=None,
-        embedding=None,
-        final_norm=None,
-        head=None,
+        family=DiffusionUNet(latent_side=side if isinstance(side, int) else 64),
         # Transformer blocks come first, so that an adapter's `layers` counts them.
         blocks=(*transformer_blocks, *_blocks(modules, "ResnetBlock2D")),
-        probe=FailedProbe(reason="it is not a language model"),
         modules=tuple(_describe(name, module, set(transformer_blocks)) for name, module in modules.items() if name),
         parameters=tuple(Parameter(name=name, shape=tuple(each.shape)) for name, each in unet.named_parameters()),
     )

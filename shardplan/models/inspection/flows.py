@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardplan.models.inspection.structure import find_blocks
+from shardplan.runtime.compat.torch import input_shape_of_mean
 from shardplan.schemas.graph.probe import Flow
 from shardplan.schemas.names import generalize
 
@@ -26,7 +27,7 @@ def _nodes_before(start: Any, stops: Container[object]) -> Iterator[Any]:
 
 
 def _averages(node: Any, width: int) -> bool:
-    return bool(node.name().startswith("Mean") and node._saved_self_sym_sizes[-1:] == (width,))
+    return bool(node.name().startswith("Mean") and input_shape_of_mean(node)[-1:] == (width,))
 
 
 def trace_flows(model: PreTrainedModel, row: Sequence[int]) -> tuple[Flow, ...]:

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from shardplan.models.inspection.shrink import TOKENS, Size, shrink_config
 from shardplan.models.inspection.structure import find_blocks
+from shardplan.runtime.compat.transformers import build_from_config
 from shardplan.schemas.diagnostic import in_brief
 from shardplan.schemas.names import generalize
 
@@ -50,10 +51,7 @@ def _roughen(model: PreTrainedModel) -> None:
 
 def _build(original: PreTrainedModel, config: Mapping[str, Any]) -> PreTrainedModel:
     def build() -> PreTrainedModel:
-        model: PreTrainedModel = type(original)._from_config(
-            type(original.config).from_dict(dict(config)), dtype=torch.float32
-        )
-        return model
+        return build_from_config(type(original), type(original.config).from_dict(dict(config)), torch.float32)
 
     with torch.device("meta"):
         sketch = build()

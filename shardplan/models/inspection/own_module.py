@@ -10,8 +10,8 @@ from shardplan.models.inspection.architecture import unbuildable
 from shardplan.models.inspection.roles import describe_module
 from shardplan.models.inspection.structure import find_blocks, max_positions
 from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.families import OwnModule
 from shardplan.schemas.graph.modules import Parameter, Plain
-from shardplan.schemas.graph.probe import FailedProbe
 from shardplan.schemas.names import leaf_of, parent_of
 
 
@@ -47,17 +47,13 @@ def record_module(module: nn.Module) -> ModelGraph:
     blocks = dict.fromkeys(find_blocks(modules, containers=(nn.ModuleList, nn.Sequential)))
     known = module if isinstance(module, PreTrainedModel) else None
     config = known.config.get_text_config() if known else PreTrainedConfig()
+    embedding_rows = [each.num_embeddings for each in modules.values() if isinstance(each, nn.Embedding)]
     return ModelGraph(
         architecture=type(module).__name__,
         config=known.config.to_json_string() if known else "{}",
-        own_module=True,
-        vocab_size=max((each.num_embeddings for each in modules.values() if isinstance(each, nn.Embedding)), default=1),
+        family=OwnModule(vocab_size=max(embedding_rows, default=1)),
         max_positions=max_positions(config),
-        embedding=None,
-        final_norm=None,
-        head=None,
         blocks=tuple(blocks),
-        probe=FailedProbe(reason="the caller runs the module"),
         modules=tuple(
             Plain(kind="container", name=name)
             if _is_never_called(name, modules)

@@ -18,6 +18,7 @@ from shardplan.models.inspection.miniature import build_miniature
 from shardplan.models.inspection.roles import experts_per_token
 from shardplan.models.inspection.shrink import POSITIONS, TOKENS, Size
 from shardplan.models.inspection.structure import max_positions
+from shardplan.runtime.compat.transformers import swap_attention
 from shardplan.schemas.diagnostic import in_brief
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.probe import Batching, FailedProbe, LogitTransform, Probe, Routing
@@ -39,7 +40,6 @@ class FastPaths:
     backward: Callable[[PreTrainedModel, Forward, Rows], object]
     """Takes the gradients of the rows' summed loss."""
     router_loss: Callable[[Sequence[torch.Tensor], int], torch.Tensor]
-    swap_attention: Callable[[PreTrainedModel, str], str]
 
 
 def _logits(model: PreTrainedModel, row: Sequence[int]) -> torch.Tensor:
@@ -104,7 +104,7 @@ def _logit_transform(model: PreTrainedModel, head: str | None, row: Sequence[int
 
 
 @torch.no_grad()
-def _attention_features(model: PreTrainedModel, row: Sequence[int], paths: FastPaths) -> tuple[bool, bool]:
+def _attention_features(model: PreTrainedModel, row: Sequence[int]) -> tuple[bool, bool]:
     """Whether any layer has terms that SDPA lacks, and whether all have keys as wide as their values."""
     extras: list[str] = []
     same_widths: list[bool] = []
@@ -119,10 +119,10 @@ def _attention_features(model: PreTrainedModel, row: Sequence[int], paths: FastP
         return value.new_zeros(query.shape[0], query.shape[2], query.shape[1], value.shape[-1]), None
 
     AttentionInterface.register("shardplan_spy", spy)
-    previous = paths.swap_attention(model, "shardplan_spy")
+    previous = swap_attention(model, "shardplan_spy")
     with suppress(Exception):
         _logits(model, row)
-    paths.swap_attention(model, previous)
+    swap_attention(model, previous)
     return bool(extras), bool(same_widths) and all(same_widths)
 
 
@@ -162,12 +162,12 @@ def _ways_to_batch(needs_eager: bool) -> Iterator[tuple[Batching, AttentionKerne
 def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, paths: FastPaths) -> Probe:
     generator = torch.Generator().manual_seed(0)
     rows = [torch.randint(TOKENS.start, TOKENS.stop, (length,), generator=generator).tolist() for length in _LENGTHS]
-    default_attention = paths.swap_attention(model, "eager")
+    default_attention = swap_attention(model, "eager")
     if not _is_causal(model, rows[0]):
         return Probe(causal=False)
     expected, uncalled = _plain_pass(model, rows)
     fused_qkv = fused_qkv_order(model, graph, rows[0])
-    paths.swap_attention(model, default_attention)
+    swap_attention(model, default_attention)
 
     def is_exact(batching: Batching, attention: AttentionKernel, loss: ChunkedLoss | ModelLoss) -> bool:
         model.zero_grad()
@@ -176,7 +176,7 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
             return _agree(_take_gradients(model), expected)
         return False
 
-    has_extras, same_widths = _attention_features(model, rows[0], paths)
+    has_extras, same_widths = _attention_features(model, rows[0])
     ways = (way for way in _ways_to_batch(has_extras) if is_exact(*way, ModelLoss()))
     if (way := next(ways, None)) is None:
         raise ValueError("its gradients differ between two runs on the same examples")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from torch import nn
 from transformers import Conv1D, PreTrainedConfig
 
+from shardplan.runtime.compat.transformers import has_experts_interface
 from shardplan.schemas.graph.modules import Attention, Experts, Linear, Module, Plain, Role
 from shardplan.schemas.names import enclosing, leaf_of, lineage, parent_of
 
@@ -87,9 +88,7 @@ def _experts(name: str, module: nn.Module, config: PreTrainedConfig, tied: Colle
     if not stacked or "Expert" not in type(module).__name__:
         return None
     count = stacked[0].shape[0]
-    # `use_experts_implementation` leaves these marks on modules that take (tokens, expert ids, weights).
-    is_marked = hasattr(module, "is_transposed") and hasattr(type(module).forward, "__wrapped__")
-    is_standard = is_marked and first_int(module, "num_experts") == count
+    is_standard = has_experts_interface(module) and first_int(module, "num_experts") == count
     return Experts(
         name=name,
         count=count,

@@ -14,8 +14,8 @@ from shardplan.models.inspection.architecture import unbuildable
 from shardplan.models.inspection.roles import describe_module, first_int
 from shardplan.schemas.base import Rule
 from shardplan.schemas.graph import DeclaredPlans, ModelGraph, Quantization
+from shardplan.schemas.graph.families import LanguageModel
 from shardplan.schemas.graph.modules import Module, Parameter
-from shardplan.schemas.graph.probe import FailedProbe
 from shardplan.schemas.names import enclosing, leaf_of, lineage, parent_of
 
 _PREDICTS_TOKENS = re.compile(r"LM|Generation")
@@ -130,7 +130,7 @@ def record_structure(model: PreTrainedModel, config: str, stays_fp32: Callable[[
         architecture=type(model).__name__,
         config=config,
         saved_from=next((name for name in model.config.architectures or () if not _PREDICTS_TOKENS.search(name)), None),
-        vocab_size=vocab_size,
+        family=LanguageModel(vocab_size=vocab_size),
         max_positions=max_positions(model.config),
         rescales_past=_rescales_past(model.config),
         drops_layers=any(vars(each).get("layerdrop") for name, each in modules.items() if not enclosing(name, towers)),
@@ -140,7 +140,6 @@ def record_structure(model: PreTrainedModel, config: str, stays_fp32: Callable[[
         blocks=tuple(blocks),
         towers=tuple(towers),
         declared=DeclaredPlans(units=_rules(model.fsdp_plan), tensor=_rules(model.tp_plan)),
-        probe=FailedProbe(reason="not taken"),
         modules=described,
         parameters=tuple(_parameters(names, stays_fp32)),
     )

@@ -16,6 +16,7 @@ from shardplan.models.tracing.fake_tensors import dry_run
 from shardplan.models.tracing.live_bytes import LiveBytes, tensors_in
 from shardplan.models.tracing.stages import Stages
 from shardplan.models.tracing.timeline import SplitPoints, Timeline
+from shardplan.runtime.compat.torch import buffer_table, parameter_table
 from shardplan.runtime.grouped_experts import group_experts
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.graph import ModelGraph
@@ -25,9 +26,8 @@ from shardplan.schemas.graph.probe import LogitTransform, Probe
 from shardplan.schemas.names import enclosing, leaf_of, parent_of
 from shardplan.schemas.plan.forward import ChunkedLoss, Forward
 from shardplan.schemas.precision import DType
-from shardplan.training.forward import LossForward
-from shardplan.training.kernels.cross_entropy import chunked_cross_entropy
-from shardplan.training.micro_batch import collate
+from shardplan.training.kernels.cross_entropy import ChunkedHead
+from shardplan.training.objectives.sft import SftObjective
 
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
 # Recurrent layers pad their input to whole chunks.
@@ -83,9 +83,9 @@ def _fill_with_fakes(modules: Mapping[str, nn.Module], graph: ModelGraph, precis
             dtype = torch.float32 if f"{path}.{name}" in in_fp32 else TORCH_DTYPES[precision]
             # The embedding always asks for gradients, so that they flow through frozen blocks.
             is_trained = trained or path == graph.embedding
-            module._parameters[name] = nn.Parameter(torch.empty(weight.shape, dtype=dtype), is_trained)
+            parameter_table(module)[name] = nn.Parameter(torch.empty(weight.shape, dtype=dtype), is_trained)
         for name, buffer in list(module.named_buffers(recurse=False)):
-            module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype)
+            buffer_table(module)[name] = torch.zeros(buffer.shape, dtype=buffer.dtype)
 
 
 def _skip_blocks(model: PreTrainedModel, traced: Sequence[str], skipped: Sequence[str], undo: ExitStack) -> None:
@@ -112,7 +112,7 @@ def _logit_bytes(transform: LogitTransform, precision: DType) -> float:
     hidden, targets = torch.zeros(2 * rows, 1, dtype=dtype), torch.zeros(2 * rows, dtype=torch.long)
     with LiveBytes() as counted:
         settings = ChunkedLoss(head="", transform=transform, chunk_tokens=rows)
-        chunked_cross_entropy(hidden.requires_grad_(), head, targets, settings).backward()
+        ChunkedHead.of(head, settings).cross_entropy(hidden.requires_grad_(), targets).backward()
     return round(counted.peak / (rows * vocabulary), 1)
 
 
@@ -123,7 +123,8 @@ def _trace(
     unused = {*skipped, *graph.towers}
     modules = {name: module for name, module in model.named_modules() if not enclosing(name, unused)}
     split_points, tokens = _split_points(graph), _length(model, graph)
-    batch = collate([Example([0] * tokens, [0] * tokens)], forward.batching == "packed", torch.device("cpu"))
+    objective = SftObjective(model, forward)
+    batch = objective.collate([Example([0] * tokens, [0] * tokens)], torch.device("cpu"))
     with dry_run(), ExitStack() as undo:
         if gc.isenabled():  # or the graph would depend on when a cycle happens to be collected
             gc.disable()
@@ -135,9 +136,9 @@ def _trace(
         for name, module in modules.items():
             for hook in timeline.watch(name, module):
                 undo.enter_context(hook)
-        with timeline, LossForward(model, forward)(batch) as losses:
+        with timeline, objective(batch) as losses:
             timeline.start_backward()
-            losses.tokens.backward()
+            losses.summed.backward()
         stages = Stages(timeline, blocks, split_points)
         stem, *traced, tail = map(stages.trace, range(len(blocks) + 2))
     transform = forward.loss.transform if isinstance(forward.loss, ChunkedLoss) else LogitTransform()

@@ -1,29 +1,28 @@
 """Fake tensors, with just enough real values for a model's control flow to run as it would."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import (
+
+from shardplan.models.tracing.live_bytes import tensors_in
+from shardplan.runtime.compat.torch import (
+    GROUPED_MM,
+    READ_SCALAR,
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
-    FakeTensorMode,
+    TorchDispatchMode,
+    changes_an_input,
+    fake_tensor_mode,
     unset_fake_temporarily,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
-
-from shardplan.models.tracing.live_bytes import tensors_in
 
 aten = torch.ops.aten
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 _MOST_REAL_ELEMENTS = 2**23
 _NEED_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
-
-# It logs each failed operator with a traceback, and then raises the same error.
-logging.getLogger(FakeTensor.__module__).setLevel(logging.CRITICAL)
 
 
 class NeedsValuesError(Exception):
@@ -70,7 +69,7 @@ class _RealIndices(TorchDispatchMode):
         inputs = tensors_in((args, kwargs))
         if not any(isinstance(each, FakeTensor) or each.is_meta for each in inputs):
             return self._on_real_inputs(func, args, kwargs, inputs)
-        if func is aten._grouped_mm.default:
+        if func is GROUPED_MM:
             return _grouped_mm(args[0], args[1], args[2] if len(args) > 2 else kwargs["offs"])
         if func in (aten.allclose.default, aten.equal.default):
             return True
@@ -79,7 +78,7 @@ class _RealIndices(TorchDispatchMode):
         try:
             result = func(*args, **kwargs)
         except DataDependentOutputException:
-            if func is not aten._local_scalar_dense.default:
+            if func is not READ_SCALAR:
                 raise
             self.has_guessed_a_count |= args[0].dtype in (torch.int64, torch.int32)
             return True if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
@@ -93,7 +92,7 @@ class _RealIndices(TorchDispatchMode):
         if func is torch.ops.c10d.alltoall_base_.default:
             with unset_fake_temporarily():
                 args[0].copy_(args[1])  # balanced: every rank sends what this one does
-        if not inputs or not (func.is_view or func._schema.is_mutable) or inputs[0].is_floating_point():
+        if not inputs or not (func.is_view or changes_an_input(func)) or inputs[0].is_floating_point():
             with suppress(*_NEED_VALUES):
                 fake = func(*args, **kwargs)
                 results = tensors_in(fake)
@@ -108,7 +107,7 @@ def dry_run() -> Iterator[None]:
     """Inside, floating-point tensors have shapes but no memory."""
     indices = _RealIndices()  # type: ignore[no-untyped-call]
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True), indices:
+        with fake_tensor_mode(), indices:
             yield
     except Exception as error:
         if indices.has_guessed_a_count or isinstance(error, _NEED_VALUES):

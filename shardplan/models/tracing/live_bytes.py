@@ -7,12 +7,15 @@ from typing import Any, Self
 from unittest.mock import patch
 
 import torch
-from torch._guards import active_fake_mode
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-_WAIT = torch.ops._c10d_functional.wait_tensor.default
+from shardplan.runtime.compat.torch import (
+    WAIT_FOR_COLLECTIVE,
+    TorchDispatchMode,
+    fake_mode_depth,
+    storage_id,
+    tree_leaves,
+)
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
@@ -22,13 +25,7 @@ def tensors_in(value: object) -> list[torch.Tensor]:
 
 
 def storage_key(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-def _fake_depth() -> int:
-    """DTensor works out shapes by entering a fake mode, and those tensors never exist."""
-    mode = active_fake_mode()
-    return len(mode.enter_stack) if mode else 0
+    return storage_id(tensor.untyped_storage())
 
 
 class LiveBytes(TorchDispatchMode):
@@ -42,7 +39,7 @@ class LiveBytes(TorchDispatchMode):
         self._depth = 0
 
     def __enter__(self) -> Self:
-        self._depth = _fake_depth()
+        self._depth = fake_mode_depth()
         # FSDP frees and refills its gathered weights this way, which no operator shows.
         self._undo.enter_context(patch.object(torch.UntypedStorage, "resize_", self._watched_resize()))
         super().__enter__()  # type: ignore[no-untyped-call]
@@ -57,8 +54,8 @@ class LiveBytes(TorchDispatchMode):
 
         def watched(storage: torch.UntypedStorage, size: int) -> None:
             resize(storage, size)
-            if storage._cdata in self._sizes:
-                self._set(storage._cdata, size)
+            if storage_id(storage) in self._sizes:
+                self._set(storage_id(storage), size)
 
         return watched
 
@@ -70,10 +67,10 @@ class LiveBytes(TorchDispatchMode):
     def add(self, tensor: torch.Tensor) -> bool:
         """Returns whether its storage is new."""
         storage = tensor.untyped_storage()
-        if storage._cdata in self._sizes or tensor.is_meta:
+        if storage_id(storage) in self._sizes or tensor.is_meta:
             return False
-        self._set(storage._cdata, storage.nbytes())
-        weakref.finalize(storage, self.freed, storage._cdata).atexit = False
+        self._set(storage_id(storage), storage.nbytes())
+        weakref.finalize(storage, self.freed, storage_id(storage)).atexit = False
         return True
 
     def freed(self, key: int) -> None:
@@ -87,7 +84,8 @@ class LiveBytes(TorchDispatchMode):
         if any(issubclass(kind, DTensor) or kind.__name__ == "AsyncCollectiveTensor" for kind in types):
             return NotImplemented  # it comes back as operators on plain tensors
         # The real one returns its argument, and the fake one a copy.
-        result = args[0] if func is _WAIT and self._depth else func(*args, **(kwargs or {}))
-        if _fake_depth() == self._depth and (results := tensors_in(result)):
+        result = args[0] if func is WAIT_FOR_COLLECTIVE and self._depth else func(*args, **(kwargs or {}))
+        # DTensor works out shapes by entering a fake mode of its own, and those tensors never exist.
+        if fake_mode_depth() == self._depth and (results := tensors_in(result)):
             self.computed(args, [each for each in results if not hasattr(each, "__tensor_flatten__")])
         return result

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardplan.models.tracing.live_bytes import LiveBytes, storage_key, tensors_in
+from shardplan.runtime.compat.torch import next_node_number, node_number, running_autograd_node
 from shardplan.schemas.names import enclosing
 
 NEVER = 2**62
@@ -76,7 +77,7 @@ class Timeline(LiveBytes):
 
     def _move_to(self, stack: list[str]) -> None:
         self._stack = stack
-        self._node_numbers.append(torch._C._autograd._get_sequence_nr())
+        self._node_numbers.append(next_node_number())
         self._node_modules.append(stack[-1])
 
     def start_backward(self) -> None:
@@ -87,12 +88,12 @@ class Timeline(LiveBytes):
             buffer.growth = "linear"
 
     def _module(self) -> str:
-        node: torch.autograd.graph.Node | None = torch._C._current_autograd_node()
+        node = running_autograd_node()
         if node is not None and "AccumulateGrad" in node.name():
             return self.buffers[-1].module
         if node is None:
             return self._stack[-1]
-        return self._node_modules[bisect_right(self._node_numbers, node._sequence_nr()) - 1]
+        return self._node_modules[bisect_right(self._node_numbers, node_number(node)) - 1]
 
     def _growth(self, tensor: torch.Tensor, module: str) -> Growth:
         if _dims(tensor) in self._weight_dims:

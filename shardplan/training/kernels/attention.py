@@ -1,17 +1,27 @@
 """Attention over a row of packed examples, in which each example sees only itself."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, PreTrainedModel
 
-from shardplan.runtime.compat.transformers import eager_attention_of
+from shardplan.runtime.compat.transformers import eager_attention_of, swap_attention
 from shardplan.schemas.plan.forward import AttentionKernel
 from shardplan.training.kernels.strip_attention import split_into_strips, strip_attention
+
+_NAME = "shardplan_packed"
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attention_of_module(module: nn.Module, *tensors: Any, **options: Any) -> Any:
+    """What transformers' registry holds. It has no state, so that models in one process do not share any."""
+    return vars(module)[_NAME](module, *tensors, **options)
 
 
 def _visible(length: int, window: int | None, device: torch.device) -> torch.Tensor:
@@ -43,7 +53,7 @@ def _eager(
 
 
 class PackedAttention:
-    """An attention function for transformers. It holds the lengths, since not every model passes extra arguments on."""
+    """The attention function of one model. It keeps the lengths, since not every model passes extra arguments on."""
 
     def __init__(self, kernel: AttentionKernel) -> None:
         self._kernel = kernel
@@ -55,7 +65,18 @@ class PackedAttention:
         if self._kernel == "varlen":
             self._starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @contextmanager
+    def used_by(self, model: PreTrainedModel) -> Iterator[None]:
+        if vars(model).get(_NAME) is not self:
+            AttentionInterface.register(_NAME, _attention_of_module)
+            for module in model.modules():
+                vars(module)[_NAME] = self
+        previous = swap_attention(model, _NAME)
+        try:
+            yield
+        finally:
+            swap_attention(model, previous)
+
     def __call__(
         self,
         module: nn.Module,

@@ -1,6 +1,7 @@
-"""Cross-entropy straight from hidden states: logits exist a chunk at a time, and only at labelled positions."""
+"""Cross-entropy and log-probabilities straight from hidden states. Logits exist only a chunk at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def transform_logits(logits: torch.Tensor, transform: LogitTransform) -> torch.T
 def _loss_and_gradient(
     logits: torch.Tensor, targets: torch.Tensor, transform: LogitTransform, group: dist.ProcessGroup | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed loss, and its gradient for the untransformed logits. `group` shares out the vocabulary."""
+    """Each row's loss, and its gradient for the untransformed logits. The vocabulary is sharded over `group`."""
     logits = transform_logits(logits, transform)
     slope = transform.scale if transform.cap is None else (1 - (logits / transform.cap) ** 2) * transform.scale
     width = logits.shape[1]
@@ -38,66 +39,130 @@ def _loss_and_gradient(
     if group:
         dist.all_reduce(sums, group=group)
     gradient = logits.div_(sums[0]).scatter_add_(1, columns, -is_here)
-    return (sums[0].log() - sums[1]).sum(), gradient if transform == LogitTransform() else gradient.mul_(slope)
+    if transform != LogitTransform():
+        gradient.mul_(slope)
+    return (sums[0].log() - sums[1]).squeeze(1), gradient
 
 
-class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Takes the gradients during the forward pass, while each chunk of logits is at hand."""
+@dataclass(frozen=True)
+class ChunkedHead:
+    """A linear head, as plain tensors. Under tensor parallelism they hold this rank's shard of the vocabulary."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    settings: ChunkedLoss
+    group: dist.ProcessGroup | None
+    """The ranks that the vocabulary is sharded over. They have the same rows, so they see the same chunks."""
+
+    @classmethod
+    def of(cls, head: nn.Linear, settings: ChunkedLoss) -> "ChunkedHead":
+        weight: torch.Tensor = head.weight
+        group = None
+        if isinstance(weight, DTensor) and weight.placements == (Shard(0),):
+            group = weight.device_mesh.get_group()
+
+        def plain(tensor: torch.Tensor) -> torch.Tensor:
+            if not torch.is_grad_enabled():
+                tensor = tensor.detach()  # or the forward pass would still take its gradient
+            if not isinstance(tensor, DTensor):
+                return tensor
+            return tensor.to_local() if group else tensor.full_tensor()
+
+        bias: torch.Tensor | None = head.bias
+        return cls(plain(weight), None if bias is None else plain(bias), settings, group)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """In fp32, before the model's scale and cap."""
+        return linear(hidden.to(self.weight.dtype), self.weight, self.bias).float()
+
+    def chunks(self, rows: int) -> list[slice]:
+        size = self.settings.chunk_tokens
+        return [slice(start, start + size) for start in range(0, rows, size)]
+
+    def loss_and_gradient(self, hidden: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return _loss_and_gradient(self.logits(hidden), targets, self.settings.transform, self.group)
+
+    def _apply(self, function: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        # The weight and the bias are arguments of their own, so that autograd sees them.
+        result: torch.Tensor = function.apply(hidden.to(self.weight.dtype), self.weight, self.bias, targets, self)
+        return result
+
+    def cross_entropy(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """The sum over the rows."""
+        return self._apply(_CrossEntropy, hidden, targets)
+
+    def log_probs(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """Of each row's target."""
+        return self._apply(_LogProbs, hidden, targets)
+
+
+class _Gradients:
+    """Those of the hidden states, the weight and the bias, added up over the chunks."""
+
+    def __init__(self, hidden: torch.Tensor, head: ChunkedHead, needed: Sequence[bool]) -> None:
+        self._hidden, self._head = hidden, head
+        self._for_hidden = torch.zeros_like(hidden) if needed[0] else None
+        self._for_weight = torch.zeros_like(head.weight) if needed[1] else None
+        self._for_bias = torch.zeros_like(head.bias) if head.bias is not None and needed[2] else None
+
+    def add(self, rows: slice, for_logits: torch.Tensor) -> None:
+        if self._for_hidden is not None:
+            torch.mm(for_logits, self._head.weight, out=self._for_hidden[rows])
+        if self._for_weight is not None:
+            self._for_weight.addmm_(for_logits.T, self._hidden[rows])
+        if self._for_bias is not None:
+            self._for_bias += for_logits.sum(dim=0)
+
+    def totals(self) -> tuple[torch.Tensor | None, ...]:
+        if self._head.group and self._for_hidden is not None:
+            dist.all_reduce(self._for_hidden, group=self._head.group)
+        return self._for_hidden, self._for_weight, self._for_bias
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Every row counts alike, so the gradients are taken in the forward pass, while each chunk is at hand."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        settings: ChunkedLoss,
-        group: dist.ProcessGroup | None,
+        ctx: Any, hidden: torch.Tensor, weight: object, bias: object, targets: torch.Tensor, head: ChunkedHead
     ) -> torch.Tensor:
-        inputs: Iterable[tuple[Any, bool]] = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        for_hidden, for_weight, for_bias = (torch.zeros_like(each) if needed else None for each, needed in inputs)
+        gradients = _Gradients(hidden, head, ctx.needs_input_grad)
         total = hidden.new_zeros((), dtype=torch.float32)
-        for start in range(0, len(targets), settings.chunk_tokens):
-            rows = slice(start, start + settings.chunk_tokens)
-            loss, gradient = _loss_and_gradient(
-                linear(hidden[rows], weight, bias).float(), targets[rows], settings.transform, group
-            )
-            total += loss
-            gradient = gradient.to(weight.dtype)
-            if for_hidden is not None:
-                torch.mm(gradient, weight, out=for_hidden[rows])
-            if for_weight is not None:
-                for_weight.addmm_(gradient.T, hidden[rows])
-            if for_bias is not None:
-                for_bias += gradient.sum(dim=0)
-            del gradient  # before the next chunk's logits are made
-        if group and for_hidden is not None:
-            dist.all_reduce(for_hidden, group=group)
-        ctx.gradients = (for_hidden, for_weight, for_bias)
+        for rows in head.chunks(len(targets)):
+            losses, for_logits = head.loss_and_gradient(hidden[rows], targets[rows])
+            total += losses.sum()
+            for_logits = for_logits.to(hidden.dtype)
+            gradients.add(rows, for_logits)
+            del losses, for_logits  # before the next chunk's logits are made
+        ctx.gradients = gradients.totals()
         return total
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return (*(None if each is None else each.mul_(upstream) for each in gradients), None, None, None)
+        return (*(None if each is None else each.mul_(upstream) for each in gradients), None, None)
 
 
-def chunked_cross_entropy(
-    hidden: torch.Tensor, head: nn.Linear, targets: torch.Tensor, settings: ChunkedLoss
-) -> torch.Tensor:
-    """The sum over rows. Ranks of one tensor group have the same rows, so only they talk for each chunk."""
-    weight: torch.Tensor = head.weight
-    is_cut_by_token = isinstance(weight, DTensor) and weight.placements == (Shard(0),)
-    group = weight.device_mesh.get_group() if isinstance(weight, DTensor) and is_cut_by_token else None
+class _LogProbs(torch.autograd.Function):
+    """Each row's weight in the loss is known only in the backward pass, which so computes the logits again."""
 
-    def plain(tensor: torch.Tensor | None) -> torch.Tensor | None:
-        if tensor is not None and not torch.is_grad_enabled():
-            tensor = tensor.detach()  # or the forward pass would still take its gradient
-        if not isinstance(tensor, DTensor):
-            return tensor
-        return tensor.to_local() if is_cut_by_token else tensor.full_tensor()
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: object, bias: object, targets: torch.Tensor, head: ChunkedHead
+    ) -> torch.Tensor:
+        ctx.save_for_backward(hidden, targets)
+        ctx.head = head
+        log_probs = hidden.new_empty(len(targets), dtype=torch.float32)
+        for rows in head.chunks(len(targets)):
+            log_probs[rows] = -head.loss_and_gradient(hidden[rows], targets[rows])[0]
+        return log_probs
 
-    total: torch.Tensor = _ChunkedCrossEntropy.apply(  # type: ignore[no-untyped-call]
-        hidden.to(weight.dtype), plain(weight), plain(head.bias), targets, settings, group
-    )
-    return total
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, targets = ctx.saved_tensors
+        gradients = _Gradients(hidden, ctx.head, ctx.needs_input_grad)
+        for rows in ctx.head.chunks(len(targets)):
+            for_logits = ctx.head.loss_and_gradient(hidden[rows], targets[rows])[1]
+            gradients.add(rows, for_logits.mul_(-upstream[rows, None]).to(hidden.dtype))
+            del for_logits
+        return (*gradients.totals(), None, None)

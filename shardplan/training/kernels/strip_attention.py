@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from shardplan.runtime.compat.torch import softmax_backward
+
 # Enough rows for a fast matmul, and few enough that the scores stay in cache.
 _ROWS = 128
 # Up to here bf16 rounds a score by 1/16 at most. Some models' are in the thousands, and those strips take fp32.
@@ -99,7 +101,7 @@ class _StripAttention(torch.autograd.Function):
             shares = _scores(asked, keys, strip, ctx.scale, dtype).softmax(dim=-1).to(value.dtype)
             for_output = for_outputs[:, strip.queries].flatten(1, 2)
             for_value[:, strip.keys].add_(shares.mT @ for_output)
-            for_scores = torch._softmax_backward_data(for_output @ value[:, strip.keys].mT, shares, -1, shares.dtype)
+            for_scores = softmax_backward(for_output @ value[:, strip.keys].mT, shares)
             for_queries[:, strip.queries] = _scaled_product(for_scores, keys, ctx.scale).view_as(asked)
             for_key[:, strip.keys].add_(for_scores.mT @ asked.flatten(1, 2), alpha=ctx.scale)
         return for_query, for_key, for_value, None, None

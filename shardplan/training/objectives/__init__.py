@@ -1,40 +1,58 @@
-"""What a run trains on: tokens, or for a diffusion model captioned images."""
+"""What each of the plan's objectives trains on, and the code that computes its loss."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 
 from shardplan.data.examples import ExampleSource
+from shardplan.data.image_list import list_images
 from shardplan.data.token_cache import open_data, tokenize
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import TORCH_DTYPES
+from shardplan.schemas.objectives import Diffusion, Scoring, Sft
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.forward import DenoisingLoss
 from shardplan.schemas.runs import PreparedData
-from shardplan.training.forward import LossForward
-from shardplan.training.objectives.diffusion import DenoisingForward
-from shardplan.training.objectives.noising import ImageData, Noiser, list_images, open_images
-from shardplan.training.step import Objective
+from shardplan.training.objectives.diffusion import DiffusionObjective
+from shardplan.training.objectives.interface import TrainingObjective
+from shardplan.training.objectives.noising import Noiser, open_images
+from shardplan.training.objectives.scoring import ScoringObjective
+from shardplan.training.objectives.sft import SftObjective
 
 
 def prepare_data(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
-    """On the first rank alone."""
-    return (list_images if isinstance(plan.forward.loss, DenoisingLoss) else tokenize)(plan, plan_folder, folder)
+    """Runs on the first rank alone, and writes the examples into `folder`."""
+    match plan.objective:
+        case Sft() | Scoring():
+            return tokenize(plan, plan_folder, folder)
+        case Diffusion():
+            return list_images(plan, plan_folder, folder)
+        case _:
+            assert_never(plan.objective)
 
 
 def open_prepared(
     plan: Plan, plan_folder: Path, prepared: Sequence[PreparedData], folder: Path, device: torch.device
 ) -> tuple[ExampleSource, ExampleSource | None]:
     """The examples to train on, and those to evaluate on."""
-    if isinstance(plan.forward.loss, DenoisingLoss):
-        return open_images(plan, prepared, folder, Noiser(plan, plan_folder, device))
-    return open_data(plan, prepared, folder)
+    match plan.objective:
+        case Sft() | Scoring():
+            return open_data(plan, prepared, folder)
+        case Diffusion():
+            return open_images(plan, prepared, folder, Noiser(plan, plan_folder, device))
+        case _:
+            assert_never(plan.objective)
 
 
-def objective_for(sharded: ShardedModel[Any], data: ExampleSource) -> Objective:
-    if isinstance(data, ImageData):
-        filler = data.noiser.noised(None, "", seed=0)
-        return DenoisingForward(sharded.module, TORCH_DTYPES[sharded.plan.precision], filler)
-    return LossForward(sharded.module, sharded.plan.forward)
+def objective_for(sharded: ShardedModel[Any]) -> TrainingObjective:
+    plan = sharded.plan
+    match plan.objective:
+        case Sft():
+            return SftObjective(sharded.module, plan.forward)
+        case Scoring():
+            return ScoringObjective(sharded.module, plan.forward)
+        case Diffusion():
+            return DiffusionObjective(sharded.module, TORCH_DTYPES[plan.dtypes.compute])
+        case _:
+            assert_never(plan.objective)

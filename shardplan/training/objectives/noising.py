@@ -1,30 +1,26 @@
-"""Captioned images: checked once by the first rank, then encoded and noised by the rank that trains on each."""
+"""Encodes and noises captioned images, on the rank that trains on each."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from shardplan.data.examples import StepBatch
-from shardplan.data.images import captioned_images
-from shardplan.data.rows import BadRows, bad_data
-from shardplan.data.sources import sources_of
-from shardplan.data.token_cache import split_off
-from shardplan.files.durable import writing
+from shardplan.data.image_list import read_square
+from shardplan.data.order import split_off
 from shardplan.files.model_files import fetch_files
-from shardplan.runtime.building.unet import diffusers
+from shardplan.runtime.building.unet import diffusers, quiet_diffusers
 from shardplan.runtime.weights.files import bad_weights
 from shardplan.runtime.weights.random_init import seed_for
-from shardplan.schemas.diagnostic import ShardplanError, in_brief
+from shardplan.schemas.diagnostic import in_brief
+from shardplan.schemas.graph.families import DiffusionUNet
+from shardplan.schemas.objectives import Diffusion
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.forward import DenoisingLoss
 from shardplan.schemas.runs import PreparedData
-from shardplan.training.objectives.diffusion import Noised
+from shardplan.training.objectives.diffusion import Noised, noised_batch
 
 _FROZEN_PARTS = (
     "model_index.json", "scheduler/*", "tokenizer*/*", "*/config.json",
@@ -33,78 +29,39 @@ _FROZEN_PARTS = (
 _UNUSED_PARTS = ("unet", "safety_checker", "feature_extractor", "image_encoder")
 
 
-def _square(file: Path, side: int) -> torch.Tensor:
-    """The middle of the image as a camera's viewer would turn it, on white, from -1 to 1."""
-    diffusers()  # which brings Pillow
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(file) as stored:
-            image = ImageOps.fit(
-                ImageOps.exif_transpose(stored).convert("RGBA"), (side, side), Image.Resampling.LANCZOS
-            )
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise bad_data(f"cannot read the image {file}: {error}", "replace or remove it") from None
-    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-    return torch.from_numpy(np.array(on_white)).permute(2, 0, 1) / 127.5 - 1
-
-
-def list_images(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
-    """Takes the place of `tokenize`. It decodes every image, so that a broken one stops the job before it starts."""
-    assert plan.data is not None
-    found = []
-    for index, source in enumerate(sources_of(plan.data, plan_folder)):
-        digest, images, bad = hashlib.sha256(), [], BadRows()
-        with source.blamed():
-            for file, caption in captioned_images(source.location, bad):
-                try:
-                    _square(file, 1)
-                    digest.update(hashlib.sha256(file.read_bytes()).digest() + json.dumps(caption).encode())
-                    images.append((str(file.resolve()), caption))
-                except ShardplanError as error:
-                    bad.add(error)
-            bad.stop_if_any()
-        listing = folder / f"images-{index}.json"
-        with writing(folder):
-            listing.write_text(json.dumps(images))
-        found.append(
-            PreparedData(file_name=listing.name, digest=digest.hexdigest(), examples=len(images), cut=0, unlabelled=0)
-        )
-    return found
-
-
 class Noiser:
     """The pipeline's frozen parts, whole on every rank and in fp32."""
 
     def __init__(self, plan: Plan, plan_folder: Path, device: torch.device) -> None:
-        assert isinstance(plan.forward.loss, DenoisingLoss)
+        assert isinstance(plan.objective, Diffusion) and isinstance(plan.model.family, DiffusionUNet)
         library, folder = diffusers(), fetch_files(plan.model.source, plan_folder, _FROZEN_PARTS)
         try:
             parts = json.loads((folder / "model_index.json").read_bytes())
             left_out = dict.fromkeys(parts.keys() & _UNUSED_PARTS)
             # A pipeline's own classes only: its repository's code never runs.
-            pipeline = library.DiffusionPipeline.from_pretrained(folder, use_safetensors=True, **left_out)
+            with quiet_diffusers():
+                pipeline = library.DiffusionPipeline.from_pretrained(folder, use_safetensors=True, **left_out)
+                self._schedule = library.DDPMScheduler.from_config(pipeline.scheduler.config)
             self._pipeline: Any = pipeline.to(device)
-            self._schedule = library.DDPMScheduler.from_config(pipeline.scheduler.config)
             factor = pipeline.vae_scale_factor
         except Exception as error:  # diffusers, transformers and safetensors each raise their own
             problem = in_brief(error)
             raise bad_weights(f"cannot load the pipeline in {folder}: {problem}", "check its files") from None
         self._device = device
-        self._side = plan.forward.loss.resolution or plan.forward.loss.latent_side * factor
+        self._side = plan.objective.resolution or plan.model.family.latent_side * factor
         self.positions = (self._side // factor) ** 2
 
     def _conditions(self, caption: str) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         options = {"device": self._device, "num_images_per_prompt": 1, "do_classifier_free_guidance": False}
-        encoded, _, *pooled = self._pipeline.encode_prompt(caption, **options)
+        with quiet_diffusers():  # it warns of every caption that is longer than the text encoder takes
+            encoded, _, *pooled = self._pipeline.encode_prompt(caption, **options)
         size = torch.tensor([self._side, self._side, 0, 0, self._side, self._side])
         return encoded[0], {"text_embeds": pooled[0][0], "time_ids": size} if pooled else {}
 
     @torch.no_grad()
-    def noised(self, file: Path | None, caption: str, seed: int) -> Noised:
-        """With no file, a grey image."""
+    def noised(self, file: Path, caption: str, seed: int) -> Noised:
         generator, vae, schedule = torch.Generator().manual_seed(seed), self._pipeline.vae, self._schedule
-        pixels = _square(file, self._side) if file else torch.zeros(3, self._side, self._side)
+        pixels = torch.from_numpy(read_square(file, self._side)).permute(2, 0, 1) / 127.5 - 1
         clean = (
             vae.encode(pixels[None].to(self._device)).latent_dist.sample(generator).cpu() * vae.config.scaling_factor
         )
@@ -131,8 +88,7 @@ class ImageData:
             file, caption = self.images[examples[index]]
             return self.noiser.noised(Path(file), caption, seed_for(self.seed, start + index, examples[index]))
 
-        lengths = [self.noiser.positions] * len(examples)
-        return StepBatch(lengths, len(examples), lambda indices: [noised(index) for index in indices])
+        return noised_batch(len(examples), self.noiser.positions, noised)
 
 
 def open_images(

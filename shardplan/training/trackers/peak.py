@@ -19,10 +19,10 @@ def peak_so_far(device: torch.device) -> int:
 
 def describe_peak(plan: Plan, device: torch.device, before_model: int) -> str:
     """A collective."""
-    fullest = torch.tensor(peak_so_far(device) - before_model * (device.type == "cpu"), device=device)
-    dist.all_reduce(fullest, dist.ReduceOp.MAX)
+    highest = torch.tensor(peak_so_far(device) - before_model * (device.type == "cpu"), device=device)
+    dist.all_reduce(highest, dist.ReduceOp.MAX)
     what = "of tensors" if device.type == "cuda" else "more resident memory than before the model"
     return (
-        f"peak on the fullest rank: {fullest.item() / GIB:.2f} GiB {what}; "
+        f"highest peak memory of any rank: {highest.item() / GIB:.2f} GiB {what}; "
         f"predicted: {plan.memory.peak_bytes / GIB:.2f} GiB of tensors, if all examples have max_length"
     )

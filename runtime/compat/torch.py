@@ -1,0 +1,170 @@
+"""Every use of a private part of torch. Supporting another torch release starts here."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._guards import active_fake_mode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch.autograd.graph import Node
+from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from shardplan.runtime.quiet import quiet_logger
+
+__all__ = [
+    "DataDependentOutputException", "DynamicOutputShapeException", "FakeTensor", "TorchDispatchMode", "replicate",
+    "tree_leaves", "unset_fake_temporarily",
+]  # fmt: skip
+
+
+# Modules
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The module's own parameters. Writing here skips `nn.Module`'s checks and registration hooks."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """As `parameter_table`, for buffers."""
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def compile_with_fallback(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` for any shapes. What cannot be compiled, as with no C++ compiler, logs why and runs eagerly."""
+    compiled = torch.compile(function, dynamic=True)
+
+    def run(*inputs: Any, **options: Any) -> Any:
+        with torch._dynamo.config.patch(suppress_errors=True):
+            return compiled(*inputs, **options)
+
+    return run
+
+
+# Distributed tensors
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard, outside autograd."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def like(pattern: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """`shard`, as this rank's part of a tensor that is distributed as `pattern` is."""
+    if not isinstance(pattern, DTensor):
+        return shard
+    # `DTensor.from_local` would move an offloaded shard to the mesh's device.
+    return DTensor(shard, pattern._spec, requires_grad=False)
+
+
+def whole(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A collective: the unsharded tensor."""
+    tensor = tensor.detach()
+    if not isinstance(tensor, DTensor):
+        return tensor
+    # torch advises on the speed of gathering a dim that two axes shard, which happens only to save the tensor.
+    with quiet_logger("torch.distributed.tensor._redistribute"):
+        gathered: torch.Tensor = tensor.to(device).full_tensor()  # type: ignore[attr-defined]
+    return gathered
+
+
+@contextmanager
+def fake_ranks(count: int) -> Iterator[None]:
+    """Makes this process rank 0 of a group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+# Kernels
+
+
+def reshape_without_view(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Shares the tensor's memory, but autograd treats the result as a new tensor. `linear` does the same."""
+    reshaped: torch.Tensor = torch.ops.aten._unsafe_view(tensor, shape)
+    return reshaped
+
+
+def softmax_backward(upstream: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
+    """Over the last dim."""
+    return torch._softmax_backward_data(upstream, probabilities, -1, probabilities.dtype)
+
+
+def foreach_norm(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> Sequence[torch.Tensor]:
+    return torch._foreach_norm(tensors, order, dtype=dtype)
+
+
+def foreach_multiply(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    """In place."""
+    torch._foreach_mul_(tensors, factor)
+
+
+# Tracing
+
+GROUPED_MM = torch.ops.aten._grouped_mm.default
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+WAIT_FOR_COLLECTIVE = torch.ops._c10d_functional.wait_tensor.default
+
+
+@contextmanager
+def fake_tensor_mode() -> Iterator[None]:
+    # It logs each failed operator with a traceback, and then raises the same error.
+    with quiet_logger(FakeTensor.__module__), FakeTensorMode(allow_non_fake_inputs=True):
+        yield
+
+
+def fake_mode_depth() -> int:
+    """How many times the active fake mode has been entered."""
+    mode = active_fake_mode()
+    return len(mode.enter_stack) if mode else 0
+
+
+def changes_an_input(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Unlike its address, this tells meta and fake storages apart."""
+    return int(storage._cdata)
+
+
+def running_autograd_node() -> Node | None:
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as it makes them."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def input_shape_of_mean(node: Any) -> tuple[int, ...]:
+    return tuple(node._saved_self_sym_sizes)

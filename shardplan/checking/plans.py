@@ -1,0 +1,49 @@
+"""Checks a stored plan: on its own, and against the spec that it was compiled from."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from shardplan.checking.report import Report
+from shardplan.compiler.verifier import broken_invariants
+from shardplan.data.check import check_data
+from shardplan.files.formats import as_stored, parse_plan
+from shardplan.files.text import read_text
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
+from shardplan.schemas.plan import Plan, ServingPlan
+
+
+def at_start_of(file: Path, diagnostics: Diagnostics) -> Diagnostics:
+    """For a plan, or a file that cannot be parsed. A diagnostic that already has a line keeps it."""
+    return tuple(found.in_file(str(file), found.line or 1, found.column or 1) for found in diagnostics)
+
+
+def check_plan(file: Path, plan: Plan | ServingPlan, with_data: bool) -> Report:
+    found = broken_invariants(plan) if isinstance(plan, Plan) else ()
+    if plan.serving is not None:
+        from shardplan.compiler.serving.section import broken_mappings
+
+        found += broken_mappings(plan.serving)
+    found += plan.diagnostics
+    if with_data and isinstance(plan, Plan) and plan.data:
+        found += check_data(plan.data, file.parent, plan.objective)
+    return Report((), plan).adding(at_start_of(file, found))
+
+
+def _stored_fingerprint(file: Path) -> str | None:
+    """None if the file holds no plan that would run."""
+    with suppress(ShardplanError):
+        if content := as_stored(file, read_text(file)):
+            return parse_plan(file, content).fingerprint
+    return None
+
+
+def staleness(plan_file: Path, spec_file: Path, compiled: Plan | ServingPlan) -> Diagnostics:
+    """An error unless the file would run what the spec compiles to. Its estimates and wording may differ."""
+    if _stored_fingerprint(plan_file) == compiled.fingerprint:
+        return ()
+    state = "is not what" if plan_file.is_file() else "does not exist; it should be what"
+    hint = (
+        f"`shardplan diff {plan_file} {spec_file}` shows the change; run compile without --check, and commit the plan"
+    )
+    return at_start_of(plan_file, (codes.PLAN_STALE.at("", f"{plan_file} {state} {spec_file} compiles to", hint),))

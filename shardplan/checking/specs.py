@@ -1,0 +1,91 @@
+"""From a spec to a checked plan: the files that it names are read, the compiler runs, and the data is looked at."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from returns.result import Failure, Result
+
+from shardplan.checking.report import Report
+from shardplan.compiler.compile import cluster_errors, compile_plan, resolve_job
+from shardplan.compiler.passes.data import resolve_data
+from shardplan.compiler.results import Checked, errors_of, unless
+from shardplan.data.check import check_data
+from shardplan.files.document import Document
+from shardplan.files.importers.adapters import with_adapter_read
+from shardplan.files.paths import way_between
+from shardplan.files.saved_adapters import init_from_errors
+from shardplan.files.specs import ParsedSpec, parse_spec
+from shardplan.models.locks import load_lock
+from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
+from shardplan.schemas.graph import ModelLock
+from shardplan.schemas.objectives import Sft
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.spec import Model, Spec
+
+FindLock = Callable[[Model], ModelLock]
+
+
+def compile_training(spec: Spec, spec_folder: Path, plan_folder: Path | None, find_lock: FindLock) -> Checked[Plan]:
+    """The spec without its `serving` section. One mistake does not hide those that are independent of it."""
+    notes: Diagnostics = ()
+    adapter_errors: Diagnostics = ()
+    try:
+        spec, notes = with_adapter_read(spec, spec_folder)
+    except ShardplanError as error:
+        spec, adapter_errors = Spec(**spec.fields_except("adapter")), error.diagnostics
+    try:
+        lock = find_lock(spec.model)
+    except ShardplanError as error:
+        return Failure(adapter_errors + error.diagnostics + cluster_errors(spec))
+    if adapter_errors:
+        others = (found for found in errors_of(resolve_job(spec, lock)) if found.path != "adapter")
+        return Failure((*adapter_errors, *others))
+
+    folder = plan_folder or spec_folder
+    compiled = compile_plan(spec, lock, way_between(folder, spec_folder), notes)
+    return compiled.bind(lambda plan: unless(init_from_errors(plan, folder.resolve()), plan))
+
+
+def compile_spec(spec: Spec, spec_folder: Path = Path(), plan_folder: Path | None = None) -> Result[Plan, Diagnostics]:
+    """The spec's relative paths start at `spec_folder`, and the plan's at `plan_folder` (by default the same)."""
+    training = compile_training(spec, spec_folder, plan_folder, partial(load_lock, base=spec_folder))
+    if spec.serving is None:
+        return training
+    from shardplan.serving.plans import with_serving
+
+    return with_serving(training, spec, spec_folder)
+
+
+def _compile_what_parsed(parsed: ParsedSpec, spec_folder: Path, plan_folder: Path | None) -> Report:
+    spec = parsed.spec
+    may_only_serve = not spec.has_training_sections
+    if "model" in parsed.dropped or (may_only_serve and "serving" in parsed.dropped):
+        return Report(cluster_errors(spec))
+    if may_only_serve and spec.serving is not None:
+        from shardplan.serving.plans import serving_plan
+
+        return Report.of(serving_plan(spec, spec_folder, way_between(plan_folder or spec_folder, spec_folder)))
+    return Report.of(compile_spec(spec, spec_folder, plan_folder))
+
+
+def _data_diagnostics(parsed: ParsedSpec, spec_folder: Path, plan: Plan | None) -> Diagnostics:
+    """They stay out of the plan, so that it is the same whether or not the data is on this machine."""
+    if parsed.spec.data is None or any(path.startswith("data") for path in parsed.dropped):
+        return ()
+    return check_data(resolve_data(parsed.spec.data, "."), spec_folder, plan.objective if plan else Sft())
+
+
+def check_spec(document: Document, plan_folder: Path | None, with_data: bool) -> Report:
+    """Each diagnostic is placed in the document, and they are in its order."""
+    parsed, folder = parse_spec(document), document.file.parent
+    report = _compile_what_parsed(parsed, folder, plan_folder)
+    found = list(parsed.errors)
+    for each in report.diagnostics:
+        # Parts of the spec that did not parse were replaced by defaults, which must not cause diagnostics themselves.
+        if not parsed.errors or (each.severity == "error" and not parsed.follows_from_errors(each)):
+            found.append(each)
+    if with_data:
+        found += _data_diagnostics(parsed, folder, report.plan)
+    located = sorted(map(document.locate, found), key=lambda each: (each.line or 0, each.column or 0))
+    return Report((), report.compiled).adding(tuple(located))
