@@ -14,6 +14,8 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.measure import torchrun
 from benchmarks.memory_cases import MODELS, Case
+from shardplan.schemas.plan.estimates import Candidate
+from shardplan.schemas.spec import Spec
 
 _LORA = {"adapter": {"scheme": "lora"}}
 _AUTO = {"activation_checkpointing": "auto"}
@@ -26,6 +28,17 @@ JOBS = {
         MODELS["granitemoe"] | {"num_local_experts": 32, "num_hidden_layers": 4}, {}, 128, 8
     ),
 }
+
+
+def _pinned(spec: Spec, candidate: Candidate) -> Spec:
+    """The spec that compiles to this candidate."""
+    gathering = {"keep_gathered": candidate.keep_gathered, "defer_reduction": candidate.defer_reduction}
+    sections = {
+        "parallel": candidate.parallel,
+        "sharding": spec.sharding.model_copy(update=gathering),
+        "train": spec.train.model_copy(update={"micro_batch_tokens": candidate.micro_batch_tokens}),
+    }
+    return spec.model_copy(update=sections)
 
 
 def _run_on_ranks(names: list[str], rounds: int, results: Path) -> None:
@@ -57,7 +70,7 @@ def _run_on_ranks(names: list[str], rounds: int, results: Path) -> None:
             spec = spec.model_copy(update={"cluster": cluster, "parallel": "auto", "train": train})
             lock = load_lock(spec.model, Path(folder))
             candidates = fastest(resolve_job(spec, lock).unwrap(), resolver(lock), count=100)
-            models = [apply_plan(compile_plan(pinned(spec, each), lock).unwrap()) for each in candidates]
+            models = [apply_plan(compile_plan(_pinned(spec, each), lock).unwrap()) for each in candidates]
         forwards = [objective_for(each) for each in models]
         # In turn, so that a busy spell of the machine slows them all alike. The first round warms up.
         times = [list(map(seconds_of_a_step, models, forwards)) for _ in range(rounds + 1)][1:]

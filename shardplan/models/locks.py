@@ -5,11 +5,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from shardplan.compiler.paths import source_seen_from
-from shardplan.files.formats import as_stored, is_lock, parse_lock
 from shardplan.files.paths import under
 from shardplan.files.text import read_text, write_text
 from shardplan.models.cache import graph_entry
+from shardplan.models.lock_files import lock_in
 from shardplan.models.sources import ModelFiles, find_model_files
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
@@ -30,17 +29,6 @@ def _graph_of(files: ModelFiles, base: Path, trust_remote_code: bool, refresh: b
         with suppress(ShardplanError):
             write_text(entry, graph.model_dump_json())
     return graph
-
-
-def lock_in(files: ModelFiles, file: Path) -> ModelLock | None:
-    """The lock, if a `model.source` named a lock file and not a config. `files` is what was found at `file`."""
-    if not isinstance(files.source, FolderSource):
-        return None
-    content = as_stored(file, files.config)
-    if content is None or not is_lock(content):
-        return None
-    lock = parse_lock(file, content)
-    return ModelLock(source=source_seen_from(files.source.path, lock.source), graph=lock.graph)
 
 
 def load_lock(model: Model, base: Path, refresh: bool = False) -> ModelLock:

@@ -50,7 +50,7 @@ def test_a_plan_survives_json(plan):
 def test_every_parameter_has_one_owner_and_ties_share_it(job):
     plan, lock = job
     layout = plan.layout
-    origins = Counter(each.origin for each in layout.parameters if isinstance(each.origin, str))
+    origins = Counter(each.origin.base_name for each in layout.parameters if each.origin.base_name)
     assert origins == Counter(parameter.name for parameter in lock.graph.parameters)
     assert len(layout.ties) == sum(bool(parameter.aliases) for parameter in lock.graph.parameters)
     ties = {tie[0]: tie for tie in layout.ties}

@@ -10,6 +10,7 @@ from benchmarks.training import cluster_of
 from shardplan import apply_plan, compile_spec
 from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
+from shardplan.verification.objectives import objective_case
 from shardplan.verification.peak_memory import largest_batch, peak_of_two_steps
 from shardplan.verification.sharded_run import run_sharded
 from tests.jobs import LORA, assert_matches_one_process, id_rows, plan_for, save_model, shardplan, write_rows
@@ -47,7 +48,8 @@ def test_bf16_and_its_kernels_match_fp32(device, job, tmp_path):
         plan_for(tmp_path, cluster=cluster_of(device, 1), precision=each, **sections) for each in ("fp32", "bf16")
     )
     assert bf16.forward.attention == ("strips" if device == "cpu" else "varlen")
-    expected, found = (run_sharded(plan, tmp_path, sample_steps(1)[:1]).gradients[0] for plan in (fp32, bf16))
+    first_step = objective_case(fp32).steps[:1]
+    expected, found = (run_sharded(plan, tmp_path, first_step).gradients[0] for plan in (fp32, bf16))
     total = torch.stack([each.norm() for each in expected.values()]).norm()
     errors = {name: (found[name] - each).norm() / max(each.norm(), total / 100) for name, each in expected.items()}
     # NF4 is taken from weights in the job's precision, so a few values fall on another level.
