@@ -30,7 +30,7 @@ from shardplan.schemas.spec import Spec
 
 
 def cluster_errors(spec: Spec) -> Diagnostics:
-    """What can be known even if the model cannot be found."""
+    """The errors in the cluster and the mesh, which can be checked without the model."""
     return errors_of(resolve_cluster(spec.cluster)) + tuple(mesh_errors(spec))
 
 
@@ -89,21 +89,24 @@ def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:
 
 
 def resolver(lock: ModelLock) -> Resolve:
-    """For trying other specs on the same model."""
+    """A function that resolves other specs on the same model, for the search and its remedies."""
     return lambda spec: resolve_job(spec, lock).value_or(None)
 
 
 def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -> Checked[Plan]:
     choice = choose_layout(job, resolver(lock))
-    spec, graph, placing = job.spec, lock.graph, choice.job.placing
+    spec, graph = job.spec, lock.graph
+    network = choice.job.placing.network
+    mesh_advice: Diagnostics = ()
+    if spec.parallel != "auto":
+        mesh_advice = (*left_replicated(choice.layout, graph), *node_crossings(spec.cluster, choice.layout.mesh))
     found = (
         *uneven_shards(choice.layout),
         *fit_diagnostics(job, choice.memory, resolver(lock)),
         *model_advice(spec.model, lock),
-        *placing.network.notes,
-        *unadapted_experts(placing.network, graph),
-        *(left_replicated(choice.layout, graph) if spec.parallel != "auto" else ()),
-        *(node_crossings(spec.cluster, choice.layout.mesh) if spec.parallel != "auto" else ()),
+        *network.notes,
+        *unadapted_experts(network, graph),
+        *mesh_advice,
         *length_advice(job.training, graph),
         *job.kernels.notes,
         *notes,
@@ -116,9 +119,9 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
 def compile_plan(
     spec: Spec, lock: ModelLock, spec_folder: str = ".", notes: Diagnostics = ()
 ) -> Result[Plan, Diagnostics]:
-    """`spec_folder` is the way from the plan's folder to the spec's, where relative paths start.
-    `notes` come from reading the spec, and are kept in the plan.
+    """Compiles the training sections of a spec. `compile_spec` also handles `serving`, which reads other files.
 
-    This is the training half. `compile_spec` adds the `serving` section, which is read from other files.
+    `spec_folder` is the spec's folder, relative to the plan's. The spec's relative paths start there.
+    `notes` come from reading the spec, and are kept in the plan.
     """
     return resolve_job(spec, lock).bind(lambda job: _plan_job(job, lock, spec_folder, notes))

@@ -23,11 +23,13 @@ class Hardware:
     efficiency: float = 0.55
     """The share of the peak rate that a large matmul reaches."""
     overhead_tokens: int = 384
+    """Reading a matrix takes as long as multiplying it by this many tokens."""
     overlap: float = 0.8
-    """The share of FSDP's traffic that hides behind compute, where there is enough of that."""
+    """The share of FSDP's communication that overlaps with compute, if the compute lasts long enough."""
     call_seconds: float = 100e-6
-    """The host's work for one collective, which nothing hides."""
+    """The host's time to launch one collective, which overlaps with nothing."""
     hop_seconds: float = 3e-6
+    """The latency from one rank to the next."""
 
 
 def _gpu(memory_gib: float, bf16: float, fp32: float, memory: float, link: float, network: float) -> Hardware:
@@ -67,4 +69,5 @@ def hardware_of(cluster: PlannedCluster) -> Hardware:
     hardware = _CPU if cluster.device_type == "cpu" else GPUS.get(cluster.device, GPUS["a100-80gb"])
     if cluster.network_gbps is None:
         return hardware
-    return replace(hardware, network_bandwidth=cluster.network_gbps * _GIGA / 8 / cluster.devices_per_node)
+    node_bandwidth = cluster.network_gbps * _GIGA / 8
+    return replace(hardware, network_bandwidth=node_bandwidth / cluster.devices_per_node)

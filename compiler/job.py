@@ -1,9 +1,10 @@
-"""A spec with all that the independent passes resolved, and the settings that are still free."""
+"""A spec with the results of the passes before the search, and the settings that the search chooses."""
 
 from dataclasses import dataclass
 
 from shardplan.compiler.parallel.placement import PlacementInputs
 from shardplan.compiler.passes.kernels import ChosenKernels
+from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.mesh import Mesh
 from shardplan.schemas.objectives import Objective
 from shardplan.schemas.plan import PlannedCluster
@@ -33,11 +34,11 @@ class Job:
 
 @dataclass(frozen=True)
 class Settings:
-    """What trades memory for speed on one mesh."""
+    """The choices that trade memory for speed on one mesh."""
 
     micro_batch_tokens: int
-    recomputed: int = 0
-    """How many of the first blocks are checkpointed. The last ones free their activations soonest."""
+    checkpointed_blocks: int = 0
+    """Activation checkpointing applies to this many blocks from the first, whose activations live longest."""
     keep_gathered: bool = False
     defer_reduction: bool = False
 
@@ -47,26 +48,40 @@ class MicroBatches:
     """A rank's share of a step, if every example has the greatest length."""
 
     length: int
+    """Of one example. Like the token counts, it includes virtual tokens."""
     tokens: int
     """In the largest micro-batch."""
     step_tokens: int
     count: int
     may_accumulate: bool
-    """Whether some data could make the step more than one micro-batch."""
+    """Whether some data could make the step need gradient accumulation."""
 
 
 def examples_per_rank(job: Job, mesh: Mesh) -> int:
-    return -(-job.training.batch_size // mesh.data_ranks)
+    return ceil_div(job.training.batch_size, mesh.data_ranks)
 
 
 def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
-    training, share, length = job.training, examples_per_rank(job, mesh), job.training.max_length
-    tokens = length if job.forward.batching == "single" else min(max(budget, length), share * length)
-    count = -(-share // (tokens // length))
-    # Examples of different lengths are not padded into one batch.
-    may_accumulate = count > 1 or (job.forward.batching == "padded" and share > 1)
-    if router := training.router_loss:  # its batch must be in memory at once
-        at_once, count = -(-router.batch_size // mesh.data_ranks), -(-training.batch_size // router.batch_size)
-        tokens, share, may_accumulate = at_once * length, at_once * count, count > 1
-    prompted = length + job.forward.virtual_tokens
-    return MicroBatches(prompted, tokens * prompted // length, share * prompted, count, may_accumulate)
+    training = job.training
+    length = training.max_length
+    if router := training.router_loss:
+        # The router loss balances its whole batch at once, so each such batch is one micro-batch.
+        examples_at_once = ceil_div(router.batch_size, mesh.data_ranks)
+        tokens = examples_at_once * length
+        count = ceil_div(training.batch_size, router.batch_size)
+        examples = examples_at_once * count
+        may_accumulate = count > 1
+    else:
+        examples = examples_per_rank(job, mesh)
+        tokens = length if job.forward.batching == "single" else min(max(budget, length), examples * length)
+        count = ceil_div(examples, tokens // length)
+        # Examples of different lengths are not padded into one batch.
+        may_accumulate = count > 1 or (job.forward.batching == "padded" and examples > 1)
+    prompted_length = length + job.forward.virtual_tokens
+    return MicroBatches(
+        length=prompted_length,
+        tokens=tokens * prompted_length // length,
+        step_tokens=examples * prompted_length,
+        count=count,
+        may_accumulate=may_accumulate,
+    )

@@ -38,13 +38,13 @@ class Weight:
 
 @dataclass(frozen=True)
 class Wrapping:
-    """The parts of an adapted linear layer, by the side of it that tensor parallelism would cut them on."""
+    """The parts of an adapted linear layer, by whether tensor parallelism splits them with its inputs or outputs."""
 
     base: str
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     input_slices: tuple[str, ...] = ()
-    """Parts that meet the activations element by element, and so are cut only where those are."""
+    """Parts that act on the activations elementwise, and so are split only where the activations are."""
     output_slices: tuple[str, ...] = ()
 
 
@@ -78,7 +78,13 @@ def base_network(graph: ModelGraph, model: Model, trainable: bool) -> Network:
     )
 
 
+def without_base_layer(name: str) -> str:
+    """The name that a layer had before LoRA wrapped it."""
+    return name.partition(".base_layer")[0]
+
+
 def in_tower(name: str, graph: ModelGraph) -> bool:
+    """Whether the name is in a part of the model that text does not reach, such as a vision encoder."""
     return bool(graph.towers) and enclosing(name, graph.towers) is not None
 
 

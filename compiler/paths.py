@@ -6,7 +6,7 @@ from shardplan.schemas.graph.sources import FolderSource, Source
 
 
 def seen_from(folder: str, path: str) -> str:
-    """A path that is relative to `folder`, made relative to wherever `folder` is."""
+    """Joins `folder` and a path that is relative to it. Absolute and `~/` paths do not depend on `folder`."""
     return path if path.startswith("~/") else posixpath.normpath(posixpath.join(folder, path))
 
 

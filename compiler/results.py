@@ -23,5 +23,5 @@ def errors_of(*results: Checked[object]) -> Diagnostics:
 
 
 def outcome(result: Checked[T]) -> Success[T] | Failure[Diagnostics]:
-    """For `match`. On a bare `Result`, mypy types what a case captures as `Any`, and `assert_never` fails."""
+    """Types a result for `match`. On a bare `Result`, mypy sees captures as `Any`, and `assert_never` fails."""
     return cast("Success[T] | Failure[Diagnostics]", result)

@@ -17,7 +17,7 @@ RECOMPILE = "compile the spec again; change a plan through its spec"
 
 def _mesh(plan: Plan) -> Iterator[str]:
     mesh = plan.layout.mesh
-    if mesh.devices != plan.cluster.nodes * plan.cluster.devices_per_node:
+    if mesh.devices != plan.cluster.devices:
         yield "the mesh is not the size of the cluster"
     if mesh.size(*EXPERT_VIEW) != mesh.size(*DENSE_VIEW):
         yield "the dense and expert views of the mesh differ in size"
@@ -52,32 +52,37 @@ def _ownership(layout: Layout) -> Iterator[str]:
     unit_of = {module: unit.name for unit in layout.units for module in unit.modules}
     aliases = {tie[0]: tie for tie in layout.ties if tie}
     yield from (f"the tied weight {name} is not a parameter" for name in aliases if name not in names)
-    for parameter in (each for each in layout.parameters if each.unit is not None):
-        around = [
-            [unit_of[ancestor] for ancestor in lineage(parent_of(name)) if ancestor in unit_of]
-            for name in aliases.get(parameter.name, (parameter.name,))
-        ]
-        innermost = next((unit for unit in around[0] if all(unit in others for others in around)), None)
+
+    def units_around(name: str) -> list[str]:
+        return [unit_of[ancestor] for ancestor in lineage(parent_of(name)) if ancestor in unit_of]
+
+    for parameter in layout.parameters:
+        if parameter.unit is None:
+            continue
+        candidates, *of_aliases = map(units_around, aliases.get(parameter.name, (parameter.name,)))
+        innermost = next((unit for unit in candidates if all(unit in others for others in of_aliases)), None)
         if parameter.unit != innermost:
             yield f"{parameter.name} is owned by {parameter.unit}, not by the innermost unit around all of its uses"
 
 
 def _placement(parameter: PlannedParameter, unit: Unit | None, layout: Layout) -> Iterator[str]:
-    mesh, shape = layout.mesh, list(parameter.shape)
+    mesh = layout.mesh
+    shape = list(parameter.shape)
     for split in parameter.splits:
         degree = mesh.size(split.axis)
         if split.dim >= len(shape):
             yield f"{parameter.name} has no dim {split.dim}"
             return
-        if shape[split.dim] % degree and not (split.axis in FSDP_AXES and split.dim == 0):
+        is_padded = split.axis in FSDP_AXES and split.dim == 0
+        if shape[split.dim] % degree and not is_padded:
             yield f"{split.axis} does not divide dim {split.dim} of {parameter.name}"
         shape[split.dim] //= degree
-    cut = {split.axis for split in parameter.splits}
+    split_axes = {split.axis for split in parameter.splits}
     reduced = mesh.active(unit.axes if unit else ())
-    if cut.intersection(FSDP_AXES) != set(reduced).intersection(FSDP_AXES):
+    if split_axes.intersection(FSDP_AXES) != set(reduced).intersection(FSDP_AXES):
         yield f"{parameter.name} is not sharded as its unit is"
     if parameter.trainable:
-        sources = gradient_axes(view_of(*cut))
+        sources = gradient_axes(view_of(*split_axes))
         # Whether a whole weight has a partial gradient along the tensor axis depends on the model's data flow.
         summed = [axis for axis in (*reduced, *parameter.summed_over) if axis != Axis.TENSOR]
         if sorted(summed) != sorted(mesh.active(sources)):
@@ -135,7 +140,7 @@ def broken_invariants(plan: Plan) -> Diagnostics:
 
 
 def verify_plan(plan: Plan) -> Diagnostics:
-    """No diagnostics: the plan is as it was compiled, and sound."""
+    """Returns no diagnostics if the plan is unchanged since it was compiled, and keeps its invariants."""
     if plan.fingerprint != fingerprint_of(plan):
         return (codes.PLAN_EDITED.at("", "the plan was changed after it was compiled", RECOMPILE),)
     return broken_invariants(plan)

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from shardplan.schemas.base import GIB
 from shardplan.schemas.mesh import Parallel
 
+_KIB = 2**10
+_MIB = 2**20
+
 
 def either(options: Iterable[object]) -> str:
     """`1, 2 or 4`."""
@@ -20,10 +23,12 @@ def suggest(given: str, known: Iterable[str], otherwise: str) -> str:
 
 
 def gib(size: int) -> str:
-    """In a smaller unit where GiB would show next to nothing."""
+    """A size in GiB, or in MiB or KiB if it is small."""
     if size >= GIB / 2:
         return f"{size / GIB:.1f} GiB"
-    return f"{size / 2**20:.1f} MiB" if size >= 2**19 else f"{size / 2**10:.1f} KiB" if size else "0"
+    if size >= _MIB / 2:
+        return f"{size / _MIB:.1f} MiB"
+    return f"{size / _KIB:.1f} KiB" if size else "0"
 
 
 def duration(seconds: float) -> str:
@@ -31,5 +36,6 @@ def duration(seconds: float) -> str:
 
 
 def degrees_of(parallel: Parallel) -> str:
-    """As a spec would have it."""
-    return "{" + (", ".join(f"{axis}: {degree}" for axis, degree in parallel if degree > 1) or "shard: 1") + "}"
+    """The degrees as a spec writes them: `{shard: 4, tensor: 2}`."""
+    entries = [f"{axis}: {degree}" for axis, degree in parallel if degree > 1] or ["shard: 1"]
+    return "{" + ", ".join(entries) + "}"

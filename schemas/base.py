@@ -34,9 +34,9 @@ class Unhashed(Enum):
     """Marks a field, as in `Annotated[int, Unhashed.RESUMABLE]`, that a plan's identities leave out."""
 
     COMMENTARY = auto()
-    """It informs the reader and changes nothing that runs. It is in neither the fingerprint nor the job id."""
+    """The field is only for the reader, and is in neither the fingerprint nor the job id."""
     RESUMABLE = auto()
-    """It may change between one start of a job and the next. It is in the fingerprint, and not in the job id."""
+    """The field may change when a job resumes. It is in the fingerprint, and not in the job id."""
 
 
 def _refuse_bool(value: object) -> object:

@@ -27,11 +27,11 @@ class AxisRole:
     """The mesh has two views of the same devices: one for experts under expert parallelism, one for all else."""
     abbreviation: str
     sees_other_examples: bool = False
-    """Each rank gets its own share of the step's examples."""
+    """Data parallelism: each rank gets its own share of the step's examples."""
     sums_gradients: bool = False
     """Each rank computes a part of the loss, so the gradients of a weight are summed along the axis."""
     is_fsdp: bool = False
-    """FSDP shards the weights along it, and gathers them for each use."""
+    """FSDP shards the weights along the axis, and all-gathers them for each use."""
     splits_layers: bool = False
     """Each rank computes a part of a layer from weights that stay split, so the ranks communicate in every block."""
 
@@ -51,6 +51,8 @@ EXPERT_VIEW: View = tuple(axis for axis, role in AXES.items() if role.view != "d
 DATA_AXES = tuple(axis for axis in DENSE_VIEW if AXES[axis].sees_other_examples)
 FSDP_AXES = tuple(axis for axis, role in AXES.items() if role.is_fsdp)
 LAYER_AXES = tuple(axis for axis, role in AXES.items() if role.splits_layers)
+# The axes that communicate in every block. `expert_shard` regroups ranks that the dense axes already count.
+BLOCK_AXES = (*(axis for axis in FSDP_AXES if axis in DENSE_VIEW), *LAYER_AXES)
 # The dense axes whose ranks the expert view arranges in another way.
 REGROUPED_AXES = tuple(axis for axis in DENSE_VIEW if axis not in EXPERT_VIEW)
 
@@ -66,7 +68,7 @@ def gradient_axes(view: View) -> tuple[Axis, ...]:
 
 
 LOSS_AXES = gradient_axes(DENSE_VIEW)
-"""The step's loss is the sum of the ranks' losses along these."""
+"""The step's loss is the sum of the ranks' losses along these axes."""
 
 
 class Parallel(Frozen):
@@ -86,12 +88,17 @@ class Parallel(Frozen):
 
     @property
     def data_ranks(self) -> int:
-        """Into how many shares a step's examples are split."""
+        """The data-parallel world size."""
         return self.size(*DATA_AXES)
 
     @property
+    def model_shards(self) -> int:
+        """The number of ranks that one replica of the model is spread over."""
+        return self.devices // self.replicate
+
+    @property
     def expert_span(self) -> int:
-        """The ranks that hold one copy of the experts between them. The expert degree must divide it."""
+        """The number of ranks that one replica of the experts is spread over. The expert degree must divide it."""
         return self.size(*REGROUPED_AXES)
 
 
@@ -105,12 +112,12 @@ class Mesh(Parallel):
         return cls(**dict(parallel), expert_shard=parallel.expert_span // parallel.expert)
 
     def active(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
-        """Those of the axes that have more than one rank."""
+        """The given axes that have more than one rank."""
         return tuple(axis for axis in axes if self.size(axis) > 1)
 
     @property
     def used_axes(self) -> tuple[Axis, ...]:
-        """The active axes. Those of the expert view count only under expert parallelism."""
+        """The axes with more than one rank. The expert view's axes count only under expert parallelism."""
         return self.active(AXES if self.expert > 1 else DENSE_VIEW)
 
     def stride(self, axis: Axis) -> int:
@@ -118,11 +125,15 @@ class Mesh(Parallel):
         view = view_of(axis)
         return self.size(*view[view.index(axis) + 1 :])
 
+    def span(self, axis: Axis) -> int:
+        """The length of the run of consecutive ranks that a process group along the axis lies in."""
+        return self.stride(axis) * self.size(axis)
+
     def coordinates(self, rank: int) -> dict[Axis, int]:
         return {axis: rank // self.stride(axis) % self.size(axis) for axis in AXES}
 
     def data_rank(self, rank: int) -> int:
-        """Which share of a step's examples the rank gets, from 0 to `data_ranks` - 1."""
+        """The data-parallel rank, from 0 to `data_ranks` - 1."""
         coordinates = self.coordinates(rank)
         share = 0
         for axis in DATA_AXES:

@@ -40,10 +40,10 @@ class StateTensor(NamedTuple):
     """A tensor that the optimizer keeps for each parameter. It starts as zeros."""
 
     name: str
-    """torch's name for it, which checkpoints also use."""
+    """The key in torch's optimizer state, which checkpoints also use."""
     dtype: StoredType
     is_scalar: bool = False
-    """Otherwise it has the parameter's shape, and is sharded with it."""
+    """A tensor that is not a scalar has the parameter's shape, and is sharded like the parameter."""
 
 
 def state_tensors(optimizer: Optimizer, storage: DType) -> tuple[StateTensor, ...]:
@@ -59,7 +59,7 @@ def state_tensors(optimizer: Optimizer, storage: DType) -> tuple[StateTensor, ..
 
 
 def state_bytes(optimizer: Optimizer, storage: DType, parameters: int, elements: int) -> int:
-    """The size of the state for so many parameters, which have so many elements in all."""
+    """The size of the optimizer state for `parameters` tensors with `elements` elements in total."""
     return sum(
         DTYPE_BYTES[tensor.dtype] * (parameters if tensor.is_scalar else elements)
         for tensor in state_tensors(optimizer, storage)

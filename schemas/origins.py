@@ -1,4 +1,4 @@
-"""A weight's origin: where its first values come from."""
+"""A weight's origin: where its initial values come from."""
 
 from typing import Annotated, Literal
 
@@ -36,7 +36,7 @@ Distribution = Annotated[Normal | Uniform | Constant, Field(discriminator="kind"
 
 
 class Computed(_NewWeight):
-    """Its adapter computes it from other weights, as DoRA does its magnitudes."""
+    """A weight that its adapter computes from other weights, such as DoRA's magnitudes."""
 
     kind: Literal["computed"] = "computed"
 
@@ -46,7 +46,7 @@ class Stored(Frozen):
 
     kind: Literal["stored"] = "stored"
     base_name: str
-    """Its name before any adapter was attached."""
+    """The weight's name before any adapter was attached."""
 
 
 class InitializedByModel(Frozen):

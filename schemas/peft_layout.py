@@ -99,7 +99,7 @@ def _lora_tensors(lora: ResolvedLora) -> Iterator[PeftTensor]:
 
 
 def peft_tensors(adapter: ResolvedAdapter) -> Iterator[PeftTensor]:
-    """The adapter's weights that a peft folder can hold and give back, a tied one under each of its names."""
+    """The adapter's weights that peft's format can store. A tied weight is listed under each of its names."""
     match adapter:
         case ResolvedLora():
             yield from _lora_tensors(adapter)

@@ -10,11 +10,11 @@ class Progress(Frozen):
 
     step: Natural = 0
     examples: Natural = 0
-    """Taken by all ranks together: the one data cursor."""
+    """The examples consumed by all ranks together, which is the position in the data."""
 
 
 class CheckpointRecord(Versioned):
-    """checkpoint.json. It is written last, and lists the files that make the checkpoint complete."""
+    """checkpoint.json, which is written last and lists the files that make the checkpoint complete."""
 
     job_id: str
     progress: Progress
@@ -22,11 +22,11 @@ class CheckpointRecord(Versioned):
 
 
 class RunRecord(Versioned):
-    """job.json. It says which job an output folder belongs to."""
+    """job.json, which says which job an output folder belongs to."""
 
     job_id: str
     settings: Mapping[str, str]
-    """What the id stands for, by place in the spec, so that a refusal can name the difference."""
+    """The settings that the id hashes, by spec key, so that an error can say which one changed."""
     tokens: str | None = None
     """The digest of the tokenised data, once it is known."""
 
@@ -36,7 +36,7 @@ class PreparedData(Versioned):
 
     file_name: str
     digest: str
-    """Of the examples, so that saving the same rows in another file format does not make another job."""
+    """A hash of the examples, so that saving the same rows in another file format does not make another job."""
     examples: int
     truncated: int
     unlabelled: int

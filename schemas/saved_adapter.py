@@ -5,8 +5,11 @@ from shardplan.schemas.graph.sources import HubSource, Source
 from shardplan.schemas.plan.adapters import ResolvedAdapter
 from shardplan.schemas.precision import DType
 
-PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-OWN_CONFIG, OWN_WEIGHTS = "shardplan_adapter.json", "shardplan_adapter.safetensors"
+PEFT_CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."
+OWN_CONFIG = "shardplan_adapter.json"
+OWN_WEIGHTS = "shardplan_adapter.safetensors"
 
 
 class SavedAdapter(Versioned):

@@ -68,15 +68,15 @@ def virtual_tokens(spec: Spec) -> int:
     return sum(adapter.virtual_tokens for _, adapter in spec.adapters if isinstance(adapter, PTuning))
 
 
-def _turn(adapter: Adapter) -> tuple[bool, str]:
-    """The order of a list means nothing. LoRA is first, since it renames the layers that the others act on."""
+def _attach_order(adapter: Adapter) -> tuple[bool, str]:
+    """The order in the spec is ignored. LoRA is first, since it renames the layers that the others act on."""
     return not isinstance(adapter, LowRank), str(adapter.scheme)
 
 
 def attach_adapters(spec: Spec, graph: ModelGraph) -> Checked[Network]:
     network = base_network(graph, spec.model, trainable=is_full_fine_tuning(spec))
     errors: Diagnostics = tuple(list_errors(spec))
-    for path, adapter in sorted(spec.adapters, key=lambda entry: _turn(entry[1])):
+    for path, adapter in sorted(spec.adapters, key=lambda entry: _attach_order(entry[1])):
         if not isinstance(adapter, NoAdapter):
             request = Request(adapter, path, graph, spec.degrees, POLICIES[spec.precision].compute)
             no_such_layers = tuple(request.layer_errors())

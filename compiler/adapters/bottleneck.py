@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from shardplan.compiler.adapters.initializers import ONES, ZEROS, distribution_for
 from shardplan.compiler.adapters.positions import is_concatenated, position_mlp, position_vector, tying_errors
-from shardplan.compiler.adapters.request import Request, shared, tally
+from shardplan.compiler.adapters.request import Request, count_by_leaf, tie_weights
 from shardplan.compiler.network import Network, Weight, is_called
 from shardplan.compiler.results import Checked, unless
 from shardplan.schemas.graph.modules import Experts, Role
@@ -35,17 +35,22 @@ def _sites(request: Request) -> tuple[BottleneckSite, ...]:
 
 
 def _weights(site: BottleneckSite, adapter: Bottleneck) -> Iterator[tuple[Hashable, Weight]]:
-    name, width, rank, strategy = site.name, site.width, adapter.rank, adapter.position_strategy
+    """The site's weights, each with a key. Weights with the same key are tied."""
+    name, width = site.name, site.width
+    rank, strategy = adapter.rank, adapter.position_strategy
     inputs = 2 * width if is_concatenated(strategy) else width
     tieable = [
         Weight(f"{name}.down.weight", (rank, inputs), distribution_for(adapter.init_a, inputs, rank), trainable=True),
         Weight(f"{name}.up.weight", (width, rank), distribution_for(adapter.init_b, rank, width), trainable=True),
         *position_mlp(f"{name}.position", width, strategy),
     ]
-    for part, start in (("weight", ONES), ("bias", ZEROS)) if adapter.norm_position else ():
-        normed = inputs if adapter.norm_position == "pre" else width
-        tieable.append(Weight(f"{name}.norm.{part}", (normed,), start, trainable=True))
-    yield from ((generalize(each.name) if adapter.weight_tying else each.name, each) for each in tieable)
+    if adapter.norm_position:
+        norm_width = inputs if adapter.norm_position == "pre" else width
+        tieable.append(Weight(f"{name}.norm.weight", (norm_width,), ONES, trainable=True))
+        tieable.append(Weight(f"{name}.norm.bias", (norm_width,), ZEROS, trainable=True))
+    for weight in tieable:
+        key = generalize(weight.name) if adapter.weight_tying else weight.name
+        yield key, weight
     if strategy:
         yield name, position_vector(f"{name}.position", width)
 
@@ -59,6 +64,10 @@ def attach_bottleneck(network: Network, adapter: Bottleneck, request: Request) -
         position_strategy=adapter.position_strategy,
         sites=sites,
     )
-    weights = shared(keyed for site in sites for keyed in _weights(site, adapter))
-    errors = (*tying_errors(adapter, request), *(() if sites else [request.nothing_to_adapt("attention and MLPs")]))
-    return unless(errors, request.added(network, resolved, weights, f"after {tally(site.after for site in sites)}"))
+    weights = tie_weights(keyed for site in sites for keyed in _weights(site, adapter))
+    errors = list(tying_errors(adapter, request))
+    if not sites:
+        errors.append(request.nothing_to_adapt("attention and MLPs"))
+    return unless(
+        errors, request.added(network, resolved, weights, f"after {count_by_leaf(site.after for site in sites)}")
+    )

@@ -1,4 +1,4 @@
-"""What is wrong, or worth saying, about adapters taken together and with the rest of the job."""
+"""Diagnostics about how adapters combine with each other and with the rest of the job."""
 
 from collections.abc import Iterator
 
@@ -37,7 +37,7 @@ def list_errors(spec: Spec) -> Iterator[Diagnostic]:
 
 
 def unevenly_split(network: Network, tensor: TensorPlan) -> Iterator[Diagnostic]:
-    """Shared adapter weights whose layers tensor parallelism treats differently."""
+    """An error for a tied adapter weight whose layers tensor parallelism treats differently."""
     for weight in (each for each in network.weights if each.aliases and each.origin.base_name is None):
         ways = {
             (tensor.split_dim(name, len(weight.shape)), not enclosing(name, tensor.summed)) for name in weight.names

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardplan.compiler.adapters.fused import first_layers, fused_widths
+from shardplan.compiler.adapters.fused import fused_widths, input_and_output_layers
 from shardplan.compiler.adapters.initializers import ONES
-from shardplan.compiler.adapters.request import Request, tally
+from shardplan.compiler.adapters.request import Request, count_by_leaf
 from shardplan.compiler.network import Network, Weight, Wrapping
 from shardplan.compiler.results import Checked, unless
 from shardplan.schemas import codes
@@ -34,7 +34,7 @@ def _scaled(request: Request) -> Iterator[Scaled]:
 
 def _errors(layers: tuple[Scaled, ...], request: Request) -> Iterator[Diagnostic]:
     scaled = {layer.name for layer in layers}
-    for (first, *others), last in first_layers(request.linears, request.graph):
+    for (first, *others), last in input_and_output_layers(request.linears, request.graph):
         is_fused = first.role == Role.ATTENTION_QKV and not others and last and first.outputs > last.inputs
         if is_fused and request.selects(first.name) and first.name not in scaled:
             message = f"it is not known which rows of {first.name} are keys and values"
@@ -44,7 +44,7 @@ def _errors(layers: tuple[Scaled, ...], request: Request) -> Iterator[Diagnostic
         yield request.nothing_to_adapt("key, value and MLP layers")
 
 
-def _through(wrapping: Wrapping, layer: Scaled, vector: str) -> Wrapping:
+def _with_vector(wrapping: Wrapping, layer: Scaled, vector: str) -> Wrapping:
     if layer.side == "inputs":
         return replace(wrapping, input_slices=(*wrapping.input_slices, vector))
     return replace(wrapping, output_slices=(*wrapping.output_slices, vector))
@@ -54,8 +54,10 @@ def attach_ia3(network: Network, request: Request) -> Checked[Network]:
     layers = tuple(layer for layer in _scaled(request) if request.selects(layer.name))
     weights = [Weight(f"{each.name}.ia3.weight", (each.width * each.repeats,), ONES, trainable=True) for each in layers]
     wrapped = {
-        layer.name: _through(network.wrapped.get(layer.name, Wrapping(layer.name)), layer, vector.name)
+        layer.name: _with_vector(network.wrapped.get(layer.name, Wrapping(layer.name)), layer, vector.name)
         for layer, vector in zip(layers, weights, strict=True)
     }
     adapted = replace(network, wrapped={**network.wrapped, **wrapped})
-    return unless(_errors(layers, request), request.added(adapted, ResolvedIa3(layers=layers), weights, tally(wrapped)))
+    return unless(
+        _errors(layers, request), request.added(adapted, ResolvedIa3(layers=layers), weights, count_by_leaf(wrapped))
+    )

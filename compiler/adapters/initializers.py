@@ -1,4 +1,4 @@
-"""How an adapter's matrices are drawn."""
+"""How an adapter's matrices are initialised."""
 
 from typing import assert_never
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from returns.result import Failure
 
-from shardplan.compiler.adapters.fused import first_layers, fused_widths
-from shardplan.compiler.adapters.lora_pairs import Pair, expert_pairs
+from shardplan.compiler.adapters.fused import fused_widths, input_and_output_layers
+from shardplan.compiler.adapters.lora_pairs import LoraPair, expert_pairs
 from shardplan.compiler.adapters.positions import tying_errors
-from shardplan.compiler.adapters.request import Request, shared, tally
+from shardplan.compiler.adapters.request import Request, count_by_leaf, tie_weights
 from shardplan.compiler.adapters.targets import ROLE_TARGETS, ExpertMatrix, Target, has_role_target, resolve_targets
 from shardplan.compiler.network import Network, Weight
 from shardplan.compiler.results import Checked, errors_of, unless
@@ -27,19 +27,20 @@ def _moved_into_base_layer(weight: Weight, wrapped: Container[str]) -> Weight:
     return replace(weight, name=name, aliases=tuple(aliases))
 
 
-def _pairs(lora: Lora | QLora, layers: Sequence[Linear], request: Request) -> Iterator[Pair]:
+def _pairs(lora: Lora | QLora, layers: Sequence[Linear], request: Request) -> Iterator[LoraPair]:
     is_nemo = lora.variant == "nemo"
     widths = {} if is_nemo else fused_widths(request.linears, request.graph)
     same_input: dict[str, tuple[Linear, ...]] = {}
-    for firsts, _ in first_layers(layers, request.graph) if is_nemo else ():
-        # Latent attention also has layers that read a compressed input.
-        group = tuple(layer for layer in firsts if layer.inputs == firsts[0].inputs)
-        same_input |= {layer.name: group for layer in group}
+    if is_nemo:
+        for input_layers, _ in input_and_output_layers(layers, request.graph):
+            # Latent attention also has layers that read a compressed input.
+            group = tuple(layer for layer in input_layers if layer.inputs == input_layers[0].inputs)
+            same_input |= {layer.name: group for layer in group}
     for layer in layers:
-        yield Pair(
+        yield LoraPair(
             layer,
             lora,
-            # A layer that is named is one layer, as in peft.
+            # A fused layer that is targeted by name, and not by role, gets one pair, as in peft.
             widths=widths.get(layer.name, ()) if has_role_target(layer, lora.targets) else (),
             same_input=same_input.get(layer.name, (layer,)),
             is_tied=lora.weight_tying and layer.role in ROLE_TARGETS["attention"],
@@ -67,13 +68,14 @@ def _with_lora(network: Network, lora: Lora | QLora, targets: Sequence[Target], 
         experts=tuple(matrix.name for matrix in matrices),
     )
     weights = (
-        *shared(keyed for pair in pairs for keyed in pair.weights()),
+        *tie_weights(keyed for pair in pairs for keyed in pair.weights()),
         *(weight for matrix in matrices for weight in expert_pairs(matrix, lora)),
     )
-    experts = matrices and f"each of {matrices[0].experts.count} routed experts in {tally(resolved.experts)}"
+    covers = [count_by_leaf(wrapped)] if wrapped else []
+    if matrices:
+        covers.append(f"each of {matrices[0].experts.count} routed experts in {count_by_leaf(resolved.experts)}")
     moved = tuple(_moved_into_base_layer(weight, wrapped) for weight in network.weights)
-    covers = "; ".join(filter(None, (tally(wrapped), experts or "")))
-    return request.added(replace(network, weights=moved, wrapped=wrapped), resolved, weights, covers)
+    return request.added(replace(network, weights=moved, wrapped=wrapped), resolved, weights, "; ".join(covers))
 
 
 def _option_errors(lora: Lora | QLora, request: Request) -> Iterator[Diagnostic]:
@@ -82,7 +84,7 @@ def _option_errors(lora: Lora | QLora, request: Request) -> Iterator[Diagnostic]
         message = "DoRA rescales a plain matrix, so it takes neither a position strategy nor dropout on its output"
         yield request.conflict("dora", message, "remove dora, or the other option")
     if lora.dora and request.degrees.tensor > 1:
-        message = "DoRA needs the length of whole rows, which tensor parallelism cuts"
+        message = "DoRA needs the length of whole rows, which tensor parallelism splits"
         yield codes.ADAPTER_LAYOUT.at(f"{request.path}.dora", message, "use parallel.shard in place of tensor")
     if lora.merge and lora.position_strategy:
         yield request.conflict("merge", "positions become biases, which the base model may lack", "remove merge")
@@ -106,7 +108,7 @@ def _target_errors(lora: Lora | QLora, targets: Sequence[Target], request: Reque
     if skipped := next((target.name for target in targets if target.name in mamba_outputs), None):
         message = f"Mamba's fused kernel reads the weight of {skipped} directly, and would skip its adapter"
         yield request.conflict("targets", message, "add exclude: [out_proj]")
-    tied = {parent_of(name) for each in request.graph.parameters if each.aliases for name in (each.name, *each.aliases)}
+    tied = {parent_of(name) for each in request.graph.parameters if each.aliases for name in each.names}
     if lora.merge and (found := next((target.name for target in targets if target.name in tied), None)):
         message = f"{found} shares its weight with another layer, which merging would change too"
         yield request.conflict("merge", message, f"remove merge, or add exclude: [{leaf_of(found)}]")

@@ -10,55 +10,74 @@ from shardplan.compiler.network import Weight, Wrapping
 from shardplan.schemas.graph.modules import Linear
 from shardplan.schemas.names import generalize
 from shardplan.schemas.origins import Computed
-from shardplan.schemas.spec.adapters import LanguageLora
+from shardplan.schemas.spec.adapters import LanguageLora, PositionStrategy
 
 
 @dataclass(frozen=True)
-class Pair:
+class LoraPair:
     """LoRA on one linear layer."""
 
     layer: Linear
     lora: LanguageLora
     widths: tuple[int, ...]
-    """Of the parts that get factors of their own; empty for a layer that is adapted whole."""
+    """The rows of each part of a fused layer that gets its own A and B. Empty: the layer gets one pair."""
     same_input: tuple[Linear, ...]
     """The layers that share its A, itself included."""
     is_tied: bool
+    """Its A and B are shared by all blocks."""
+
+    @property
+    def _position_strategy(self) -> PositionStrategy | None:
+        return self.lora.position_strategy if self.is_tied else None
 
     @property
     def wrapping(self) -> Wrapping:
-        name, strategy = self.layer.name, self.is_tied and self.lora.position_strategy
-        b, position = (f"{name}.lora_B.default",), (f"{name}.lora_position.weight",)
+        name = self.layer.name
+        b = (f"{name}.lora_B.default",)
+        position = (f"{name}.lora_position.weight",)
+        output_slices: tuple[str, ...] = b if self.widths else ()
+        if self._position_strategy == "biasadd":
+            output_slices += position
         return Wrapping(
             base=f"{name}.base_layer",
             inputs=(f"{name}.lora_A.default",),
             outputs=() if self.widths else b,
-            input_slices=position if strategy == "add" else (),
-            output_slices=(*(b if self.widths else ()), *(position if strategy == "biasadd" else ())),
+            input_slices=position if self._position_strategy == "add" else (),
+            output_slices=output_slices,
         )
 
     def _across_blocks(self, name: str) -> str:
         return generalize(name) if self.is_tied else name
 
-    def weights(self) -> Iterator[tuple[Hashable, Weight]]:
-        """Each with a key that it has in common with the weights it is tied to."""
-        layer, lora, name, leader = self.layer, self.lora, self.layer.name, self.same_input[0].name
-        strategy, parts = lora.position_strategy if self.is_tied else None, len(self.widths) or 1
-        a_draw = distribution_for(lora.init_a, layer.inputs + lora.rank * is_concatenated(strategy), lora.rank)
-        b_draw = distribution_for(lora.init_b, lora.rank, sum(each.outputs for each in self.same_input) // parts)
-        with_a = [Weight(f"{name}.lora_A.default.weight", (parts * lora.rank, layer.inputs), a_draw, trainable=True)]
+    def _input_weights(self, parts: int) -> Iterator[Weight]:
+        """A, and the weights that concatenate a position to its input."""
+        name, rank, strategy = self.layer.name, self.lora.rank, self._position_strategy
+        fan_in = self.layer.inputs + rank if is_concatenated(strategy) else self.layer.inputs
+        distribution = distribution_for(self.lora.init_a, fan_in, rank)
+        yield Weight(f"{name}.lora_A.default.weight", (parts * rank, self.layer.inputs), distribution, trainable=True)
         if is_concatenated(strategy):
-            columns = (parts * lora.rank, lora.rank)
-            with_a.append(Weight(f"{name}.lora_position.columns.weight", columns, a_draw, trainable=True))
-            with_a += position_mlp(f"{name}.lora_position", lora.rank, strategy)
-        yield from (((self._across_blocks(leader), each.name.removeprefix(name)), each) for each in with_a)
-        b = Weight(f"{name}.lora_B.default.weight", (layer.outputs, lora.rank), b_draw, trainable=True)
+            yield Weight(f"{name}.lora_position.columns.weight", (parts * rank, rank), distribution, trainable=True)
+            yield from position_mlp(f"{name}.lora_position", rank, strategy)
+
+    def weights(self) -> Iterator[tuple[Hashable, Weight]]:
+        """The layer's new weights, each with a key. Weights with the same key are tied."""
+        layer, lora = self.layer, self.lora
+        name = layer.name
+        owner_of_a = self.same_input[0].name
+        parts = len(self.widths) or 1
+        for weight in self._input_weights(parts):
+            key = (self._across_blocks(owner_of_a), weight.name.removeprefix(name))
+            yield key, weight
+        fan_out = sum(each.outputs for each in self.same_input) // parts
+        distribution = distribution_for(lora.init_b, lora.rank, fan_out)
+        b = Weight(f"{name}.lora_B.default.weight", (layer.outputs, lora.rank), distribution, trainable=True)
         yield self._across_blocks(b.name), b
-        if strategy:
+        if strategy := self._position_strategy:
             width = {"add": layer.inputs, "biasadd": layer.outputs}.get(strategy, lora.rank)
-            yield (name if strategy == "biasadd" else leader), position_vector(f"{name}.lora_position", width)
+            owner = name if strategy == "biasadd" else owner_of_a
+            yield owner, position_vector(f"{name}.lora_position", width)
         if lora.dora:
-            # It starts as the norm of each row of the adapted weight.
+            # The magnitude starts as the norm of each row of the adapted weight.
             magnitude = Weight(
                 f"{name}.lora_magnitude_vector.default.weight", (layer.outputs,), Computed(), trainable=True
             )
@@ -66,8 +85,10 @@ class Pair:
 
 
 def expert_pairs(matrix: ExpertMatrix, lora: LanguageLora) -> Iterator[Weight]:
-    """Stacked like the experts, so that expert parallelism splits them alike."""
-    count, rank, inputs, outputs = matrix.experts.count, lora.rank, matrix.inputs, matrix.outputs
+    """A and B for each expert, stacked on dim 0 so that expert parallelism splits them with the experts."""
+    count = matrix.experts.count
+    rank = lora.rank
+    inputs, outputs = matrix.inputs, matrix.outputs
     yield Weight(
         f"{matrix.name}_lora_A", (count, rank, inputs), distribution_for(lora.init_a, inputs, rank), trainable=True
     )

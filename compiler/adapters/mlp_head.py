@@ -22,5 +22,6 @@ def attach_mlp_head(network: Network, adapter: MlpHead, request: Request) -> Che
         "score.weight", (outputs, head.inputs), distribution_for("xavier", head.inputs, outputs), trainable=True
     )
     resolved = ResolvedMlpHead(width=head.inputs, out_features=outputs, head=head.name)
-    covers = f"{'one number' if outputs == 1 else f'{outputs} classes'} from each example's last token"
+    prediction = "one number" if outputs == 1 else f"{outputs} classes"
+    covers = f"{prediction} from each example's last token"
     return Success(request.added(network, resolved, [score], covers))

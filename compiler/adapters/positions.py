@@ -18,7 +18,9 @@ def position_vector(module: str, width: int) -> Weight:
 
 
 def position_mlp(module: str, width: int, strategy: PositionStrategy | None) -> Iterator[Weight]:
-    for part in ("first", "second") if strategy == "mlpconcat" else ():
+    if strategy != "mlpconcat":
+        return
+    for part in ("first", "second"):
         yield Weight(
             f"{module}.{part}.weight", (width, width), distribution_for("kaiming", width, width), trainable=True
         )

@@ -13,16 +13,17 @@ from shardplan.schemas.spec.adapters import PTuning
 
 def attach_ptuning(network: Network, adapter: PTuning, request: Request) -> Checked[Network]:
     graph = request.graph
-    table = next((each for each in graph.parameters if f"{graph.embedding}.weight" in (each.name, *each.aliases)), None)
+    table = next((each for each in graph.parameters if f"{graph.embedding}.weight" in each.names), None)
     if table is None or graph.embedding is None or graph.head is None:
         return Failure((request.nothing_to_adapt("a token embedding and a head"),))
     tokens, embedded, bottleneck = adapter.virtual_tokens, adapter.embedding_dim, adapter.bottleneck_dim
-    width, draw = table.shape[-1], Normal(std=adapter.init_std)
+    width = table.shape[-1]
+    distribution = Normal(std=adapter.init_std)
     weights = [
         Weight("prompt_encoder.table", (tokens, embedded), Normal(std=1), trainable=True),
-        Weight("prompt_encoder.first.weight", (bottleneck, embedded), draw, trainable=True),
+        Weight("prompt_encoder.first.weight", (bottleneck, embedded), distribution, trainable=True),
         Weight("prompt_encoder.first.bias", (bottleneck,), ZEROS, trainable=True),
-        Weight("prompt_encoder.second.weight", (width, bottleneck), draw, trainable=True),
+        Weight("prompt_encoder.second.weight", (width, bottleneck), distribution, trainable=True),
         Weight("prompt_encoder.second.bias", (width,), ZEROS, trainable=True),
     ]
     resolved = ResolvedPTuning(

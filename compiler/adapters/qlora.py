@@ -6,7 +6,7 @@ from dataclasses import replace
 from returns.result import Failure
 
 from shardplan.compiler.adapters.lora import attach_lora
-from shardplan.compiler.adapters.request import Request, tally
+from shardplan.compiler.adapters.request import Request, count_by_leaf
 from shardplan.compiler.network import Network, Weight
 from shardplan.compiler.results import Checked, errors_of
 from shardplan.schemas import codes
@@ -41,7 +41,7 @@ def _report(network: Network, layers: Collection[str], request: Request) -> Netw
     stays = f"{share:.0%} of the weights stay unquantised: {named}"
     storage = "NF4 with 8-bit scales, stored and gathered as uint8, which mixed precision leaves alone"
     decisions = (
-        Decision(subject="quantized", choice=tally(layers) or "nothing", reason=storage),
+        Decision(subject="quantized", choice=count_by_leaf(layers) or "nothing", reason=storage),
         Decision(subject="unquantized", choice=stays, reason="only untied linear layers, and not the head, take NF4"),
     )
     warning = codes.MOSTLY_UNQUANTIZED.at(request.path, stays, "the memory estimate counts them at full width")
@@ -61,13 +61,13 @@ def _quantized(network: Network, qlora: QLora, request: Request) -> Network:
     )
     layers = tuple(parent_of(name) for weight in weights if weight.unpacked and (name := weight.origin.base_name))
     lora = network.adapters[-1].fields_except("quantized", "quantized_from")
-    resolved = ResolvedLora(**lora, quantized=layers, quantized_from=request.precision)
+    resolved = ResolvedLora(**lora, quantized=layers, quantized_from=request.compute_dtype)
     return _report(replace(network, weights=weights, adapters=(*network.adapters[:-1], resolved)), layers, request)
 
 
 def _errors(request: Request) -> Iterator[Diagnostic]:
     if request.degrees.tensor > 1:
-        message = "tensor parallelism cannot cut a weight that is packed in NF4"
+        message = "tensor parallelism cannot split a weight that is packed in NF4"
         yield codes.ADAPTER_LAYOUT.at(request.path, message, "use parallel.shard in place of tensor, or scheme: lora")
 
 

@@ -15,28 +15,36 @@ from shardplan.schemas.names import enclosing, leaf_of
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.plan.adapters import ResolvedAdapter
 from shardplan.schemas.precision import DType
-from shardplan.schemas.spec.adapters import Mergeable, PerLayer, Scheme
+from shardplan.schemas.spec.adapters import AdapterBase, Mergeable, PerLayer
 
 
 @dataclass(frozen=True)
 class Request:
-    adapter: Scheme
+    adapter: AdapterBase
     path: str
     """The adapter's place in the spec."""
     graph: ModelGraph
     degrees: Parallel
-    precision: DType
+    compute_dtype: DType
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
-        """Those that the model calls."""
+        """The linear layers that the model calls."""
         graph = self.graph
         return tuple(each for each in graph.modules if isinstance(each, Linear) and is_called(each.name, graph))
 
     @cached_property
+    def _layers(self) -> tuple[int, ...]:
+        """The block numbers that the adapter is limited to. Empty: it has no limit."""
+        if isinstance(self.adapter, PerLayer) and self.adapter.layers:
+            return self.adapter.layers
+        return ()
+
+    @cached_property
     def _left_out(self) -> frozenset[str]:
-        layers = self.adapter.layers if isinstance(self.adapter, PerLayer) else None
-        return frozenset(block for index, block in enumerate(self.graph.blocks) if layers and index not in layers)
+        if not self._layers:
+            return frozenset()
+        return frozenset(block for index, block in enumerate(self.graph.blocks) if index not in self._layers)
 
     def selects(self, name: str) -> bool:
         """Whether `layers` lets the adapter act on this module or parameter."""
@@ -44,7 +52,7 @@ class Request:
 
     def layer_errors(self) -> Iterator[Diagnostic]:
         count = len(self.graph.blocks)
-        for index, layer in enumerate(self.adapter.layers or () if isinstance(self.adapter, PerLayer) else ()):
+        for index, layer in enumerate(self._layers):
             if layer >= count:
                 message = f"there is no layer {layer}: {self.graph.architecture} has {count}, counted from 0"
                 yield codes.INVALID_VALUE.at(f"{self.path}.layers.{index}", message, f"use 0 to {max(count - 1, 0)}")
@@ -58,7 +66,7 @@ class Request:
         return codes.TARGET_UNMATCHED.at(self.path, message, "choose other layers or another scheme")
 
     def added(self, network: Network, resolved: ResolvedAdapter, weights: Sequence[Weight], covers: str) -> Network:
-        """`weights` are all that the adapter trains. Those of the base model take the place of their frozen selves."""
+        """The network with the adapter. `weights` are all that it trains, and replace frozen ones of the same name."""
         trained = {weight.name: weight for weight in weights}
         completed = type(resolved)(
             **resolved.fields_except("init_from", "merge", "weights", "ties"),
@@ -67,16 +75,17 @@ class Request:
             weights=tuple(trained),
             ties=tuple(each.names for each in weights if each.aliases and each.origin.base_name is None),
         )
+        by_name = {weight.name: weight for weight in network.weights} | trained
         count = f"{sum(weight.elements for weight in weights):,} trained parameters"
         return replace(
             network,
-            weights=tuple(({weight.name: weight for weight in network.weights} | trained).values()),
+            weights=tuple(by_name.values()),
             adapters=(*network.adapters, completed),
             decisions=(*network.decisions, Decision(subject=resolved.scheme, choice=covers, reason=count)),
         )
 
 
-def shared(weights: Iterable[tuple[Hashable, Weight]]) -> tuple[Weight, ...]:
+def tie_weights(weights: Iterable[tuple[Hashable, Weight]]) -> tuple[Weight, ...]:
     """Weights with the same key and shape become one, under the first one's name."""
     groups: dict[Hashable, list[Weight]] = {}
     for key, weight in weights:
@@ -84,6 +93,6 @@ def shared(weights: Iterable[tuple[Hashable, Weight]]) -> tuple[Weight, ...]:
     return tuple(replace(first, aliases=tuple(each.name for each in rest)) for first, *rest in groups.values())
 
 
-def tally(names: Iterable[str]) -> str:
+def count_by_leaf(names: Iterable[str]) -> str:
     """`30 q_proj, 30 v_proj`."""
     return ", ".join(f"{count} {leaf}" for leaf, count in Counter(map(leaf_of, names)).items())

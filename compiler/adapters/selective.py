@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from shardplan.compiler.adapters.request import Request, tally
+from shardplan.compiler.adapters.request import Request, count_by_leaf
 from shardplan.compiler.adapters.targets import ROLE_TARGETS
 from shardplan.compiler.network import Network, Weight, in_tower
 from shardplan.compiler.results import Checked, unless
@@ -17,7 +17,7 @@ from shardplan.schemas.spec.adapters import Selective
 
 
 def _modules_by_word(request: Request) -> dict[str, set[str]]:
-    """What the targets that mean the same in every model stand for."""
+    """The modules that each model-independent target, such as `attention` or `norms`, refers to."""
     graph = request.graph
     words = {
         word: {layer.name for layer in request.linears if layer.role in roles} for word, roles in ROLE_TARGETS.items()
@@ -32,10 +32,12 @@ def _modules_by_word(request: Request) -> dict[str, set[str]]:
 
 
 def _matches(parameter: Parameter, target: str, words: Mapping[str, set[str]]) -> bool:
-    names = (parameter.name, *parameter.aliases)
+    names = parameter.names
     if target in words:
         return any(enclosing(name, words[target]) for name in names)
-    return any(f".{target}." in f".{generalize(name) if '*' in target else name}." for name in names)
+    if "*" in target:
+        names = tuple(map(generalize, names))
+    return any(f".{target}." in f".{name}." for name in names)
 
 
 def _errors(adapter: Selective, chosen: Sequence[Weight], request: Request) -> Iterator[Diagnostic]:
@@ -62,7 +64,7 @@ def attach_selective(network: Network, adapter: Selective, request: Request) -> 
     ]
     wanted = {name for names in matched for name in names if request.selects(name)}
     chosen = [replace(weight, trainable=True) for weight in network.weights if weight.origin.base_name in wanted]
-    covers = tally(dict.fromkeys(parent_of(weight.origin.base_name or weight.name) for weight in chosen))
+    covers = count_by_leaf(dict.fromkeys(parent_of(weight.origin.base_name or weight.name) for weight in chosen))
     return unless(
         unmatched or _errors(adapter, chosen, request), request.added(network, ResolvedSelective(), chosen, covers)
     )

@@ -21,13 +21,11 @@ ROLE_TARGETS: dict[str, tuple[Role, ...]] = {
     "mlp": (Role.MLP_FC1, Role.MLP_FC2),
     "all": tuple(Role),
 }
-ALL_LINEAR, PATTERN = "all-linear", "re:"
-# Each matrix of fused experts: its role, and the names that it has in checkpoints.
-_EXPERT_MATRICES = {
-    "gate_up_proj": (Role.MLP_FC1, ("gate_proj", "up_proj", "w1", "w3")),
-    "up_proj": (Role.MLP_FC1, ()),
-    "down_proj": (Role.MLP_FC2, ("w2",)),
-}
+ALL_LINEAR = "all-linear"
+PATTERN = "re:"
+# The matrices of fused experts: the role of each, and the other names that checkpoints give it.
+_EXPERT_ROLES = {"gate_up_proj": Role.MLP_FC1, "up_proj": Role.MLP_FC1, "down_proj": Role.MLP_FC2}
+_CHECKPOINT_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
 
 
 @dataclass(frozen=True)
@@ -45,18 +43,24 @@ Target = Linear | ExpertMatrix
 
 def _expert_matrices(graph: ModelGraph) -> Iterator[ExpertMatrix]:
     owners = {each.name: each for each in graph.modules if isinstance(each, Experts) and is_called(each.name, graph)}
-    for parameter in graph.parameters if owners else ():
-        experts, leaf = owners.get(parent_of(parameter.name)), leaf_of(parameter.name)
-        if experts and leaf in _EXPERT_MATRICES and len(parameter.shape) == 3:
-            inputs, outputs = parameter.shape[1:] if experts.transposed else parameter.shape[:0:-1]
-            yield ExpertMatrix(parameter.name, _EXPERT_MATRICES[leaf][0], inputs, outputs, experts)
+    if not owners:
+        return
+    for parameter in graph.parameters:
+        experts = owners.get(parent_of(parameter.name))
+        role = _EXPERT_ROLES.get(leaf_of(parameter.name))
+        if experts and role and len(parameter.shape) == 3:
+            _, rows, columns = parameter.shape
+            inputs, outputs = (rows, columns) if experts.transposed else (columns, rows)
+            yield ExpertMatrix(parameter.name, role, inputs, outputs, experts)
 
 
 def _is_named(name: str, target: str) -> bool:
     """A target is the end of a module's name, or a pattern for all of it, as in peft."""
     if target.startswith(PATTERN):
         return re.fullmatch(target.removeprefix(PATTERN), name) is not None
-    return f".{generalize(name) if '*' in target else name}".endswith(f".{target}")
+    if "*" in target:
+        name = generalize(name)
+    return f".{name}".endswith(f".{target}")
 
 
 def _matches(layer: Target, target: str, graph: ModelGraph) -> bool:
@@ -64,8 +68,10 @@ def _matches(layer: Target, target: str, graph: ModelGraph) -> bool:
         return layer.role in ROLE_TARGETS[target]
     if target == ALL_LINEAR:
         return layer.name != graph.head
-    leaves = _EXPERT_MATRICES[leaf_of(layer.name)][1] if isinstance(layer, ExpertMatrix) else ()
-    return any(_is_named(name, target) for name in (layer.name, *(f"{parent_of(layer.name)}.{x}" for x in leaves)))
+    names = [layer.name]
+    if isinstance(layer, ExpertMatrix):
+        names += [f"{parent_of(layer.name)}.{leaf}" for leaf in _CHECKPOINT_NAMES.get(leaf_of(layer.name), ())]
+    return any(_is_named(name, target) for name in names)
 
 
 def has_role_target(layer: Linear, targets: Sequence[str]) -> bool:
@@ -87,7 +93,8 @@ def _unmatched(path: str, target: str, layers: Sequence[Target], graph: ModelGra
     hint = f"use {either(options)}" if options else "remove the adapter to fine-tune in full"
     named = next((module for module in graph.modules if _is_named(module.name, target)), None)
     if named is None or target in ROLE_TARGETS:
-        problem, hint = f"matches no linear layer of {graph.architecture}", suggest(target, options, hint)
+        problem = f"matches no linear layer of {graph.architecture}"
+        hint = suggest(target, options, hint)
     elif in_tower(named.name, graph):
         problem = f"matches only layers that text does not reach, such as {named.name}"
     elif isinstance(named, Linear):
@@ -98,11 +105,11 @@ def _unmatched(path: str, target: str, layers: Sequence[Target], graph: ModelGra
 
 
 def resolve_targets(adapter: LowRank, request: Request) -> Checked[tuple[Target, ...]]:
-    """In the model's order, each once."""
+    """The layers and expert matrices to adapt, in the model's order."""
     graph = request.graph
     layers: list[Target] = [*request.linears, *_expert_matrices(graph)]
-    lists = {"targets": adapter.targets, "exclude": adapter.exclude}
-    places = {f"{request.path}.{key}.{index}": each for key in lists for index, each in enumerate(lists[key])}
+    places = {f"{request.path}.targets.{index}": target for index, target in enumerate(adapter.targets)}
+    places |= {f"{request.path}.exclude.{index}": target for index, target in enumerate(adapter.exclude)}
     if broken := [error for path, target in places.items() for error in _broken_pattern(path, target)]:
         return unless(broken, ())
     errors = [error for path, target in places.items() for error in _unmatched(path, target, layers, graph)]
@@ -113,4 +120,6 @@ def resolve_targets(adapter: LowRank, request: Request) -> Checked[tuple[Target,
         and not any(_matches(layer, target, graph) for target in adapter.exclude)
         and request.selects(layer.name)
     )
-    return unless(errors or ([] if chosen else [request.nothing_to_adapt("its targets")]), chosen)
+    if not errors and not chosen:
+        errors.append(request.nothing_to_adapt("its targets"))
+    return unless(errors, chosen)

@@ -1,1 +1,1 @@
-"""What a rank holds during a step: a replay of the step over the sizes of its units and activations."""
+"""Estimates a rank's peak memory by replaying a training step over the sizes of its FSDP units and activations."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shardplan.compiler.adapters.positions import is_concatenated
 from shardplan.compiler.job import Job
+from shardplan.compiler.network import without_base_layer
 from shardplan.schemas.graph.modules import Experts, Linear
 from shardplan.schemas.names import leaf_of, parent_of
 from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedBottleneck, ResolvedIa3, ResolvedLora
@@ -14,22 +15,22 @@ from shardplan.schemas.plan.layout import Layout
 from shardplan.schemas.precision import DTYPE_BYTES
 
 
-class Need(NamedTuple):
-    """Of one layer, in values of the compute dtype."""
+class LayerNeed(NamedTuple):
+    """The extra memory that one layer needs: in elements at first, and in bytes once `adapter_needs` returns it."""
 
     layer: str
     keeps_input: bool = False
-    """An input that other layers may share."""
+    """The layer saves its input, which other layers may save too."""
     per_token: int = 0
     """Kept until the backward pass leaves the layer."""
     scratch: int = 0
-    """While the layer runs, such as a dequantised weight."""
+    """Alive only while the layer runs, such as a dequantised weight."""
     is_in_experts: bool = False
 
 
 @dataclass(frozen=True)
-class _Widths:
-    """On one rank."""
+class _LocalWidths:
+    """The widths of the linear layers on one tensor-parallel rank."""
 
     job: Job
     layout: Layout
@@ -43,62 +44,101 @@ class _Widths:
         return self.layers[name].outputs // (self.layout.mesh.tensor if self.styles.get(name) == "colwise" else 1)
 
 
-def _lora(lora: ResolvedLora, widths: _Widths) -> Iterator[Need]:
-    drops_input, drops_output = (bool(lora.dropout) and lora.dropout_position == side for side in ("pre", "post"))
+def _lora(lora: ResolvedLora, widths: _LocalWidths) -> Iterator[LayerNeed]:
     shares_mask = {name for group in lora.same_input for name in group[1:]}
-    for name in (each for each in lora.modules if each in widths.layers):
+    for name in lora.modules:
+        if name not in widths.layers:
+            continue
         inputs, outputs = widths.inputs(name), widths.outputs(name)
-        # Dropout keeps its own copy of the input, and a mask that is at most as large.
-        dropped = 2 * inputs * (drops_input and name not in shares_mask) + outputs * drops_output
-        # DoRA keeps the base's output and the update, and builds the adapted weight to take its norm.
-        yield Need(
-            name, not drops_input, lora.rank + dropped + 2 * outputs * lora.dora, 3 * inputs * outputs * lora.dora
-        )
-    for name in (each for each in lora.quantized if each in widths.layers):
-        yield Need(name, keeps_input=True, scratch=widths.inputs(name) * widths.outputs(name))
-    experts = {each.name: each for each in widths.job.placing.graph.modules if isinstance(each, Experts)}
-    shapes = {each.name: each.shape for each in widths.layout.parameters}
-    for name in (each for each in lora.experts if parent_of(each) in experts):
-        owner, inputs, outputs = parent_of(name), shapes[f"{name}_lora_A"][2], shapes[f"{name}_lora_B"][1]
-        values = (inputs * (1 + drops_input) + outputs * drops_output + lora.rank) * experts[owner].per_token
-        sharing = widths.layout.mesh.tensor if owner in widths.layout.dispatched_experts else 1
-        yield Need(owner, per_token=values // sharing, is_in_experts=True)
+        per_token = lora.rank
+        scratch = 0
+        if lora.drops_input and name not in shares_mask:
+            per_token += 2 * inputs  # dropout's own copy of the input, and a mask that is at most as large
+        if lora.drops_output:
+            per_token += outputs
+        if lora.dora:
+            # DoRA saves the base's output and the update, and builds the adapted weight to take its norm.
+            per_token += 2 * outputs
+            scratch = 3 * inputs * outputs
+        yield LayerNeed(name, keeps_input=not lora.drops_input, per_token=per_token, scratch=scratch)
+    for name in lora.quantized:
+        if name in widths.layers:
+            yield LayerNeed(name, keeps_input=True, scratch=widths.inputs(name) * widths.outputs(name))
 
 
-def _needs(adapter: ResolvedAdapter, widths: _Widths) -> Iterator[Need]:
+def _expert_lora(lora: ResolvedLora, job: Job, layout: Layout) -> Iterator[LayerNeed]:
+    experts = {module.name: module for module in job.placing.graph.modules if isinstance(module, Experts)}
+    shapes = {parameter.name: parameter.shape for parameter in layout.parameters}
+    for name in lora.experts:
+        owner = parent_of(name)
+        if owner not in experts:
+            continue
+        _, _, inputs = shapes[f"{name}_lora_A"]
+        _, outputs, _ = shapes[f"{name}_lora_B"]
+        per_expert = inputs + lora.rank
+        if lora.drops_input:
+            per_expert += inputs
+        if lora.drops_output:
+            per_expert += outputs
+        token_shards = layout.mesh.tensor if owner in layout.dispatched_experts else 1
+        yield LayerNeed(owner, per_token=per_expert * experts[owner].per_token // token_shards, is_in_experts=True)
+
+
+def _needs(adapter: ResolvedAdapter, widths: _LocalWidths) -> Iterator[LayerNeed]:
     if isinstance(adapter, ResolvedLora):
         yield from _lora(adapter, widths)
+        yield from _expert_lora(adapter, widths.job, widths.layout)
     elif isinstance(adapter, ResolvedIa3):
-        for scaled in (each for each in adapter.layers if each.name in widths.layers):
-            is_on_inputs = scaled.side == "inputs"
-            yield Need(scaled.name, is_on_inputs, 0 if is_on_inputs else widths.outputs(scaled.name))
+        for scaled in adapter.layers:
+            if scaled.name not in widths.layers:
+                continue
+            if scaled.side == "inputs":
+                yield LayerNeed(scaled.name, keeps_input=True)
+            else:
+                yield LayerNeed(scaled.name, per_token=widths.outputs(scaled.name))
     elif isinstance(adapter, ResolvedBottleneck):
-        copies = 1 + bool(adapter.norm_position) + bool(adapter.dropout)
-        doubled = 2 if is_concatenated(adapter.position_strategy) else 1
+        copies = 1
+        if adapter.norm_position:
+            copies += 1
+        if adapter.dropout:
+            copies += 1
+        if is_concatenated(adapter.position_strategy):
+            copies *= 2
         for site in adapter.sites:
-            yield Need(site.after, per_token=copies * doubled * site.width + 2 * adapter.rank)
+            yield LayerNeed(site.after, per_token=copies * site.width + 2 * adapter.rank)
 
 
-def adapter_needs(job: Job, layout: Layout, stage_of: Callable[[str], str]) -> Mapping[str, list[Need]]:
-    """By stage, with layers named from their block, and in bytes."""
-    graph, size = job.placing.graph, DTYPE_BYTES[job.dtypes.compute]
+def _trained_base_layers(layout: Layout) -> Iterator[LayerNeed]:
+    for parameter in layout.parameters:
+        if parameter.trainable and (base_name := parameter.origin.base_name):
+            # The gradient of a norm's weight needs the values that the weight multiplies.
+            is_norm_weight = len(parameter.shape) == 1 and leaf_of(base_name) != "bias"
+            per_token = parameter.elements if is_norm_weight else 0
+            yield LayerNeed(parent_of(base_name), keeps_input=len(parameter.shape) == 2, per_token=per_token)
+
+
+def adapter_needs(job: Job, layout: Layout, stage_of: Callable[[str], str]) -> Mapping[str, list[LayerNeed]]:
+    """The needs of each stage, in bytes, with each layer named relative to its stage."""
+    by_stage: dict[str, list[LayerNeed]] = defaultdict(list)
+    graph, adapters = job.placing.graph, job.placing.network.adapters
+    if not adapters:
+        return by_stage
     layers = {module.name: module for module in graph.modules if isinstance(module, Linear)}
-    styles = {styled.name.partition(".base_layer")[0]: styled.style for styled in layout.tensor_styles}
-    widths, present = _Widths(job, layout, layers, styles), {module.name for module in graph.modules}
-    needs = [
-        # A norm's weight needs what it multiplies.
-        Need(
-            parent_of(base_name),
-            len(each.shape) == 2,
-            each.elements * (len(each.shape) == 1 and leaf_of(base_name) != "bias"),
-        )
-        for each in layout.parameters
-        if each.trainable and (base_name := each.origin.base_name) and job.placing.network.adapters
-    ]
-    needs += [need for adapter in job.placing.network.adapters for need in _needs(adapter, widths)]
-    by_stage: dict[str, list[Need]] = defaultdict(list)
-    for need in (each for each in needs if each.layer in present):
-        stage = stage_of(need.layer)
-        in_bytes = {"per_token": need.per_token * size, "scratch": need.scratch * size}
-        by_stage[stage].append(need._replace(layer=need.layer.removeprefix(f"{stage}."), **in_bytes))  # type: ignore[arg-type]
+    styles = {without_base_layer(styled.name): styled.style for styled in layout.tensor_styles}
+    widths = _LocalWidths(job, layout, layers, styles)
+    needs = list(_trained_base_layers(layout))
+    for adapter in adapters:
+        needs += _needs(adapter, widths)
+
+    element_bytes = DTYPE_BYTES[job.dtypes.compute]
+    module_names = {module.name for module in graph.modules}
+    for need in needs:
+        if need.layer in module_names:
+            stage = stage_of(need.layer)
+            in_bytes = need._replace(
+                layer=need.layer.removeprefix(f"{stage}."),
+                per_token=need.per_token * element_bytes,
+                scratch=need.scratch * element_bytes,
+            )
+            by_stage[stage].append(in_bytes)
     return by_stage

@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
-from shardplan.compiler.memory.activations import activations_of, stage_bytes
+from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.footprint import Footprint
-from shardplan.compiler.memory.replay import Peak, Run, replay, runs_of
+from shardplan.compiler.memory.replay import Peak, Segment, replay, segments_of
 from shardplan.compiler.memory.sizes import FP32
+from shardplan.compiler.memory.stage_bytes import stage_bytes
 from shardplan.schemas.base import GIB
 from shardplan.schemas.names import enclosing
 from shardplan.schemas.plan import PlannedCluster
@@ -16,72 +18,88 @@ from shardplan.schemas.plan.estimates import HostMemory, Memory, PeakMoment
 from shardplan.schemas.plan.layout import EXPORT_FILE_BYTES, GATHER_PIECE_BYTES
 from shardplan.schemas.precision import DTYPE_BYTES
 
-# A share of the tensors for the allocator's fragments; and on a GPU, the CUDA context and NCCL's buffers.
+# Headroom: a share of the tensors for allocator fragmentation, and on a GPU the CUDA context and NCCL's buffers.
 FRAGMENTATION = 0.10
-CONTEXT_BYTES, NCCL_BYTES = GIB, GIB
-# Only for choices: on a CPU with no `memory_gib`, nothing is refused.
+CONTEXT_BYTES = GIB
+NCCL_BYTES = GIB
+# The search assumes this of a CPU with no `memory_gib`. A job that needs more is not refused.
 ASSUMED_CPU_BYTES = 8 * GIB
 
 
 def _fixed_headroom(cluster: PlannedCluster) -> int:
-    talks = cluster.nodes * cluster.devices_per_node > 1
-    return 0 if cluster.device_type == "cpu" else CONTEXT_BYTES + NCCL_BYTES * talks
+    if cluster.device_type == "cpu":
+        return 0
+    return CONTEXT_BYTES + NCCL_BYTES if cluster.devices > 1 else CONTEXT_BYTES
 
 
 def room_for_tensors(cluster: PlannedCluster) -> int:
-    return int(((cluster.memory_bytes or ASSUMED_CPU_BYTES) - _fixed_headroom(cluster)) / (1 + FRAGMENTATION))
+    """A device's memory without the headroom."""
+    memory_bytes = cluster.memory_bytes or ASSUMED_CPU_BYTES
+    return int((memory_bytes - _fixed_headroom(cluster)) / (1 + FRAGMENTATION))
+
+
+class _ExportedTensor(NamedTuple):
+    name: str
+    size: int
+    is_sharded: bool
 
 
 class Estimator:
     def __init__(self, job: Job, footprint: Footprint) -> None:
-        self.job, self.footprint = job, footprint
+        self.job = job
+        self.footprint = footprint
         self._activations = activations_of(job)
         self.resident = footprint.on_device.parameters + footprint.on_device.optimizer + self._activations.buffer_bytes
         adapters = job.placing.network.adapters
         self._exports_whole_model = not adapters or any(adapter.merge for adapter in adapters)
-        self._runs: dict[MicroBatches, list[Run]] = {}
+        self._segments: dict[MicroBatches, list[Segment]] = {}
 
     def _peak(self, settings: Settings) -> Peak:
         job, footprint = self.job, self.footprint
         batches = micro_batches_of(job, footprint.mesh, settings.micro_batch_tokens)
-        if batches not in self._runs:
+        if batches not in self._segments:
             sizes_of = cache(lambda stage: stage_bytes(job, footprint, self._activations, stage, batches))
-            self._runs[batches] = runs_of(footprint, sizes_of)
-        return replay(footprint, self._runs[batches], settings, max(batches.count, 1 + batches.may_accumulate))
+            self._segments[batches] = segments_of(footprint, sizes_of)
+        # If some data could need gradient accumulation, the estimate allows for it.
+        micro_batches = max(batches.count, 2 if batches.may_accumulate else 1)
+        return replay(footprint, self._segments[batches], settings, micro_batches)
 
     @cached_property
-    def _exported(self) -> list[tuple[str, int, bool]]:
-        """The name and bytes of what is saved, and whether it must be gathered."""
-        is_whole_model = self._exports_whole_model
-        return [
-            (
-                each.name,
-                each.elements * DTYPE_BYTES[each.compute_dtype if is_whole_model else "fp32"],
-                bool(each.splits),
-            )
-            for each in (held.parameter for held, _ in self.footprint.held)
-            if is_whole_model or each.trainable
-        ]
+    def _exported(self) -> list[_ExportedTensor]:
+        exported = []
+        for local, _ in self.footprint.parameter_counts:
+            parameter = local.parameter
+            if self._exports_whole_model or parameter.trainable:
+                dtype = parameter.compute_dtype if self._exports_whole_model else self.job.dtypes.storage
+                size = parameter.elements * DTYPE_BYTES[dtype]
+                exported.append(_ExportedTensor(parameter.name, size, is_sharded=bool(parameter.splits)))
+        return exported
 
     @cached_property
     def export_peak(self) -> int:
-        """A gather's output is copied once more, to undo its padding or its order."""
-        largest = max((size for _, size, is_cut in self._exported if is_cut), default=0)
-        return self.resident + 2 * (min(largest, GATHER_PIECE_BYTES) if self._exports_whole_model else largest)
+        largest_gather = max((tensor.size for tensor in self._exported if tensor.is_sharded), default=0)
+        if self._exports_whole_model:
+            largest_gather = min(largest_gather, GATHER_PIECE_BYTES)
+        # A gather's output is copied once more, to remove its padding or restore its order.
+        return self.resident + 2 * largest_gather
 
     def tensor_bytes(self, settings: Settings) -> int:
         return max(self.resident + self._peak(settings).total, self.export_peak)
 
     def _host(self) -> HostMemory:
-        job, footprint, ranks = self.job, self.footprint, self.job.cluster.devices_per_node
-        blocks, offloaded = set(job.placing.graph.blocks), footprint.offloaded
+        ranks = self.job.cluster.devices_per_node
+        offloaded = self.footprint.offloaded
+        blocks = set(self.job.placing.graph.blocks)
         layers: Counter[str | None] = Counter()
-        for name, size, _ in self._exported:
-            layers[enclosing(name, blocks)] += size
-        # The first rank holds a file's worth of layers, and the next layer twice.
+        for tensor in self._exported:
+            layers[enclosing(tensor.name, blocks)] += tensor.size
+        # Rank 0 keeps one file's worth of layers, and two copies of the next layer.
         export = min(layers.total(), EXPORT_FILE_BYTES) + 2 * max(layers.values(), default=0)
-        # Each rank reads or draws its part of one parameter, and converts it. To quantise one, it reads all of it.
-        largest = max((math.prod(each.parameter.unpacked or (each.stored,)) for each, _ in footprint.held), default=0)
+        # Each rank reads or samples its shard of one parameter, and casts it. To quantise one, it reads all of it.
+        largest = 0
+        for local, _ in self.footprint.parameter_counts:
+            unpacked = local.parameter.unpacked
+            largest = max(largest, math.prod(unpacked) if unpacked else local.stored)
         return HostMemory(
             offload_bytes=ranks * (offloaded.parameters + offloaded.gradients + offloaded.optimizer),
             load_bytes=ranks * largest * 2 * FP32,
@@ -89,7 +107,8 @@ class Estimator:
         )
 
     def memory(self, settings: Settings) -> Memory:
-        state, peak = self.footprint.on_device, self._peak(settings)
+        state = self.footprint.on_device
+        peak = self._peak(settings)
         tensors = max(self.resident + peak.total, self.export_peak)
         return Memory(
             parameter_bytes=state.parameters,

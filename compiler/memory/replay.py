@@ -1,13 +1,19 @@
-"""Follows FSDP through a step, allocation by allocation, and keeps the fullest moment."""
+"""Replays FSDP's allocations and frees through one optimizer step, and records the peak."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 from shardplan.compiler.job import Settings
-from shardplan.compiler.memory.activations import Level, StageBytes
-from shardplan.compiler.memory.footprint import STEM, TAIL, Footprint, Stage
-from shardplan.compiler.memory.sizes import LocalParameter, UnitBytes
+from shardplan.compiler.memory.footprint import Footprint
+from shardplan.compiler.memory.sizes import UnitBytes
+from shardplan.compiler.memory.stage_bytes import LocalPeak, StageBytes
+from shardplan.compiler.memory.stages import STEM, TAIL, Stage
+
+_STAGE_NAMES: dict[int | str, str] = {STEM: "the embedding", TAIL: "the head"}
+# The first micro-batch, one in the middle and the last: the others repeat the middle one.
+_MICRO_BATCHES_REPLAYED = 3
 
 
 class Peak(NamedTuple):
@@ -18,184 +24,222 @@ class Peak(NamedTuple):
     activations: int
 
 
-class Run(NamedTuple):
-    """Like stages in a row."""
+class Segment(NamedTuple):
+    """Consecutive identical stages."""
 
     stage: Stage
     sizes: StageBytes
     length: int
-    is_recomputed: bool = False
+    is_checkpointed: bool = False
 
 
-def frees(unit: UnitBytes, settings: Settings) -> bool:
-    """Whether the unit's weights are freed after the forward pass."""
-    return unit.frees_after_forward and not settings.keep_gathered
+def reshards(unit: UnitBytes, settings: Settings) -> bool:
+    """Whether the unit's all-gathered weights are freed after the forward pass."""
+    return unit.reshard_after_forward and not settings.keep_gathered
 
 
-def defers(unit: UnitBytes, settings: Settings) -> bool:
-    """Whether it stays gathered, and adds up its gradients whole, until the step's last micro-batch."""
+def defers_reduction(unit: UnitBytes, settings: Settings) -> bool:
+    """Whether the unit stays all-gathered, and accumulates unsharded gradients, until the last micro-batch."""
     return unit.reduced > 0 and (unit.is_replicated or settings.defer_reduction)
 
 
-def runs_of(footprint: Footprint, sizes_of: Callable[[Stage], StageBytes]) -> list[Run]:
-    return [Run(stage, sizes_of(stage), len(list(like))) for stage, like in groupby(footprint.stages)]
+def segments_of(footprint: Footprint, sizes_of: Callable[[Stage], StageBytes]) -> list[Segment]:
+    return [Segment(stage, sizes_of(stage), len(list(same))) for stage, same in groupby(footprint.stages)]
 
 
-def _pieces(runs: Sequence[Run], recomputed: int) -> Iterator[Run]:
-    """Memory changes evenly along a run, so only its ends are followed, and its middle is one jump."""
-    for run in runs:
-        first = min(run.length, recomputed) if isinstance(run.stage.kind, int) else 0
-        recomputed -= first
-        for count, is_recomputed in ((first, True), (run.length - first, False)):
-            for each in (1, 1, count - 4, 1, 1) if count > 5 else (1,) * count:
-                yield Run(run.stage, run.sizes, each, is_recomputed)
+def _split_segments(segments: Sequence[Segment], checkpointed_blocks: int) -> Iterator[Segment]:
+    """Splits off the checkpointed blocks, and then the two stages at each end of a segment.
+
+    Memory changes linearly along a segment, so the peak is at an end, and the middle can be replayed as one jump.
+    """
+    for segment in segments:
+        checkpointed = min(segment.length, checkpointed_blocks) if segment.stage.is_block else 0
+        checkpointed_blocks -= checkpointed
+        for count, is_checkpointed in ((checkpointed, True), (segment.length - checkpointed, False)):
+            lengths = (1, 1, count - 4, 1, 1) if count > 5 else (1,) * count
+            for length in lengths:
+                yield Segment(segment.stage, segment.sizes, length, is_checkpointed)
+
+
+def _saved_for_backward(segment: Segment) -> int:
+    if not segment.stage.has_backward:
+        return 0
+    return segment.sizes.hidden_state if segment.is_checkpointed else segment.sizes.saved
 
 
 class _Replay:
     def __init__(self, footprint: Footprint, settings: Settings) -> None:
-        self._footprint, self._settings = footprint, settings
-        # An offloaded gradient leaves the device at once, unless it waits for its replicas.
+        self._footprint = footprint
+        self._settings = settings
+        # An offloaded gradient leaves the device at once, unless it waits for the all-reduce between replicas.
         self._keeps_gradients = not footprint.offloaded.gradients or footprint.mesh.replicate > 1
-        self.peak = Peak(0, "", 0, 0, 0)
+        self._unmanaged_gradients = sum(
+            local.stored_bytes * count
+            for local, count in footprint.parameter_counts
+            if local.parameter.trainable and local.parameter.unit is None
+        )
+        self.peak = Peak(total=0, when="", gradients=0, buffers=0, activations=0)
+        # The bytes that are allocated now.
         self._gradients = self._buffers = self._activations = 0
-        # FSDP holds the latest buffer of each kind until it makes the next, so that streams can overlap.
-        self._gathering = self._prefetched = self._reducing = 0
+        # FSDP keeps the latest buffer of each kind until it makes the next, so that streams can overlap.
+        self._all_gather_buffer = self._prefetch_buffer = self._reduce_buffer = 0
+        # Which micro-batch of the step this is.
         self._is_first = self._is_last = True
         self._when = ""
 
-    def _note(self, buffers: int = 0, activations: int = 0) -> None:
-        total = self._gradients + self._buffers + buffers + self._activations + activations
+    def _update_peak(self, buffers: int = 0, activations: int = 0) -> None:
+        """The arguments are temporary bytes, on top of those that are allocated now."""
+        buffers += self._buffers
+        activations += self._activations
+        total = self._gradients + buffers + activations
         if total > self.peak.total:
-            self.peak = Peak(
-                total, self._when, self._gradients, self._buffers + buffers, self._activations + activations
-            )
+            self.peak = Peak(total, self._when, self._gradients, buffers, activations)
 
     def _is_accumulating(self, unit: UnitBytes) -> bool:
-        return not self._is_first and defers(unit, self._settings)
+        return not self._is_first and defers_reduction(unit, self._settings)
 
     def _gather_for_forward(self, unit: UnitBytes) -> None:
         if self._is_accumulating(unit):
             return
         if unit.shards > 1:
-            self._note(unit.weights + unit.weights // unit.shards)
-            self._buffers += unit.weights - self._gathering
-            self._gathering = unit.weights
+            self._update_peak(unit.weights + unit.weights // unit.shards)
+            self._buffers += unit.weights - self._all_gather_buffer
+            self._all_gather_buffer = unit.weights
         self._buffers += unit.weights
-        self._note(unit.regrouped)
+        self._update_peak(unit.reordered)
 
-    def _gather_for_backward(self, unit: UnitBytes, following: UnitBytes | None) -> None:
-        if frees(unit, self._settings):
-            self._buffers += unit.weights - self._prefetched
-            self._prefetched = 0
-            self._note(unit.weights * (unit.shards > 1) + unit.regrouped)
-        if following and following.shards > 1 and frees(following, self._settings):
-            self._buffers += following.weights - self._prefetched
-            self._prefetched = following.weights
-            self._note(following.weights // following.shards)
+    def _gather_for_backward(self, unit: UnitBytes, prefetched: UnitBytes | None) -> None:
+        if reshards(unit, self._settings):
+            self._buffers += unit.weights - self._prefetch_buffer
+            self._prefetch_buffer = 0
+            all_gather_output = unit.weights if unit.shards > 1 else 0
+            self._update_peak(all_gather_output + unit.reordered)
+        if prefetched and prefetched.shards > 1 and reshards(prefetched, self._settings):
+            self._buffers += prefetched.weights - self._prefetch_buffer
+            self._prefetch_buffer = prefetched.weights
+            self._update_peak(prefetched.weights // prefetched.shards)
 
     def _reduce(self, unit: UnitBytes, activations: int) -> None:
         is_accumulating = self._is_accumulating(unit)
-        if defers(unit, self._settings) and not self._is_last:
-            self._gradients += 0 if is_accumulating else unit.accumulated
-            # Narrower gradients are widened one at a time.
-            self._note(unit.largest_gradient * (unit.gradients < unit.accumulated), activations)
+        if defers_reduction(unit, self._settings) and not self._is_last:
+            if not is_accumulating:
+                self._gradients += unit.accumulated
+            # Gradients are cast to the reduction dtype one at a time.
+            is_upcast = unit.gradients < unit.accumulated
+            self._update_peak(unit.largest_gradient if is_upcast else 0, activations)
             return
-        self._buffers += unit.reduced - self._reducing - unit.weights
-        self._reducing = unit.reduced
-        self._note(0 if is_accumulating else unit.gradients, activations)
-        self._gradients -= unit.accumulated * is_accumulating
+        self._buffers += unit.reduced - self._reduce_buffer - unit.weights
+        self._reduce_buffer = unit.reduced
+        self._update_peak(0 if is_accumulating else unit.gradients, activations)
+        if is_accumulating:
+            self._gradients -= unit.accumulated
         result = unit.reduced // unit.shards
-        self._note(result + unit.reduced * (unit.shards == 1), activations)
+        unsharded_copy = unit.reduced if unit.shards == 1 else 0
+        self._update_peak(result + unsharded_copy, activations)
         if self._keeps_gradients and (self._is_first or is_accumulating):
             self._gradients += result
 
-    def _note_level(self, level: Level, stage: Stage, activations: int) -> None:
+    def _reach(self, local_peak: LocalPeak, stage: Stage, activations: int) -> None:
+        gradients = local_peak.gradients
         unit = stage.units[0] if stage.units else None
-        adds_in_place = unit and self._is_accumulating(unit) and unit.gradients == unit.accumulated
-        largest = max((each.largest_gradient for each in (unit, stage.experts_unit) if each), default=0)
-        self._note(min(level.gradients, largest) if adds_in_place else level.gradients, level.activations + activations)
+        if unit and self._is_accumulating(unit) and unit.gradients == unit.accumulated:
+            # Each new gradient is added in place, so only one is alive at a time.
+            largest = max(each.largest_gradient for each in (unit, stage.experts_unit) if each)
+            gradients = min(gradients, largest)
+        self._update_peak(gradients, local_peak.activations + activations)
 
-    def _forward(self, run: Run) -> None:
-        stage, sizes = run.stage, run.sizes
+    def _forward(self, segment: Segment) -> None:
+        stage, sizes = segment.stage, segment.sizes
         self._when = "the loss" if stage.kind == TAIL else "the forward pass"
-        units = [*stage.units, *filter(None, [stage.experts_unit])]
+        units = stage.all_units
         for unit in units:
             self._gather_for_forward(unit)
-        keeps = stage.has_backward and not run.is_recomputed
-        working = sizes.forward.activations if keeps else max(sizes.forward.activations - sizes.saved, sizes.stream)
-        self._note(sizes.forward.gradients, working)
-        self._buffers -= sum(unit.weights for unit in units if frees(unit, self._settings))
-        self._activations += _kept(run)
+        activations = sizes.forward.activations
+        if segment.is_checkpointed or not stage.has_backward:
+            activations = max(activations - sizes.saved, sizes.hidden_state)
+        self._update_peak(sizes.forward.gradients, activations)
+        self._buffers -= sum(unit.weights for unit in units if reshards(unit, self._settings))
+        self._activations += _saved_for_backward(segment)
 
-    def _backward(self, run: Run, following: UnitBytes | None) -> None:
-        stage, sizes, experts = run.stage, run.sizes, run.stage.experts_unit
+    def _backward(self, segment: Segment, next_unit: UnitBytes | None) -> None:
+        """`next_unit` is the first unit of the stage that the backward pass reaches after this one."""
+        stage, sizes = segment.stage, segment.sizes
         if not stage.has_backward:
             return
-        place = {STEM: "the embedding", TAIL: "the head"}.get(stage.kind, "a block")  # type: ignore[arg-type]
-        self._when = f"the backward pass of {place}"
-        units = [*stage.units, *filter(None, [experts])]
-        for unit, after in zip(units, [*units[1:], following], strict=False):
-            self._gather_for_backward(unit, after)
-        self._activations -= _kept(run)
-        held = sizes.unsaved_input * run.is_recomputed
-        if run.is_recomputed:
-            self._note(activations=sizes.forward.activations + sizes.stream)
-        for level in sizes.backward:
-            self._note_level(level, stage, held)
-        if experts:
-            self._reduce(experts, held + (sizes.after_experts[0].activations if sizes.after_experts else 0))
-            for level in sizes.after_experts:
-                self._note_level(level, stage, held)
+        self._when = f"the backward pass of {_STAGE_NAMES.get(stage.kind, 'a block')}"
+        units = stage.all_units
+        for unit, prefetched in zip(units, [*units[1:], next_unit], strict=False):
+            self._gather_for_backward(unit, prefetched)
+        self._activations -= _saved_for_backward(segment)
+        checkpoint_input = 0
+        if segment.is_checkpointed:
+            checkpoint_input = sizes.unsaved_input
+            self._update_peak(activations=sizes.forward.activations + sizes.hidden_state)
+        for local_peak in sizes.backward:
+            self._reach(local_peak, stage, checkpoint_input)
+        if stage.experts_unit:
+            remaining = sizes.after_experts[0].activations if sizes.after_experts else 0
+            self._reduce(stage.experts_unit, checkpoint_input + remaining)
+            for local_peak in sizes.after_experts:
+                self._reach(local_peak, stage, checkpoint_input)
         self._buffers += stage.lasting_gradients
         if stage.kind == STEM and stage.lasting_gradients:  # a tied weight's two gradients, and their sum
-            tied = min(stage.lasting_gradients, self._footprint.stages[-1].lasting_gradients)
-            self._note(tied + stage.gradients - stage.lasting_gradients)
+            tail = self._footprint.stages[-1]
+            tied = min(stage.lasting_gradients, tail.lasting_gradients)
+            self._update_peak(tied + stage.gradients - stage.lasting_gradients)
+        input_gradient = 0 if stage.kind == STEM else sizes.hidden_state
         for unit in reversed(stage.units):
-            self._reduce(unit, sizes.stream * (stage.kind != STEM))
+            self._reduce(unit, input_gradient)
 
-    def _repeat(self, count: int, follow: Callable[[], None]) -> None:
+    def _repeat(self, count: int, replay_stage: Callable[[], None]) -> None:
+        """Replays one stage, and extrapolates the change in memory to `count` of them."""
         gradients, buffers, activations = self._gradients, self._buffers, self._activations
-        follow()
+        replay_stage()
         self._gradients += (self._gradients - gradients) * (count - 1)
         self._buffers += (self._buffers - buffers) * (count - 1)
         self._activations += (self._activations - activations) * (count - 1)
 
-    def micro_batch(self, runs: Sequence[Run], is_first: bool, is_last: bool) -> None:
-        self._is_first, self._is_last, self._when = is_first, is_last, "the forward pass"
-        footprint = self._footprint
-        for unit in footprint.around:
+    def _forward_pass(self, segments: Sequence[Segment]) -> None:
+        self._when = "the forward pass"
+        for unit in self._footprint.outer_units:
             self._gather_for_forward(unit)
-        for run in runs:
-            self._repeat(run.length, lambda: self._forward(run))  # noqa: B023
-        self._buffers -= self._gathering
-        for run, earlier in zip(runs[::-1], [*runs[-2::-1], None], strict=True):
-            following = next(iter(earlier.stage.units), earlier.stage.experts_unit) if earlier else None
-            self._repeat(run.length, lambda: self._backward(run, following))  # noqa: B023
+        for segment in segments:
+            self._repeat(segment.length, partial(self._forward, segment))
+        self._buffers -= self._all_gather_buffer
+
+    def _backward_pass(self, segments: Sequence[Segment]) -> None:
+        for index in reversed(range(len(segments))):
+            earlier_units = segments[index - 1].stage.all_units if index else ()
+            next_unit = earlier_units[0] if earlier_units else None
+            self._repeat(segments[index].length, partial(self._backward, segments[index], next_unit))
         self._when = "the last reduction"
-        self._buffers -= sum(run.stage.lasting_gradients * run.length for run in runs if run.stage.has_backward)
-        for unit in footprint.around:
-            self._reduce(unit, 0)
-        unmanaged = sum(each.stored_bytes * count for each, count in footprint.held if _is_trained_alone(each))
-        self._gradients += unmanaged * is_first
-        self._buffers = sum(unit.weights * count for unit, count in footprint.units if defers(unit, self._settings))
-        self._gathering = self._prefetched = self._reducing = self._activations = 0
+        self._buffers -= sum(each.stage.lasting_gradients * each.length for each in segments if each.stage.has_backward)
+        for unit in self._footprint.outer_units:
+            self._reduce(unit, activations=0)
+
+    def micro_batch(self, segments: Sequence[Segment], is_first: bool, is_last: bool) -> None:
+        self._is_first, self._is_last = is_first, is_last
+        self._forward_pass(segments)
+        self._backward_pass(segments)
+        if is_first:
+            self._gradients += self._unmanaged_gradients
+        self._all_gather_buffer = self._prefetch_buffer = self._reduce_buffer = self._activations = 0
         if is_last:
             self._buffers = 0
-            self._note(unmanaged)
+            self._update_peak(self._unmanaged_gradients)
+        else:
+            self._buffers = sum(
+                unit.weights * count
+                for unit, count in self._footprint.unit_counts
+                if defers_reduction(unit, self._settings)
+            )
 
 
-def _is_trained_alone(held: LocalParameter) -> bool:
-    return held.parameter.trainable and held.parameter.unit is None
-
-
-def _kept(run: Run) -> int:
-    return run.stage.has_backward * (run.sizes.stream if run.is_recomputed else run.sizes.saved)
-
-
-def replay(footprint: Footprint, runs: Sequence[Run], settings: Settings, micro_batches: int) -> Peak:
+def replay(footprint: Footprint, segments: Sequence[Segment], settings: Settings, micro_batches: int) -> Peak:
     """The peak above the parameters and the optimizer's state."""
-    state, pieces = _Replay(footprint, settings), list(_pieces(runs, settings.recomputed))
-    followed = min(micro_batches, 3)
-    for index in range(followed):
-        state.micro_batch(pieces, is_first=index == 0, is_last=index == followed - 1)
-    return state.peak
+    step = _Replay(footprint, settings)
+    split = list(_split_segments(segments, settings.checkpointed_blocks))
+    replayed = min(micro_batches, _MICRO_BATCHES_REPLAYED)
+    for index in range(replayed):
+        step.micro_batch(split, is_first=index == 0, is_last=index == replayed - 1)
+    return step.peak

@@ -1,9 +1,10 @@
-"""The bytes of one parameter, and of one unit, on the fullest rank."""
+"""The bytes of one parameter, and of one unit, on the rank with the largest shards."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.mesh import LAYER_AXES, Axis, Mesh
 from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
 from shardplan.schemas.precision import DTYPE_BYTES, PrecisionPolicy
@@ -17,20 +18,23 @@ class LocalParameter:
 
     parameter: PlannedParameter
     stored: int
-    """Padded, as FSDP pads every shard to the size of the first."""
-    used: int
-    """Once gathered, without padding."""
+    """In the local shard, which FSDP pads to the size of the first rank's."""
+    gathered: int
+    """After FSDP's all-gather, without padding."""
     in_gradient: int
+    """In the gradient, before it is reduced."""
 
     @classmethod
-    def of(cls, parameter: PlannedParameter, mesh: Mesh, has_whole_gradient: bool) -> "LocalParameter":
-        stored, used = list(parameter.shape), list(parameter.shape)
+    def of(cls, parameter: PlannedParameter, mesh: Mesh, has_full_gradient: bool) -> "LocalParameter":
+        stored_shape = list(parameter.shape)
+        gathered_shape = list(parameter.shape)
         for split in parameter.splits:
-            stored[split.dim] = -(-stored[split.dim] // mesh.size(split.axis))
+            stored_shape[split.dim] = ceil_div(stored_shape[split.dim], mesh.size(split.axis))
             if split.axis in LAYER_AXES:
-                used[split.dim] = stored[split.dim]
-        in_gradient = parameter.elements if has_whole_gradient else math.prod(used)
-        return cls(parameter, math.prod(stored), math.prod(used), in_gradient * parameter.trainable)
+                gathered_shape[split.dim] = stored_shape[split.dim]
+        gathered = math.prod(gathered_shape)
+        in_gradient = parameter.elements if has_full_gradient else gathered
+        return cls(parameter, math.prod(stored_shape), gathered, in_gradient if parameter.trainable else 0)
 
     @property
     def stored_bytes(self) -> int:
@@ -42,28 +46,28 @@ class LocalParameter:
 
     @property
     def gradient_bytes(self) -> int:
-        """As the backward pass makes it."""
+        """In the compute dtype, before the gradient is reduced."""
         return self.in_gradient * DTYPE_BYTES[self.parameter.compute_dtype]
 
 
 @dataclass(frozen=True)
 class UnitBytes:
-    """Without its name, so that the units of like blocks compare equal."""
+    """An FSDP unit's sizes. It has no name, so that the units of identical blocks compare equal."""
 
     axis: Axis
     shards: int
     weights: int
-    """Gathered, in the compute dtype."""
-    regrouped: int
-    """Those of them that are cut along another dim than the first, and so copied once more."""
+    """All-gathered, in the compute dtype."""
+    reordered: int
+    """The weights that are sharded on a dim other than 0, which FSDP copies once more after the all-gather."""
     gradients: int
     accumulated: int
-    """The gradients in the reduction dtype, as they add up between micro-batches."""
+    """The gradients in the reduction dtype, as they accumulate over micro-batches."""
     largest_gradient: int
     reduced: int
     """The gradients as they enter the reduction: padded, and in its dtype."""
     is_replicated: bool
-    frees_after_forward: bool
+    reshard_after_forward: bool
 
     @classmethod
     def of(cls, unit: Unit, owned: Sequence[LocalParameter], mesh: Mesh, dtypes: PrecisionPolicy) -> "UnitBytes":
@@ -73,8 +77,8 @@ class UnitBytes:
             axis=unit.axes[-1],
             shards=shards,
             weights=shards * sum(each.stored * DTYPE_BYTES[each.parameter.compute_dtype] for each in owned),
-            regrouped=sum(
-                each.used * DTYPE_BYTES[each.parameter.compute_dtype]
+            reordered=sum(
+                each.gathered * DTYPE_BYTES[each.parameter.compute_dtype]
                 for each in owned
                 if any(split.dim and split.axis in unit.axes for split in each.parameter.splits)
             ),
@@ -83,5 +87,5 @@ class UnitBytes:
             largest_gradient=max(each.gradient_bytes for each in owned),
             reduced=shards * reduction_bytes * sum(each.stored for each in owned if each.parameter.trainable),
             is_replicated=not isinstance(unit, ShardedUnit),
-            frees_after_forward=isinstance(unit, ShardedUnit) and unit.reshard_after_forward,
+            reshard_after_forward=isinstance(unit, ShardedUnit) and unit.reshard_after_forward,
         )

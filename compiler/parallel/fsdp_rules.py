@@ -1,4 +1,4 @@
-"""Which modules become FSDP units, and with which strategy."""
+"""Which modules become FSDP units, and whether each reshards after the forward pass."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ def _uncallable(rule: Rule, names: Names, containers: set[str], graph: ModelGrap
         if name in containers:
             inner = next((module.name for module in graph.modules if parent_of(module.name) == name), f"{name}.*")
             message = f"{name} is a bare container with no forward, so it cannot be a unit"
-            yield codes.RULE_ON_CONTAINER.at(path, message, f"name what it holds: {generalize(inner)}")
+            yield codes.RULE_ON_CONTAINER.at(path, message, f"name its children: {generalize(inner)}")
             return
         if not is_called(name, graph):
             message = f"the model never calls {name}, so its weights would not be gathered"
@@ -51,7 +51,7 @@ def _errors(sharding: Sharding, names: Names, containers: set[str], graph: Model
             yield codes.UNKNOWN_STRATEGY.at("model.source", message, hint)
 
 
-def _derived(graph: ModelGraph) -> dict[str, str]:
+def _default_strategies(graph: ModelGraph) -> dict[str, str]:
     ends = {graph.embedding: FREE, graph.final_norm: KEEP, graph.head: KEEP}
     return dict.fromkeys(graph.blocks, FREE) | {name: strategy for name, strategy in ends.items() if name is not None}
 
@@ -59,7 +59,7 @@ def _derived(graph: ModelGraph) -> dict[str, str]:
 def _resolve_ignored(sharding: Sharding, graph: ModelGraph) -> tuple[frozenset[str], list[Diagnostic]]:
     if not sharding.ignore:
         return frozenset(), []
-    parameters = (name for parameter in graph.parameters for name in (parameter.name, *parameter.aliases))
+    parameters = (name for parameter in graph.parameters for name in parameter.names)
     names = Names((*(module.name for module in graph.modules), *parameters))
     errors = [
         error
@@ -74,7 +74,7 @@ def resolve_unit_rules(sharding: Sharding, graph: ModelGraph) -> Checked[UnitRul
     names = Names(module.name for module in graph.modules)
     containers = {module.name for module in graph.modules if module.kind == "container"}
     declared = names.assign(graph.declared.units)
-    wanted = _derived(graph) | declared | names.assign(sharding.units)
+    wanted = _default_strategies(graph) | declared | names.assign(sharding.units)
     strategies = {name: strategy for name, strategy in wanted.items() if is_called(name, graph)}
     # Nothing calls a tower, so as a unit of its own it is never gathered.
     strategies |= dict.fromkeys(graph.towers, FREE)
@@ -83,5 +83,6 @@ def resolve_unit_rules(sharding: Sharding, graph: ModelGraph) -> Checked[UnitRul
         choice = f"{FREE} for {', '.join(undeclared)}"
         decisions = (Decision(subject="units", choice=choice, reason="the model's own plan misses these blocks"),)
     ignored, ignore_errors = _resolve_ignored(sharding, graph)
-    rules = UnitRules({name: each for name, each in strategies.items() if name not in containers}, ignored, decisions)
+    strategies = {name: strategy for name, strategy in strategies.items() if name not in containers}
+    rules = UnitRules(strategies, ignored, decisions)
     return unless((*_errors(sharding, names, containers, graph), *ignore_errors), rules)

@@ -11,11 +11,11 @@ from shardplan.schemas.plan.layout import ROOT_UNIT
 
 
 @dataclass(frozen=True)
-class Group:
-    """A unit, before the mesh decides its kind."""
+class ModuleGroup:
+    """The modules of one unit, before the mesh decides between `fully_shard` and `replicate`."""
 
     modules: tuple[str, ...]
-    frees_after_forward: bool
+    reshard_after_forward: bool
 
     @property
     def name(self) -> str:
@@ -23,30 +23,29 @@ class Group:
 
 
 def _head_is_tied(graph: ModelGraph) -> bool:
-    return any(
-        {graph.embedding, graph.head} <= {parent_of(name) for name in (parameter.name, *parameter.aliases)}
-        for parameter in graph.parameters
-        if parameter.aliases
-    )
+    for parameter in graph.parameters:
+        if parameter.aliases:
+            users = {parent_of(name) for name in parameter.names}
+            if graph.embedding in users and graph.head in users:
+                return True
+    return False
 
 
-def _tail(strategies: Mapping[str, str], graph: ModelGraph) -> Group | None:
-    """The final norm and the head, with the embedding if it is tied: their backward follows their forward at once."""
+def _tail(strategies: Mapping[str, str], graph: ModelGraph) -> ModuleGroup | None:
+    """Groups the final norm, the head and a tied embedding, whose backward pass directly follows their forward."""
     parents = {ancestor for name in strategies for ancestor in lineage(parent_of(name))}
     # A module with units inside it stays alone: grouped, it might have to be wrapped both before and after another.
-    embedding, norm, head = (
-        name if name in strategies and name not in parents else None
-        for name in (graph.embedding, graph.final_norm, graph.head)
-    )
-    if head is None:
+    groupable = strategies.keys() - parents
+    embedding, norm, head = graph.embedding, graph.final_norm, graph.head
+    if head is None or head not in groupable:
         return None
-    tied = [embedding] if embedding is not None and _head_is_tied(graph) else []
-    keeps = any(strategies[name] == KEEP for name in (*tied, head))
-    kept_norm = [norm] if norm is not None and keeps and strategies[norm] == KEEP else []
-    return Group((*tied, *kept_norm, head), frees_after_forward=not keeps)
+    tied = [embedding] if embedding in groupable and _head_is_tied(graph) else []
+    keeps_gathered = any(strategies[name] == KEEP for name in (*tied, head))
+    kept_norm = [norm] if keeps_gathered and norm in groupable and strategies[norm] == KEEP else []
+    return ModuleGroup((*tied, *kept_norm, head), reshard_after_forward=not keeps_gathered)
 
 
-def group_modules(strategies: Mapping[str, str], graph: ModelGraph) -> tuple[Group, ...]:
+def group_modules(strategies: Mapping[str, str], graph: ModelGraph) -> tuple[ModuleGroup, ...]:
     """Children before parents, the root last."""
     tail = _tail(strategies, graph)
     grouped = tail.modules if tail else ()
@@ -54,21 +53,22 @@ def group_modules(strategies: Mapping[str, str], graph: ModelGraph) -> tuple[Gro
     deepest_first = sorted(alone, key=lambda name: -name.count("."))
     return (
         *([tail] if tail else []),
-        *(Group((name,), frees_after_forward=strategies[name] == FREE) for name in deepest_first),
-        Group(("",), frees_after_forward=False),
+        *(ModuleGroup((name,), reshard_after_forward=strategies[name] == FREE) for name in deepest_first),
+        ModuleGroup(("",), reshard_after_forward=False),
     )
 
 
-def assign_owners(weights: Collection[Weight], groups: Sequence[Group]) -> dict[str, Group]:
+def assign_owners(weights: Collection[Weight], groups: Sequence[ModuleGroup]) -> dict[str, ModuleGroup]:
     """The owner is the innermost unit that is gathered wherever the weight is used."""
     group_of = {module: group for group in groups for module in group.modules}
 
-    def around(name: str) -> list[Group]:
+    def around(name: str) -> list[ModuleGroup]:
         return [group_of[ancestor] for ancestor in lineage(parent_of(name)) if ancestor in group_of]
 
-    return {
-        weight.name: next(
-            group for group in around(weight.name) if all(group in around(alias) for alias in weight.aliases)
-        )
-        for weight in weights
-    }
+    def owner(weight: Weight) -> ModuleGroup:
+        candidates = around(weight.name)
+        for alias in weight.aliases:
+            candidates = [group for group in candidates if group in around(alias)]
+        return candidates[0]
+
+    return {weight.name: owner(weight) for weight in weights}

@@ -18,7 +18,8 @@ def divisors(number: int) -> list[int]:
 def mesh_errors(spec: Spec) -> Iterator[Diagnostic]:
     if spec.parallel == "auto":
         return
-    parallel, devices = spec.parallel, spec.cluster.devices
+    parallel = spec.parallel
+    devices = spec.cluster.devices
     if parallel.devices != devices:
         product = " x ".join(f"{axis} {parallel.size(axis)}" for axis in DENSE_VIEW)
         others = parallel.devices // parallel.shard
@@ -36,7 +37,7 @@ def node_crossings(cluster: Cluster, mesh: Mesh) -> Iterator[Diagnostic]:
     """Warns of an axis that communicates in every layer and does not stay inside a node."""
     for axis in LAYER_AXES:
         degree = mesh.size(axis)
-        if cluster.nodes > 1 and cluster.devices_per_node % (degree * mesh.stride(axis)):
+        if cluster.nodes > 1 and cluster.devices_per_node % mesh.span(axis):
             message = f"{axis}={degree} spans nodes of {cluster.devices_per_node}: every layer waits for the network"
             hint = f"{axis} stays inside a node at {either(divisors(math.gcd(cluster.devices_per_node, degree)))}"
             yield codes.CROSSES_NODES.at(f"parallel.{axis}", message, hint)

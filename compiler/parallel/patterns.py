@@ -11,7 +11,7 @@ from shardplan.schemas.names import generalize
 
 
 class Names:
-    """Names indexed by pattern, so that a rule costs its matches and not the whole model."""
+    """Names indexed by pattern, so that matching a rule does not scan the whole model."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._by_pattern: dict[str, list[str]] = defaultdict(list)
@@ -30,14 +30,14 @@ class Names:
             if all(wanted in ("*", part) for wanted, part in zip(parts, name.split("."), strict=True))
         ]
 
-    def assign(self, *layers: Iterable[Rule]) -> dict[str, str]:
-        """A later layer beats an earlier one. Within a layer, fewer wildcards win."""
-        return {
-            name: rule.value
-            for layer in layers
-            for rule in sorted(layer, key=lambda rule: -rule.pattern.count("*"))
-            for name in self.matching(rule.pattern)
-        }
+    def assign(self, *rule_sets: Iterable[Rule]) -> dict[str, str]:
+        """The value for each matched name. A later set overrides an earlier one. Within a set, fewer wildcards win."""
+        values = {}
+        for rules in rule_sets:
+            for rule in sorted(rules, key=lambda rule: -rule.pattern.count("*")):
+                for name in self.matching(rule.pattern):
+                    values[name] = rule.value
+        return values
 
     def unmatched(self, path: str, pattern: str, what: str) -> Iterator[Diagnostic]:
         if self.matching(pattern):

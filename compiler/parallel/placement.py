@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shardplan.compiler.network import Network, Weight
 from shardplan.compiler.parallel.fsdp_rules import FREE, UnitRules
-from shardplan.compiler.parallel.fsdp_units import Group, assign_owners, group_modules
+from shardplan.compiler.parallel.fsdp_units import ModuleGroup, assign_owners, group_modules
 from shardplan.compiler.parallel.shard_dims import choose_shard_dim
 from shardplan.compiler.parallel.tensor import TensorPlan
 from shardplan.schemas.graph import ModelGraph
@@ -23,6 +23,7 @@ from shardplan.schemas.plan.layout import (
     Styled,
     Unit,
 )
+from shardplan.schemas.plan.nf4 import PACKED_DTYPE
 from shardplan.schemas.precision import PrecisionPolicy, StoredType
 from shardplan.schemas.spec import Spec
 
@@ -31,22 +32,23 @@ _ONE_REDUCTION_ELEMENTS = 2**26
 
 @dataclass(frozen=True)
 class PlacementInputs:
-    """What the independent passes resolved: all that a layout needs besides the mesh."""
+    """Everything that a layout needs besides the mesh."""
 
     graph: ModelGraph
     network: Network
     rules: UnitRules
     tensor: TensorPlan
     experts: frozenset[str]
+    """The experts modules that expert parallelism splits."""
     shard_dims: Mapping[str, int]
     dtypes: PrecisionPolicy
     cpu_offload: bool
     fits_one_reduction: bool
-    """Where nothing is sharded, the root holds all that is trained, and no block is a unit."""
+    """If nothing is sharded, the root is the only unit, and one all-reduce covers every gradient."""
 
     @property
     def can_defer(self) -> bool:
-        """In mixed precision, FSDP cannot add up a unit's gradients unless each micro-batch gives it all of them."""
+        """In mixed precision, FSDP accumulates unreduced gradients only if each micro-batch produces all of them."""
         probe = self.graph.probe
         return self.dtypes.compute == self.dtypes.reduction or (isinstance(probe, Probe) and not probe.skips_weights)
 
@@ -54,13 +56,14 @@ class PlacementInputs:
 def fits_one_reduction(spec: Spec, graph: ModelGraph, network: Network) -> bool:
     """For a small adapter, each unit's hooks and all-reduce cost more than overlapping them gains."""
     trained = sum(weight.elements for weight in network.weights if weight.trainable)
-    # Any other loop may call parts of the model, and so pass the root by.
-    is_for_our_loop = spec.data is not None and not graph.own_module
-    is_open = not (spec.sharding.units or spec.sharding.cpu_offload)
-    return is_for_our_loop and is_open and bool(network.adapters) and trained <= _ONE_REDUCTION_ELEMENTS
+    is_small_adapter = bool(network.adapters) and trained <= _ONE_REDUCTION_ELEMENTS
+    # A user's own training loop may call submodules directly, and so skip the root's hooks.
+    uses_builtin_loop = spec.data is not None and not graph.own_module
+    needs_units = bool(spec.sharding.units) or spec.sharding.cpu_offload
+    return is_small_adapter and uses_builtin_loop and not needs_units
 
 
-def _shards(mesh: Mesh, placing: PlacementInputs) -> bool:
+def _uses_fully_shard(mesh: Mesh, placing: PlacementInputs) -> bool:
     """All units are of one kind: under a `replicate` root, each sharded block would stay gathered."""
     return mesh.shard > 1 or (bool(placing.experts) and mesh.expert_shard > 1)
 
@@ -69,8 +72,8 @@ def _shard_axis(name: str, placing: PlacementInputs) -> Axis:
     return Axis.EXPERT_SHARD if placing.experts and enclosing(name, placing.experts) else Axis.SHARD
 
 
-def _unit(group: Group, mesh: Mesh, placing: PlacementInputs) -> Unit:
-    if not _shards(mesh, placing):
+def _unit(group: ModuleGroup, mesh: Mesh, placing: PlacementInputs) -> Unit:
+    if not _uses_fully_shard(mesh, placing):
         return ReplicatedUnit(
             name=group.name,
             modules=group.modules,
@@ -83,24 +86,26 @@ def _unit(group: Group, mesh: Mesh, placing: PlacementInputs) -> Unit:
         modules=group.modules,
         axes=(*mesh.active([Axis.REPLICATE]), _shard_axis(group.modules[0], placing)),
         gradient_divisor=1,
-        reshard_after_forward=group.frees_after_forward,
+        reshard_after_forward=group.reshard_after_forward,
     )
 
 
 def _is_managed(weight: Weight, mesh: Mesh, placing: PlacementInputs) -> bool:
+    """Whether the weight belongs to a unit."""
     # FSDP refuses scalars, and would cast a weight that must stay fp32.
     if not weight.shape or (weight.keep_fp32 and placing.dtypes.compute != "fp32"):
         return False
     origin = weight.origin.base_name or weight.name
     if placing.rules.ignored and any(enclosing(name, placing.rules.ignored) for name in (origin, *weight.aliases)):
         return False
-    # A frozen weight that is whole anyway needs no copy and no communication.
+    # A frozen weight that is not sharded needs no copy and no communication.
     return weight.trainable or placing.cpu_offload or mesh.size(_shard_axis(weight.name, placing)) > 1
 
 
 def _splits(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementInputs) -> tuple[Split, ...]:
     shard_axis = _shard_axis(weight.name, placing)
-    splits, local_shape = [], list(weight.shape)
+    splits = []
+    local_shape = list(weight.shape)
     if shard_axis == Axis.EXPERT_SHARD:
         splits.append(Split(axis=Axis.EXPERT, dim=0))
     elif (tensor_dim := placing.tensor.split_dim(weight.name, len(weight.shape))) is not None:
@@ -118,6 +123,7 @@ def _splits(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementInputs)
 def _summed_over(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementInputs) -> tuple[Axis, ...]:
     if not weight.trainable:
         return ()
+    # A unit reduces the gradients that it manages.
     unreduced = () if managed else gradient_axes(view_of(_shard_axis(weight.name, placing)))
     is_partial = placing.tensor.summed and enclosing(weight.name, placing.tensor.summed)
     return mesh.active((*unreduced, Axis.TENSOR) if is_partial else unreduced)
@@ -129,21 +135,20 @@ def _norm_group_name(splits: Sequence[Split]) -> str:
 
 def _norm_group(splits: Sequence[Split], elements: int) -> NormGroup:
     axes = tuple(split.axis for split in reversed(splits))
+    name = _norm_group_name(splits)
     if not axes:
-        return NormGroup(name=_norm_group_name(splits), kind="replicated", axes=(), elements=elements)
+        return NormGroup(name=name, kind="replicated", axes=(), elements=elements)
     is_expert = view_of(*axes) == EXPERT_VIEW
-    return NormGroup(
-        name=_norm_group_name(splits), kind="expert" if is_expert else "dense", axes=axes, elements=elements
-    )
+    return NormGroup(name=name, kind="expert" if is_expert else "dense", axes=axes, elements=elements)
 
 
 def _compute_dtype(weight: Weight, dtypes: PrecisionPolicy) -> StoredType:
     if weight.unpacked:
-        return "uint8"
+        return PACKED_DTYPE
     return "fp32" if weight.keep_fp32 else dtypes.compute
 
 
-def _parameter(weight: Weight, owner: Group, mesh: Mesh, placing: PlacementInputs) -> PlannedParameter:
+def _parameter(weight: Weight, owner: ModuleGroup, mesh: Mesh, placing: PlacementInputs) -> PlannedParameter:
     managed = _is_managed(weight, mesh, placing)
     splits = _splits(weight, managed, mesh, placing)
     compute_dtype = _compute_dtype(weight, placing.dtypes)
@@ -172,23 +177,26 @@ def _norm_groups(parameters: Sequence[PlannedParameter]) -> tuple[NormGroup, ...
 
 
 def lay_out(placing: PlacementInputs, mesh: Mesh) -> Layout:
-    weights, standard = placing.network.weights, placing.graph.standard_experts
+    weights = placing.network.weights
+    standard_experts = placing.graph.standard_experts
     # Experts that are split have a mesh of their own, and so a unit of their own.
     strategies = dict.fromkeys(placing.experts, FREE)
-    if _shards(mesh, placing) or not placing.fits_one_reduction:
+    if _uses_fully_shard(mesh, placing) or not placing.fits_one_reduction:
         strategies |= placing.rules.strategies
     groups = group_modules(strategies, placing.graph)
     owners = assign_owners(weights, groups)
     parameters = tuple(_parameter(weight, owners[weight.name], mesh, placing) for weight in weights)
-    owning = {parameter.unit for parameter in parameters}
+    units_with_parameters = {parameter.unit for parameter in parameters}
+    root = groups[-1]
+    needed_groups = [group for group in groups if group.name in units_with_parameters or group is root]
     return Layout(
         mesh=mesh,
         cpu_offload=placing.cpu_offload,
-        units=tuple(_unit(group, mesh, placing) for group in groups if group.name in owning or group is groups[-1]),
+        units=tuple(_unit(group, mesh, placing) for group in needed_groups),
         ties=tuple(weight.names for weight in weights if weight.aliases),
         tensor_styles=tuple(Styled(name=name, style=style) for name, style in placing.tensor.styles.items()),
-        grouped_experts=standard,
-        dispatched_experts=tuple(name for name in standard if name in placing.experts),
+        grouped_experts=standard_experts,
+        dispatched_experts=tuple(name for name in standard_experts if name in placing.experts),
         checkpointed=(),
         norm_groups=_norm_groups(parameters),
         parameters=parameters,

@@ -10,7 +10,7 @@ from shardplan.compiler.network import Network, in_tower
 from shardplan.compiler.parallel.patterns import Names
 from shardplan.compiler.parallel.tensor_checks import (
     SELF_CONTAINED,
-    inside_splits,
+    rowwise_sources,
     shapes_by_name,
     split_width,
     tensor_errors,
@@ -29,7 +29,7 @@ from shardplan.schemas.spec import Spec
 
 _SUMMED = "replicated_with_grad_allreduce"
 _STYLES: dict[str, TensorStyle] = {style: style for style in get_args(TensorStyle)}
-# The unit_ styles differ from the plain ones only at degrees that would cut a head, and those are refused.
+# The unit_ styles differ from the plain ones only at degrees that would split a head, and those are refused.
 _SYNONYMS = {
     "colwise_rep": "colwise_gather_output",
     "rowwise_rep": "rowwise_split_input",
@@ -43,16 +43,16 @@ _KNOWN = (*_STYLES, *_SYNONYMS, _SUMMED, "replicate")
 class TensorPlan:
     styles: Mapping[str, TensorStyle] = field(default_factory=dict)
     summed: frozenset[str] = frozenset()
-    """Whole weights that each rank applies to its own heads, so each holds a part of the gradient."""
+    """Replicated weights that each rank applies to its local heads, so their gradients must be all-reduced."""
 
     def through_adapters(self, network: Network) -> "TensorPlan":
-        """An adapter is cut on the same side as the layer that it wraps."""
+        """Extends the styles to adapters: each is split on the same side as the layer that it wraps."""
         styles: dict[str, TensorStyle] = {}
         for name, style in self.styles.items():
             parts = network.wrapped.get(name)
             if parts and style.startswith(("colwise", "rowwise")):
-                cut = parts.outputs if style.startswith("colwise") else parts.inputs
-                styles |= dict.fromkeys((parts.base, *cut), style)
+                factors = parts.outputs if style.startswith("colwise") else parts.inputs
+                styles |= dict.fromkeys((parts.base, *factors), style)
                 sliced = {"colwise": parts.output_slices, "rowwise": parts.input_slices}.get(style, ())
                 styles |= dict.fromkeys(sliced, "colwise")
             else:
@@ -73,8 +73,8 @@ class TensorPlan:
                 return None
 
 
-def _without_misfits(styles: Mapping[str, TensorStyle], degree: int, graph: ModelGraph) -> dict[str, TensorStyle]:
-    """A layer that gathers its own result can stay whole where it does not divide, or is tied to one that does not."""
+def _without_unsplittable(styles: Mapping[str, TensorStyle], degree: int, graph: ModelGraph) -> dict[str, TensorStyle]:
+    """Leaves a self-contained layer replicated if the degree does not divide it, or a tied layer splits otherwise."""
     modules = {module.name: module for module in graph.modules}
     shapes = shapes_by_name(graph)
     kept = {
@@ -83,8 +83,9 @@ def _without_misfits(styles: Mapping[str, TensorStyle], degree: int, graph: Mode
         if style not in SELF_CONTAINED or split_width(name, style, shapes) % degree == 0
     }
     for tied in (parameter for parameter in graph.parameters if parameter.aliases):
-        names = [name for name in (tied.name, *tied.aliases) if parent_of(name) in modules]
-        if len({TensorPlan(kept).split_dim(name, len(tied.shape)) for name in names}) > 1:
+        names = [name for name in tied.names if parent_of(name) in modules]
+        split_dims = {TensorPlan(kept).split_dim(name, len(tied.shape)) for name in names}
+        if len(split_dims) > 1:
             users = {parent_of(name) for name in names}
             kept = {name: style for name, style in kept.items() if not (name in users and style in SELF_CONTAINED)}
     return kept
@@ -93,18 +94,19 @@ def _without_misfits(styles: Mapping[str, TensorStyle], degree: int, graph: Mode
 def _partial_gradients(
     styles: Mapping[str, TensorStyle], wanted: Mapping[str, str], graph: ModelGraph
 ) -> frozenset[str]:
-    """Those that are declared, and those that the data flow shows: declared plans forget some."""
-    uncut = {each.name for each in graph.parameters if each.name not in styles}
-    found = (source for _, source in inside_splits(styles, graph) if source in uncut)
-    return frozenset((*found, *(name for name, style in wanted.items() if style == _SUMMED)))
+    """The replicated weights whose gradients need an all-reduce. Declared plans miss some that the probe finds."""
+    replicated = {parameter.name for parameter in graph.parameters if parameter.name not in styles}
+    found = {source for _, source in rowwise_sources(styles, graph) if source in replicated}
+    declared = {name for name, style in wanted.items() if style == _SUMMED}
+    return frozenset(found | declared)
 
 
 def _needless_sums(
     styles: Mapping[str, TensorStyle], names: Names, spec: Spec, graph: ModelGraph
 ) -> Iterator[Diagnostic]:
-    """Summing a gradient that each rank already holds in full would multiply it."""
+    """Errors for rules that all-reduce a gradient that is already complete, which would multiply it."""
     for rule in (rule for rule in spec.sharding.tensor if rule.value == _SUMMED):
-        inside = {ancestor for _, source in inside_splits(styles, graph) for ancestor in (source, parent_of(source))}
+        inside = {ancestor for _, source in rowwise_sources(styles, graph) for ancestor in (source, parent_of(source))}
         if inside and not inside.issuperset(names.matching(rule.pattern)):
             message = f"{rule.pattern} is not between a colwise and a rowwise layer, so its gradient is already whole"
             yield codes.STYLE_MISMATCH.at(f"sharding.tensor.{rule.pattern}", message, "remove the rule")
@@ -127,7 +129,8 @@ def resolve_tensor_plan(spec: Spec, graph: ModelGraph) -> Checked[TensorPlan]:
         for name, style in names.assign(graph.declared.tensor, spec.sharding.tensor).items()
         if not in_tower(name, graph) and enclosing(name, experts) is None
     }
-    styles = _without_misfits({name: _STYLES[each] for name, each in wanted.items() if each in _STYLES}, degree, graph)
+    splitting = {name: _STYLES[style] for name, style in wanted.items() if style in _STYLES}
+    styles = _without_unsplittable(splitting, degree, graph)
     plan = TensorPlan(styles, _partial_gradients(styles, wanted, graph))
     return unless((*tensor_errors(styles, spec, graph), *_needless_sums(styles, names, spec, graph)), plan)
 
@@ -143,7 +146,7 @@ def left_replicated(layout: Layout, graph: ModelGraph) -> Iterator[Diagnostic]:
         largest = max(whole, key=lambda parameter: parameter.elements)
         size = sum(each.elements * DTYPE_BYTES[each.dtype] for each in whole)
         example = generalize(largest.name)
-        message = f"tensor parallelism leaves {share:.0%} of the weights ({gib(size)}) uncut, such as {example}"
+        message = f"tensor parallelism leaves {share:.0%} of the weights ({gib(size)}) replicated, such as {example}"
         in_experts = enclosing(largest.name, graph.standard_experts)
         hint = "set parallel.expert to split the experts" if in_experts else "prefer a larger shard"
         yield codes.LEFT_REPLICATED.at("parallel.tensor", message, hint)

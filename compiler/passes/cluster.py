@@ -2,7 +2,7 @@
 
 from returns.result import Failure, Success
 
-from shardplan.compiler.devices import _CPU, GPUS
+from shardplan.compiler.devices import GPUS
 from shardplan.compiler.results import Checked
 from shardplan.compiler.wording import either, suggest
 from shardplan.schemas import codes
@@ -22,7 +22,9 @@ def _table_name(device: str) -> str:
 
 def resolve_cluster(cluster: Cluster) -> Checked[PlannedCluster]:
     device = _table_name(cluster.device)
-    memory_gib = cluster.memory_gib or GPUS.get(device, _CPU).memory_gib
+    memory_gib = cluster.memory_gib
+    if memory_gib is None and device in GPUS:
+        memory_gib = GPUS[device].memory_gib
     if cluster.devices > MAX_DEVICES:
         message = f"{cluster.devices} devices is past the limit of {MAX_DEVICES}"
         return Failure((codes.TOO_MANY_DEVICES.at("cluster", message, "lower nodes or devices_per_node"),))
@@ -31,7 +33,8 @@ def resolve_cluster(cluster: Cluster) -> Checked[PlannedCluster]:
         return Failure((codes.UNKNOWN_DEVICE.at("cluster.device", message, "use cpu, or name a GPU"),))
     if memory_gib is None and device != "cpu":
         known = ["cpu", *GPUS]
-        hint = f"{suggest(device, known, f'use {either(known)}.')} Any other GPU needs memory_gib"
+        suggestion = suggest(device, known, f"use {either(known)}.")
+        hint = f"{suggestion} Any other GPU needs memory_gib"
         return Failure((codes.UNKNOWN_DEVICE.at("cluster.device", f"unknown device {cluster.device}", hint),))
     return Success(
         PlannedCluster(

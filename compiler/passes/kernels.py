@@ -23,9 +23,9 @@ from shardplan.schemas.plan.adapters import (
 )
 from shardplan.schemas.plan.forward import AttentionKernel, ChunkedLoss, Forward, LossKernel, ModelLoss
 from shardplan.schemas.plan.training import Training
-from shardplan.schemas.precision import DType
+from shardplan.schemas.precision import POLICIES, DType
 
-# Logits in one chunk of the loss: enough rows for a fast matmul, few enough to leave memory alone.
+# Logits in one chunk of the loss: enough rows for a fast matmul, and few enough to take little memory.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 _FLASH_MAX_HEAD_DIM = 256
 _CPU_EXPERT_ROWS = 32
@@ -44,20 +44,21 @@ def _batching(probe: Probe, graph: ModelGraph, training: Training) -> tuple[Batc
         return "single", "the model could not be probed"
     if graph.rescales_past is not None and training.max_length > graph.rescales_past:
         return "single", f"past {graph.rescales_past} tokens, positions are rescaled by the batch's longest example"
-    return probe.batching, {
+    reasons = {
         "packed": "packed examples give the results of separate ones",
         "padded": "packed examples would affect each other, or lose their positions or masks",
         "single": "both packing and padding would change an example's result",
-    }[probe.batching]
+    }
+    return probe.batching, reasons[probe.batching]
 
 
 def _attention(
-    probe: Probe, graph: ModelGraph, batching: Batching, precision: DType, device: str
+    probe: Probe, graph: ModelGraph, batching: Batching, dtype: DType, device: str
 ) -> tuple[AttentionKernel, str]:
     if probe.eager_attention:
         return "eager", "only the model's own formula keeps its soft cap, sinks or other terms"
     head_dims = {module.head_dim for module in graph.modules if isinstance(module, Attention)}
-    if not (batching == "packed" and precision == "bf16" and probe.flash_attention and head_dims):
+    if not (batching == "packed" and dtype == "bf16" and probe.flash_attention and head_dims):
         return "sdpa", "the faster kernels need bf16, packing, no dropout and keys as wide as values"
     if device == "cpu":
         return "strips", "a CPU runs bf16 matmuls faster than torch's attention kernel"
@@ -79,7 +80,7 @@ def _loss(probe: Probe, graph: ModelGraph, network: Network, chunk_logits: int) 
 def _with_changed_output(adapter: ResolvedAdapter) -> Iterator[str]:
     """The linear layers whose output this adapter makes more than `base(x) + scale * B(A(x))`."""
     if isinstance(adapter, ResolvedLora):
-        if adapter.dora or (adapter.dropout and adapter.dropout_position == "post"):
+        if adapter.dora or adapter.drops_output:
             yield from adapter.modules
         if adapter.position_strategy == "biasadd":
             yield from adapter.positioned
@@ -100,14 +101,15 @@ def _fused_lora(placing: PlacementInputs) -> tuple[str, ...]:
 
 
 def ways_to_run(graph: ModelGraph) -> list[tuple[DType, Forward]]:
-    """The forward passes that a spec can lead to, and that differ in memory: in fp32, and in bf16 on each device."""
+    """The forward passes to trace: one for each compute dtype and attention kernel that a spec can lead to."""
     probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
     loss, _ = _loss(probe, graph, Network(()), _CHUNK_LOGITS["cuda"])
-    cases: list[tuple[DType, str]] = [("fp32", "cpu"), ("bf16", next(iter(GPUS))), ("bf16", "cpu")]
+    any_gpu = next(iter(GPUS))
     ways: list[tuple[DType, Forward]] = []
-    for precision, device in cases:
-        attention, _ = _attention(probe, graph, probe.batching, precision, device)
-        ways.append((precision, Forward(batching=probe.batching, attention=attention, loss=loss)))
+    for policy in POLICIES.values():
+        for device in (any_gpu, "cpu"):
+            attention, _ = _attention(probe, graph, probe.batching, policy.compute, device)
+            ways.append((policy.compute, Forward(batching=probe.batching, attention=attention, loss=loss)))
     return list(dict.fromkeys(ways))
 
 

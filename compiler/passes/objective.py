@@ -13,7 +13,8 @@ from shardplan.schemas.spec.adapters import MlpHead, SdLora
 from shardplan.schemas.spec.data import Columns, Data
 
 
-def _options_of_rows(data: Data) -> Iterator[str]:
+def _text_only_keys(data: Data) -> Iterator[str]:
+    """The keys that the spec sets and that apply only to rows of text."""
     given = {
         "subset": data.subset,
         "split": data.split,
@@ -29,7 +30,9 @@ def _diffusion_errors(spec: Spec, model: str) -> Iterator[Diagnostic]:
         yield codes.ADAPTER_CONFLICT.at("adapter", f"{model} is trained with sdlora alone", "use scheme: sdlora")
     if spec.model.init == "random":
         yield codes.INVALID_VALUE.at("model.init", "sdlora needs the pipeline's weights", "use pretrained")
-    for key in _options_of_rows(spec.data) if spec.data else ():
+    if spec.data is None:
+        return
+    for key in _text_only_keys(spec.data):
         yield codes.INVALID_VALUE.at(f"data.{key}", f"data.{key} does not apply to a folder of images", "remove it")
 
 

@@ -7,7 +7,8 @@ from shardplan.compiler.network import Network
 from shardplan.schemas.optimizers import Optimizer, ParameterGroup
 from shardplan.schemas.spec import Spec
 
-FULL_LR, ADAPTER_LR = 2e-5, 1e-4
+FULL_LR = 2e-5
+ADAPTER_LR = 1e-4
 
 
 def resolve_optimizer(spec: Spec) -> Optimizer:
@@ -24,5 +25,6 @@ def parameter_groups(optimizer: Optimizer, network: Network) -> tuple[ParameterG
     by_decay: dict[float, list[str]] = defaultdict(list)
     for weight in network.weights:
         if weight.trainable:
-            by_decay[optimizer.weight_decay if len(weight.shape) > 1 else 0.0].append(weight.name)
+            decay = optimizer.weight_decay if len(weight.shape) > 1 else 0.0
+            by_decay[decay].append(weight.name)
     return tuple(ParameterGroup(weight_decay=decay, parameters=tuple(names)) for decay, names in by_decay.items())

@@ -1,4 +1,4 @@
-"""The maths of the run, with every default filled in. No default depends on the layout."""
+"""The training settings, with every default filled in. No default depends on the layout."""
 
 from collections.abc import Iterator
 
@@ -56,8 +56,10 @@ def resolve_training(spec: Spec, graph: ModelGraph) -> Checked[Training]:
     train = spec.train
     positions = _position_table(graph) or graph.max_positions
     limit = positions - virtual_tokens(spec) if positions else DEFAULT_MAX_LENGTH
+    default_length = min(DEFAULT_MAX_LENGTH, max(limit, 1))
+    asked_length = spec.data.max_length if spec.data else None
     training = Training(
-        max_length=(spec.data and spec.data.max_length) or min(DEFAULT_MAX_LENGTH, max(limit, 1)),
+        max_length=asked_length or default_length,
         batch_size=train.batch_size,
         length=Steps(steps=train.steps) if train.steps else Epochs(epochs=train.epochs or 1),
         seed=train.seed,

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.estimate import room_for_tensors
 from shardplan.compiler.network import called_blocks
 from shardplan.compiler.parallel.placement import lay_out
-from shardplan.compiler.passes.torch_compile import choose_compiling
 from shardplan.compiler.search.folding import fold
-from shardplan.compiler.search.ranking import Option, leanest, ranked
+from shardplan.compiler.search.ranking import Option, ranked, smallest_per_mesh
 from shardplan.compiler.search.remedies import Resolve
-from shardplan.compiler.search.space import with_parallel
+from shardplan.compiler.search.space import leaves_gathering_open, with_parallel
+from shardplan.compiler.search.torch_compile import choose_compiling
 from shardplan.compiler.wording import degrees_of, duration, gib
-from shardplan.schemas.mesh import LAYER_AXES, Mesh
+from shardplan.schemas.mesh import LAYER_AXES, Mesh, Parallel
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.plan.estimates import Memory, Speed
 from shardplan.schemas.plan.layout import Layout, ShardedUnit, Unit
@@ -23,7 +22,7 @@ from shardplan.schemas.plan.layout import Layout, ShardedUnit, Unit
 @dataclass(frozen=True)
 class Choice:
     job: Job
-    """As the chosen mesh resolves it."""
+    """The job, resolved for the chosen mesh."""
     layout: Layout
     micro_batch_tokens: int
     memory: Memory
@@ -31,19 +30,23 @@ class Choice:
     decisions: tuple[Decision, ...]
 
 
-def legal(options: Iterator[Option], job: Job, resolve: Resolve) -> Iterator[tuple[Option, Job]]:
-    """The search sees only part of the model, so each mesh that it offers goes through every pass."""
-    # Of a mesh, the passes read only the degrees that split layers.
-    jobs: dict[tuple[int, ...], Job | None] = {tuple(map(job.spec.degrees.size, LAYER_AXES)): job}
+def valid_options(options: Iterator[Option], job: Job, resolve: Resolve) -> Iterator[tuple[Option, Job]]:
+    """The options that pass every check on the full model, each with its job. The search saw only a folded model."""
+
+    def layer_degrees(parallel: Parallel) -> tuple[int, ...]:
+        return tuple(parallel.size(axis) for axis in LAYER_AXES)
+
+    # The passes read only the tensor and expert degrees, so meshes that agree on those share a result.
+    jobs: dict[tuple[int, ...], Job | None] = {layer_degrees(job.spec.degrees): job}
     for option in options:
-        key = tuple(map(option.parallel.size, LAYER_AXES))
+        key = layer_degrees(option.parallel)
         if key not in jobs:
             jobs[key] = resolve(with_parallel(job.spec, option.parallel))
         if placed := jobs[key]:
             yield option, replace(placed, spec=job.spec)
 
 
-def _tuned(unit: Unit, settings: Settings) -> Unit:
+def _with_settings(unit: Unit, settings: Settings) -> Unit:
     if not isinstance(unit, ShardedUnit) or not settings.keep_gathered:
         return unit
     return ShardedUnit(
@@ -61,7 +64,8 @@ def _why_mesh(best: Option, runner_up: Option | None) -> str:
 
 
 def _decisions(job: Job, best: Option, runner_up: Option | None, is_sharded: bool) -> Iterator[Decision]:
-    spec, settings, room = job.spec, best.settings, room_for_tensors(job.cluster)
+    spec, settings = job.spec, best.settings
+    room = room_for_tensors(job.cluster)
     limit = f"{gib(room)} of tensors a device"
     smallest = f"the smallest choice, since none stays under {limit}" if best.tensor_bytes > room else None
     if spec.parallel == "auto":
@@ -69,7 +73,8 @@ def _decisions(job: Job, best: Option, runner_up: Option | None, is_sharded: boo
             subject="parallel", choice=degrees_of(best.parallel), reason=smallest or _why_mesh(best, runner_up)
         )
     if spec.train.activation_checkpointing == "auto":
-        count, blocks = settings.recomputed, len(called_blocks(job.placing.graph))
+        count = settings.checkpointed_blocks
+        blocks = len(called_blocks(job.placing.graph))
         choice = f"the first {count} of {blocks} blocks" if count else "off"
         reason = f"the fewest that stay under {limit}" if count else f"all activations fit under {limit}"
         yield Decision(subject="activation_checkpointing", choice=choice, reason=smallest or reason)
@@ -80,7 +85,8 @@ def _decisions(job: Job, best: Option, runner_up: Option | None, is_sharded: boo
         ("keep_gathered", spec.sharding.keep_gathered, settings.keep_gathered, "the backward pass gathers nothing"),
         ("defer_reduction", spec.sharding.defer_reduction, settings.defer_reduction, "a step gathers and reduces once"),
     ):
-        if is_sharded and (asked == "auto" or (asked is None and spec.parallel == "auto" and not spec.sharding.units)):
+        is_auto = asked == "auto" or (asked is None and leaves_gathering_open(spec))
+        if is_sharded and is_auto:
             reason = f"there is room, and {gain}" if chosen else "it would not fit, or would not make a step faster"
             yield Decision(subject=subject, choice="on" if chosen else "off", reason=reason)
 
@@ -88,14 +94,19 @@ def _decisions(job: Job, best: Option, runner_up: Option | None, is_sharded: boo
 def choose_layout(job: Job, resolve: Resolve) -> Choice:
     folded = fold(job)
     options = ranked(folded)
-    found = next(legal(options, job, resolve), None) or next(legal(iter(leanest(folded)), job, resolve))
-    (best, placed), runner_up = found, next(islice(options, 1), None)
-    settings, layout = best.settings, lay_out(placed.placing, Mesh.of(best.parallel))
+    found = next(valid_options(options, job, resolve), None)
+    if found is None:  # nothing fits, so the diagnostics describe the smallest option
+        found = next(valid_options(iter(smallest_per_mesh(folded)), job, resolve))
+    best, placed = found
+    runner_up = next(options, None)
+    settings = best.settings
+    layout = lay_out(placed.placing, Mesh.of(best.parallel))
+    is_sharded = isinstance(layout.units[-1], ShardedUnit)
     compiling = choose_compiling(placed, best)
     tuned = Layout(
         **layout.fields_except("units", "checkpointed", "compiled", "compile_from_tokens"),
-        units=tuple(_tuned(unit, settings) for unit in layout.units),
-        checkpointed=called_blocks(placed.placing.graph)[: settings.recomputed],
+        units=tuple(_with_settings(unit, settings) for unit in layout.units),
+        checkpointed=called_blocks(placed.placing.graph)[: settings.checkpointed_blocks],
         compiled=compiling.blocks,
         compile_from_tokens=compiling.from_tokens,
     )
@@ -105,5 +116,5 @@ def choose_layout(job: Job, resolve: Resolve) -> Choice:
         micro_batch_tokens=settings.micro_batch_tokens,
         memory=best.estimator.memory(settings),
         speed=best.model.speed(settings),
-        decisions=(*_decisions(job, best, runner_up, isinstance(layout.units[-1], ShardedUnit)), *compiling.decisions),
+        decisions=(*_decisions(job, best, runner_up, is_sharded), *compiling.decisions),
     )

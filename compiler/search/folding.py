@@ -9,6 +9,7 @@ from shardplan.compiler.network import called_blocks
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.names import enclosing, generalize
 from shardplan.schemas.optimizers import state_bytes
+from shardplan.schemas.plan.nf4 import PACKED_DTYPE
 from shardplan.schemas.precision import DTYPE_BYTES
 
 
@@ -16,26 +17,31 @@ from shardplan.schemas.precision import DTYPE_BYTES
 class Folded:
     job: Job
     representatives: Mapping[str, str]
-    """For each block, the first that is like it."""
+    """For each block, the first block that is identical to it."""
     state_bytes: int
-    """No more than the whole model's weights, gradients and optimizer state take on devices, however cut."""
+    """A lower bound on the bytes of weights, gradients and optimizer state over all devices, on any mesh."""
 
 
 def _representatives(job: Job) -> dict[str, str]:
-    placing, sharding, graph = job.placing, job.spec.sharding, job.placing.graph
+    graph, sharding = job.placing.graph, job.spec.sharding
     blocks = dict.fromkeys(called_blocks(graph))
     rules = (*sharding.units, *sharding.tensor, *sharding.expert, *sharding.dims, *graph.declared.tensor)
-    if any(generalize(pattern) != pattern for pattern in (*(rule.pattern for rule in rules), *sharding.ignore)):
+    patterns = [rule.pattern for rule in rules] + list(sharding.ignore)
+    if any(generalize(pattern) != pattern for pattern in patterns):
         return {block: block for block in blocks}  # a rule singles out a layer
     kinds = dict(zip(graph.blocks, graph.activations.kinds, strict=True)) if graph.activations else {}
     features: dict[str, list[Hashable]] = defaultdict(list)
-    for weight in placing.network.weights:
+    for weight in job.placing.network.weights:
         if block := enclosing(weight.name, blocks):
             features[block].append((weight.name.removeprefix(block), weight.shape, weight.trainable, weight.aliases))
         for alias in weight.aliases:
             features[enclosing(alias, blocks) or ""].append(alias)
-    first: dict[Hashable, str] = {}
-    return {block: first.setdefault((generalize(block), kinds.get(block), *features[block]), block) for block in blocks}
+    first_with: dict[Hashable, str] = {}
+    representatives = {}
+    for block in blocks:
+        signature = (generalize(block), kinds.get(block), *features[block])
+        representatives[block] = first_with.setdefault(signature, block)
+    return representatives
 
 
 def _state_bytes(job: Job) -> int:
@@ -44,7 +50,7 @@ def _state_bytes(job: Job) -> int:
     weights, dtypes = job.placing.network.weights, job.dtypes
     trained = [weight.elements for weight in weights if weight.trainable]
     frozen_bytes = sum(
-        weight.elements * DTYPE_BYTES["uint8" if weight.unpacked else dtypes.compute]
+        weight.elements * DTYPE_BYTES[PACKED_DTYPE if weight.unpacked else dtypes.compute]
         for weight in weights
         if not weight.trainable
     )
@@ -54,7 +60,8 @@ def _state_bytes(job: Job) -> int:
 
 
 def fold(job: Job) -> Folded:
-    representatives, placing = _representatives(job), job.placing
+    placing = job.placing
+    representatives = _representatives(job)
     dropped = representatives.keys() - set(representatives.values())
 
     def remains(name: str) -> bool:

@@ -3,7 +3,7 @@
 from itertools import islice
 
 from shardplan.compiler.job import Job
-from shardplan.compiler.search.choices import legal
+from shardplan.compiler.search.choices import valid_options
 from shardplan.compiler.search.folding import fold
 from shardplan.compiler.search.ranking import Option, ranked
 from shardplan.compiler.search.remedies import Resolve
@@ -13,9 +13,11 @@ from shardplan.schemas.plan.estimates import Candidate, Speed
 
 def _reason(speed: Speed, option: Option) -> str:
     """Where the time goes, beyond the arithmetic that every layout does."""
-    blocks, recomputed = len(option.estimator.footprint.stages) - 2, option.settings.recomputed
-    job, data_ranks = option.estimator.job, option.parallel.data_ranks
-    costs = [f"recomputes {recomputed} of {blocks} blocks"] if recomputed else []
+    job = option.estimator.job
+    data_ranks = option.parallel.data_ranks
+    costs = []
+    if checkpointed := option.settings.checkpointed_blocks:
+        costs.append(f"recomputes {checkpointed} of {option.estimator.footprint.blocks} blocks")
     if data_ranks > job.training.batch_size:
         costs.append(f"{1 - job.training.batch_size / data_ranks:.0%} of the ranks get no example")
     if slowest := max(speed.traffic, key=lambda each: each.seconds, default=None):
@@ -25,11 +27,12 @@ def _reason(speed: Speed, option: Option) -> str:
 
 
 def _candidate(option: Option) -> Candidate:
-    settings, speed = option.settings, option.model.speed(option.settings)
+    settings = option.settings
+    speed = option.model.speed(option.settings)
     return Candidate(
         parallel=option.parallel,
         micro_batch_tokens=settings.micro_batch_tokens,
-        checkpointed_blocks=settings.recomputed,
+        checkpointed_blocks=settings.checkpointed_blocks,
         keep_gathered=settings.keep_gathered,
         defer_reduction=settings.defer_reduction,
         memory=option.estimator.memory(settings),
@@ -39,5 +42,6 @@ def _candidate(option: Option) -> Candidate:
 
 
 def fastest(job: Job, resolve: Resolve, count: int) -> list[Candidate]:
-    """`job` has `parallel: auto`. Its other settings bind."""
-    return [_candidate(option) for option, _ in islice(legal(ranked(fold(job)), job, resolve), count)]
+    """`job` must have `parallel: auto`. Every candidate keeps the other settings that its spec fixes."""
+    options = valid_options(ranked(fold(job)), job, resolve)
+    return [_candidate(option) for option, _ in islice(options, count)]

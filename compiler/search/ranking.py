@@ -1,4 +1,4 @@
-"""Best-first search. Checkpointing only adds time, so a choice's time without it bounds its real time from below."""
+"""Best-first search. Activation checkpointing only adds time, so an option's time without it is a lower bound."""
 
 import heapq
 from collections.abc import Iterator
@@ -17,9 +17,13 @@ from shardplan.compiler.search.speed import SpeedModel
 from shardplan.schemas.mesh import Mesh, Parallel
 from shardplan.schemas.precision import DTYPE_BYTES
 
+_INTERPOLATIONS = 3
+
 
 @dataclass(frozen=True)
 class Option:
+    """A mesh and settings that the search considers."""
+
     parallel: Parallel
     settings: Settings
     estimator: Estimator
@@ -33,67 +37,79 @@ class Option:
     def tensor_bytes(self) -> int:
         return self.estimator.tensor_bytes(self.settings)
 
-    def recomputing(self, blocks: int) -> "Option":
-        return replace(self, settings=replace(self.settings, recomputed=blocks))
+    def with_checkpointing(self, blocks: int) -> "Option":
+        return replace(self, settings=replace(self.settings, checkpointed_blocks=blocks))
 
 
 def speed_model(job: Job, footprint: Footprint) -> SpeedModel:
     activations = activations_of(job)
     trace = trace_of(job, activations, trained=True)
-    return SpeedModel(job, footprint, trace.stream // activations.tokens // DTYPE_BYTES[trace.precision])
+    hidden_size = trace.stream // activations.tokens // DTYPE_BYTES[trace.precision]
+    return SpeedModel(job, footprint, hidden_size)
 
 
-def _recomputable(option: Option) -> range:
-    blocks, asked = len(option.estimator.footprint.stages) - 2, option.estimator.job.spec.train.activation_checkpointing
-    return range(blocks + 1) if asked == "auto" else range(blocks * asked, blocks * asked + 1)
+def _checkpointing_range(option: Option) -> range:
+    """The numbers of checkpointed blocks that the spec allows."""
+    blocks = option.estimator.footprint.blocks
+    asked = option.estimator.job.spec.train.activation_checkpointing
+    if asked == "auto":
+        return range(blocks + 1)
+    count = blocks if asked else 0
+    return range(count, count + 1)
 
 
-def _on_each_mesh(folded: Folded, replicas: bool, fewest_parts: float = 1) -> Iterator[list[Option]]:
-    """With as little checkpointing as the spec allows. It leaves out meshes that cut the model into too few parts."""
+def _options_by_mesh(folded: Folded, replicas: bool, fewest_shards: float = 1) -> Iterator[list[Option]]:
+    """The options of each mesh with at least `fewest_shards`, with as little checkpointing as the spec allows."""
     for parallel, job in meshes(folded.job, replicas):
-        if parallel.devices // parallel.replicate < fewest_parts:
+        if parallel.model_shards < fewest_shards:
             continue
         layout = lay_out(job.placing, Mesh.of(parallel))
-        # Without replicas one mesh must remain, even if only to be refused.
-        is_plainest = parallel == Parallel(shard=job.spec.cluster.devices) and not replicas
-        if job.spec.parallel == "auto" and job.placing.shard_dims and any(uneven_shards(layout)) and not is_plainest:
+        # Plain FSDP is always kept, so that there is a mesh to report the error for.
+        is_fallback = not replicas and parallel == Parallel(shard=job.spec.cluster.devices)
+        may_skip = job.spec.parallel == "auto" and not is_fallback
+        if may_skip and job.placing.shard_dims and any(uneven_shards(layout)):
             continue
         footprint = footprint_of(job, layout, folded.representatives)
-        estimator, model = Estimator(job, footprint), speed_model(job, footprint)
+        estimator = Estimator(job, footprint)
+        model = speed_model(job, footprint)
         options = (Option(parallel, settings, estimator, model) for settings in settings_to_try(job, parallel))
-        yield [option.recomputing(_recomputable(option)[0]) for option in options]
+        yield [option.with_checkpointing(_checkpointing_range(option)[0]) for option in options]
 
 
 def _fitted(option: Option, room: int) -> Option | None:
-    """With the fewest checkpointed blocks that make it fit."""
-    counts = _recomputable(option)
+    """The option with the fewest checkpointed blocks that make it fit. None: no number does."""
+    counts = _checkpointing_range(option)
     low, high = counts[0], counts[-1]
-    if (under := option.recomputing(high).tensor_bytes) > room:
+    bytes_at_high = option.with_checkpointing(high).tensor_bytes
+    if bytes_at_high > room:
+        # Recomputing a block has a peak of its own, so the option may still fit without checkpointing.
         return option if high > low and option.tensor_bytes <= room else None
-    if (over := option.tensor_bytes) <= room:
+    bytes_at_low = option.tensor_bytes
+    if bytes_at_low <= room:
         return option
-    # Each block saves about as much as the last, so interpolating finds the edge in a few tries.
+    # Each block saves about as much as the last, so interpolation usually finds the count. If not, bisection does.
     for attempt in range(high):
         if high - low == 1:
             break
-        share = (over - room) / (over - under) if attempt < 3 else 0.5
-        middle = min(max(low + round(share * (high - low)), low + 1), high - 1)
-        if (size := option.recomputing(middle).tensor_bytes) <= room:
-            high, under = middle, size
+        share = (bytes_at_low - room) / (bytes_at_low - bytes_at_high) if attempt < _INTERPOLATIONS else 0.5
+        guess = low + round(share * (high - low))
+        middle = min(max(guess, low + 1), high - 1)
+        size = option.with_checkpointing(middle).tensor_bytes
+        if size <= room:
+            high, bytes_at_high = middle, size
         else:
-            low, over = middle, size
-    return option.recomputing(high)
+            low, bytes_at_low = middle, size
+    return option.with_checkpointing(high)
 
 
 def ranked(folded: Folded) -> Iterator[Option]:
     """The best settings of each mesh that fits, fastest first."""
     room = room_for_tensors(folded.job.cluster)
-    options = [
-        option
-        for options in _on_each_mesh(folded, replicas=True, fewest_parts=folded.state_bytes / max(room, 1))
-        if options and options[0].estimator.export_peak <= room
-        for option in options
-    ]
+    options: list[Option] = []
+    for of_mesh in _options_by_mesh(folded, replicas=True, fewest_shards=folded.state_bytes / max(room, 1)):
+        if of_mesh and of_mesh[0].estimator.export_peak <= room:
+            options += of_mesh
+    # Each entry has a step time, an index into `options`, and whether that option is known to fit.
     waiting = [(option.seconds, index, False) for index, option in enumerate(options)]
     heapq.heapify(waiting)
     settled: set[Parallel] = set()
@@ -110,10 +126,10 @@ def ranked(folded: Folded) -> Iterator[Option]:
             heapq.heappush(waiting, (fitted.seconds, index, True))
 
 
-def leanest(folded: Folded) -> list[Option]:
-    """Each mesh without replicas at its smallest, the smallest first."""
-    options = (
-        min(options, key=lambda each: (each.settings.micro_batch_tokens, each.settings.keep_gathered))
-        for options in _on_each_mesh(folded, replicas=False)
-    )
-    return sorted((each.recomputing(_recomputable(each)[-1]) for each in options), key=lambda each: each.tensor_bytes)
+def smallest_per_mesh(folded: Folded) -> list[Option]:
+    """For each mesh without replicas, the option that needs least memory. The smallest comes first."""
+    smallest = []
+    for options in _options_by_mesh(folded, replicas=False):
+        option = min(options, key=lambda each: (each.settings.micro_batch_tokens, each.settings.keep_gathered))
+        smallest.append(option.with_checkpointing(_checkpointing_range(option)[-1]))
+    return sorted(smallest, key=lambda option: option.tensor_bytes)

@@ -1,4 +1,4 @@
-"""Why a job does not fit, and the smallest change that is known to make it fit."""
+"""Why a job would run out of memory, and the smallest change that is known to make it fit."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from shardplan.compiler.adapters import is_full_fine_tuning
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.estimate import room_for_tensors
 from shardplan.compiler.search.folding import Folded, fold
-from shardplan.compiler.search.ranking import Option, leanest
+from shardplan.compiler.search.ranking import Option, smallest_per_mesh
 from shardplan.compiler.search.space import with_cluster, with_parallel
 from shardplan.compiler.wording import degrees_of, gib
 from shardplan.schemas import codes
@@ -20,49 +20,57 @@ from shardplan.schemas.spec.adapters import Lora, QLora
 from shardplan.schemas.spec.data import Data
 
 Resolve = Callable[[Spec], Job | None]
-"""The independent passes. None: the spec has an error."""
+"""Runs the passes that come before the search. It returns None if the spec has an error."""
 
 MOST_DEVICES_TRIED = 2**14
 _COUNTS_TRIED = 64
 _SHORTEST_SUGGESTED = 128
 
 
-def _legal_fit(folded: Folded, resolve: Resolve) -> Option | None:
+def _smallest_fit(folded: Folded, resolve: Resolve) -> Option | None:
     room = room_for_tensors(folded.job.cluster)
     if folded.state_bytes > room * folded.job.spec.cluster.devices:
         return None
-    fitting = (each for each in leanest(folded) if each.tensor_bytes <= room)
-    return next((each for each in fitting if resolve(with_parallel(each.estimator.job.spec, each.parallel))), None)
+    for option in smallest_per_mesh(folded):
+        if option.tensor_bytes <= room and resolve(with_parallel(option.estimator.job.spec, option.parallel)):
+            return option
+    return None
 
 
-def _fit(spec: Spec, resolve: Resolve) -> Option | None:
+def _fit_of_spec(spec: Spec, resolve: Resolve) -> Option | None:
     job = resolve(spec)
-    return _legal_fit(fold(job), resolve) if job else None
+    return _smallest_fit(fold(job), resolve) if job else None
 
 
 def fewest_devices(job: Job, resolve: Resolve) -> Cluster | None:
-    """Part of one node, or whole nodes, with any mesh. None: no cluster of this kind of node is enough."""
+    """The smallest cluster that fits with some mesh: part of one node, or whole nodes. None: there is none."""
     automatic = resolve(with_parallel(job.spec, "auto"))
     if automatic is None:
         return None
-    folded, per_node = fold(automatic), job.cluster.devices_per_node
+    folded = fold(automatic)
+    per_node = job.cluster.devices_per_node
 
-    def sized(nodes: int, devices: int = per_node) -> Cluster | None:
+    def cluster_if_fits(nodes: int, devices: int = per_node) -> Cluster | None:
         size = ("nodes", "devices_per_node")
         cluster = Cluster(**job.spec.cluster.fields_except(*size), nodes=nodes, devices_per_node=devices)
         planned = PlannedCluster(**job.cluster.fields_except(*size), nodes=nodes, devices_per_node=devices)
         resized = replace(folded.job, spec=with_cluster(folded.job.spec, cluster), cluster=planned)
-        return cluster if _legal_fit(replace(folded, job=resized), resolve) else None
+        return cluster if _smallest_fit(replace(folded, job=resized), resolve) else None
 
-    if sized(1, some := min(per_node, _COUNTS_TRIED)):
-        return next(filter(None, (sized(1, devices) for devices in range(1, some + 1))))
-    enough = 1
-    while not sized(enough):
-        if (enough := enough * 2) * per_node > MOST_DEVICES_TRIED:
+    most_in_node = min(per_node, _COUNTS_TRIED)
+    if cluster_if_fits(1, most_in_node):
+        clusters = (cluster_if_fits(1, devices) for devices in range(1, most_in_node + 1))
+        return next(filter(None, clusters))
+    enough_nodes = 1
+    while not cluster_if_fits(enough_nodes):
+        enough_nodes *= 2
+        if enough_nodes * per_node > MOST_DEVICES_TRIED:
             return None
-    # Not by bisection: a count that the experts divide may fit where the next does not.
-    step = max(enough // 2 // _COUNTS_TRIED, 1)
-    return next(filter(None, map(sized, (*range(enough // 2 + step, enough, step), enough))))
+    # Bisection would not work: a count that divides the experts may fit where a larger one does not.
+    too_few_nodes = enough_nodes // 2
+    step = max(too_few_nodes // _COUNTS_TRIED, 1)
+    node_counts = [*range(too_few_nodes + step, enough_nodes, step), enough_nodes]
+    return next(filter(None, map(cluster_if_fits, node_counts)))
 
 
 def _with_key(spec: Spec, section: str, key: str, value: object) -> Spec:
@@ -72,8 +80,8 @@ def _with_key(spec: Spec, section: str, key: str, value: object) -> Spec:
     return Spec.model_validate({**spec.fields_except(section), section: changed})
 
 
-def _settings_freed(spec: Spec) -> Iterator[tuple[str, Spec]]:
-    """Settings that cost memory and leave the result alone, each handed back to the compiler."""
+def _with_auto_settings(spec: Spec) -> Iterator[tuple[str, Spec]]:
+    """The spec with `auto` for each fixed setting that costs memory, and last with `auto` for all of them."""
     train, sharding = spec.train, spec.sharding
     fixed = [
         (section, key)
@@ -92,11 +100,13 @@ def _settings_freed(spec: Spec) -> Iterator[tuple[str, Spec]]:
     yield " and ".join(f"{section}.{key}: auto" for section, key in fixed), spec
 
 
-def _with_less(job: Job) -> Iterator[tuple[str, Spec]]:
-    """On the same devices, at the price of shorter examples, a much slower step or fewer trained weights."""
-    length = job.training.max_length
-    while (length := length // 2) >= max(_SHORTEST_SUGGESTED, job.training.max_length // 16):
+def _compromises(job: Job) -> Iterator[tuple[str, Spec]]:
+    """Changes that save memory on the same devices: shorter examples, CPU offload or fewer trained weights."""
+    shortest = max(_SHORTEST_SUGGESTED, job.training.max_length // 16)
+    length = job.training.max_length // 2
+    while length >= shortest:
         yield f"data.max_length: {length}", _with_key(job.spec, "data", "max_length", length)
+        length //= 2
     if job.cluster.device_type == "cuda" and not job.spec.sharding.cpu_offload:
         yield "sharding.cpu_offload: true", _with_key(job.spec, "sharding", "cpu_offload", True)
     if is_full_fine_tuning(job.spec):
@@ -109,23 +119,26 @@ def _needing(option: Option) -> str:
 
 
 def _remedy(job: Job, resolve: Resolve) -> str:
-    changes = list(_settings_freed(job.spec))
+    changes = list(_with_auto_settings(job.spec))
     for change, spec in changes:
-        if change and (found := _fit(spec, resolve)):
+        if change and (found := _fit_of_spec(spec, resolve)):
             return f"set {change}; the job then {_needing(found)} at the least"
-    all_freed, freed_spec = changes[-1]
-    also = f", with {all_freed}" if all_freed else ""
+    all_auto, auto_spec = changes[-1]
+    also = f", with {all_auto}" if all_auto else ""
     if job.spec.parallel != "auto":
-        for suffix, spec in {"": job.spec, also: freed_spec}.items():
-            if found := _fit(with_parallel(spec, "auto"), resolve):
+        for suffix, spec in {"": job.spec, also: auto_spec}.items():
+            if found := _fit_of_spec(with_parallel(spec, "auto"), resolve):
                 return (
                     f"set parallel: {degrees_of(found.parallel)}{suffix}; the job then {_needing(found)} at the least"
                 )
     ways = []
-    if cluster := fewest_devices(replace(job, spec=freed_spec), resolve):
-        opened = " and parallel: auto" if job.spec.parallel != "auto" else ""
-        ways.append(f"cluster.nodes: {cluster.nodes}{opened}{also}")
-    ways += next(([change] for change, spec in _with_less(job) if _fit(spec, resolve)), [])
+    if cluster := fewest_devices(replace(job, spec=auto_spec), resolve):
+        auto_mesh = " and parallel: auto" if job.spec.parallel != "auto" else ""
+        ways.append(f"cluster.nodes: {cluster.nodes}{auto_mesh}{also}")
+    for change, spec in _compromises(job):
+        if _fit_of_spec(spec, resolve):
+            ways.append(change)
+            break
     if ways:
         return f"it fits with {', or on these devices with '.join(ways)}"
     return "no one change is enough: shard over more devices, and use larger ones, shorter examples or an adapter"

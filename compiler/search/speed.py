@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 from shardplan.compiler.devices import hardware_of
 from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
 from shardplan.compiler.memory.footprint import Footprint
-from shardplan.compiler.memory.replay import defers, frees
+from shardplan.compiler.memory.replay import defers_reduction, reshards
 from shardplan.compiler.memory.sizes import UnitBytes
-from shardplan.schemas.mesh import LAYER_AXES, Axis
+from shardplan.compiler.memory.stages import Stage
+from shardplan.schemas.mesh import BLOCK_AXES, LAYER_AXES, Axis
 from shardplan.schemas.plan.estimates import Speed, Traffic
 from shardplan.schemas.precision import DTYPE_BYTES
 
@@ -17,136 +18,173 @@ Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
 _ELEMENTWISE_PASSES = 48
 # A fused optimizer reads the weight, the gradient and two moments, and writes three; clipping adds three more.
 _OPTIMIZER_PASSES = 10
-# Along an axis that talks in every layer, each rank keeps waiting for the slowest. This share of compute is lost.
-_WAITING = 0.03
+# Along an axis that communicates in every block, ranks wait for the slowest. This share of compute time is lost.
+_STRAGGLER_LOSS = 0.03
+# The backward pass of attention, in forward passes.
+_ATTENTION_BACKWARD = 2.5
 
 
 class _Calls(NamedTuple):
+    """Calls of one collective over one axis, in one step."""
+
     axis: Axis
     collective: Collective
     number: float
     size: float
-    """The bytes of all of them, as whole tensors."""
+    """The unsharded bytes of all the calls together."""
+
+
+class _Transfer(NamedTuple):
+    sent_bytes: float
+    """By each rank."""
+    seconds: float
+
+
+def _gathers_and_reductions(unit: UnitBytes, settings: Settings, batches: MicroBatches) -> tuple[int, int]:
+    """How often a step all-gathers the unit's weights, and how often it reduces the unit's gradients."""
+    if defers_reduction(unit, settings):
+        return 1, 1
+    gathers = 2 * batches.count if reshards(unit, settings) else batches.count
+    reductions = batches.count if unit.reduced else 0
+    return gathers, reductions
 
 
 class SpeedModel:
     def __init__(self, job: Job, footprint: Footprint, hidden_size: int) -> None:
-        self._job, self._footprint, self._mesh = job, footprint, footprint.mesh
+        self._job = job
+        self._footprint = footprint
+        self._mesh = footprint.mesh
         self._hardware = hardware_of(job.cluster)
-        self._hidden = hidden_size * DTYPE_BYTES[job.dtypes.compute]
-        self._blocks = max(len(footprint.stages) - 2, 1)
+        self._hidden_bytes = hidden_size * DTYPE_BYTES[job.dtypes.compute]
+        self._blocks = max(footprint.blocks, 1)
 
-    def _passes(self, settings: Settings, is_block: bool, has_backward: bool) -> tuple[float, bool]:
-        """How often a stage runs forward, on average, and whether it runs backward."""
-        return 1 + has_backward * is_block * settings.recomputed / self._blocks, has_backward
+    def _passes(self, stage: Stage, settings: Settings) -> tuple[float, int]:
+        """How often the stage runs forward, averaged over blocks with and without checkpointing, and backward."""
+        if not stage.has_backward:
+            return 1.0, 0
+        checkpointed_share = settings.checkpointed_blocks / self._blocks if stage.is_block else 0.0
+        return 1 + checkpointed_share, 1
 
     def elementwise_seconds(self, settings: Settings) -> float:
-        """For one token, in all that the blocks do besides matmuls and attention."""
+        """The time that one token spends in the blocks outside matmuls and attention."""
         passes = 0.0
-        for stage, count in self._footprint.counted:
-            if isinstance(stage.kind, int):
-                forwards, backward = self._passes(settings, True, stage.has_backward)
-                passes += count * (forwards + 2 * backward)
-        return passes * _ELEMENTWISE_PASSES * self._hidden / self._hardware.memory_bandwidth
+        for stage, count in self._footprint.stage_counts:
+            if stage.is_block:
+                forwards, backwards = self._passes(stage, settings)
+                passes += count * (forwards + 2 * backwards)
+        return passes * _ELEMENTWISE_PASSES * self._hidden_bytes / self._hardware.memory_bandwidth
 
-    def _compute(self, settings: Settings, batches: MicroBatches) -> float:
-        hardware, footprint = self._hardware, self._footprint
-        operations = fixed = moved = 0.0
-        for stage, count in footprint.counted:
-            work, is_block = stage.work, isinstance(stage.kind, int)
-            forwards, backward = self._passes(settings, is_block, stage.has_backward)
-            weights = 2 * (work.multiplies * (forwards + backward) + work.trained_multiplies)
-            attention = 2 * work.attention_width * batches.length * (forwards + 2.5 * backward)
-            operations += count * (weights + attention)
-            is_trained = work.trained_multiplies / max(work.multiplies, 1)
-            fixed += count * 2 * work.matrix_elements * (forwards + backward + is_trained)
+    def _flops(self, settings: Settings, batches: MicroBatches) -> float:
+        per_token = 0.0
+        per_overhead_token = 0.0
+        for stage, count in self._footprint.stage_counts:
+            work = stage.work
+            forwards, backwards = self._passes(stage, settings)
+            matmuls = 2 * (work.multiplies * (forwards + backwards) + work.trained_multiplies)
+            attention = 2 * work.attention_width * batches.length * (forwards + _ATTENTION_BACKWARD * backwards)
+            per_token += count * (matmuls + attention)
+            trained_share = work.trained_multiplies / max(work.multiplies, 1)
+            per_overhead_token += count * 2 * work.matrix_elements * (forwards + backwards + trained_share)
         # Reading a matrix, each expert's included, costs as much as multiplying it by a few more tokens.
-        operations = (
-            operations * batches.step_tokens + fixed * batches.count * hardware.overhead_tokens * self._mesh.tensor
-        )
-        for unit, count in footprint.units:
-            gathers, reductions = self._visits(unit, settings, batches)
-            # Copies into and out of the collectives' buffers, and gradients added to earlier ones.
-            copies = 2 * unit.weights * gathers + (2 + 4 / unit.shards) * unit.reduced * reductions
-            moved += count * (copies + 3 * unit.reduced * (batches.count - reductions))
-        moved += _OPTIMIZER_PASSES * footprint.on_device.gradients
-        rate = hardware.bf16_flops if self._job.dtypes.matmul == "bf16" else hardware.fp32_flops
-        elementwise = self.elementwise_seconds(settings) * batches.step_tokens
-        return operations / (rate * hardware.efficiency) + moved / hardware.memory_bandwidth + elementwise
+        overhead = per_overhead_token * batches.count * self._hardware.overhead_tokens * self._mesh.tensor
+        return per_token * batches.step_tokens + overhead
 
-    @staticmethod
-    def _visits(unit: UnitBytes, settings: Settings, batches: MicroBatches) -> tuple[int, int]:
-        """How often a step gathers the unit, and reduces it."""
-        if defers(unit, settings):
-            return 1, 1
-        return batches.count * (1 + frees(unit, settings)), batches.count * (unit.reduced > 0)
+    def _copied_bytes(self, settings: Settings, batches: MicroBatches) -> float:
+        """Memory traffic of FSDP's buffers, of gradient accumulation and of the optimizer."""
+        copied = 0.0
+        for unit, count in self._footprint.unit_counts:
+            gathers, reductions = _gathers_and_reductions(unit, settings, batches)
+            buffer_copies = 2 * unit.weights * gathers + (2 + 4 / unit.shards) * unit.reduced * reductions
+            accumulation = 3 * unit.reduced * (batches.count - reductions)
+            copied += count * (buffer_copies + accumulation)
+        return copied + _OPTIMIZER_PASSES * self._footprint.on_device.gradients
+
+    def _compute_seconds(self, settings: Settings, batches: MicroBatches) -> float:
+        hardware = self._hardware
+        peak_flops = hardware.bf16_flops if self._job.dtypes.matmul == "bf16" else hardware.fp32_flops
+        arithmetic = self._flops(settings, batches) / (peak_flops * hardware.efficiency)
+        copies = self._copied_bytes(settings, batches) / hardware.memory_bandwidth
+        elementwise = self.elementwise_seconds(settings) * batches.step_tokens
+        return arithmetic + copies + elementwise
 
     def _calls(self, settings: Settings, batches: MicroBatches) -> Iterator[_Calls]:
-        for unit, count in self._footprint.units:
-            gathers, reductions = self._visits(unit, settings, batches)
+        for unit, count in self._footprint.unit_counts:
+            gathers, reductions = _gathers_and_reductions(unit, settings, batches)
             if unit.shards > 1:
                 yield _Calls(unit.axis, "all_gather", count * gathers, count * gathers * unit.weights)
                 yield _Calls(unit.axis, "reduce_scatter", count * reductions, count * reductions * unit.reduced)
-            yield _Calls(Axis.REPLICATE, "all_reduce", count * (unit.reduced > 0), count * unit.reduced / unit.shards)
-        for stage, count in self._footprint.counted:
-            forwards, backward = self._passes(settings, isinstance(stage.kind, int), stage.has_backward)
-            passes, work = count * (forwards + backward), stage.work
-            sums = count * (forwards * work.tensor_sums + backward * work.gradient_sums)
-            calls = batches.count * (sums + passes * work.adapter_sums)
-            yield _Calls(Axis.TENSOR, "all_reduce", calls, sums * batches.step_tokens * self._hidden)
-            hidden = passes * batches.step_tokens * self._hidden
+            if unit.reduced:
+                yield _Calls(Axis.REPLICATE, "all_reduce", count, count * unit.reduced / unit.shards)
+        for stage, count in self._footprint.stage_counts:
+            work = stage.work
+            forwards, backwards = self._passes(stage, settings)
+            passes = count * (forwards + backwards)
+            all_reduces = count * (forwards * work.forward_all_reduces + backwards * work.backward_all_reduces)
+            calls = batches.count * (all_reduces + passes * work.adapter_all_reduces)
+            yield _Calls(Axis.TENSOR, "all_reduce", calls, all_reduces * batches.step_tokens * self._hidden_bytes)
             if work.dispatched:
-                sent = 2 * hidden * work.dispatched / self._mesh.tensor
-                yield _Calls(Axis.EXPERT, "all_to_all", 3 * passes * batches.count, sent)
-                yield _Calls(Axis.TENSOR, "all_gather", passes * batches.count, hidden)
+                hidden_states = passes * batches.step_tokens * self._hidden_bytes
+                there_and_back = 2 * hidden_states * work.dispatched / self._mesh.tensor
+                yield _Calls(Axis.EXPERT, "all_to_all", 3 * passes * batches.count, there_and_back)
+                yield _Calls(Axis.TENSOR, "all_gather", passes * batches.count, hidden_states)
 
-    def _neighbours(self, axis: Axis) -> int:
-        """How many of a group's ranks share a node."""
-        mesh, per_node = self._mesh, self._job.cluster.devices_per_node
-        span = mesh.stride(axis) * mesh.size(axis)
-        if self._job.cluster.nodes == 1 or per_node % span == 0:
+    def _ranks_in_node(self, axis: Axis) -> int:
+        """How many ranks of a process group along the axis share a node."""
+        mesh, cluster = self._mesh, self._job.cluster
+        if cluster.nodes == 1 or cluster.devices_per_node % mesh.span(axis) == 0:
             return mesh.size(axis)
-        return max(min(per_node // mesh.stride(axis), mesh.size(axis) - 1), 1)
+        return max(min(cluster.devices_per_node // mesh.stride(axis), mesh.size(axis) - 1), 1)
 
-    def _timed(self, calls: _Calls) -> tuple[float, float]:
-        """The bytes that a rank sends, and the seconds that it takes."""
-        hardware, ranks, near = self._hardware, self._mesh.size(calls.axis), self._neighbours(calls.axis)
+    def _transfer(self, calls: _Calls) -> _Transfer:
+        hardware = self._hardware
+        ranks = self._mesh.size(calls.axis)
+        in_node = self._ranks_in_node(calls.axis)
         rounds = 2 if calls.collective == "all_reduce" else 1
         sent = rounds * calls.size * (ranks - 1) / ranks
         if calls.collective == "all_to_all":
-            far, hops = calls.size * (ranks - near) / ranks, 1 + ranks // near
-        else:  # a ring leaves each node once for every `near` ranks
-            far, hops = sent / near * (near < ranks), rounds * (ranks - 1)
-        seconds = max(sent / hardware.link_bandwidth, far / hardware.network_bandwidth)
-        return sent, seconds + calls.number * hops * hardware.hop_seconds
+            between_nodes = calls.size * (ranks - in_node) / ranks
+            hops = 1 + ranks // in_node
+        else:  # a ring leaves each node once for every `in_node` ranks
+            between_nodes = sent / in_node if in_node < ranks else 0.0
+            hops = rounds * (ranks - 1)
+        seconds = max(sent / hardware.link_bandwidth, between_nodes / hardware.network_bandwidth)
+        return _Transfer(sent, seconds + calls.number * hops * hardware.hop_seconds)
 
     def _traffic(self, settings: Settings, batches: MicroBatches) -> list[_Calls]:
-        joined: dict[tuple[Axis, Collective], _Calls] = {}
+        """The step's calls, added up by axis and collective."""
+        totals: dict[tuple[Axis, Collective], _Calls] = {}
         for calls in self._calls(settings, batches):
             if calls.number and self._mesh.size(calls.axis) > 1:
-                known = joined.get(calls[:2], calls._replace(number=0, size=0))
-                joined[calls[:2]] = _Calls(*calls[:2], known.number + calls.number, known.size + calls.size)
-        return list(joined.values())
+                key = (calls.axis, calls.collective)
+                if earlier := totals.get(key):
+                    calls = _Calls(*key, earlier.number + calls.number, earlier.size + calls.size)
+                totals[key] = calls
+        return list(totals.values())
+
+    def _straggling_axes(self) -> int:
+        axes = BLOCK_AXES
+        # Where communication does not overlap with compute, replicas also wait at each unit's all-reduce.
+        if not self._hardware.overlap and sum(count for _, count in self._footprint.unit_counts) > 1:
+            axes = (*axes, Axis.REPLICATE)
+        return len(self._mesh.active(axes))
 
     def seconds(self, settings: Settings) -> float:
         hardware, offloaded = self._hardware, self._footprint.offloaded
         batches = micro_batches_of(self._job, self._mesh, settings.micro_batch_tokens)
-        compute, waited, beside = self._compute(settings, batches), 0.0, 0.0
+        compute = self._compute_seconds(settings, batches)
+        blocking = 0.0
+        overlappable = 0.0
         for calls in self._traffic(settings, batches):
-            waited += calls.number * hardware.call_seconds
+            blocking += calls.number * hardware.call_seconds
             if calls.axis in LAYER_AXES:
-                waited += self._timed(calls)[1]
+                blocking += self._transfer(calls).seconds
             else:
-                beside += self._timed(calls)[1]
-        beside += batches.count * (2 * offloaded.parameters + offloaded.gradients) / hardware.host_bandwidth
-        waited += _OPTIMIZER_PASSES * offloaded.gradients / hardware.host_bandwidth
-        # Where nothing overlaps, replicas also wait at each unit's reduction.
-        replicas_wait = not hardware.overlap and sum(count for _, count in self._footprint.units) > 1
-        talking = [Axis.SHARD, *LAYER_AXES]
-        if replicas_wait:
-            talking.append(Axis.REPLICATE)
-        waited += _WAITING * compute * len(self._mesh.active(talking))
-        return compute + beside - hardware.overlap * min(compute, beside) + waited
+                overlappable += self._transfer(calls).seconds
+        overlappable += batches.count * (2 * offloaded.parameters + offloaded.gradients) / hardware.host_bandwidth
+        blocking += _OPTIMIZER_PASSES * offloaded.gradients / hardware.host_bandwidth
+        blocking += _STRAGGLER_LOSS * compute * self._straggling_axes()
+        overlapped = hardware.overlap * min(compute, overlappable)
+        return compute + overlappable - overlapped + blocking
 
     def speed(self, settings: Settings) -> Speed:
         batches = micro_batches_of(self._job, self._mesh, settings.micro_batch_tokens)
@@ -155,15 +193,15 @@ class SpeedModel:
                 axis=calls.axis,
                 collective=calls.collective,
                 calls=round(calls.number),
-                sent_bytes=round(self._timed(calls)[0]),
-                crosses_nodes=self._neighbours(calls.axis) < self._mesh.size(calls.axis),
-                seconds=_rounded(self._timed(calls)[1]),
+                sent_bytes=round(self._transfer(calls).sent_bytes),
+                crosses_nodes=self._ranks_in_node(calls.axis) < self._mesh.size(calls.axis),
+                seconds=_rounded(self._transfer(calls).seconds),
             )
             for calls in self._traffic(settings, batches)
         )
         return Speed(
             step_seconds=_rounded(self.seconds(settings)),
-            compute_seconds=_rounded(self._compute(settings, batches)),
+            compute_seconds=_rounded(self._compute_seconds(settings, batches)),
             micro_batches=batches.count,
             traffic=tuple(traffic),
         )

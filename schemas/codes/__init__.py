@@ -30,22 +30,32 @@ TOO_MANY_DEVICES = Code("too-many-devices", "error", "The cluster is past the de
 MESH_SIZE = Code("mesh-size", "error", "replicate x shard x tensor is not the number of devices.")
 EXPERT_MESH = Code("expert-mesh", "error", "The expert degree does not divide shard x tensor.")
 CROSSES_NODES = Code("crosses-nodes", "warning", "Tensor or expert traffic leaves the node.")
-DOES_NOT_FIT = Code("does-not-fit", "error", "The peak and its headroom exceed the device's memory.")
-MAY_NOT_FIT = Code("may-not-fit", "warning", "Activations could not be traced, and a guess at them does not fit.")
-HOST_DOES_NOT_FIT = Code("host-does-not-fit", "error", "Loading, offloading or the export exceeds `host_memory_gib`.")
+DOES_NOT_FIT = Code(
+    "does-not-fit", "error", "The job would run out of memory: its peak and headroom exceed the device's memory."
+)
+MAY_NOT_FIT = Code(
+    "may-not-fit",
+    "warning",
+    "The job may run out of memory: activations could not be traced, and a guess does not fit.",
+)
+HOST_DOES_NOT_FIT = Code(
+    "host-does-not-fit",
+    "error",
+    "A node would run out of memory: loading, offloading or the export exceeds `host_memory_gib`.",
+)
 
 # Sharding rules
 UNKNOWN_STRATEGY = Code("unknown-strategy", "error", "A rule names a strategy or style that does not exist.")
 RULE_UNMATCHED = Code("rule-unmatched", "error", "A rule matches nothing in the model.")
 RULE_ON_CONTAINER = Code("rule-on-container", "error", "A rule names a module that the model never calls.")
-UNEVEN_SHARD = Code("uneven-shard", "error", "FSDP cannot cut a parameter along the dim that was asked for.")
+UNEVEN_SHARD = Code("uneven-shard", "error", "FSDP cannot shard a parameter along the dim that was asked for.")
 
 # Tensor and expert parallelism
 NO_TENSOR_PLAN = Code("no-tensor-plan", "error", "Nothing says how to split this model's layers.")
 STYLE_MISMATCH = Code("style-mismatch", "error", "A style does not suit its module, or the styles do not pair up.")
-TENSOR_SPLITS_HEAD = Code("tensor-splits-head", "error", "The tensor degree would cut an attention head.")
+TENSOR_SPLITS_HEAD = Code("tensor-splits-head", "error", "The tensor degree would split an attention head.")
 TENSOR_SPLITS_WIDTH = Code("tensor-splits-width", "error", "The tensor degree does not divide a layer's width.")
-LEFT_REPLICATED = Code("left-replicated", "warning", "Tensor parallelism leaves large weights whole on every rank.")
+LEFT_REPLICATED = Code("left-replicated", "warning", "Tensor parallelism leaves large weights replicated.")
 EXPERT_ON_DENSE = Code("expert-on-dense", "error", "Expert parallelism on a model with no experts it can dispatch to.")
 EXPERTS_NOT_DIVISIBLE = Code("experts-not-divisible", "error", "The expert degree does not divide the experts.")
 
@@ -76,7 +86,7 @@ DEEP_PEAK = Code("deep-peak", "note", "The peak that `check --deep` traced, besi
 PLANS_DIFFER = Code("plans-differ", "error", "The ranks of one job were given different plans.")
 NOT_RUNNABLE = Code("not-runnable", "error", "The plan lacks the data, output or weights that a run needs.")
 WORLD_SIZE = Code("world-size", "error", "The job was started on other processes or devices than the plan's.")
-BAD_WEIGHTS = Code("bad-weights", "error", "The weight files do not hold what the model needs.")
+BAD_WEIGHTS = Code("bad-weights", "error", "The weight files do not contain what the model needs.")
 BAD_DATA = Code("bad-data", "error", "The data file is missing, or a row cannot be used.")
 DATA_NOT_FOUND = Code("data-not-found", "warning", "The data is not on this machine, so it was not checked.")
 NO_TOKENIZER = Code("no-tokenizer", "error", "Text rows need a tokenizer or chat template that the source lacks.")

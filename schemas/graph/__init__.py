@@ -25,7 +25,7 @@ class Quantization(Frozen):
 class ModelGraph(ModelOfFamily):
     architecture: str
     config: str
-    """The text of config.json. The runtime builds from this, whatever the source holds by then."""
+    """The text of config.json. The runtime builds from this, even if the source has changed since."""
     saved_from: str | None = None
     """The class that the config names, if that one has no language-model head."""
     remote_code: bool = False
@@ -33,7 +33,7 @@ class ModelGraph(ModelOfFamily):
     rescales_past: int | None = None
     """Past this length, the position encoding depends on the longest example in the batch."""
     drops_layers: bool = False
-    """Its config asks for LayerDrop."""
+    """The config asks for LayerDrop."""
     quantization: Quantization | None = None
     embedding: str | None = None
     final_norm: str | None = None

@@ -7,10 +7,10 @@ from shardplan.schemas.precision import DType
 
 
 class Term(NamedTuple):
-    """Bytes at the traced length, by how they grow."""
+    """Bytes at the traced length, grouped by how they scale with the micro-batch."""
 
     part: str
-    """The module, named from its block, whose tensor or expert cut divides these bytes. Empty: nothing does."""
+    """The module, relative to its block, whose tensor or expert parallelism divides these bytes. Empty: none."""
     linear: int
     """Grows with the tokens."""
     scores: int = 0
@@ -34,24 +34,24 @@ class Moment(NamedTuple):
 
 
 class LayerInput(NamedTuple):
-    """An input that stays alive only if one of the layers that read it is trained or adapted."""
+    """An input that is saved for the backward pass only if one of the layers that read it is trained or adapted."""
 
     layers: tuple[int, ...]
     size: Term
 
 
 class StageTrace(Frozen):
-    """A kind of block, or what comes before or after the blocks."""
+    """The trace of one kind of block, of the stem (before the blocks) or of the tail (after them)."""
 
     saved: Usage
     """Kept from the forward pass for the backward pass."""
     forward: tuple[Usage, ...]
-    """The local peaks of the forward pass. After the blocks: those of the loss, without its logits."""
+    """The local peaks of the forward pass. In the tail these are the loss's peaks, without its logits."""
     backward: tuple[Moment, ...]
     keeps_input: bool = False
     """Whether `saved` includes the stage's input."""
     layers: tuple[str, ...] = ()
-    """Linear layers in the order of their calls, named from the block."""
+    """Linear layers in the order of their calls, named relative to the block."""
     saved_before: tuple[Usage, ...] = ()
     """For each layer, what is not saved if the backward pass ends there."""
     inputs: tuple[LayerInput, ...] = ()
@@ -64,7 +64,7 @@ class ModelTrace(Frozen):
     trained: bool
     """False: gradients flow through the weights, but none is taken for them."""
     stream: int
-    """What one block hands to the next."""
+    """The bytes of the hidden state that one block passes to the next."""
     stem: StageTrace
     blocks: tuple[StageTrace, ...]
     """One for each kind."""
@@ -81,5 +81,5 @@ class Activations(Frozen):
     windows: tuple[int | None, ...]
     """For each kind, a sliding window that the traced length did not reach."""
     buffer_bytes: int = 0
-    """The model's buffers, which every rank holds whole."""
+    """The model's buffers, which are replicated on every rank."""
     traces: tuple[ModelTrace, ...]

@@ -44,9 +44,9 @@ class Experts(Frozen):
     count: int
     per_token: int
     dispatchable: bool
-    """It takes (tokens, expert ids, weights), so the tokens can come from other ranks."""
+    """The module's forward takes (tokens, expert ids, weights), so the tokens can come from other ranks."""
     transposed: bool = False
-    """Its matrices are stored as (experts, inputs, outputs)."""
+    """The matrices are stored as (experts, inputs, outputs)."""
 
 
 class Plain(Frozen):
@@ -64,9 +64,13 @@ class Parameter(Frozen):
     aliases: tuple[str, ...] = ()
     """The other names of a tied weight."""
     keep_fp32: bool = False
-    """The model computes with it in fp32 at any precision."""
+    """The model computes with this parameter in fp32 at any precision."""
     fixed: bool = False
-    """The model never trains it."""
+    """The model never trains this parameter."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
 
     @property
     def elements(self) -> int:

@@ -26,7 +26,7 @@ class Flow(Frozen):
     sources: tuple[str, ...]
     """Linear layers, parameters and, for a block's input, that block."""
     averages_width: bool = False
-    """A mean over the input's whole width is taken on the way, which a rank's share would get wrong."""
+    """A mean over the input's whole width is taken on the way, which would be wrong on a shard of it."""
 
 
 Batching = Literal["packed", "padded", "single"]

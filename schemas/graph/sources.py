@@ -7,7 +7,8 @@ from pydantic import Field
 from shardplan.schemas.base import Frozen
 
 # In a diffusers pipeline's folder.
-PIPELINE_INDEX, UNET_CONFIG = "model_index.json", "unet/config.json"
+PIPELINE_INDEX = "model_index.json"
+UNET_CONFIG = "unet/config.json"
 UNET_WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 
 

@@ -21,7 +21,7 @@ from shardplan.schemas.serving.shape import ServingShape
 
 class Summary(Frozen):
     base_parameters: Natural
-    """Tied weights once, adapters left out."""
+    """Tied weights count once, and adapters do not count."""
     trainable_parameters: Natural
 
 
@@ -44,6 +44,10 @@ class PlannedCluster(Frozen):
     host_memory_bytes: Natural | None = None
     network_gbps: Positive | None = None
 
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
+
 
 class Decision(Frozen):
     """A choice that the compiler made."""
@@ -65,7 +69,7 @@ class Backend(Frozen):
 class PlannedPhase(Frozen):
     mapping: Labelled
     is_auto: Annotated[bool, Unhashed.COMMENTARY]
-    """Whether the compiler chose it."""
+    """Whether the compiler chose the mapping."""
     capacity: Annotated[Capacity | None, Unhashed.COMMENTARY]
 
 
@@ -92,7 +96,7 @@ class Plan(Versioned):
     fingerprint: Annotated[str, Unhashed.COMMENTARY]
     """A hash of everything that runs: not the estimates, the decisions' reasons or the diagnostics."""
     job_id: str
-    """A hash of what fixes the maths: not the cluster, the layout or the length of the run."""
+    """A hash of the settings that determine the result: not the cluster, the layout or the length of the run."""
     summary: Summary
     memory: Annotated[Memory, Unhashed.COMMENTARY]
     speed: Annotated[Speed, Unhashed.COMMENTARY]

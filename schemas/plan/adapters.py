@@ -13,13 +13,13 @@ class Resolved(Frozen):
     init_from: str | None = None
     merge: Annotated[bool, Unhashed.RESUMABLE] = False
     weights: tuple[str, ...] = ()
-    """What it trains, by name in the live model."""
+    """The weights that the adapter trains, by name in the live model."""
     ties: tuple[tuple[str, ...], ...] = ()
     """The names of each new weight that is shared."""
 
 
 class FusedLayer(Frozen):
-    """A linear layer that does the work of several, such as query, key and value."""
+    """A linear layer that fuses several projections, such as query, key and value."""
 
     name: str
     widths: tuple[Count, ...]
@@ -41,11 +41,20 @@ class ResolvedLora(Resolved):
     """Modules that share one A, and so one dropout mask."""
     position_strategy: PositionStrategy | None = None
     positioned: tuple[str, ...] = ()
+    """Modules that get a position vector."""
     experts: tuple[str, ...] = ()
     """Parameters of fused experts. Each expert has its own pair."""
     quantized: tuple[str, ...] = ()
     quantized_from: DType | None = None
-    """The precision that those are rounded to first, and that a run computes with them in."""
+    """The dtype that the quantised layers are cast to before quantisation, and are dequantised to."""
+
+    @property
+    def drops_input(self) -> bool:
+        return self.dropout > 0 and self.dropout_position == "pre"
+
+    @property
+    def drops_output(self) -> bool:
+        return self.dropout > 0 and self.dropout_position == "post"
 
     @property
     def scale(self) -> float:
@@ -81,7 +90,7 @@ class ResolvedPTuning(Resolved):
 class BottleneckSite(Frozen):
     name: str
     after: str
-    """The module whose output it takes."""
+    """The module whose output the adapter takes."""
     width: Count
 
 

@@ -21,7 +21,7 @@ class HostMemory(Frozen):
     """For each node, beyond what the interpreter and its libraries take."""
 
     offload_bytes: Natural
-    """Held for the whole run."""
+    """Allocated for the whole run."""
     load_bytes: Natural
     export_bytes: Natural
 
@@ -31,7 +31,7 @@ class HostMemory(Frozen):
 
 
 class Memory(Frozen):
-    """Tensor bytes on the fullest rank's device, when every example has the greatest length."""
+    """Tensor bytes on the device with the highest peak, when every example has the greatest length."""
 
     parameter_bytes: Natural
     gradient_bytes: Natural
@@ -64,7 +64,7 @@ class Traffic(Frozen):
 
 
 class Speed(Frozen):
-    """From a model of the hardware, for examples of the greatest length. It ranks layouts, and promises nothing."""
+    """Predicted from a model of the hardware, for examples of the greatest length. Use it only to rank layouts."""
 
     step_seconds: NonNegative
     compute_seconds: NonNegative

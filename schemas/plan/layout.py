@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.base import Frozen, Natural, Positive
 from shardplan.schemas.mesh import Axis, Mesh
 from shardplan.schemas.origins import Origin
@@ -17,7 +18,7 @@ EXPORT_FILE_BYTES = 2**31
 """The export starts another weight file once it has gathered this much."""
 
 Box = tuple[range, ...]
-"""The part of a tensor that one rank holds: a range on each dim."""
+"""The part of a tensor that is local to one rank: a range on each dim."""
 
 
 class Split(Frozen):
@@ -27,7 +28,7 @@ class Split(Frozen):
 
 class PlannedParameter(Frozen):
     name: str
-    """Its name in the live model, adapters attached."""
+    """The name in the live model, adapters attached."""
     shape: tuple[Natural, ...]
     origin: Origin
     """An adapter's `init_from` replaces the values of the weights that it trains."""
@@ -50,10 +51,10 @@ class PlannedParameter(Frozen):
         return math.prod(self.shape)
 
     def box(self, mesh: Mesh, coordinates: Mapping[Axis, int]) -> Box:
-        """Each split cuts like `torch.chunk`: equal pieces, then a short one, then empty ones."""
+        """The rank's shard. Each split works like `torch.chunk`: equal pieces, then a short one, then empty ones."""
         ranges = [range(size) for size in self.shape]
         for split in self.splits:
-            piece = -(-len(ranges[split.dim]) // mesh.size(split.axis))
+            piece = ceil_div(len(ranges[split.dim]), mesh.size(split.axis))
             start = piece * coordinates[split.axis]
             ranges[split.dim] = ranges[split.dim][start : start + piece]
         return tuple(ranges)
@@ -68,7 +69,7 @@ class _Unit(Frozen):
     gradient_divisor: Positive
     """Applied to that sum. It is 1, because the loss is already divided by the step's global label count."""
     defer_reduction: bool = False
-    """It stays gathered, and adds up whole gradients, until the step's last micro-batch."""
+    """The unit stays all-gathered, and accumulates unsharded gradients, until the step's last micro-batch."""
 
 
 class ShardedUnit(_Unit):
@@ -103,10 +104,12 @@ class Styled(Frozen):
 
 
 class NormGroup(Frozen):
+    """Trained parameters whose share of the gradient norm is reduced over the same axes."""
+
     name: str
     kind: Literal["dense", "expert", "replicated"]
     axes: tuple[Axis, ...]
-    """Ranks that differ along these hold different elements. Along the others they hold copies, which count once."""
+    """The axes that shard these parameters. Along the other axes they are replicated, and count once."""
     elements: Natural
 
 
@@ -121,11 +124,11 @@ class Layout(Frozen):
     grouped_experts: tuple[str, ...]
     """Experts modules that run as grouped matmuls."""
     dispatched_experts: tuple[str, ...]
-    """Those of them that are split over the expert axis."""
+    """The grouped experts that are split over the expert axis."""
     checkpointed: tuple[str, ...]
-    """Blocks whose activations are recomputed in the backward pass."""
+    """Blocks with activation checkpointing."""
     compiled: tuple[str, ...] = ()
-    """Blocks that `torch.compile` takes, in a run of at least `compile_from_tokens`."""
+    """Blocks that run through `torch.compile`, in a run of at least `compile_from_tokens`."""
     compile_from_tokens: Natural = 0
     norm_groups: tuple[NormGroup, ...]
     parameters: tuple[PlannedParameter, ...]

@@ -2,13 +2,18 @@
 
 from typing import NamedTuple
 
+from shardplan.schemas.arithmetic import ceil_div
+from shardplan.schemas.precision import DTYPE_BYTES, StoredType
+
+PACKED_DTYPE: StoredType = "uint8"
 VALUES_PER_SCALE = 64
 SCALES_PER_BLOCK = 256
+_VALUES_PER_BYTE = 2
 _ALIGNMENT = 16
 
 
 class Sections(NamedTuple):
-    """The bytes of each, in order."""
+    """The bytes of each section of the flat tensor, in order."""
 
     values: int
     scales: int
@@ -17,9 +22,14 @@ class Sections(NamedTuple):
 
     @classmethod
     def of(cls, elements: int) -> "Sections":
-        scales = -(-elements // VALUES_PER_SCALE)
-        return cls(values=-(-elements // 2), scales=scales, block_scales=4 * -(-scales // SCALES_PER_BLOCK), offset=4)
+        scales = ceil_div(elements, VALUES_PER_SCALE)
+        return cls(
+            values=ceil_div(elements, _VALUES_PER_BYTE),
+            scales=scales,
+            block_scales=ceil_div(scales, SCALES_PER_BLOCK) * DTYPE_BYTES["fp32"],
+            offset=DTYPE_BYTES["fp32"],
+        )
 
     @property
     def padded(self) -> list[int]:
-        return [size + -size % _ALIGNMENT for size in self]
+        return [ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in self]

@@ -33,7 +33,7 @@ class PlannedRouterLoss(Frozen):
 
 
 class Training(Frozen):
-    """The maths of a run, and when it saves and reports. None of it depends on the layout."""
+    """A run's hyperparameters, and when it saves and reports. None of it depends on the layout."""
 
     max_length: Count
     """In tokens. For images, it is the latent positions of an example that the estimates assume."""

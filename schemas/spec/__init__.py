@@ -35,7 +35,7 @@ class Cluster(Frozen):
     host_memory_gib: Annotated[Positive, Field(le=2**20)] | None = None
     """Memory of one node. If it is given, loading, offloading and the export must fit in it."""
     network_gbps: Annotated[Positive, Field(ge=0.001, le=2**20)] | None = None
-    """Gigabits a second from one node to the others, if it differs from the table. It steers `parallel: auto`."""
+    """Gigabits a second from one node to the others, if it differs from the table. `parallel: auto` uses it."""
 
     @property
     def devices(self) -> int:

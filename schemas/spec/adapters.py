@@ -12,17 +12,17 @@ PositionStrategy = Literal["add", "biasadd", "concat", "mlpconcat"]
 Targets = Annotated[tuple[Text, ...], Field(min_length=1)]
 
 
-class Scheme(Frozen):
+class AdapterBase(Frozen):
     init_from: Text | None = None
     """A folder with an adapter of the same shape, whose weights this one starts from."""
 
 
-class Mergeable(Scheme):
+class Mergeable(AdapterBase):
     merge: bool = False
     """Export the base model with the adapter folded in."""
 
 
-class PerLayer(Scheme):
+class PerLayer(AdapterBase):
     layers: Annotated[tuple[Natural, ...], Field(min_length=1)] | None = None
     """The blocks to adapt, counted from 0. Default: all."""
 
@@ -44,7 +44,7 @@ class LowRank(PerLayer):
     targets: Targets = ("all",)
     """Roles (attention_qkv, mlp, all, ...), module names (q_proj), or `re:` and a pattern."""
     exclude: tuple[Text, ...] = ()
-    """Taken out of the targets."""
+    """Layers to leave out, written like `targets`."""
 
 
 class LanguageLora(LowRank, Tieable, Mergeable):
@@ -84,7 +84,7 @@ class Ia3(Mergeable, PerLayer):
     scheme: Literal["ia3"]
 
 
-class PTuning(Scheme):
+class PTuning(AdapterBase):
     """A learned prompt in front of every example."""
 
     scheme: Literal["ptuning"]
@@ -102,12 +102,12 @@ class Bottleneck(Tieable):
     dropout: Fraction = 0.0
     norm_position: Side | None = "pre"
     norm_type: Literal["layernorm", "mixedfusedlayernorm"] = "layernorm"
-    """Two kernels of one formula."""
+    """Both names give the same layer norm."""
     init_a: Init = "xavier"
     init_b: Init = "zero"
 
 
-class MlpHead(Scheme):
+class MlpHead(AdapterBase):
     """Scores a whole example, in place of predicting tokens."""
 
     scheme: Literal["mlp_head"]

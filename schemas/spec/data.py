@@ -26,7 +26,7 @@ class Evaluation(Frozen):
     path: Text | None = None
     """Other data, with the same columns."""
     split: Text | None = None
-    """A split of that dataset, or else of the one that is trained on."""
+    """A split of the dataset at `path`, or without `path` of the training dataset."""
     fraction: Annotated[Positive, Field(lt=1)] | None = None
     """The share of the rows that is held out from training."""
 
@@ -41,13 +41,13 @@ class Data(Frozen):
     path: Text
     """A JSONL, JSON, CSV, TSV or Parquet file, a dataset's folder, or hf://datasets/OWNER/NAME."""
     subset: Text | None = None
-    """Of a dataset that has several."""
+    """The subset to use, for a dataset that has several."""
     split: Text | None = None
-    """Of a dataset. Default: train."""
+    """The dataset's split to train on. Default: train."""
     columns: Columns = Columns()
     eval: Evaluation | None = None
     max_length: Annotated[Count, Field(ge=2)] | None = None
-    """Longer examples are cut. Default: 2048, or the model's limit if that is lower."""
+    """Longer examples are truncated. Default: 2048, or the model's limit if that is lower."""
     resolution: Annotated[Count, Field(multiple_of=8, le=8192)] | None = None
     """For sdlora, the side of each image in pixels. Default: what the UNet was made for."""
     shuffle: bool = True

@@ -33,12 +33,12 @@ class Sharding(Frozen):
     expert: Rules = ()
     """Experts module name to dispatch or replicate."""
     dims: Rules = ()
-    """Parameter name to the dim that FSDP cuts."""
+    """Parameter name to the dim that FSDP shards."""
     ignore: tuple[Text, ...] = ()
-    """Parameters or modules that no unit manages: they stay whole on every rank."""
+    """Parameters or modules that FSDP ignores: it does not shard them."""
     cpu_offload: bool = False
     """Keep shards, gradients and optimizer state in host memory."""
     keep_gathered: bool | Literal["auto"] | None = None
-    """Keep each unit's weights until the backward pass. Default: auto under `parallel: auto`, else off."""
+    """Do not reshard FSDP units after the forward pass. Default: auto under `parallel: auto`, else off."""
     defer_reduction: bool | Literal["auto"] | None = None
-    """Also keep them, and whole gradients, between micro-batches. The default is that of `keep_gathered`."""
+    """Keep weights and gradients unsharded during gradient accumulation. The default is that of `keep_gathered`."""

@@ -51,7 +51,7 @@ class Train(Frozen):
     clip: Clip = Clip()
     activation_checkpointing: bool | Literal["auto"] = "auto"
     micro_batch_tokens: Count | Literal["auto"] = "auto"
-    """The most tokens that one rank runs at once. It changes memory and speed, not the result."""
+    """The most tokens that one rank runs at once. Gradient accumulation covers the rest, with the same result."""
     compile: bool | Literal["auto"] = "auto"
     """Run the blocks through `torch.compile`. auto: where that is dependable, and the run is long enough to gain."""
     router_loss: RouterLoss | None = None

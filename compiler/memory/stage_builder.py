@@ -1,0 +1,193 @@
+"""Assigns a layout's parameters, FSDP units and tensor-parallel styles to stages, and sizes each stage."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from shardplan.compiler.job import Job
+from shardplan.compiler.memory.adapters import adapter_needs
+from shardplan.compiler.memory.sizes import LocalParameter, UnitBytes
+from shardplan.compiler.memory.stages import STEM, TAIL, Divisors, Stage, Work
+from shardplan.compiler.network import in_tower, is_called, without_base_layer
+from shardplan.schemas.graph.modules import Attention, Experts
+from shardplan.schemas.names import enclosing, parent_of
+from shardplan.schemas.plan.adapters import ResolvedMlpHead
+from shardplan.schemas.plan.layout import Layout
+
+# Routing is never quite even, so the busiest rank's experts get more than their share of the tokens.
+_ROUTING_IMBALANCE = 1 + 1 / 16
+
+
+def _stages_by_module(job: Job, blocks: Mapping[str, int]) -> dict[str, str]:
+    graph = job.placing.graph
+    ends = {graph.embedding: STEM, graph.final_norm: TAIL, graph.head: TAIL}
+    for adapter in job.placing.network.adapters:
+        if isinstance(adapter, ResolvedMlpHead):
+            ends |= dict.fromkeys(adapter.weights, TAIL)
+    return {block: block for block in blocks} | {name: stage for name, stage in ends.items() if name}
+
+
+def _is_mostly_trained(parameters: Sequence[LocalParameter]) -> bool:
+    base = [local for local in parameters if local.parameter.origin.base_name]
+    trained_elements = sum(local.gathered for local in base if local.parameter.trainable)
+    return 2 * trained_elements > sum(local.gathered for local in base)
+
+
+class StageBuilder:
+    """A stage's name is that of its block, or STEM or TAIL."""
+
+    def __init__(self, job: Job, layout: Layout, copies: Mapping[str, int]) -> None:
+        """`copies` gives, for each block in the layout, how many identical blocks it represents."""
+        graph = job.placing.graph
+        self._job = job
+        self._graph = graph
+        self._layout = layout
+        self._mesh = layout.mesh
+        self._stages = _stages_by_module(job, copies)
+        self._module_names = {module.name for module in graph.modules}
+        self._experts = {module.name: module for module in graph.modules if isinstance(module, Experts)}
+        self._dispatched = set(layout.dispatched_experts)
+        self._vocab_sharded = {each.name for each in layout.tensor_styles if each.style == "embedding_rowwise"}
+        self._adapters = adapter_needs(job, layout, self._stage_of)
+
+        self.parameters: dict[str, list[LocalParameter]] = defaultdict(list)
+        self._parameters_by_unit: dict[str | None, list[LocalParameter]] = defaultdict(list)
+        self._assign_parameters()
+        self._tied_head = next(filter(self._is_tied_to_head, self.parameters[STEM]), None)
+
+        self._units: dict[str, dict[str, UnitBytes]] = defaultdict(dict)
+        self.outer_units: list[UnitBytes] = []
+        self._assign_units(copies)
+
+        self._styles: dict[str, dict[str, str]] = defaultdict(dict)
+        for styled in layout.tensor_styles:
+            self._styles[self._stage_of(styled.name)][without_base_layer(styled.name)] = styled.style
+        self._attention_widths: Counter[str] = Counter()
+        for module in graph.modules:
+            if isinstance(module, Attention) and is_called(module.name, graph):
+                self._attention_widths[self._stage_of(module.name)] += module.heads * module.head_dim
+
+    def _enclosing_stage(self, name: str) -> str | None:
+        return self._stages.get(enclosing(name, self._stages) or "")
+
+    def _stage_of(self, name: str) -> str:
+        """Whatever lies in no stage is counted in the stem."""
+        return self._enclosing_stage(name) or STEM
+
+    def _assign_parameters(self) -> None:
+        tied = {tie[0] for tie in self._layout.ties}
+        for parameter in self._layout.parameters:
+            # A vocabulary-sharded embedding makes a gradient for the whole vocabulary. `_gradients` adds a tied one's.
+            has_full_gradient = parent_of(parameter.name) in self._vocab_sharded and parameter.name not in tied
+            local = LocalParameter.of(parameter, self._mesh, has_full_gradient)
+            self.parameters[self._stage_of(parameter.name)].append(local)
+            self._parameters_by_unit[parameter.unit].append(local)
+
+    def _is_tied_to_head(self, local: LocalParameter) -> bool:
+        names = next((tie for tie in self._layout.ties if tie[0] == local.parameter.name), ())
+        return any(self._stage_of(name) == TAIL for name in names)
+
+    def _stage_of_unit(self, modules: Sequence[str]) -> str | None:
+        """None: the unit spans several stages."""
+        stages = {self._enclosing_stage(module) for module in modules}
+        if len(stages) == 1 and None not in stages:
+            return stages.pop()
+        is_root = not modules[0]
+        if is_root or any(enclosing(name, modules) for name in self._stages):
+            return None
+        return STEM
+
+    def _assign_units(self, copies: Mapping[str, int]) -> None:
+        dtypes = self._job.dtypes
+        for unit in reversed(self._layout.units):
+            owned = self._parameters_by_unit[unit.name]
+            if not owned:
+                continue
+            if stage := self._stage_of_unit(unit.modules):
+                self._units[stage][unit.name] = UnitBytes.of(unit, owned, self._mesh, dtypes)
+                continue
+            of_all_blocks: list[LocalParameter] = []
+            for local in owned:
+                of_all_blocks += [local] * copies.get(self._stage_of(local.parameter.name), 1)
+            size = UnitBytes.of(unit, of_all_blocks, self._mesh, dtypes)
+            self.outer_units.append(replace(size, reshard_after_forward=False))
+        for tower in self._graph.towers:  # never called, so never all-gathered
+            self._units[STEM].pop(tower, None)
+
+    def _multiplies(self, local: LocalParameter) -> float:
+        parameter = local.parameter
+        if len(parameter.shape) < 2:  # a vector, or a matrix that is packed in NF4
+            return math.prod(parameter.unpacked) if parameter.unpacked else 0
+        if self._experts and (owner := enclosing(parameter.name, self._experts)):
+            share = self._experts[owner].per_token / self._experts[owner].count
+            return parameter.elements * share / (self._mesh.tensor if owner in self._dispatched else 1)
+        return local.gathered
+
+    def _work(self, name: str, parameters: Sequence[LocalParameter], dispatched: Sequence[str]) -> Work:
+        styles = self._styles[name]
+        base_styles = [style for layer, style in styles.items() if layer in self._module_names]
+        multiplied = () if name == STEM else parameters  # an embedding is a lookup
+        head_shards = self._mesh.tensor if "colwise" in styles.values() else 1
+        return Work(
+            multiplies=sum(map(self._multiplies, multiplied)),
+            trained_multiplies=sum(self._multiplies(each) for each in multiplied if each.parameter.trainable),
+            matrix_elements=sum(math.prod(each.parameter.unpacked or (each.gathered,)) for each in multiplied),
+            attention_width=self._attention_widths[name] // head_shards,
+            forward_all_reduces=sum("rowwise" in style for style in base_styles),
+            backward_all_reduces=sum("colwise" in style for style in base_styles),
+            adapter_all_reduces=len(styles) - len(base_styles),
+            dispatched=sum(self._experts[module].per_token for module in dispatched),
+        )
+
+    def _divisors(self, name: str, dispatched: Sequence[str]) -> tuple[tuple[str, Divisors], ...]:
+        mesh = self._mesh
+        split = sorted({parent_of(layer) for layer, style in self._styles[name].items() if style == "colwise"})
+        divisors = [(module, Divisors(mesh.tensor, mesh.tensor)) for module in split]
+        divisors += [(module, Divisors(mesh.tensor / _ROUTING_IMBALANCE, mesh.expert)) for module in dispatched]
+        return tuple((module.removeprefix(f"{name}."), each) for module, each in divisors)
+
+    def _padding(self, experts: Experts) -> float:
+        local_experts = experts.count // (self._mesh.expert if experts.name in self._dispatched else 1)
+        mean_padded_rows = (self._job.forward.expert_rows - 1) / 2
+        return local_experts * mean_padded_rows / experts.per_token
+
+    def _gradients(self, name: str, parameters: Sequence[LocalParameter]) -> int:
+        gradients = sum(local.gradient_bytes for local in parameters)
+        if name == STEM and self._vocab_sharded:
+            # A tied embedding has the gradient for the whole vocabulary as well as its shard of that gradient.
+            gradients += sum(
+                local.gradient_bytes * self._mesh.tensor for local in parameters if local is self._tied_head
+            )
+        return gradients
+
+    def stage(self, name: str, kind: int | str) -> Stage:
+        units = self._units[name]
+        parameters = [local for local in self.parameters[name] if not in_tower(local.parameter.name, self._graph)]
+        if name == TAIL and self._tied_head:
+            parameters.append(self._tied_head)
+        dispatched = sorted(module for module in self._dispatched if self._stage_of(module) == name)
+        experts = next((module for module in dispatched if module in units), None)
+        return Stage(
+            kind=kind,
+            units=tuple(size for unit, size in units.items() if unit != experts),
+            experts_unit=units[experts] if experts else None,
+            experts=experts.removeprefix(f"{name}.") if experts else None,
+            divisors=self._divisors(name, dispatched),
+            paddings=tuple(
+                (module.removeprefix(f"{name}."), self._padding(self._experts[module]))
+                for module in self._layout.grouped_experts
+                if self._stage_of(module) == name
+            ),
+            is_trained=_is_mostly_trained(parameters),
+            gradients=self._gradients(name, parameters),
+            lasting_gradients=sum(local.gradient_bytes for local in parameters if local.parameter.unit not in units),
+            casts=sum(local.gradient_bytes for local in parameters if local.is_cast_on_use),
+            adapters=tuple(self._adapters[name]),
+            work=self._work(name, parameters, dispatched),
+        )
+
+    def logits_width(self) -> int:
+        head_style = self._styles[TAIL].get(self._graph.head or "", "")
+        vocab_shards = self._mesh.tensor if head_style.startswith("colwise") else 1
+        return self._graph.vocab_size // vocab_shards

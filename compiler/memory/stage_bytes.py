@@ -1,0 +1,188 @@
+"""Scales a stage's traced activations to the plan's micro-batch, mesh and adapters."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, assert_never
+
+from shardplan.compiler.job import Job, MicroBatches
+from shardplan.compiler.memory.activations import UNCHUNKED_LOGIT_BYTES, trace_of
+from shardplan.compiler.memory.footprint import Footprint
+from shardplan.compiler.memory.stages import STEM, TAIL, Divisors, Stage
+from shardplan.schemas.graph.activations import Activations, ModelTrace, Moment, StageTrace, Usage
+from shardplan.schemas.plan.forward import ChunkedLoss, ModelLoss
+from shardplan.schemas.precision import DTYPE_BYTES
+
+# The final norm's fp32 copies of its input, in hidden states.
+_NORM_COPIES = 4
+_UNSPLIT = Divisors()
+
+
+class LocalPeak(NamedTuple):
+    """The bytes that one stage has allocated at a peak within its forward or backward pass."""
+
+    activations: int
+    gradients: int = 0
+    """Weight gradients, before their reduction."""
+
+
+@dataclass(frozen=True)
+class StageBytes:
+    saved: int
+    """Saved for the backward pass, without activation checkpointing."""
+    forward: LocalPeak
+    backward: tuple[LocalPeak, ...]
+    """The peaks before the experts' gradients are reduced."""
+    after_experts: tuple[LocalPeak, ...]
+    hidden_state: int
+    unsaved_input: int
+    """The stage's input, if `saved` lacks it. Activation checkpointing keeps it while the stage is recomputed."""
+
+
+def _stage_trace(model: ModelTrace, stage: Stage) -> StageTrace:
+    if isinstance(stage.kind, int):
+        return model.blocks[stage.kind]
+    return model.stem if stage.kind == STEM else model.tail
+
+
+def _logit_bytes(job: Job, footprint: Footprint, trace: ModelTrace, tokens: int) -> int:
+    loss = job.forward.loss
+    match loss:
+        case ChunkedLoss():
+            return int(footprint.logits_width * min(tokens, loss.chunk_tokens) * trace.logit_bytes)
+        case ModelLoss():
+            return tokens * job.placing.graph.vocab_size * UNCHUNKED_LOGIT_BYTES
+        case None:
+            return 0
+        case _:
+            assert_never(loss)
+
+
+def _window_masks(job: Job, window: int | None, batches: MicroBatches) -> int:
+    """SDPA keeps a mask for each example that is longer than the sliding window."""
+    if window is None or job.forward.attention != "sdpa" or batches.length <= window:
+        return 0
+    return batches.tokens * batches.length * DTYPE_BYTES[job.dtypes.compute]
+
+
+def _highest(peaks: list[LocalPeak]) -> tuple[LocalPeak, ...]:
+    """The peak with most bytes, and that with most activations, which is higher if gradients accumulate in place."""
+    return tuple({max(peaks, key=sum), max(peaks)}) if peaks else ()
+
+
+class _Scaling:
+    """Converts the trace's bytes to those of one micro-batch on one rank."""
+
+    def __init__(self, job: Job, traced_tokens: int, stage: Stage, batches: MicroBatches) -> None:
+        self._traced_tokens = traced_tokens
+        self.token_ratio = batches.tokens / traced_tokens
+        self._length_ratio = batches.length / traced_tokens
+        # Packed examples attend one at a time, so only one example's scratch is alive.
+        is_packed = job.forward.batching == "packed"
+        self._scratch_ratio = self._length_ratio * (self._length_ratio if is_packed else self.token_ratio)
+        self._divisors = dict(stage.divisors)
+        self.paddings = dict(stage.paddings)
+
+    def activations(self, usage: Usage) -> int:
+        sizes = []
+        for term in usage:
+            linear = term.linear * self.token_ratio
+            scores = term.scores * self.token_ratio * self._length_ratio
+            scratch = term.scratch * self._scratch_ratio
+            padding = term.linear * self.paddings.get(term.part, 0) / self._traced_tokens
+            sizes.append((linear + scores + scratch) / self._divisors.get(term.part, _UNSPLIT).activations + padding)
+        return int(sum(sizes))
+
+    def gradients(self, usage: Usage, except_part: str | None) -> int:
+        return sum(
+            term.gradients // self._divisors.get(term.part, _UNSPLIT).gradients
+            for term in usage
+            if term.part != except_part
+        )
+
+
+class _ExtraBytes(NamedTuple):
+    """What adapters and weight casts add to a stage's trace."""
+
+    by_layer: list[tuple[int, int]]
+    """A linear layer's index in the stage, and bytes that are saved until the backward pass leaves that layer."""
+    in_experts: int
+    scratch: int
+
+    @property
+    def saved(self) -> int:
+        return sum(size for _, size in self.by_layer) + self.in_experts
+
+    def alive_at(self, moment: Moment) -> int:
+        pending_layers = max(moment.pending, 1)
+        saved = sum(size for layer, size in self.by_layer if layer < pending_layers)
+        return saved + self.scratch + (0 if moment.past_experts else self.in_experts)
+
+
+def _extra_bytes(stage: Stage, trace: StageTrace, order: dict[str, int], scaling: _Scaling, tokens: int) -> _ExtraBytes:
+    by_layer = [(0, stage.casts)]
+    in_experts = 0
+    for need in stage.adapters:
+        size = int(need.per_token * (tokens + scaling.paddings.get(need.layer, 0)))
+        if need.is_in_experts:
+            in_experts += size
+        else:
+            by_layer.append((order.get(need.layer, 0), size))
+    keeping_input = {order[need.layer] for need in stage.adapters if need.keeps_input and need.layer in order}
+    for shared_input in trace.inputs:
+        if readers := keeping_input.intersection(shared_input.layers):
+            by_layer.append((min(readers), scaling.activations((shared_input.size,))))
+    return _ExtraBytes(by_layer, in_experts, scratch=max((need.scratch for need in stage.adapters), default=0))
+
+
+def stage_bytes(
+    job: Job, footprint: Footprint, activations: Activations, stage: Stage, batches: MicroBatches
+) -> StageBytes:
+    model = trace_of(job, activations, stage.is_trained)
+    trace = _stage_trace(model, stage)
+    order = {layer: index for index, layer in enumerate(trace.layers)}
+    scaling = _Scaling(job, activations.tokens, stage, batches)
+    extra = _extra_bytes(stage, trace, order, scaling, batches.tokens)
+    hidden_state = int(model.stream * scaling.token_ratio)
+    masks = _window_masks(job, activations.windows[stage.kind], batches) if isinstance(stage.kind, int) else 0
+
+    def size(usage: Usage) -> int:
+        return scaling.activations(usage) + masks
+
+    def backward_peak(moment: Moment, experts_reduced: bool) -> LocalPeak:
+        if model.trained and stage.is_block:
+            gradients = scaling.gradients(moment.usage, except_part=stage.experts if experts_reduced else None)
+        elif experts_reduced and stage.experts_unit:
+            gradients = stage.gradients - stage.experts_unit.gradients
+        else:
+            gradients = stage.gradients
+        return LocalPeak(size(moment.usage) + extra.alive_at(moment), gradients)
+
+    backward = []
+    after_experts = []
+    for moment in trace.backward:
+        if moment.past_experts and stage.experts:
+            after_experts.append(backward_peak(moment, experts_reduced=True))
+        else:
+            backward.append(backward_peak(moment, experts_reduced=False))
+
+    # The tokens that are sent to other ranks' experts, and those that come back.
+    all_to_all = 2 * stage.work.dispatched * hidden_state // footprint.mesh.tensor
+    forward = LocalPeak(max(map(size, trace.forward), default=0) + extra.saved + all_to_all + extra.scratch)
+    if stage.kind == TAIL:
+        # Without logits, the peak is in the final norm.
+        logits = _logit_bytes(job, footprint, model, batches.tokens) or _NORM_COPIES * hidden_state
+        # The chunked loss computes the head's gradient during the forward pass.
+        head_gradients = stage.gradients if isinstance(job.forward.loss, ChunkedLoss) else 0
+        forward = LocalPeak(forward.activations + logits, head_gradients)
+
+    saved = size(trace.saved) + extra.saved
+    first_adapted = min((order.get(need.layer, -1) for need in stage.adapters), default=-1)
+    if stage.ends_backward and first_adapted >= 0:
+        saved -= scaling.activations(trace.saved_before[first_adapted])
+    return StageBytes(
+        saved=saved,
+        forward=forward,
+        backward=_highest(backward) or (LocalPeak(hidden_state, stage.gradients),),
+        after_experts=tuple(after_experts),
+        hidden_state=hidden_state,
+        unsaved_input=0 if trace.keeps_input else hidden_state,
+    )

@@ -1,0 +1,71 @@
+"""The model as a sequence of stages: the stem (what runs before the blocks), each block, and the tail."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardplan.compiler.memory.adapters import LayerNeed
+from shardplan.compiler.memory.sizes import UnitBytes
+
+STEM, TAIL = "<stem>", "<tail>"
+
+
+@dataclass(frozen=True)
+class Work:
+    """A stage's arithmetic and communication, for one token on one rank."""
+
+    multiplies: float
+    trained_multiplies: float
+    matrix_elements: int
+    """Elements of the rank's all-gathered weights, including experts that this token is not routed to."""
+    attention_width: int
+    forward_all_reduces: int
+    """All-reduces of the hidden state over the tensor axis: one for each rowwise layer."""
+    backward_all_reduces: int
+    """All-reduces of the hidden state's gradient: one for each colwise layer."""
+    adapter_all_reduces: int
+    """These are so small that only their latency counts."""
+    dispatched: int
+    """Copies of the token that expert parallelism sends to experts."""
+
+
+class Divisors(NamedTuple):
+    """By how much tensor or expert parallelism shrinks a module's tensors on one rank."""
+
+    activations: float = 1
+    gradients: int = 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Modules are named relative to the stage, so that identical blocks compare equal."""
+
+    kind: int | str
+    """The index of a block's trace, or STEM or TAIL."""
+    units: tuple[UnitBytes, ...]
+    """The FSDP units inside the stage, outermost first, without `experts_unit`."""
+    experts_unit: UnitBytes | None
+    experts: str | None
+    """The module that `experts_unit` wraps."""
+    divisors: tuple[tuple[str, Divisors], ...]
+    """For each module that tensor or expert parallelism splits."""
+    paddings: tuple[tuple[str, float], ...]
+    """For each experts module, how many tokens' worth of rows its padding adds."""
+    is_trained: bool
+    """Most of the stage's base weights get gradients."""
+    gradients: int
+    lasting_gradients: int
+    """The gradient bytes that outlive the stage's backward pass, since an outer unit, or no unit, reduces them."""
+    casts: int
+    """Bytes of the compute-dtype copies of trained weights that no unit manages."""
+    adapters: tuple[LayerNeed, ...]
+    work: Work
+    has_backward: bool = True
+    ends_backward: bool = False
+
+    @property
+    def is_block(self) -> bool:
+        return isinstance(self.kind, int)
+
+    @property
+    def all_units(self) -> tuple[UnitBytes, ...]:
+        return (*self.units, self.experts_unit) if self.experts_unit else self.units
