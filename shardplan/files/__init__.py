@@ -1,1 +1,1 @@
-"""The file boundary: text becomes typed records here, and nowhere else."""
+"""Reads and writes files: specs, plans, lock files, and other tools' configs."""

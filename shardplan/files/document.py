@@ -45,7 +45,7 @@ class _PastLimit(Exception):
 
 
 class _LimitedComposer(Composer):
-    """Stops at the limit, and not seconds later at the end of the text."""
+    """Stops as soon as there are too many nodes. Composing the rest of the text could take seconds."""
 
     _nodes = 0
 
@@ -105,8 +105,12 @@ def parse_document(file: Path, text: str) -> Document:
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         message = " ".join(str(error.problem or error.context).split(" with value ")[0].split())
-        hint = "indent with spaces" if "'\\t'" in message else "fix the YAML here, or just before"
-        hint = "merge the two, or remove one" if message.startswith("duplicate key") else hint
+        if message.startswith("duplicate key"):
+            hint = "merge the two, or remove one"
+        elif "'\\t'" in message:
+            hint = "indent with spaces"
+        else:
+            hint = "fix the YAML here, or just before"
         raise error_in(file, codes.SYNTAX, message, hint, mark.line + 1, mark.column + 1) from None
     except (YAMLError, ValueError) as error:
         raise error_in(file, codes.SYNTAX, str(error).splitlines()[0], "save the file as UTF-8 YAML or JSON") from None

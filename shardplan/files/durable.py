@@ -15,7 +15,9 @@ def cause_of(error: BaseException) -> str:
     """The operating system's reason, which a library may have hidden behind an error of its own."""
     while not isinstance(error, OSError) and error.__context__:
         error = error.__context__
-    return (isinstance(error, OSError) and error.strerror) or in_brief(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return in_brief(error)
 
 
 def unwritable(path: Path, error: BaseException) -> ShardplanError:
@@ -33,7 +35,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
-    """Makes a file, or a folder's list of names, outlast a power cut."""
+    """Flushes a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -14,7 +14,8 @@ from shardplan.schemas.plan import Plan
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-# What a model folder holds besides its config and weights.
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+# The files of a model folder besides its config and weights.
 COMPANION_FILES = (
     "tokenizer*",
     "*.model",
@@ -30,7 +31,7 @@ COMPANION_FILES = (
 
 
 def fetch_files(source: Source, base: Path, patterns: tuple[str, ...]) -> Path:
-    """The source's folder, holding at least those of its files that match. `base` is where relative paths start."""
+    """The source's folder, with at least its files that match `patterns`. Relative paths start at `base`."""
     if isinstance(source, FolderSource):
         return under(base, source.path)
     from huggingface_hub import snapshot_download
@@ -38,7 +39,8 @@ def fetch_files(source: Source, base: Path, patterns: tuple[str, ...]) -> Path:
     try:
         return Path(snapshot_download(source.id, revision=source.revision, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's HTTP client has an exception tree of its own
-        message = f"cannot download {source.id}: {str(error).partition(chr(10))[0]}"
+        first_line, _, _ = str(error).partition("\n")
+        message = f"cannot download {source.id}: {first_line}"
         hint = "check the network, or fetch it first with `hf download`"
         raise ShardplanError(codes.MODEL_NOT_FOUND.at("model.source", message, hint)) from None
 
@@ -53,7 +55,7 @@ def companion_files(plan: Plan, base: Path) -> list[Path]:
 
 
 def load_config(text: str) -> "PreTrainedConfig":
-    """Through a file, so that it means exactly what it would to `from_pretrained`."""
+    """Parses the config through a file, so that it means exactly what it would to `from_pretrained`."""
     from transformers import AutoConfig  # which imports torch
 
     with TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""Paths as a spec or a plan has them."""
+"""Resolves the paths in a spec or a plan."""
 
 import os
 from pathlib import Path
@@ -10,5 +10,5 @@ def under(folder: Path, path: str) -> Path:
 
 
 def way_between(start: Path, end: Path) -> str:
-    """Between real folders: through a link, `..` would lead somewhere else."""
+    """The relative path from `start` to `end`. Links are resolved first, or `..` could lead somewhere else."""
     return Path(os.path.relpath(end.resolve(), start.resolve())).as_posix()

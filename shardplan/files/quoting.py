@@ -9,7 +9,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 
 def yaml_quoted(text: str) -> str:
-    """On one line, and text to any YAML reader."""
+    """A double-quoted scalar on one line, which every YAML reader takes as a string."""
     yaml, written = YAML(), io.StringIO()
     yaml.width = sys.maxsize
     yaml.dump([DoubleQuotedScalarString(text)], written)
@@ -17,6 +17,6 @@ def yaml_quoted(text: str) -> str:
 
 
 def plain_name(text: str) -> str:
-    """Fit for Slurm, and for a DNS label with a pod's number after it."""
+    """A name that is valid for a Slurm job, and as a DNS label with a pod's number after it."""
     name = re.sub(r"[^a-z0-9]+", "-", text.lower())[:40].strip("-")
     return name if name[:1].isalpha() else f"job-{name}".strip("-")

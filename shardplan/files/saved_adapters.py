@@ -1,4 +1,4 @@
-"""Holds the folder that `init_from` names against the plan, without torch."""
+"""Checks that the adapter which `init_from` names matches the plan, without torch."""
 
 import json
 import os
@@ -30,7 +30,7 @@ _SETTINGS = {"alpha", "rslora", "dora", "norm_position", "position_strategy"}
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _SafetensorsFile:
     file: Path
     shapes: Shapes
     spans: Mapping[str, tuple[int, int]]
@@ -42,13 +42,23 @@ class _Stored:
             return content.read(end - start)
 
 
-def _read_header(file: Path) -> _Stored:
+def adapter_weights_file(folder: Path) -> Path:
+    """Our file if there is one, or else peft's."""
+    return folder / (OWN_WEIGHTS if (folder / OWN_WEIGHTS).exists() else PEFT_WEIGHTS)
+
+
+def _read_header(file: Path) -> _SafetensorsFile:
     with file.open("rb") as content:
-        header = json.loads(content.read(min(int.from_bytes(content.read(8), "little"), MAX_FILE_BYTES)))
-        data = content.tell()
+        header_bytes = int.from_bytes(content.read(8), "little")
+        header = json.loads(content.read(min(header_bytes, MAX_FILE_BYTES)))
+        data_start = content.tell()
     tensors = {key.removeprefix(PEFT_PREFIX): entry for key, entry in header.items() if key != "__metadata__"}
-    spans = {key: (data + entry["data_offsets"][0], data + entry["data_offsets"][1]) for key, entry in tensors.items()}
-    return _Stored(file, {key: tuple(entry["shape"]) for key, entry in tensors.items()}, spans)
+    shapes, spans = {}, {}
+    for key, entry in tensors.items():
+        start, end = entry["data_offsets"]
+        shapes[key] = tuple(entry["shape"])
+        spans[key] = (data_start + start, data_start + end)
+    return _SafetensorsFile(file, shapes, spans)
 
 
 def _other_scale(adapter: ResolvedLora, folder: Path) -> Iterator[str]:
@@ -63,27 +73,29 @@ def _other_settings(adapter: ResolvedAdapter, folder: Path) -> Iterator[str]:
     saved = None
     with suppress(ShardplanError):  # a folder that peft wrote has no description
         saved = parse_record(folder / OWN_CONFIG, read_text(folder / OWN_CONFIG), SavedAdapter)
-    for old in saved.adapters if saved else ():
+    if saved is None:
+        return
+    for old in saved.adapters:
         was, now = old.model_dump(include=_SETTINGS), adapter.model_dump(include=_SETTINGS)
         if type(old) is type(adapter):
             yield from (f"was trained with {key} {was[key]}" for key in was if was[key] != now[key])
 
 
-def _wanted(adapter: ResolvedAdapter, plan: Plan, stored: _Stored) -> Shapes:
+def _wanted(adapter: ResolvedAdapter, plan: Plan, stored: _SafetensorsFile) -> Shapes:
     """The tensors that the file must have for this adapter, by their keys in it."""
     planned = {each.name: each.shape for each in plan.layout.parameters}
     if stored.file.name == OWN_WEIGHTS:
         return {name: planned[name] for name in adapter.weights}
     planned |= {alias: planned[tie[0]] for tie in adapter.ties for alias in tie}
     in_peft = list(peft_tensors(adapter))
-    # A weight that peft cannot hold is wanted under its own name, and so is reported as missing.
+    # A weight that peft cannot store is wanted under its own name, and so is reported as missing.
     others = set(adapter.weights).difference(each.name for each in in_peft)
     in_peft += [PeftTensor(name, name) for name in adapter.weights if name in others]
     return {each.key: each.stored_shape(planned[each.name]) for each in in_peft}
 
 
 def _problems(adapter: ResolvedAdapter, plan: Plan, folder: Path) -> Iterator[str]:
-    file = folder / (OWN_WEIGHTS if (folder / OWN_WEIGHTS).exists() else PEFT_WEIGHTS)
+    file = adapter_weights_file(folder)
     try:
         stored = _read_header(file)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

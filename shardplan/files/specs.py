@@ -13,8 +13,8 @@ from shardplan.schemas.names import lineage
 from shardplan.schemas.spec import Spec
 
 # Put in place of a required section that is wrong, so that the other sections can still be checked.
-_STAND_INS = {"model": {"source": "?"}, "cluster": {"device": "cpu"}}
-# These depend on most of the spec.
+_PLACEHOLDERS = {"model": {"source": "?"}, "cluster": {"device": "cpu"}}
+# These diagnostics depend on most of the spec.
 _GLOBAL_CODES = (codes.DOES_NOT_FIT.slug, codes.MAY_NOT_FIT.slug, codes.HOST_DOES_NOT_FIT.slug)
 _PHASES = frozenset(("serving.prefill", "serving.decode"))
 
@@ -22,7 +22,7 @@ _PHASES = frozenset(("serving.prefill", "serving.decode"))
 @dataclass(frozen=True)
 class ParsedSpec:
     spec: Spec
-    """If there are errors, the rest of the spec, with defaults in their place."""
+    """The valid parts of the spec, with defaults in place of the invalid ones."""
     errors: Diagnostics
     dropped: frozenset[str]
 
@@ -62,7 +62,7 @@ def _to_drop(place: Place, found: Diagnostic) -> Place:
 def parse_spec(document: Document) -> ParsedSpec:
     if not isinstance(document.content, Mapping):
         error = codes.INVALID_VALUE.at("", "a spec should be a mapping", "start with the keys model and cluster")
-        return ParsedSpec(Spec.model_validate(_STAND_INS), (error,), frozenset(_STAND_INS))
+        return ParsedSpec(Spec.model_validate(_PLACEHOLDERS), (error,), frozenset(_PLACEHOLDERS))
     # A section with every line commented out reads as null.
     content = {key: value for key, value in document.content.items() if value is not None}
     errors: Diagnostics = ()
@@ -77,4 +77,6 @@ def parse_spec(document: Document) -> ParsedSpec:
         dropped |= {".".join(map(str, place)) for place in places}
         remaining = _without(content, places)
         assert isinstance(remaining, dict)
-        content = _STAND_INS | (remaining if _STAND_INS | remaining != content else {})
+        repaired = _PLACEHOLDERS | remaining
+        # If dropping changed nothing, only the placeholders are sure to end the loop.
+        content = repaired if repaired != content else dict(_PLACEHOLDERS)

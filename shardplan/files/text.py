@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """Replaces the file atomically: a reader sees the old file or the new one, never a part."""
     try:
         if path.exists() and not path.is_file():
             path.write_text(text, encoding="utf-8")  # a pipe or device must not be replaced

@@ -60,7 +60,8 @@ def _place_of(error: ErrorDetails, content: object) -> Place:
 
 
 def _hint_for_key(place: Place, record: type[BaseModel]) -> str:
-    key, section = str(place[-1]), ".".join(step for step in place[:-1] if isinstance(step, str))
+    key = str(place[-1])
+    section = ".".join(step for step in place[:-1] if isinstance(step, str))
     known = _known_paths(record)
     siblings = sorted(leaf_of(path) for path in known if parent_of(path) == section)
     if key in siblings:
@@ -88,15 +89,23 @@ def _requirement(error: ErrorDetails) -> str:
 
 
 def _describe(place: Place, errors: Sequence[ErrorDetails], record: type[BaseModel]) -> Diagnostic:
-    path, first = ".".join(map(str, place)), errors[0]
+    path = ".".join(map(str, place))
+    first = errors[0]
     if first["type"] in ("extra_forbidden", "invalid_key"):
         return codes.UNKNOWN_KEY.at(path, f"unknown key {path}", _hint_for_key(place, record))
     if first["type"] == "missing":
         return codes.MISSING_KEY.at(path, f"{path} is required", f"add {place[-1]}")
     given = first["ctx"]["tag"].partition("=")[2] if first["type"] == "union_tag_invalid" else first["input"]
     requirement = ", or ".join(dict.fromkeys(map(_requirement, errors)))
-    shown = "" if isinstance(given, Mapping | list) else f", not {'empty' if given is None else repr(given)[:60]}"
-    fallback = "put it in quotes" if first["type"] == "string_type" and shown and given is not None else "change it"
+    fallback = "change it"
+    if isinstance(given, Mapping | list):
+        shown = ""
+    elif given is None:
+        shown = ", not empty"
+    else:
+        shown = f", not {repr(given)[:60]}"
+        if first["type"] == "string_type":
+            fallback = "put it in quotes"
     hint = suggest(str(given).lower(), (choice for error in errors for choice in _choices(error)), fallback)
     return codes.INVALID_VALUE.at(path, f"{path or 'the file'} {requirement}{shown}", hint)
 

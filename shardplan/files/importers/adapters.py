@@ -29,7 +29,7 @@ def _entries(content: object, diagnostics: list[Diagnostic]) -> list[Entry]:
     return []
 
 
-def _at_their_places(error: ValidationError, entry: Entry) -> Iterator[Diagnostic]:
+def _errors_under_original_keys(error: ValidationError, entry: Entry) -> Iterator[Diagnostic]:
     for (key, *_), found in describe_errors(error, entry.options, Spec).items():
         place = entry.places.get(str(key), "")
         yield found.with_path(place).reworded(found.message.replace(str(key), place, 1))
@@ -40,7 +40,7 @@ def _adapters(entries: list[Entry], asked: AdapterFile, diagnostics: list[Diagno
         try:
             adapter: Adapter = TypeAdapter(Adapter).validate_python({"scheme": entry.scheme, **entry.options})
         except ValidationError as error:
-            diagnostics += _at_their_places(error, entry)
+            diagnostics += _errors_under_original_keys(error, entry)
             continue
         from_spec: dict[str, object] = {"init_from": asked.init_from}
         if isinstance(adapter, Mergeable):

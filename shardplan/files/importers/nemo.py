@@ -40,10 +40,12 @@ def _resolved(root: object, path: list[str], value: object, hops: int = 0) -> ob
     if hops > _MOST_HOPS:
         raise LookupError("its references go round in a circle")
     if isinstance(value, list):
-        # No option is a list of lists, which could also grow without bound.
+        # A list costs many hops: no option has nested lists, and they could grow without bound.
         return [_resolved(root, path, item, hops + _MOST_HOPS // 2) for item in value]
     if isinstance(value, str) and (found := _REFERENCE.fullmatch(value.strip())):
-        target = (path[: -len(found[1])] if found[1] else []) + found[2].split(".")
+        dots, name = found.groups()
+        start = path[: -len(dots)] if dots else []
+        target = start + name.split(".")
         return _resolved(root, target, _at(root, target), hops + 1)
     if isinstance(value, str) and (value == "???" or "${" in value):
         raise LookupError(f"{value} has no value in this file")
@@ -56,7 +58,9 @@ def _section(root: object, path: list[str], diagnostics: list[Diagnostic]) -> Se
         options = _resolved(root, path, _at(root, path))
     except LookupError:
         options = None
-    for key, value in options.items() if isinstance(options, Mapping) else ():
+    if not isinstance(options, Mapping):
+        return section
+    for key, value in options.items():
         try:
             section.options[key] = _resolved(root, [*path, key], value)
         except LookupError as error:
@@ -89,7 +93,8 @@ def _low_rank(section: Section, entry: Entry) -> None:
 def _lora(section: Section, entry: Entry) -> None:
     _low_rank(section, entry)
     entry.options |= {"variant": "nemo", "targets": ["attention_qkv"]}
-    entry.options |= {"quantize": "targets"} if entry.scheme == "qlora" else {}
+    if entry.scheme == "qlora":
+        entry.options["quantize"] = "targets"
     section.rename(
         entry, {key: key for key in ("alpha", "variant", "dropout_position")} | {"target_modules": "targets"}
     )
@@ -141,9 +146,9 @@ _SCHEMES: dict[str, tuple[str, Callable[[Section, Entry], None]]] = {
 
 def peft_section(content: Mapping[str, object]) -> list[str] | None:
     model = content.get("model")
-    return (
-        ["model", "peft"] if isinstance(model, Mapping) and "peft" in model else ["peft"] if "peft" in content else None
-    )
+    if isinstance(model, Mapping) and "peft" in model:
+        return ["model", "peft"]
+    return ["peft"] if "peft" in content else None
 
 
 def from_nemo(content: Mapping[str, object], path: list[str], diagnostics: list[Diagnostic]) -> list[Entry]:
@@ -154,7 +159,8 @@ def from_nemo(content: Mapping[str, object], path: list[str], diagnostics: list[
     for scheme in (name.strip() for name in str(peft.take("peft_scheme") or "none").split(",")):
         if scheme in _SCHEMES:
             name, translate = _SCHEMES[scheme]
-            section, entry = _section(content, [*path, name], diagnostics), Entry(scheme)
+            section = _section(content, [*path, name], diagnostics)
+            entry = Entry(scheme)
             translate(section, entry)
             section.refuse_the_rest()
             entries.append(entry)

@@ -7,8 +7,8 @@ from shardplan.files.importers.translation import Entry, Section, as_list
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 
-# They say where the adapter came from, follow from the model, or act only with an option that is refused.
-_NOT_MATHS = (
+# These keys say where the adapter came from, follow from the model, or act only with an option that is refused.
+_IGNORED_KEYS = (
     "auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "fan_in_fan_out",
     "layers_pattern", "megatron_core", "qalora_group_size", "runtime_config",
 )  # fmt: skip
@@ -18,8 +18,10 @@ _IA3_LAYERS = {"k_proj", "v_proj", "down_proj"}
 
 
 def _names(value: object) -> list[object]:
-    """A lone string is a pattern."""
-    return [value if value == ALL_LINEAR else PATTERN + value] if isinstance(value, str) else as_list(value)
+    """peft reads a single string as a regular expression, and a list as module names."""
+    if not isinstance(value, str):
+        return as_list(value)
+    return [value if value == ALL_LINEAR else PATTERN + value]
 
 
 def _lora(config: Section) -> Entry:
@@ -44,7 +46,9 @@ def _lora(config: Section) -> Entry:
     elif init is False:
         entry.options["init_b"] = "kaiming"
     else:
-        config.refuse("init_lora_weights", f"{init} is not among shardplan's ways to start", "use true or gaussian")
+        config.refuse(
+            "init_lora_weights", f"{init} is not an initialisation that shardplan has", "use true or gaussian"
+        )
     return entry
 
 
@@ -60,7 +64,8 @@ def _ia3(config: Section) -> Entry:
 
 def _base_weights(config: Section) -> list[Entry]:
     """The model's own weights that peft trains beside the adapter."""
-    targets, bias = as_list(config.take("modules_to_save")), config.take("bias")
+    targets = as_list(config.take("modules_to_save"))
+    bias = config.take("bias")
     if not config.take("ensure_weight_tying") and any(name not in _HEADS for name in targets):
         message = "if modules_to_save names a tied weight, it is trained tied, where peft trains separate copies"
         config.diagnostics.append(
@@ -69,14 +74,14 @@ def _base_weights(config: Section) -> list[Entry]:
     if bias == "all":
         targets.append("bias")
     elif bias not in (None, "none"):
-        config.refuse("bias", f"{bias} has no equal", "use all, or add a selective entry that names the biases")
+        config.refuse("bias", f"{bias} has no equivalent", "use all, or add a selective entry that names the biases")
     entry = Entry("selective")
     config.give(entry, "targets", "modules_to_save", [name for name in targets if name not in _HEADS])
     return [entry] if entry.options["targets"] else []
 
 
 def from_peft(content: Mapping[str, object], diagnostics: list[Diagnostic]) -> list[Entry]:
-    config = Section("", {key: value for key, value in content.items() if key not in _NOT_MATHS}, diagnostics)
+    config = Section("", {key: value for key, value in content.items() if key not in _IGNORED_KEYS}, diagnostics)
     method, task = config.take("peft_type"), config.take("task_type")
     if method not in ("LORA", "IA3"):
         hint = (

@@ -1,4 +1,4 @@
-"""Adapter settings on their way from another tool's config, each remembering where it stood."""
+"""Helpers that translate another tool's adapter settings, and remember each one's original key for diagnostics."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Entry:
 
 @dataclass
 class Section:
-    """A mapping of the other tool's. Options are taken out as they are read, so that what is left can be reported."""
+    """A section of the other tool's config. Options are removed as they are read, so the rest can be reported."""
 
     path: str
     options: dict[str, object]
@@ -31,7 +31,8 @@ class Section:
         return self.options.pop(key, None)
 
     def give(self, entry: Entry, ours: str, theirs: str, value: object) -> None:
-        entry.options[ours], entry.places[ours] = value, self.place(theirs)
+        entry.options[ours] = value
+        entry.places[ours] = self.place(theirs)
 
     def rename(self, entry: Entry, names: Mapping[str, str]) -> None:
         """From their keys to ours. Null means the default."""
@@ -48,11 +49,14 @@ class Section:
             self.diagnostics.append(codes.OPTION_WITHOUT_EFFECT.at("adapter.file", message, "it may be removed"))
 
     def refuse_the_rest(self) -> None:
-        """But for what is switched off."""
+        """Reports each option that was not read, unless it is switched off."""
         for key, value in self.options.items():
-            if any(value.values()) if isinstance(value, Mapping) else value:
+            is_set = any(value.values()) if isinstance(value, Mapping) else bool(value)
+            if is_set:
                 self.refuse(str(key), "shardplan has no such option")
 
 
 def as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
