@@ -1,1 +1,1 @@
-"""Carries out a plan on a module. Start at `apply.py`."""
+"""Applies a plan to a module. Start reading at `apply.py`."""

@@ -1,4 +1,4 @@
-"""Recomputes the activations of the plan's blocks in the backward pass."""
+"""Activation checkpointing for the plan's blocks."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from shardplan.schemas.plan.layout import Layout
 
 
 def apply_checkpointing(model: nn.Module, layout: Layout) -> None:
-    """Inside `forward`, so that names stay as they are and FSDP's hooks run once."""
+    """Wraps each block's `forward`, not the block, so that parameter names stay and FSDP's hooks run once."""
     for name in layout.checkpointed:
         block = model.get_submodule(name)
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)

@@ -1,4 +1,4 @@
-"""The whole runtime, in order. It decides nothing: each step reads the plan."""
+"""The steps that apply a plan to a model, in order. They make no choices of their own: each reads the plan."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -49,7 +49,7 @@ def parallelize(model: Any, plan: Plan, ranks: Ranks, run_tokens: int) -> dict[U
     """Adapts and shards a model whose weights are on the meta device. Returns the units that reduce gradients."""
     layout = plan.layout
     group_experts(model, layout.grouped_experts, plan.forward.expert_rows)
-    # Adapters come before the units, or nothing would reduce their gradients.
+    # Adapters are attached before FSDP wraps the model, or nothing would reduce their gradients.
     attach_adapters(model, plan.adapters)
     require_structure(model, layout)
 
@@ -75,7 +75,7 @@ def apply_plan(plan: Plan, plan_folder: Path = Path(), *, module: Any = None, ru
     """Builds the plan's model on this rank. Every rank must call it. The plan's relative paths start at `plan_folder`.
 
     `module` is what `compile_module` was given. A module is sharded in place.
-    `run_tokens` is about how many tokens all ranks will train on. The plan says from how many on it compiles.
+    `run_tokens` is roughly how many tokens all ranks will train on. It decides whether `torch.compile` is worth it.
     """
     ranks = join_ranks(plan)
     if module is None:

@@ -1,4 +1,4 @@
-"""Holds the live model against the plan."""
+"""Checks that the live model matches the plan."""
 
 from collections.abc import Iterable, Iterator
 
@@ -23,7 +23,7 @@ def _stop_on(differences: Iterable[str]) -> None:
         raise plan_mismatch(found[0] + (f", and {len(found) - 1} more" if len(found) > 1 else ""))
 
 
-def _structure(model: nn.Module, layout: Layout) -> Iterator[str]:
+def _structure_differences(model: nn.Module, layout: Layout) -> Iterator[str]:
     live = parameters_by_name(model)
     first_name = {each.name: each.name for each in layout.parameters}
     first_name |= {alias: tie[0] for tie in layout.ties for alias in tie}
@@ -39,7 +39,7 @@ def _structure(model: nn.Module, layout: Layout) -> Iterator[str]:
             yield f"{planned.name} has the shape {shape}, not {planned.shape}"
 
 
-def _cuts(parameter: nn.Parameter) -> set[tuple[str, int]]:
+def _splits(parameter: nn.Parameter) -> set[tuple[str, int]]:
     if not isinstance(parameter, DTensor):
         return set()
     mesh = parameter.device_mesh
@@ -50,27 +50,27 @@ def _cuts(parameter: nn.Parameter) -> set[tuple[str, int]]:
     }
 
 
-def _placements(model: nn.Module, layout: Layout, ranks: Ranks) -> Iterator[str]:
+def _placement_differences(model: nn.Module, layout: Layout, ranks: Ranks) -> Iterator[str]:
     live = parameters_by_name(model)
     for planned in layout.parameters:
         parameter = live[planned.name]
-        part = tuple(map(len, planned.box(layout.mesh, ranks.coordinates)))
+        local_shape = tuple(map(len, planned.box(layout.mesh, ranks.coordinates)))
         if parameter.dtype != TORCH_DTYPES[planned.dtype]:
             yield f"{planned.name} is {parameter.dtype}, not {planned.dtype}"
         if parameter.requires_grad != planned.trainable:
             yield f"{planned.name} is {'frozen' if planned.trainable else 'trainable'}"
-        if _cuts(parameter) != {(split.axis, split.dim) for split in planned.splits}:
-            yield f"{planned.name} is cut along {sorted(_cuts(parameter))}"
-        elif all(part) and tuple(local(parameter).shape) != part:
-            yield f"this rank holds {tuple(local(parameter).shape)} of {planned.name}, not {part}"
+        if _splits(parameter) != {(split.axis, split.dim) for split in planned.splits}:
+            yield f"{planned.name} is sharded along {sorted(_splits(parameter))}"
+        elif all(local_shape) and tuple(local(parameter).shape) != local_shape:
+            yield f"the local shard of {planned.name} has the shape {tuple(local(parameter).shape)}, not {local_shape}"
 
 
 def require_structure(model: nn.Module, layout: Layout) -> None:
-    """Names, shapes and ties."""
-    _stop_on(_structure(model, layout))
+    """Checks the parameters' names, shapes and ties."""
+    _stop_on(_structure_differences(model, layout))
 
 
 def require_placements(model: nn.Module, layout: Layout, ranks: Ranks) -> None:
-    """The structure again, and each parameter's dtype, trainability and part on this rank."""
+    """Checks the structure again, and each parameter's dtype, trainability and local shard."""
     require_structure(model, layout)
-    _stop_on(_placements(model, layout, ranks))
+    _stop_on(_placement_differences(model, layout, ranks))

@@ -1,4 +1,4 @@
-"""Fused experts as grouped matmuls, with one copy of a token for each expert that it meets."""
+"""Runs fused experts as grouped matmuls, on one copy of each token for each expert that it is routed to."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -25,13 +25,13 @@ class _Moved(torch.autograd.Function):
 
 
 def moved(values: torch.Tensor, there: Move, back: Move) -> torch.Tensor:
-    """`there(values)`, where `back` is its transpose. Nothing is kept for the backward pass."""
+    """Applies the linear map `there`, whose transpose `back` gives the gradient. No tensor is saved for that."""
     result: torch.Tensor = _Moved.apply(values, there, back)  # type: ignore[no-untyped-call]
     return result
 
 
-class Copies:
-    """Rows that are copies of tokens. A token's rows add up in a fixed order, so that a run repeats exactly."""
+class TokenCopies:
+    """Copies tokens to rows, and sums rows back to tokens in a fixed order, so that runs are deterministic."""
 
     def __init__(self, token_of_row: torch.Tensor, tokens: int) -> None:
         self._token_of_row = token_of_row
@@ -58,7 +58,7 @@ class GroupedExperts:
     experts: Any
     row_multiple: int = 1
     update: Callable[[str, torch.Tensor, torch.Tensor], torch.Tensor | None] = lambda *_: None
-    """From a matrix's name, its input and where each expert's rows end, to what an adapter adds to its output."""
+    """Returns what an adapter adds to a matrix's output, given its name, its input and where each expert's rows end."""
 
     def _project(self, name: str, rows: torch.Tensor, chosen: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         experts = self.experts
@@ -66,7 +66,8 @@ class GroupedExperts:
         result = grouped_linear(rows, weights.mT if experts.is_transposed else weights, ends)
         if experts.has_bias:
             result = result + getattr(experts, f"{name}_bias")[chosen]
-        return result if (extra := self.update(name, rows, ends)) is None else result + extra
+        extra = self.update(name, rows, ends)
+        return result if extra is None else result + extra
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(
@@ -76,23 +77,25 @@ class GroupedExperts:
         top_k_weights: torch.Tensor,
         choices: int | None = None,
     ) -> torch.Tensor:
-        """Only the lowest `choices` of the indices name experts that are here."""
+        """Under expert parallelism, only the `choices` lowest indices name local experts. The others are skipped."""
         experts = self.experts
         chosen, order = (each[:choices] for each in top_k_index.flatten().sort(stable=True))
-        every = torch.arange(experts.num_experts, device=chosen.device)
+        expert_ids = torch.arange(experts.num_experts, device=chosen.device)
         weights = top_k_weights.reshape(-1, 1).index_select(0, order)
-        if self.row_multiple > 1:  # with copies of the first token, at a weight of zero
-            lacking = every.repeat_interleave(-chosen.bincount(minlength=len(every)) % self.row_multiple)
-            chosen, places = torch.cat([chosen, lacking]).sort(stable=True)
-            order, weights = pad(order, (0, len(lacking)))[places], pad(weights, (0, 0, 0, len(lacking)))[places]
-        ends = torch.searchsorted(chosen, every, right=True).int()
-        copies = Copies(order // top_k_index.shape[-1], len(hidden_states))
+        if self.row_multiple > 1:
+            # Pads each expert's rows to a multiple, with copies of the first token at a weight of zero.
+            padding = expert_ids.repeat_interleave(-chosen.bincount(minlength=len(expert_ids)) % self.row_multiple)
+            chosen, places = torch.cat([chosen, padding]).sort(stable=True)
+            order, weights = pad(order, (0, len(padding)))[places], pad(weights, (0, 0, 0, len(padding)))[places]
+        ends = torch.searchsorted(chosen, expert_ids, right=True).int()
+        copies = TokenCopies(order // top_k_index.shape[-1], len(hidden_states))
         first = "gate_up_proj" if experts.has_gate else "up_proj"
         rows = activate_experts(experts, self._project(first, copies.spread(hidden_states), chosen, ends))
         if experts.has_bias or experts.has_post_expert_norm:
             rows = normalize_experts(experts, self._project("down_proj", rows, chosen, ends), chosen)
             rows = rows * weights.to(rows.dtype)
-        else:  # weighted before the last matrix, whose output the backward pass then has no use for
+        else:
+            # Weighting the input of the last matmul means that its output is not saved for the backward pass.
             rows = self._project("down_proj", rows * weights.to(rows.dtype), chosen, ends)
         return copies.collect(rows).to(hidden_states.dtype)
 

@@ -1,4 +1,4 @@
-"""The plan's fused optimizer. It works on each rank's plain shards, so one kernel serves every mesh."""
+"""The plan's fused optimizer. It updates each rank's local shards as plain tensors, so it works on any mesh."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, assert_never
@@ -57,7 +57,7 @@ class ShardOptimizer:
             parameter.grad = self._shards[name].grad = None
 
     def named_state(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The live state, distributed as its parameters are."""
+        """The live state tensors, sharded as their parameters are."""
         for name, shard in self._shards.items():
             for tensor in self._state_tensors:
                 value = self.inner.state[shard][tensor.name]

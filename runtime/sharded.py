@@ -32,7 +32,7 @@ class ShardedModel(Generic[AnyModule]):
 
     def __init__(self, module: AnyModule, plan: Plan, ranks: Ranks, units: Mapping[Unit, FSDPModule]) -> None:
         self.module, self.plan, self.ranks, self._units = module, plan, ranks, units
-        # Taken before any forward pass: after one, the module may hold gathered copies instead.
+        # Taken before any forward pass: after one, the module may expose all-gathered copies instead.
         live = parameters_by_name(module)
         self.parameters = {planned.name: live[planned.name] for planned in plan.layout.parameters}
         self.trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
@@ -48,7 +48,7 @@ class ShardedModel(Generic[AnyModule]):
             steps = training.length.steps
         if steps is None and (training.schedule.name != "constant" or training.schedule.warmup_ratio):
             raise ValueError("the schedule needs the length of the run: set train.steps, or pass `steps`")
-        # Dropout follows the step, so a resumed run repeats it; ranks that share examples share their masks.
+        # Seeded by step, so that a resumed run has the same masks. Ranks that share examples share their masks.
         torch.manual_seed(seed_for(training.seed, step, self.ranks.data_rank))
         rate = training.learning_rate * rate_factor(training.schedule, step, steps or 1)
         self.optimizer.set_learning_rate(rate)
@@ -66,7 +66,7 @@ class ShardedModel(Generic[AnyModule]):
         return summed.item()
 
     def reshard(self) -> None:
-        """Drops the gathered copies that a forward pass with no backward pass leaves, before they go stale."""
+        """Frees the all-gathered weights that a forward pass with no backward pass leaves, before they go stale."""
         for wrapped in self._units.values():
             wrapped.reshard()
 
@@ -85,7 +85,7 @@ class ShardedModel(Generic[AnyModule]):
 
     @contextmanager
     def micro_batch(self, last: bool = True) -> Iterator[None]:
-        """Wraps one forward and backward pass. Replicas talk only in the last of a step."""
+        """Wraps one forward and backward pass. For gradient accumulation, pass `last=False` in all but the last."""
         for unit, wrapped in self._units.items():
             if unit.defer_reduction:
                 wrapped.set_requires_gradient_sync(last, recurse=False)
@@ -98,11 +98,11 @@ class ShardedModel(Generic[AnyModule]):
 
     @torch.no_grad()
     def _sum_remaining_gradients(self) -> None:
-        """What no unit reduces: weights outside the units, and partial sums along the tensor axis."""
+        """All-reduces what FSDP does not: gradients of weights outside the units, and partial sums under TP."""
         buckets: dict[tuple[Axis, ...], list[torch.Tensor]] = defaultdict(list)
         for planned in self.plan.layout.parameters:
             if planned.trainable and (planned.summed_over or planned.unit is None):
-                buckets[planned.summed_over].append(local(_settled_gradient(self.parameters[planned.name])))
+                buckets[planned.summed_over].append(local(_placed_gradient(self.parameters[planned.name])))
         for axes, parts in buckets.items():
             flat = torch.cat([part.reshape(-1).to(self.ranks.device) for part in parts])
             self.ranks.sum_over(flat, axes)
@@ -123,8 +123,8 @@ class ShardedModel(Generic[AnyModule]):
         return norm.item()
 
 
-def _settled_gradient(parameter: nn.Parameter) -> torch.Tensor:
-    """Present on every rank, and placed as the parameter is."""
+def _placed_gradient(parameter: nn.Parameter) -> torch.Tensor:
+    """The parameter's gradient, with the parameter's placements. Zeros if this rank has none."""
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     if isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardplan.runtime.compat.torch import is_persistent
 from shardplan.schemas.names import leaf_of, parent_of
@@ -18,7 +19,7 @@ def slices(box: Box) -> tuple[slice, ...]:
 
 
 def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Under every name that they have."""
+    """A tied parameter appears under each of its names."""
     return dict(model.named_parameters(remove_duplicate=False))
 
 
@@ -41,3 +42,16 @@ def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
         for name, buffer in model.named_buffers()
         if is_persistent(model.get_submodule(parent_of(name)), leaf_of(name))
     }
+
+
+def on_meta(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, device="meta"))
+
+
+def linear_on_meta(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=bias, device="meta")
+
+
+def local_shard(weight: torch.Tensor) -> torch.Tensor:
+    """This rank's shard under tensor parallelism. Gradients flow through it."""
+    return weight.to_local() if isinstance(weight, DTensor) else weight

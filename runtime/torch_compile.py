@@ -1,4 +1,4 @@
-"""Compiles the plan's blocks, where the run is long enough."""
+"""Applies `torch.compile` to the plan's blocks, if the run is long enough to repay it."""
 
 from torch import nn
 
@@ -7,7 +7,7 @@ from shardplan.schemas.plan.layout import Layout
 
 
 def apply_compile(model: nn.Module, layout: Layout, run_tokens: int) -> None:
-    """Inside `forward`, as checkpointing is. Like blocks share their code, and every length shares one graph."""
+    """Wraps each block's `forward`. Blocks of one kind share their compiled code, for every sequence length."""
     if layout.compiled and run_tokens >= layout.compile_from_tokens:
         for block in map(model.get_submodule, layout.compiled):
             block.forward = compile_with_fallback(block.forward)

@@ -7,32 +7,32 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardplan.runtime.adapters.bottleneck import Bottleneck
-from shardplan.runtime.adapters.ia3 import Ia3
-from shardplan.runtime.adapters.lora import Lora
-from shardplan.runtime.adapters.mlp_head import MlpHead
-from shardplan.runtime.adapters.ptuning import PTuning
-from shardplan.runtime.adapters.qlora import QLora
-from shardplan.runtime.adapters.scheme import Scheme, Weights, bad_adapter
-from shardplan.runtime.adapters.sdlora import SdLora
-from shardplan.runtime.adapters.selective import Selective
+from shardplan.runtime.adapters.bottleneck import BottleneckScheme
+from shardplan.runtime.adapters.ia3 import Ia3Scheme
+from shardplan.runtime.adapters.lora import LoraScheme
+from shardplan.runtime.adapters.mlp_head import MlpHeadScheme
+from shardplan.runtime.adapters.ptuning import PTuningScheme
+from shardplan.runtime.adapters.qlora import QLoraScheme
+from shardplan.runtime.adapters.scheme import RuntimeScheme, Weights, bad_adapter
+from shardplan.runtime.adapters.sdlora import SdLoraScheme
+from shardplan.runtime.adapters.selective import SelectiveScheme
 from shardplan.runtime.tensors import names_by_parameter, set_tensor
 from shardplan.schemas.names import lineage, parent_of
 from shardplan.schemas.plan.adapters import Resolved, ResolvedAdapter
 
-_SCHEMES: dict[str, Callable[[Any], Scheme[Resolved]]] = {
-    "lora": Lora,
-    "qlora": QLora,
-    "ia3": Ia3,
-    "ptuning": PTuning,
-    "adapter": Bottleneck,
-    "mlp_head": MlpHead,
-    "selective": Selective,
-    "sdlora": SdLora,
+_SCHEMES: dict[str, Callable[[Any], RuntimeScheme[Resolved]]] = {
+    "lora": LoraScheme,
+    "qlora": QLoraScheme,
+    "ia3": Ia3Scheme,
+    "ptuning": PTuningScheme,
+    "adapter": BottleneckScheme,
+    "mlp_head": MlpHeadScheme,
+    "selective": SelectiveScheme,
+    "sdlora": SdLoraScheme,
 }
 
 
-def scheme_of(adapter: ResolvedAdapter) -> Scheme[Resolved]:
+def scheme_of(adapter: ResolvedAdapter) -> RuntimeScheme[Resolved]:
     return _SCHEMES[adapter.scheme](adapter)
 
 
@@ -44,22 +44,22 @@ def attach_adapters(model: nn.Module, adapters: Sequence[ResolvedAdapter]) -> No
             set_tensor(model, aliases, model.get_parameter(first))
 
 
-def _beside(model: nn.Module, name: str) -> torch.Tensor:
-    """The nearest real weight. A model may be spread over devices."""
-    nearby = (each for ancestor in lineage(parent_of(name)) for each in model.get_submodule(ancestor).parameters())
-    return next(
-        each for each in chain([model.get_parameter(name)], nearby) if each.is_floating_point() and not each.is_meta
-    )
+def _nearest_real_weight(model: nn.Module, name: str) -> torch.Tensor:
+    """Gives a new weight its device and dtype, since a model may be spread over devices."""
+    ancestors = map(model.get_submodule, lineage(parent_of(name)))
+    nearby = chain.from_iterable(ancestor.parameters() for ancestor in ancestors)
+    candidates = chain([model.get_parameter(name)], nearby)
+    return next(weight for weight in candidates if weight.is_floating_point() and not weight.is_meta)
 
 
 def attach_trained(model: nn.Module, adapters: Sequence[ResolvedAdapter], weights: Weights) -> None:
-    """For a whole model in one process. Only the adapters' weights are left trainable."""
+    """Attaches adapters with the given weights to an unsharded model, and freezes all other weights."""
     attach_adapters(model, adapters)
     model.requires_grad_(False)
     names = names_by_parameter(model)
-    for name in (name for adapter in adapters for name in adapter.weights):
+    for name in chain.from_iterable(adapter.weights for adapter in adapters):
         old = model.get_parameter(name)
         if weights[name].shape != old.shape:
             message = f"{name} has the shape {tuple(weights[name].shape)} as saved and {tuple(old.shape)} on this model"
             raise bad_adapter(message, "use the base model that the adapter was trained on")
-        set_tensor(model, names[old], nn.Parameter(weights[name].to(_beside(model, name), copy=True)))
+        set_tensor(model, names[old], nn.Parameter(weights[name].to(_nearest_real_weight(model, name), copy=True)))

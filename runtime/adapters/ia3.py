@@ -1,4 +1,4 @@
-"""IA3. peft's own layer would scale the queries of a fused projection, and cannot be cut for tensor parallelism."""
+"""IA3. peft's own layer would scale the queries of a fused projection, and does not support tensor parallelism."""
 
 import torch
 from peft import IA3Config
@@ -6,7 +6,8 @@ from torch import nn
 
 from shardplan.runtime.adapters.lora_peft import is_conv1d, shortest_targets
 from shardplan.runtime.adapters.peft_tensors import ia3_for_every_row, to_peft_tensors
-from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Weights, on_meta, own_part
+from shardplan.runtime.adapters.scheme import PeftForm, RuntimeScheme, Weights
+from shardplan.runtime.tensors import local_shard, on_meta
 from shardplan.schemas.names import leaf_of, parent_of
 from shardplan.schemas.plan.adapters import ResolvedIa3, Scaled
 
@@ -14,13 +15,14 @@ from shardplan.schemas.plan.adapters import ResolvedIa3, Scaled
 class _Scale(nn.Module):
     def __init__(self, layer: Scaled) -> None:
         super().__init__()
-        self.weight, self._layer = on_meta(layer.width * layer.repeats), layer
+        self.weight = on_meta(layer.width * layer.repeats)
+        self._layer = layer
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return hidden * ia3_for_every_row(own_part(self.weight), self._layer)
+        return hidden * ia3_for_every_row(local_shard(self.weight), self._layer)
 
 
-class Ia3(Scheme[ResolvedIa3]):
+class Ia3Scheme(RuntimeScheme[ResolvedIa3]):
     def attach(self, model: nn.Module) -> None:
         for scaled in self.settings.layers:
             layer = model.get_submodule(scaled.name)
@@ -46,5 +48,6 @@ class Ia3(Scheme[ResolvedIa3]):
         if layer is None or (base.ndim == 1 and layer.side == "inputs"):
             return base
         vector = ia3_for_every_row(weights[f"{layer.name}.ia3.weight"], layer)
-        is_on_rows = base.ndim == 2 and (layer.side == "outputs") != is_conv1d(model.get_submodule(layer.name))
+        side_of_rows = "inputs" if is_conv1d(model.get_submodule(layer.name)) else "outputs"
+        is_on_rows = base.ndim == 2 and layer.side == side_of_rows
         return base * (vector[:, None] if is_on_rows else vector)

@@ -10,7 +10,7 @@ from shardplan.files.formats import parse_record
 from shardplan.files.paths import under
 from shardplan.runtime.adapters import attach_trained
 from shardplan.runtime.adapters.saved import read_adapter_weights
-from shardplan.runtime.adapters.scheme import bad_adapter
+from shardplan.runtime.adapters.scheme import Tensors, bad_adapter
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.graph.sources import HubSource
 from shardplan.schemas.saved_adapter import OWN_CONFIG, SavedAdapter
@@ -46,7 +46,9 @@ def load_adapted(folder: Path | str, base: nn.Module | Path | str | None = None,
     """
     folder = under(Path(), str(folder))
     saved = _description(folder / OWN_CONFIG)
-    weights = {name: each for one in saved.adapters for name, each in read_adapter_weights(folder, one).items()}
+    weights: Tensors = {}
+    for adapter in saved.adapters:
+        weights |= read_adapter_weights(folder, adapter)
     model = base if isinstance(base, nn.Module) else _base_model(saved, base, options)
     attach_trained(model, saved.adapters, weights)
     return model.eval()

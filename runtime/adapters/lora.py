@@ -1,4 +1,4 @@
-"""LoRA: peft's layers, with our own parts where they differ."""
+"""LoRA, built on peft's layers. `lora_layers.py` has the parts that peft lacks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +13,12 @@ from shardplan.runtime.adapters import lora_peft
 from shardplan.runtime.adapters.lora_experts import adapt_experts, is_transposed
 from shardplan.runtime.adapters.lora_layers import SharedDropout, SplitB, add_position, drop_output
 from shardplan.runtime.adapters.lora_peft import MAGNITUDE, factors, is_conv1d, lora_config
-from shardplan.runtime.adapters.scheme import PeftForm, Read, Scheme, Weights
+from shardplan.runtime.adapters.scheme import PeftForm, Read, RuntimeScheme, Weights
 from shardplan.schemas.names import leaf_of, parent_of
 from shardplan.schemas.plan.adapters import ResolvedLora
 
 
-class Lora(Scheme[ResolvedLora]):
+class LoraScheme(RuntimeScheme[ResolvedLora]):
     def attach(self, model: nn.Module) -> None:
         lora = self.settings
         if lora.modules:
@@ -55,17 +55,20 @@ class Lora(Scheme[ResolvedLora]):
     def base_weight(self, model: nn.Module, module: str, read: Read) -> torch.Tensor:
         return read(f"{module}.base_layer.weight")
 
-    def _row_lengths(self, model: nn.Module, module: str, read: Read) -> torch.Tensor:
-        base, transposed = self.base_weight(model, module, read), is_conv1d(model.get_submodule(module))
+    def _row_norms(self, model: nn.Module, module: str, read: Read) -> torch.Tensor:
+        """The initial value of DoRA's magnitude vector."""
+        base = self.base_weight(model, module, read)
+        transposed = is_conv1d(model.get_submodule(module))
         weights = {name: read(name) for name in (f"{module}.lora_A.default.weight", f"{module}.lora_B.default.weight")}
-        lengths: torch.Tensor = self._adapted_rows(module, base.T if transposed else base, weights).norm(dim=1)
-        return lengths
+        norms: torch.Tensor = self._adapted_rows(module, base.T if transposed else base, weights).norm(dim=1)
+        return norms
 
     def computed(self, model: nn.Module) -> dict[str, Callable[[Read], torch.Tensor]]:
+        if not self.settings.dora:
+            return {}
         return {
-            f"{name}.{MAGNITUDE}.default.weight": partial(self._row_lengths, model, name)
+            f"{name}.{MAGNITUDE}.default.weight": partial(self._row_norms, model, name)
             for name in self.settings.modules
-            if self.settings.dora
         }
 
     def to_peft(self, model: nn.Module, weights: Weights) -> PeftForm | None:

@@ -1,4 +1,4 @@
-"""LoRA on fused experts. The pairs are stacked like the experts' own weights, so they are dispatched alike."""
+"""LoRA on fused experts. A and B are stacked by expert like the base weights, so they are sharded the same way."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn.functional import dropout, pad
 
-from shardplan.runtime.adapters.scheme import on_meta
 from shardplan.runtime.compat.torch import parameter_table
 from shardplan.runtime.compat.transformers import grouped_linear, has_experts_interface
 from shardplan.runtime.grouped_experts import GroupedExperts
+from shardplan.runtime.tensors import on_meta
 from shardplan.schemas.plan.adapters import ResolvedLora
 
 # Grouped matmuls need rows of a multiple of 16 bytes.
@@ -26,21 +26,23 @@ def is_transposed(experts: nn.Module) -> bool:
 def _update(
     experts: nn.Module, lora: ResolvedLora, adapted: Collection[str], name: str, rows: torch.Tensor, ends: torch.Tensor
 ) -> torch.Tensor | None:
-    """For rows that are sorted by expert."""
+    """What LoRA adds to the output of the matrix `name`, if it is adapted. The rows are sorted by expert."""
     if name not in adapted:
         return None
-    a, b, padding = getattr(experts, f"{name}_lora_A"), getattr(experts, f"{name}_lora_B"), -lora.rank % _RANK_MULTIPLE
+    a, b = getattr(experts, f"{name}_lora_A"), getattr(experts, f"{name}_lora_B")
+    padding = -lora.rank % _RANK_MULTIPLE
     if padding:
         a, b = pad(a, (0, 0, 0, padding)), pad(b, (0, padding))
-    before, after = (lora.dropout * (lora.dropout_position == side) for side in ("pre", "post"))
-    hidden = grouped_linear(dropout(rows, before, experts.training), a, ends)
-    return dropout(grouped_linear(hidden * lora.scale, b, ends), after, experts.training)
+    input_rate = lora.dropout if lora.dropout_position == "pre" else 0.0
+    output_rate = lora.dropout if lora.dropout_position == "post" else 0.0
+    hidden = grouped_linear(dropout(rows, input_rate, experts.training), a, ends)
+    return dropout(grouped_linear(hidden * lora.scale, b, ends), output_rate, experts.training)
 
 
 def _with_merged_weights(
     experts: nn.Module, forward: Any, scale: float, adapted: Collection[str], *inputs: Any, **options: Any
 ) -> Any:
-    """For experts with a forward of their own kind. It costs a copy of the weights, and of their gradient."""
+    """Runs a non-standard experts module on W + scale B A. That costs a copy of the weights, and of their gradient."""
     parameters = parameter_table(experts)
     originals = {name: parameters[name] for name in adapted}
     for name in adapted:

@@ -1,4 +1,4 @@
-"""What peft's LoRA layer lacks: a pair for each part of a fused layer, one mask for a shared A, and positions."""
+"""Additions to peft's LoRA layer: A and B for each part of a fused layer, shared dropout, and position vectors."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,12 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.nn.functional import linear
 
 from shardplan.runtime.adapters.positions import Position
-from shardplan.runtime.adapters.scheme import linear_on_meta, own_part
+from shardplan.runtime.tensors import linear_on_meta, local_shard
 from shardplan.schemas.spec.adapters import PositionStrategy
 
 
 class SplitB(nn.Linear):
-    """The B of each part, in the rows that the part has in the layer. Each reads its own slice of A's output."""
+    """The B matrices of a fused layer's parts, in the layer's row order. Each reads its own slice of A's output."""
 
     def __init__(self, rank: int, outputs: int, widths: Sequence[int]) -> None:
         super().__init__(rank, outputs, bias=False, device="meta")
@@ -21,7 +21,7 @@ class SplitB(nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         hidden = input.to_local(grad_placements=[Partial()]) if isinstance(input, DTensor) else input
-        return linear(hidden, block_diagonal(own_part(self.weight), self.widths))
+        return linear(hidden, block_diagonal(local_shard(self.weight), self.widths))
 
 
 def _part_masks(rows: int, widths: Sequence[int], device: torch.device) -> torch.Tensor:
@@ -32,7 +32,7 @@ def _part_masks(rows: int, widths: Sequence[int], device: torch.device) -> torch
 
 
 def block_diagonal(b: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
-    """From (rows, rank) to the one matrix of (rows, parts x rank) that does the same."""
+    """Expands B from (rows, rank) to the equivalent block-diagonal matrix of (rows, parts x rank)."""
     return (b[:, None] * _part_masks(len(b), widths, b.device)).flatten(1)
 
 
@@ -45,17 +45,19 @@ def diagonal_blocks(wide: torch.Tensor, widths: Sequence[int]) -> torch.Tensor |
 
 
 class SharedDropout(nn.Dropout):
-    """Gives the same result to each of the layers that call it on one input."""
+    """Dropout that uses one mask for all the layers that call it on the same input."""
 
     def __init__(self, rate: float, users: int) -> None:
         super().__init__(rate)
         self._users = users
         self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """The input and its result, once for each layer that has yet to call."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self._waiting or self._waiting[-1][0] is not input:
             self._waiting = [(input, super().forward(input))] * self._users
-        return self._waiting.pop()[1]
+        _, dropped = self._waiting.pop()
+        return dropped
 
 
 def drop_output(b: nn.Module, dropout: nn.Module) -> None:
@@ -70,6 +72,6 @@ def add_position(layer: nn.Module, a: nn.Linear, b: nn.Linear, rank: int, strate
     elif strategy == "biasadd":
         b.register_forward_hook(lambda _, __, output: output + position())
     else:
-        # The columns of A that meet the position, kept apart so that tensor parallelism can cut the others.
+        # A's columns for the position are a separate matrix, so that tensor parallelism can split the others.
         columns = position.columns = linear_on_meta(rank, a.out_features)
         a.register_forward_hook(lambda _, __, output: output + columns(position()))

@@ -1,4 +1,4 @@
-"""LoRA's weights as peft stores them, and back."""
+"""Converts LoRA's settings and weights to peft's format."""
 
 import re
 from collections.abc import Sequence
@@ -19,39 +19,41 @@ MAGNITUDE = "lora_magnitude_vector"
 
 
 def is_conv1d(layer: nn.Module) -> bool:
-    """Its weight is stored as (inputs, outputs)."""
+    """Whether it is transformers' `Conv1D`, a linear layer whose weight is stored as (inputs, outputs)."""
     return isinstance(getattr(layer, "base_layer", layer), Conv1D)
 
 
 def shortest_targets(model: nn.Module, modules: Sequence[str]) -> list[str]:
-    """Plain leaf names, where they select the same modules."""
+    """peft's `target_modules`: leaf names if they select the same modules, or else full names."""
     leaves = {leaf_of(name) for name in modules}
     selected = {name for name, _ in model.named_modules() if leaf_of(name) in leaves}
-    # peft also takes a leaf name for the fused expert weights that used to go by it.
+    # peft also matches a leaf name to the fused expert weights that replaced the layers of that name.
     has_fused_experts = any(parameter.ndim == 3 for parameter in model.parameters())
     # With leaf names, loading onto a composite model's text half would find the layers and skip their weights.
     is_composite = isinstance(model, PreTrainedModel) and model.config.get_text_config() is not model.config
-    return sorted(leaves if selected == set(modules) and not (has_fused_experts or is_composite) else modules)
+    if has_fused_experts or is_composite or selected != set(modules):
+        return sorted(modules)
+    return sorted(leaves)
 
 
-def _whole_if_possible(number: float) -> int:
+def _int_if_possible(number: float) -> int:
     return int(number) if float(number).is_integer() else number  # type: ignore[return-value]
 
 
 def lora_config(model: nn.Module, lora: ResolvedLora) -> LoraConfig:
-    """A split layer is one pair of a higher rank, with the alpha that keeps its scale."""
+    """A fused layer with an A and a B for each part becomes one pair of a higher rank, with the same scale."""
     parts = {re.escape(layer.name): len(layer.widths) for layer in lora.split}
     growth = 0.5 if lora.rslora else 1
     return LoraConfig(
         r=lora.rank,
-        lora_alpha=_whole_if_possible(lora.alpha),
+        lora_alpha=_int_if_possible(lora.alpha),
         lora_dropout=lora.dropout if lora.dropout_position == "pre" else 0.0,
         target_modules=shortest_targets(model, lora.modules),
         fan_in_fan_out=any(is_conv1d(model.get_submodule(name)) for name in lora.modules),
         use_rslora=lora.rslora,
         use_dora=lora.dora,
         rank_pattern={name: lora.rank * count for name, count in parts.items()},
-        alpha_pattern={name: _whole_if_possible(lora.alpha * count**growth) for name, count in parts.items()},
+        alpha_pattern={name: _int_if_possible(lora.alpha * count**growth) for name, count in parts.items()},
     )
 
 
@@ -63,16 +65,16 @@ def factors(lora: ResolvedLora, module: str, weights: Weights) -> tuple[torch.Te
 
 
 def _bias(lora: ResolvedLora, module: str, weights: Weights) -> torch.Tensor:
-    """LoRA is linear, so whatever the strategy, a position adds a constant to its output."""
+    """The constant that a position vector adds to LoRA's output. LoRA is linear, so every strategy gives one."""
     a, b = factors(lora, module, weights)
     if lora.position_strategy is None or module not in lora.positioned:
         return b.new_zeros(len(b))
     position = stored_position(f"{module}.lora_position", lora.position_strategy, weights)
     if lora.position_strategy == "biasadd":
         return position
-    return b @ (
-        (a if lora.position_strategy == "add" else weights[f"{module}.lora_position.columns.weight"]) @ position
-    )
+    if lora.position_strategy == "add":
+        return b @ (a @ position)
+    return b @ (weights[f"{module}.lora_position.columns.weight"] @ position)
 
 
 def to_peft(model: nn.Module, lora: ResolvedLora, weights: Weights) -> PeftForm | None:
@@ -84,5 +86,6 @@ def to_peft(model: nn.Module, lora: ResolvedLora, weights: Weights) -> PeftForm 
     config = lora_config(model, lora)
     config.lora_bias = bool(lora.positioned)
     if lora.experts:
-        config.target_parameters, config.lora_dropout = list(lora.experts), 0.0
+        config.target_parameters = list(lora.experts)
+        config.lora_dropout = 0.0
     return PeftForm(config, tensors)

@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIER
 from transformers import PreTrainedModel
 
 from shardplan.runtime.adapters.peft_tensors import to_peft_tensors
-from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Weights
+from shardplan.runtime.adapters.scheme import PeftForm, RuntimeScheme, Weights
 from shardplan.runtime.compat.transformers import build_on_meta
 from shardplan.schemas.plan.adapters import ResolvedMlpHead
 
@@ -19,20 +19,20 @@ _WEIGHT = f"{SCORE}.weight"
 
 
 class _Score(nn.Linear):
-    _running: torch.Tensor | None = None
+    _scores: torch.Tensor | None = None
 
     def before_head(self, head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        """The head still runs, on one token, because its FSDP unit counts on that."""
-        self._running = self(inputs[0].to(self.weight.dtype))
+        """Computes the scores. The LM head still runs, on one token, because its FSDP unit expects a call."""
+        self._scores = self(inputs[0].to(self.weight.dtype))
         return (inputs[0][:, -1:].detach(), *inputs[1:])
 
     def after_head(self, head: nn.Module, inputs: object, logits: torch.Tensor) -> torch.Tensor | None:
-        return self._running
+        return self._scores
 
     def run_model(self, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-        """Undoes whatever the model does to its logits."""
+        """Returns the scores as `logits`, without any scale or cap that the model applies to its logits."""
         output = forward(*inputs, **options)
-        output.logits, self._running = self._running, None
+        output.logits, self._scores = self._scores, None
         return output
 
 
@@ -46,7 +46,7 @@ def _has_matching_classifier(model: nn.Module) -> bool:
     return own == [_WEIGHT]
 
 
-class MlpHead(Scheme[ResolvedMlpHead]):
+class MlpHeadScheme(RuntimeScheme[ResolvedMlpHead]):
     def attach(self, model: nn.Module) -> None:
         score = _Score(self.settings.width, self.settings.out_features, bias=False, device="meta")
         model.add_module(SCORE, score)

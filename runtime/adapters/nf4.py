@@ -1,4 +1,4 @@
-"""Linear layers whose weight is stored in NF4, with bitsandbytes' kernels and exactly its bits."""
+"""Linear layers whose weight is stored in NF4. Values are quantised bit for bit as bitsandbytes does it."""
 
 import math
 from functools import cache
@@ -44,9 +44,10 @@ def pack(rows: torch.Tensor) -> torch.Tensor:
 
 
 def unpack(packed: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    kernels, elements = _kernels(), math.prod(shape)
+    kernels = _kernels()
+    elements = math.prod(shape)
     sections = Sections.of(elements)
-    # Some versions of FSDP cast bytes along with the other weights. bf16 holds each of them exactly.
+    # Some versions of FSDP cast bytes along with the other weights. bf16 represents every byte exactly.
     parts = zip(packed.to(torch.uint8).split(sections.padded), sections, strict=True)
     values, scales, block_scales, offset = (part[:size] for part, size in parts)
     levels = _scale_levels(packed.device)
@@ -65,7 +66,7 @@ def unpack(packed: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> 
 
 
 class Nf4Layer(nn.Module):
-    """Mixed into a linear layer. Its `weight` is expanded on each use, and again for the backward pass."""
+    """A mixin for linear layers. `weight` is dequantised on each use, and again for the backward pass."""
 
     packed: nn.Parameter
     rows_shape: tuple[int, ...]
@@ -88,14 +89,15 @@ class Nf4Layer(nn.Module):
 
 
 def quantize_layer(layer: nn.Module, precision: torch.dtype) -> None:
-    """In place. On the meta device, the bytes are left to be filled."""
+    """Turns the layer into an `Nf4Layer`, in place. On the meta device, the packed bytes are filled in later."""
     _kernels()
     weight = layer.get_parameter("weight").detach()
     del layer.weight
     layer.__class__ = type(f"Nf4{type(layer).__name__}", (Nf4Layer, type(layer)), {})
     assert isinstance(layer, Nf4Layer)
     layer.rows_shape = tuple((weight.T if isinstance(layer, Conv1D) else weight).shape)
-    layer.rounded_to, layer.compute_dtype = precision, precision if weight.is_meta else weight.dtype
+    layer.rounded_to = precision
+    layer.compute_dtype = precision if weight.is_meta else weight.dtype
     size = sum(Sections.of(weight.numel()).padded)
     packed = weight.new_empty(size, dtype=torch.uint8) if weight.is_meta else layer.pack(weight)
     layer.packed = nn.Parameter(packed, requires_grad=False)

@@ -71,7 +71,7 @@ def to_peft_tensors(adapter: ResolvedAdapter, weights: Weights) -> Tensors:
 
 
 def from_peft_tensors(adapter: ResolvedAdapter, stored: Weights) -> Tensors:
-    """The adapter's weights, a tied one under each of its names. Those that `stored` cannot give are left out."""
+    """The adapter's weights that can be recovered from `stored`. A tied weight appears under each of its names."""
     found: Tensors = {}
     for each in peft_tensors(adapter):
         if each.key in stored and (weight := _restored(stored[each.key], each.conversion)) is not None:

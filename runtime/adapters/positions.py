@@ -1,4 +1,4 @@
-"""The vector that tells tied weights which block they are in."""
+"""A learned vector for each block, which lets adapters that share their weights differ between blocks."""
 
 from collections.abc import Callable, Mapping
 
@@ -6,19 +6,20 @@ import torch
 from torch import nn
 from torch.nn.functional import gelu, linear
 
-from shardplan.runtime.adapters.scheme import linear_on_meta, on_meta, own_part
+from shardplan.runtime.tensors import linear_on_meta, local_shard, on_meta
 from shardplan.schemas.spec.adapters import PositionStrategy
 
 
 class Position(nn.Module):
     def __init__(self, width: int, strategy: PositionStrategy) -> None:
         super().__init__()
-        self.weight, self.strategy = on_meta(width), strategy
+        self.weight = on_meta(width)
+        self.strategy = strategy
         if strategy == "mlpconcat":
             self.first, self.second = linear_on_meta(width, width), linear_on_meta(width, width)
 
     def forward(self) -> torch.Tensor:
-        return _vector(self.strategy, own_part(self.weight), lambda part: getattr(self, part).weight)
+        return _vector(self.strategy, local_shard(self.weight), lambda part: getattr(self, part).weight)
 
 
 def _vector(strategy: PositionStrategy, row: torch.Tensor, matrix: Callable[[str], torch.Tensor]) -> torch.Tensor:
@@ -26,5 +27,5 @@ def _vector(strategy: PositionStrategy, row: torch.Tensor, matrix: Callable[[str
 
 
 def stored_position(module: str, strategy: PositionStrategy, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """What the `Position` of that name returns."""
+    """The output of the `Position` module of that name, computed from saved weights."""
     return _vector(strategy, weights[f"{module}.weight"], lambda part: weights[f"{module}.{part}.weight"])

@@ -1,4 +1,4 @@
-"""P-tuning. The model makes room for the prompt and drops it before the head, so callers see only their own tokens."""
+"""P-tuning. Hooks insert the virtual tokens and remove them before the head, so callers see only their own tokens."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn.functional import gelu, linear, pad
 from transformers import Cache
 
-from shardplan.runtime.adapters.scheme import PeftForm, Scheme, Weights, linear_on_meta, on_meta
+from shardplan.runtime.adapters.scheme import PeftForm, RuntimeScheme, Weights
+from shardplan.runtime.tensors import linear_on_meta, on_meta
 from shardplan.schemas.plan.adapters import ResolvedPTuning
 
 _NAME = "prompt_encoder"
@@ -16,23 +17,25 @@ _PARTS = ("table", "first.weight", "first.bias", "second.weight", "second.bias")
 
 
 def _prompt(table: torch.Tensor, *layers: torch.Tensor) -> torch.Tensor:
-    return linear(gelu(linear(table, *layers[:2]), approximate="tanh"), *layers[2:])
+    first_weight, first_bias, second_weight, second_bias = layers
+    return linear(gelu(linear(table, first_weight, first_bias), approximate="tanh"), second_weight, second_bias)
 
 
 class _PromptEncoder(nn.Module):
     def __init__(self, settings: ResolvedPTuning) -> None:
         super().__init__()
-        self.table, self._count = on_meta(settings.virtual_tokens, settings.embedding_dim), settings.virtual_tokens
+        self._count = settings.virtual_tokens
+        self.table = on_meta(settings.virtual_tokens, settings.embedding_dim)
         self.first = linear_on_meta(settings.embedding_dim, settings.bottleneck_dim, bias=True)
         self.second = linear_on_meta(settings.bottleneck_dim, settings.width, bias=True)
         self._is_real: torch.Tensor | None = None
-        """For each position of the running forward pass. None: the prompt is in the cache already."""
+        """Which positions of this forward pass are the caller's tokens. None if the prompt is in the KV cache."""
 
     def forward(self) -> torch.Tensor:
         return _prompt(self.table, self.first.weight, self.first.bias, self.second.weight, self.second.bias)
 
-    def make_room(self, model: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        options = dict(zip(("input_ids",), inputs, strict=False)) | options
+    def insert_placeholders(self, model: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        options = {"input_ids": inputs[0], **options} if inputs else dict(options)
         ids, positions, mask = options["input_ids"], options.get("position_ids"), options.get("attention_mask")
         if mask is not None:
             options["attention_mask"] = pad(mask, (self._count, 0), value=1)
@@ -45,7 +48,8 @@ class _PromptEncoder(nn.Module):
         # In a packed row, each example gets a prompt.
         is_packed = positions is not None and positions.ndim == 2 and mask is None and len(ids) == 1
         starts = options["position_ids"][0] == self._count if is_packed else order == 0
-        places, prompts = order + self._count * starts.cumsum(0), int(starts.sum())
+        places = order + self._count * starts.cumsum(0)  # where each real token moves to
+        prompts = int(starts.sum())
         self._is_real = starts.new_zeros(len(order) + prompts * self._count).index_fill(0, places, True)
         options["input_ids"] = ids.new_zeros(len(ids), len(self._is_real)).index_copy(1, places, ids)
         if positions is not None:
@@ -54,7 +58,7 @@ class _PromptEncoder(nn.Module):
             options["position_ids"] = spread.index_copy(-1, places, options["position_ids"])
         return inputs[1:], options
 
-    def fill_room(self, embedding: nn.Module, inputs: object, embedded: torch.Tensor) -> torch.Tensor:
+    def fill_placeholders(self, embedding: nn.Module, inputs: object, embedded: torch.Tensor) -> torch.Tensor:
         if self._is_real is None:
             return embedded
         (places,) = (~self._is_real).nonzero(as_tuple=True)
@@ -63,16 +67,17 @@ class _PromptEncoder(nn.Module):
 
     def drop_prompt(self, head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         # Generation hands the head only the last position.
-        is_whole = self._is_real is not None and inputs[0].shape[1] == len(self._is_real)
-        return (inputs[0][:, self._is_real], *inputs[1:]) if is_whole else inputs
+        if self._is_real is None or inputs[0].shape[1] != len(self._is_real):
+            return inputs
+        return (inputs[0][:, self._is_real], *inputs[1:])
 
 
-class PTuning(Scheme[ResolvedPTuning]):
+class PTuningScheme(RuntimeScheme[ResolvedPTuning]):
     def attach(self, model: nn.Module) -> None:
         encoder = _PromptEncoder(self.settings)
         model.add_module(_NAME, encoder)
-        model.register_forward_pre_hook(encoder.make_room, with_kwargs=True)
-        model.get_submodule(self.settings.embedding).register_forward_hook(encoder.fill_room)
+        model.register_forward_pre_hook(encoder.insert_placeholders, with_kwargs=True)
+        model.get_submodule(self.settings.embedding).register_forward_hook(encoder.fill_placeholders)
         model.get_submodule(self.settings.head).register_forward_pre_hook(encoder.drop_prompt, prepend=True)
 
     def to_peft(self, model: nn.Module, weights: Weights) -> PeftForm:

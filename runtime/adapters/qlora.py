@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from shardplan.runtime.adapters.lora import Lora
+from shardplan.runtime.adapters.lora import LoraScheme
 from shardplan.runtime.adapters.nf4 import Nf4Layer, quantize_layer
 from shardplan.runtime.adapters.scheme import Read, Weights
 from shardplan.runtime.tensors import TORCH_DTYPES
@@ -18,7 +18,7 @@ def _packed(name: str, layer: Nf4Layer, read: Read) -> torch.Tensor:
     return layer.pack(read(name))
 
 
-class QLora(Lora):
+class QLoraScheme(LoraScheme):
     def _layer(self, model: nn.Module, name: str) -> nn.Module:
         layer = model.get_submodule(name)
         return getattr(layer, "base_layer", layer)
@@ -38,7 +38,7 @@ class QLora(Lora):
         return {name: partial(_packed, name, layer) for name, layer in layers.items()} | super().computed(model)
 
     def merged(self, model: nn.Module, name: str, base: torch.Tensor, weights: Weights) -> torch.Tensor:
-        """Into the quantised values, which are those that the adapter was trained on."""
+        """Merges into the dequantised values, because the adapter was trained on those."""
         if leaf_of(name) == "weight" and isinstance(layer := self._layer(model, parent_of(name)), Nf4Layer):
             base = layer.unpack(base)
         return super().merged(model, name, base, weights)

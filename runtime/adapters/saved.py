@@ -1,4 +1,4 @@
-"""An adapter's folder: peft's files wherever it has an exact form, and ours for what they cannot hold."""
+"""Writes and reads an adapter's folder: peft's files where they are exact, and ours for whatever they cannot store."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from shardplan.files.formats import to_json
+from shardplan.files.saved_adapters import adapter_weights_file
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.mlp_head import SCORE
 from shardplan.runtime.adapters.peft_tensors import from_peft_tensors
@@ -21,25 +22,33 @@ from shardplan.schemas.saved_adapter import OWN_CONFIG, OWN_WEIGHTS, PEFT_PREFIX
 
 
 def under_every_name(adapters: Sequence[ResolvedAdapter], weights: Weights) -> Tensors:
-    return {**weights, **{name: weights[tie[0]] for adapter in adapters for tie in adapter.ties for name in tie}}
+    """Adds each tied weight under its other names."""
+    named = dict(weights)
+    for adapter in adapters:
+        for tie in adapter.ties:
+            named |= dict.fromkeys(tie, weights[tie[0]])
+    return named
 
 
 def _peft_form(model: nn.Module, adapters: Sequence[ResolvedAdapter], weights: Weights) -> PeftForm | None:
-    """A peft folder holds one method, and with LoRA or IA3 also a scoring head."""
+    """None unless the adapters fit one peft folder: one method, and with LoRA or IA3 also a scoring head."""
     forms = [form for adapter in adapters if (form := scheme_of(adapter).to_peft(model, weights))]
     configs = [form.config for form in forms if form.config]
     has_head = len(forms) > len(configs)
-    if len(forms) < len(adapters) or len(configs) != 1 or (has_head and isinstance(configs[0], PromptTuningConfig)):
+    if len(forms) < len(adapters) or len(configs) != 1:
         return None
     (config,) = configs
-    config.task_type, config.inference_mode = "SEQ_CLS" if has_head else scheme_of(adapters[0]).task_type, True
+    if has_head and isinstance(config, PromptTuningConfig):
+        return None
+    config.task_type = "SEQ_CLS" if has_head else scheme_of(adapters[0]).task_type
+    config.inference_mode = True
     if has_head:
         vars(config)["modules_to_save"] = [SCORE]
     return PeftForm(config, {name: tensor for form in forms for name, tensor in form.tensors.items()})
 
 
 def _name_the_class(config: PeftConfig, model: nn.Module, architecture: str) -> None:
-    """For the task, peft would build a vision-language model's text half, whose modules have other names."""
+    """Given only the task, peft would build a vision-language model's text half, whose modules have other names."""
     assert isinstance(model, PreTrainedModel)
     if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type) != architecture:
         config.task_type = None
@@ -51,8 +60,8 @@ def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folde
     recoverable: set[str] = set()
     if form := _peft_form(model, saved.adapters, under_every_name(saved.adapters, weights)):
         assert form.config is not None
-        revision = saved.source.revision if isinstance(saved.source, HubSource) else None
-        form.config.base_model_name_or_path, form.config.revision = saved.base_model, revision
+        form.config.base_model_name_or_path = saved.base_model
+        form.config.revision = saved.source.revision if isinstance(saved.source, HubSource) else None
         if saved.own_module:  # peft then wraps it without assuming a task
             form.config.task_type = None
         elif form.config.task_type == "CAUSAL_LM" and not (saved.remote_code or form.config.is_prompt_learning):
@@ -68,8 +77,7 @@ def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folde
 
 
 def read_adapter_weights(folder: Path, adapter: ResolvedAdapter) -> Tensors:
-    """From our file if there is one, or else from peft's."""
-    file = folder / (OWN_WEIGHTS if (folder / OWN_WEIGHTS).exists() else PEFT_WEIGHTS)
+    file = adapter_weights_file(folder)
     try:
         stored = {name.removeprefix(PEFT_PREFIX): tensor.float() for name, tensor in load_file(file).items()}
     except (OSError, SafetensorError) as error:
@@ -78,6 +86,7 @@ def read_adapter_weights(folder: Path, adapter: ResolvedAdapter) -> Tensors:
     if missing := [name for name in adapter.weights if name not in found]:
         raise bad_adapter(f"{file} has nothing that suits {len(missing)} of the adapter's weights, first {missing[0]}")
     for first, *aliases in adapter.ties:
-        if other := next((name for name in aliases if not found.get(name, found[first]).equal(found[first])), None):
-            raise bad_adapter(f"this adapter shares {first} with {other}, and {file} has different values for them")
+        for alias in aliases:
+            if alias in found and not found[alias].equal(found[first]):
+                raise bad_adapter(f"this adapter shares {first} with {alias}, and {file} has different values for them")
     return {name: found[name] for name in adapter.weights}

@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
-from shardplan.runtime.adapters.lora import Lora
+from shardplan.runtime.adapters.lora import LoraScheme
 from shardplan.runtime.adapters.scheme import PeftForm, save_tensors
 
 _FILE, _PREFIX = "pytorch_lora_weights.safetensors", "unet."
 
 
-class SdLora(Lora):
+class SdLoraScheme(LoraScheme):
     task_type = None
 
     def save_beside_peft(self, form: PeftForm, folder: Path) -> None:

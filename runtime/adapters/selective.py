@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from shardplan.runtime.adapters.scheme import Scheme
+from shardplan.runtime.adapters.scheme import RuntimeScheme
 from shardplan.schemas.plan.adapters import ResolvedSelective
 
 
-class Selective(Scheme[ResolvedSelective]):
+class SelectiveScheme(RuntimeScheme[ResolvedSelective]):
     def attach(self, model: nn.Module) -> None:
         pass

@@ -1,4 +1,4 @@
-"""The starting values that adapters bring: those of a saved adapter, and those computed from other weights."""
+"""Initial values for adapter weights that are loaded from a saved adapter, or computed from other weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,15 +19,15 @@ from shardplan.schemas.plan import Plan
 def adapter_starts(
     model: nn.Module, plan: Plan, plan_folder: Path, read_base: ReadBase, device: torch.device
 ) -> dict[str, Callable[[], torch.Tensor]]:
-    """Each gives one whole weight. They are called one at a time, so no rank holds the whole model."""
+    """A function for each such weight, which returns it unsharded. Called one at a time, they need little memory."""
     planned = {parameter.name: parameter for parameter in plan.layout.parameters}
     planned |= {alias: planned[tie[0]] for tie in plan.layout.ties for alias in tie}
 
     def read(name: str) -> torch.Tensor:
-        each = planned[name]
-        shape = each.unpacked or each.shape
-        values = initial_values(each, tuple(map(range, shape)), read_base, plan.training.seed)
-        return values.to(device, TORCH_DTYPES[plan.dtypes.compute]) if each.origin.base_name else values
+        parameter = planned[name]
+        whole_box = tuple(map(range, parameter.unpacked or parameter.shape))
+        values = initial_values(parameter, whole_box, read_base, plan.training.seed)
+        return values.to(device, TORCH_DTYPES[plan.dtypes.compute]) if parameter.origin.base_name else values
 
     starts: dict[str, Callable[[], torch.Tensor]] = {}
     for adapter in plan.adapters:

@@ -12,8 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from shardplan.files.model_files import fetch_files, load_config
 from shardplan.runtime.compat.transformers import build_on_meta, keep_every_layer
 from shardplan.runtime.tensors import TORCH_DTYPES
-from shardplan.runtime.weights.loading import ReadBase, pretrained_base, random_base
+from shardplan.runtime.weights.loading import ReadBase, random_base
 from shardplan.runtime.weights.model_init import Initial, initialize_on_meta
+from shardplan.runtime.weights.pretrained import pretrained_base
 from shardplan.schemas.graph.sources import Source
 from shardplan.schemas.plan import Plan
 

@@ -12,7 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.tensors import parameters_by_name, set_tensor, slices
-from shardplan.runtime.weights.loading import ReadBase, pretrained_base
+from shardplan.runtime.weights.loading import ReadBase
+from shardplan.runtime.weights.pretrained import pretrained_base
+from shardplan.runtime.weights.random_init import seeded
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.origins import BaseOrigin
@@ -22,37 +24,36 @@ from shardplan.schemas.plan.layout import Box
 ModuleOrFactory = nn.Module | Callable[[], nn.Module]
 
 
-def _on_meta() -> Callable[[nn.Parameter], nn.Parameter]:
-    """Gives one parameter the same stand-in each time, so that ties survive."""
-    stand_ins = WeakIdKeyDictionary()
+def _placeholder_factory() -> Callable[[nn.Parameter], nn.Parameter]:
+    """Maps parameters to placeholders on the meta device. Each always gets the same one, so that ties survive."""
+    placeholders = WeakIdKeyDictionary()
 
-    def stand_in(real: nn.Parameter) -> nn.Parameter:
+    def placeholder_for(real: nn.Parameter) -> nn.Parameter:
         if real.is_meta:
             return real
-        found: nn.Parameter = stand_ins.setdefault(real, nn.Parameter(real.to("meta"), real.requires_grad))
+        found: nn.Parameter = placeholders.setdefault(real, nn.Parameter(real.to("meta"), real.requires_grad))
         return found
 
-    return stand_in
+    return placeholder_for
 
 
 def build_skeleton(factory: Callable[[], nn.Module], seed: int = 0) -> nn.Module:
     """Parameters go to the meta device as they are registered. Buffers and other tensors are built for real."""
-    stand_in = _on_meta()
+    placeholder_for = _placeholder_factory()
 
     def hook(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return stand_in(parameter)
+        return placeholder_for(parameter)
 
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        with register_module_parameter_registration_hook(hook):
-            return factory()
+    with seeded(seed), register_module_parameter_registration_hook(hook):
+        return factory()
 
 
 def _take_weights(module: nn.Module) -> dict[str, torch.Tensor]:
-    stand_in, weights = _on_meta(), parameters_by_name(module)
+    placeholder_for = _placeholder_factory()
+    weights = parameters_by_name(module)
     for name, weight in weights.items():
-        set_tensor(module, [name], stand_in(weight))
-    # Detached, so that they keep their dtype when one that was already on the meta device is given the plan's.
+        set_tensor(module, [name], placeholder_for(weight))
+    # A weight that was on the meta device is its own placeholder. Detached, it keeps its dtype when that is cast.
     return {name: weight.detach() for name, weight in weights.items()}
 
 
@@ -65,27 +66,28 @@ def _from_first_rank(tensor: torch.Tensor, ranks: Ranks) -> torch.Tensor:
     return shared
 
 
-def _require_values(names: list[str], ranks: Ranks) -> None:
-    """`names` are the tensors that this rank has on the meta device. Only the first rank's count."""
-    first = [names[:1]]
-    dist.broadcast_object_list(first, src=0, device=ranks.device)
-    if first[0]:
-        message = f"{first[0][0]} is on the meta device, so it has no values to start from"
+def _require_values(on_meta: list[str], ranks: Ranks) -> None:
+    """A collective. Raises on every rank if the first rank has any tensor on the meta device."""
+    shared = [next(iter(on_meta), None)]
+    dist.broadcast_object_list(shared, src=0, device=ranks.device)
+    (name,) = shared
+    if name is not None:
+        message = f"{name} is on the meta device, so it has no values to start from"
         raise ShardplanError(codes.BAD_WEIGHTS.at("", message, "pass a function that builds the module on the CPU"))
 
 
 def take_module(given: ModuleOrFactory, plan: Plan, plan_folder: Path, ranks: Ranks) -> tuple[nn.Module, ReadBase]:
-    """A collective. Unless the plan names weight files, the values are the first rank's, whatever the others hold."""
+    """A collective. Unless the plan names weight files, every rank starts from the first rank's values."""
     has_files = plan.model.init == "pretrained"
     if isinstance(given, nn.Module):
         module = given
     elif ranks.rank == 0 and not has_files:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(plan.training.seed)
+        with seeded(plan.training.seed):
             module = given()
     else:
         module = build_skeleton(given, plan.training.seed)
-    weights, buffers = _take_weights(module), dict(module.named_buffers(remove_duplicate=False))
+    weights = _take_weights(module)
+    buffers = dict(module.named_buffers(remove_duplicate=False))
     needed = buffers if has_files else {**weights, **buffers}
     _require_values([name for name, tensor in needed.items() if tensor.is_meta], ranks)
     for name, buffer in buffers.items():

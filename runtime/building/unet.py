@@ -13,7 +13,8 @@ from torch import nn
 
 from shardplan.runtime.quiet import quiet_logger
 from shardplan.runtime.weights.files import WeightFiles, bad_weights
-from shardplan.runtime.weights.loading import ReadBase, require_shape
+from shardplan.runtime.weights.loading import ReadBase
+from shardplan.runtime.weights.pretrained import require_shape
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.sources import UNET_WEIGHTS

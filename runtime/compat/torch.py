@@ -70,7 +70,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def like(pattern: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
-    """`shard`, as this rank's part of a tensor that is distributed as `pattern` is."""
+    """Wraps `shard` as this rank's part of a tensor with the same mesh and placements as `pattern`."""
     if not isinstance(pattern, DTensor):
         return shard
     # `DTensor.from_local` would move an offloaded shard to the mesh's device.
@@ -82,7 +82,7 @@ def whole(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         return tensor
-    # torch advises on the speed of gathering a dim that two axes shard, which happens only to save the tensor.
+    # torch warns that gathering a dim which two axes shard is slow. No training step does it.
     with quiet_logger("torch.distributed.tensor._redistribute"):
         gathered: torch.Tensor = tensor.to(device).full_tensor()  # type: ignore[attr-defined]
     return gathered
@@ -148,7 +148,7 @@ def changes_an_input(operator: Any) -> bool:
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
-    """Unlike its address, this tells meta and fake storages apart."""
+    """Identifies a storage. Its address would not, since meta and fake storages have none."""
     return int(storage._cdata)
 
 
@@ -158,7 +158,7 @@ def running_autograd_node() -> Node | None:
 
 
 def next_node_number() -> int:
-    """Autograd numbers its nodes as it makes them."""
+    """The sequence number that autograd will give its next node."""
     return int(torch._C._autograd._get_sequence_nr())
 
 

@@ -54,18 +54,19 @@ def run_initializers(model: PreTrainedModel) -> None:
 
 
 def keep_every_layer(model: nn.Module) -> None:
+    """Turns LayerDrop off: ranks that skip different layers would not meet in the same collectives."""
     for module in model.modules():
         if "layerdrop" in vars(module):
             vars(module)["layerdrop"] = 0.0
 
 
 def mark_fsdp_managed(model: nn.Module) -> None:
-    """`generate` then keeps ranks that have finished in step with the others."""
+    """Makes `generate` keep running on ranks that have finished, until all have."""
     vars(model)["_is_fsdp_managed_module"] = True
 
 
 def swap_attention(model: PreTrainedModel, implementation: str) -> str:
-    """Returns the previous one. `set_attn_implementation` would reread the model's source on each call."""
+    """Returns the previous implementation. `set_attn_implementation` would reread the model's source on each call."""
     config = model.config.get_text_config()
     previous: str = config._attn_implementation
     config._attn_implementation = implementation
@@ -73,7 +74,7 @@ def swap_attention(model: PreTrainedModel, implementation: str) -> str:
 
 
 def eager_attention_of(module: nn.Module) -> Callable[..., tuple[torch.Tensor, torch.Tensor | None]]:
-    """The formula that the module's own file defines."""
+    """The eager attention function in the modelling file of the module's class, or of a base class."""
     files = (vars(sys.modules[cls.__module__]) for cls in type(module).__mro__)
     return next(names["eager_attention_forward"] for names in files if "eager_attention_forward" in names)  # type: ignore[no-any-return]
 
@@ -92,7 +93,7 @@ def hook_module(module: nn.Module, style: TensorStyle, mesh: DeviceMesh, config:
 def dispatch_experts(
     model: nn.Module, names: Iterable[str], expert: DeviceMesh, tensor: DeviceMesh, dispatch: type
 ) -> None:
-    """Cuts each module's weights, and runs it through a `dispatch(module, expert, tensor)`."""
+    """Shards each module's weights by expert, and runs it through a `dispatch(module, expert, tensor)`."""
     EPImplementationInterface.register("shardplan", dispatch)
     plan: dict[str, str] = {}
     for name in names:
@@ -107,7 +108,7 @@ def has_experts_interface(module: nn.Module) -> bool:
 
 
 def grouped_linear(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Rows up to `ends[i]` meet `weights[i]`, which is (outputs, inputs)."""
+    """Multiplies the rows from `ends[i - 1]` to `ends[i]` by `weights[i]`, which is (outputs, inputs)."""
     return _grouped_linear(rows, weights, ends)
 
 
@@ -130,8 +131,13 @@ class Recipe:
     """The keys on disk, by the converter's pattern that they match."""
 
     @property
+    def plain_key(self) -> str:
+        """The key on disk of a tensor that needs no converter."""
+        return self.keys[""][0]
+
+    @property
     def stacks_experts(self) -> bool:
-        """Index i of the result's dim 0 needs only the i-th key of each pattern."""
+        """Whether the result stacks one key of each pattern for each expert, so that experts can be read one by one."""
         first, *rest = self.converter.operations if self.converter else [None]
         is_stack = isinstance(first, MergeModulelist) and first.dim == 0
         return is_stack and all(isinstance(step, Concatenate) and step.dim > 0 for step in rest)
@@ -149,7 +155,7 @@ class Recipe:
 
 
 def find_recipes(model: nn.Module, keys: Iterable[str], targets: Collection[str]) -> dict[str, Recipe]:
-    """By the name that `from_pretrained` would load each into. It also records what `to_disk_layout` must undo."""
+    """Recipes by the name that `from_pretrained` would load into. Also records what `to_disk_layout` must undo."""
     if not isinstance(model, PreTrainedModel):
         return {key: Recipe(key, None, {"": [key]}) for key in keys if key in targets}
     transforms = get_model_conversion_mapping(model)
@@ -175,7 +181,7 @@ def find_recipes(model: nn.Module, keys: Iterable[str], targets: Collection[str]
 
 
 def unexplained_keys(model: nn.Module, missing: Iterable[str], unused: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Without those that the model says its checkpoints may lack or add."""
+    """The missing and the unused keys, except those that the model allows in its checkpoints."""
     keys = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unused))
     if isinstance(model, PreTrainedModel):
         model._adjust_missing_and_unexpected_keys(keys)  # type: ignore[arg-type]
@@ -183,7 +189,7 @@ def unexplained_keys(model: nn.Module, missing: Iterable[str], unused: Iterable[
 
 
 def forget_longest_example(model: nn.Module) -> None:
-    """Dynamic rotary embeddings keep the frequencies of the longest example so far, until they see a short one."""
+    """Resets dynamic rotary embeddings, which keep the frequencies of the longest example so far."""
     for module in model.modules():
         if "dynamic" in str(vars(module).get("rope_type")):
             for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:

@@ -1,4 +1,4 @@
-"""FSDP's two collectives as plain sends. gloo's own go through copies, and take two to three times as long."""
+"""FSDP's two collectives as point-to-point sends. gloo's own make copies, and take two to three times as long."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 
 
-def _pass_on(sent: torch.Tensor, received: torch.Tensor, distance: int, group: dist.ProcessGroup) -> None:
-    """Every rank sends to the one that is `distance` after it."""
-    source, target = ((group.rank() + each) % group.size() for each in (-distance, distance))
+def _ring_exchange(sent: torch.Tensor, received: torch.Tensor, distance: int, group: dist.ProcessGroup) -> None:
+    """Sends to the rank that is `distance` ahead, and receives from the one that is `distance` behind."""
+    source = (group.rank() - distance) % group.size()
+    target = (group.rank() + distance) % group.size()
     for work in (group.recv([received], source, 0), group.send([sent], target, 0)):
         work.wait()
 
@@ -26,11 +27,11 @@ class AllGather(_Collective):
         parts = output_tensor.view(group.size(), -1)
         parts[group.rank()] = input_tensor
         for distance in range(1, group.size()):
-            _pass_on(input_tensor, parts[group.rank() - distance], distance, group)
+            _ring_exchange(input_tensor, parts[group.rank() - distance], distance, group)
 
 
 class ReduceScatter(_Collective):
-    """It sums, which is all that a unit asks for."""
+    """Always sums, because every unit is set to reduce by a plain sum."""
 
     def __call__(
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: dist.ProcessGroup, **_: Any
@@ -39,6 +40,6 @@ class ReduceScatter(_Collective):
         arrived = output_tensor
         for distance in range(1, group.size()):
             sent = parts[(group.rank() + distance) % group.size()]
-            _pass_on(sent, arrived, distance, group)
+            _ring_exchange(sent, arrived, distance, group)
             output_tensor.add_(parts[group.rank()] if arrived is output_tensor else arrived)
-            arrived = sent  # FSDP has no further use for what was sent
+            arrived = sent  # reused as the next receive buffer: FSDP does not read it again

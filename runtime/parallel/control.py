@@ -1,4 +1,4 @@
-"""What ranks tell each other besides tensors. It goes over the CPU, so it never waits for a device."""
+"""Coordination between ranks. It uses a gloo group of its own, so it never waits for a GPU."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,14 +15,14 @@ T = TypeVar("T")
 
 
 @cache
-def _beside(world: dist.ProcessGroup) -> dist.ProcessGroup:
+def _gloo_group_for(world: dist.ProcessGroup) -> dist.ProcessGroup:
     # Tokenising may take hours. A rank that dies closes its connections, which ends the wait at once.
     return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=365)))
 
 
 def side_group() -> dist.ProcessGroup:
-    """The first call is a collective."""
-    return _beside(dist.group.WORLD)
+    """The group for coordination. The first call is a collective."""
+    return _gloo_group_for(dist.group.WORLD)
 
 
 def on_first_rank(work: Callable[[], T]) -> T:
@@ -54,7 +54,7 @@ def rank_where(condition: bool) -> int | None:
 
 
 def require_one_plan(fingerprint: str) -> None:
-    """A collective."""
+    """A collective. Raises on every rank unless all have the same plan."""
     first = on_first_rank(lambda: fingerprint)
     if (rank := rank_where(fingerprint != first)) is not None:
         message = f"rank {rank} has another plan than rank 0, whose fingerprint is {first[:12]}"

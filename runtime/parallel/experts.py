@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
 from shardplan.runtime.compat.transformers import dispatch_experts
-from shardplan.runtime.grouped_experts import Copies, moved
+from shardplan.runtime.grouped_experts import TokenCopies, moved
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.schemas.mesh import Axis
 from shardplan.schemas.plan.layout import Layout
@@ -24,14 +24,16 @@ def _exchange(rows: torch.Tensor, sent: list[int], received: list[int], group: d
 
 
 class Dispatch:
-    """Takes the place of the forward pass of a module that holds only this rank's experts."""
+    """Replaces the forward pass of an experts module whose weights are sharded by expert."""
 
     def __init__(self, experts: nn.Module, expert: DeviceMesh, tensor: DeviceMesh) -> None:
         self._run: Callable[..., torch.Tensor] = experts.forward
-        self._held = int(vars(experts)["num_experts"])
+        self._local_experts = int(vars(experts)["num_experts"])
         self._group, self._tensor = expert.get_group(), tensor
 
-    def _run_here(self, tokens: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, choices: int) -> torch.Tensor:
+    def _run_local(
+        self, tokens: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, choices: int
+    ) -> torch.Tensor:
         if choices:
             return self._run(tokens, index, weights, choices)
         # A row of zeros keeps this rank in the collectives of the backward pass.
@@ -39,19 +41,23 @@ class Dispatch:
         return self._run(*zeros)[:0]
 
     def _dispatch(self, tokens: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        group, held, owners = self._group, self._held, index // self._held
+        group, local_experts = self._group, self._local_experts
+        owners = index // local_experts
+        # (ranks, tokens): how many of each token's experts are on each rank.
         choices = index.new_zeros(group.size(), len(index)).scatter_add_(0, owners.T, torch.ones_like(owners.T))
+        # For each rank: how many tokens go to it, and how many expert choices they make there.
         leaving = torch.stack([choices.count_nonzero(dim=1), choices.sum(dim=1)], dim=1)
         arriving = _exchange(leaving, [1] * group.size(), [1] * group.size(), group)
-        # The one wait for the device.
+        # The only synchronisation with the host.
         sent, _, received, received_choices = torch.cat([leaving, arriving], dim=1).T.tolist()
         rank, token = torch.nonzero_static(choices, size=sum(sent)).unbind(dim=1)
         there = partial(_exchange, sent=sent, received=received, group=group)
         back = partial(_exchange, sent=received, received=sent, group=group)
-        copies = Copies(token, len(tokens))
-        result = self._run_here(
+        copies = TokenCopies(token, len(tokens))
+        result = self._run_local(
             moved(copies.spread(tokens), there, back),
-            there(torch.where(owners[token] == rank[:, None], index[token] % held, held)),
+            # An expert on another rank gets an index past the last local one.
+            there(torch.where(owners[token] == rank[:, None], index[token] % local_experts, local_experts)),
             moved(copies.spread(weights), there, back),
             sum(received_choices),
         )
@@ -63,11 +69,11 @@ class Dispatch:
         if mesh.size() == 1:
             return self._dispatch(tokens, index.long(), weights)
         # The ranks of a tensor group have the same tokens, so each sends only its share.
-        alike = (DTensor.from_local(each, mesh, [Replicate()]) for each in (tokens, index.long(), weights))
-        share = self._dispatch(*(each.redistribute(placements=[Shard(0)]).to_local() for each in alike))
+        replicated = (DTensor.from_local(each, mesh, [Replicate()]) for each in (tokens, index.long(), weights))
+        share = self._dispatch(*(each.redistribute(placements=[Shard(0)]).to_local() for each in replicated))
         stride = (tokens.shape[1], 1)
         whole = DTensor.from_local(share, mesh, [Shard(0)], shape=tokens.shape, stride=stride).full_tensor()
-        return whole.clone()  # a change in place to a view would drop FSDP's hook
+        return whole.clone()  # changing a view in place would drop FSDP's hook
 
 
 def apply_expert_dispatch(model: PreTrainedModel, layout: Layout, ranks: Ranks) -> None:

@@ -19,7 +19,7 @@ from shardplan.schemas.plan.layout import PlannedParameter, ReplicatedUnit, Shar
 
 @contextmanager
 def _made_visible(module: nn.Module, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    """FSDP does not look inside child units, where every use of a tied weight may lie."""
+    """Registers tied weights on the module for now. FSDP would miss those that only its child units use."""
     module.add_module("_tied", nn.ParameterList(parameters))
     yield
     delattr(module, "_tied")
@@ -31,12 +31,11 @@ def _wrap(
     target = modules if len(modules) > 1 else modules[0]
     mesh = ranks.submesh(*unit.axes, of_experts=unit.modules[0] in plan.layout.dispatched_experts)
     ignored = {parameter for module in modules for parameter in module.parameters() if parameter not in owned}
-    # A language model's inputs pass as they are, so that one which keeps some activations in fp32 still does.
-    casts = plan.model.own_module
     precision = MixedPrecisionPolicy(
         param_dtype=TORCH_DTYPES[plan.dtypes.compute],
         reduce_dtype=TORCH_DTYPES[plan.dtypes.reduction],
-        cast_forward_inputs=casts,
+        # A language model's inputs are not cast, because some keep part of their activations in fp32.
+        cast_forward_inputs=plan.model.own_module,
     )
     offload = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if plan.layout.cpu_offload else OffloadPolicy()
 
@@ -70,7 +69,8 @@ def apply_units(model: nn.Module, plan: Plan, ranks: Ranks) -> dict[Unit, FSDPMo
     reducing = {}
     for unit in layout.units:
         modules = [model.get_submodule(name) for name in unit.modules]
-        with _made_visible(modules[-1], [each for each, planned in owned[unit.name].items() if planned.name in tied]):
+        tied_here = [parameter for parameter, planned in owned[unit.name].items() if planned.name in tied]
+        with _made_visible(modules[-1], tied_here):
             _wrap(unit, modules, owned[unit.name], plan, ranks)
         wrapped = cast(FSDPModule, modules[0])
         # A plain sum is the one reduction that gloo and NCCL both have, at any mesh size.
@@ -79,7 +79,7 @@ def apply_units(model: nn.Module, plan: Plan, ranks: Ranks) -> dict[Unit, FSDPMo
         if plan.backend.collectives == "send_recv":
             wrapped.set_custom_all_gather(cast(Any, gloo.AllGather()))
             wrapped.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter()))
-        # Ranks that use different weights of a unit must still reduce the same ones. torch 2.11 cannot be told so.
+        # Ranks that use different weights of a unit must still reduce the same ones. torch 2.11 lacks this option.
         if hasattr(wrapped, "set_reduce_scatter_unused_params"):
             wrapped.set_reduce_scatter_unused_params(True, recurse=False)
         if any(planned.trainable for planned in owned[unit.name].values()):

@@ -16,17 +16,17 @@ _PIECE = 2**17
 
 
 def _copies(gradient: torch.Tensor, world_size: int) -> int:
-    """How many ranks hold each of the gradient's elements. A plain tensor is on all of them."""
+    """How many ranks have a copy of each element of the gradient. A plain tensor is on all of them."""
     if not isinstance(gradient, DTensor):
         return world_size
     if any(placement.is_partial() for placement in gradient.placements):
         raise ValueError("a gradient is still a partial sum; reduce it before taking the norm")
-    cuts = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
-    return world_size // math.prod(size for size, placement in cuts if not placement.is_replicate())
+    axes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+    return world_size // math.prod(size for size, placement in axes if not placement.is_replicate())
 
 
 def _norms(parts: list[torch.Tensor], norm_type: float, foreach: bool) -> torch.Tensor:
-    """Of tensors that share a device and dtype, accumulated in fp32 or better."""
+    """Partial norms of tensors that share a device and dtype, accumulated in fp32 or better."""
     overflows_fp32 = 2 < norm_type < math.inf
     dtype = torch.promote_types(parts[0].dtype, torch.float64 if overflows_fp32 else torch.float32)
     if parts[0].device.type == "cpu" or overflows_fp32:

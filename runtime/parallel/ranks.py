@@ -17,7 +17,7 @@ from shardplan.schemas.plan import Plan, PlannedCluster
 
 @cache
 def _view(device_type: str, mesh: Mesh, axes: tuple[Axis, ...], group: dist.ProcessGroup) -> DeviceMesh:
-    """Cached for each world `group`, because a mesh opens process groups."""
+    """Cached, because a mesh opens process groups. `group` is the world group, and is only part of the key."""
     return init_device_mesh(device_type, tuple(map(mesh.size, axes)), mesh_dim_names=tuple(map(str, axes)))
 
 
@@ -60,7 +60,8 @@ def require_devices(cluster: PlannedCluster) -> None:
 
 def require_world_size(cluster: PlannedCluster) -> None:
     started = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
-    if started != (planned := cluster.nodes * cluster.devices_per_node):
+    planned = cluster.nodes * cluster.devices_per_node
+    if started != planned:
         message = f"the plan is for a world size of {planned}, and the job was started with {started}"
         hint = f"use torchrun --nnodes {cluster.nodes} --nproc-per-node {cluster.devices_per_node}, or compile again"
         raise ShardplanError(codes.WORLD_SIZE.at("cluster", message, hint))

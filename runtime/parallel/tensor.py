@@ -1,4 +1,4 @@
-"""Applies the plan's tensor and expert styles."""
+"""Applies the plan's tensor-parallel styles."""
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -13,7 +13,8 @@ from shardplan.schemas.plan.layout import Layout
 def apply_tensor_styles(model: PreTrainedModel, layout: Layout, ranks: Ranks) -> None:
     if not layout.tensor_styles:
         return
-    mesh, parameters = ranks.submesh(Axis.TENSOR), parameters_by_name(model)
+    mesh = ranks.submesh(Axis.TENSOR)
+    parameters = parameters_by_name(model)
     config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else PreTrainedConfig()
     for styled in layout.tensor_styles:
         if styled.name in parameters:
@@ -23,6 +24,6 @@ def apply_tensor_styles(model: PreTrainedModel, layout: Layout, ranks: Ranks) ->
         for name, _ in list(module.named_parameters(recurse=False)):
             shard_parameter(module, name, styled.style, mesh)
         hook_module(module, styled.style, mesh, config)
-    # Each use of a tied weight was cut on its own.
+    # Each use of a tied weight was sharded on its own, which broke the tie.
     for tie in layout.ties:
         set_tensor(model, tie[1:], model.get_parameter(tie[0]))

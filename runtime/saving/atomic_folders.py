@@ -1,4 +1,4 @@
-"""Folders that all ranks write together, and that appear whole or not at all."""
+"""Folders that all ranks write together, and that appear atomically."""
 
 import shutil
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def written_whole(folder: Path) -> Iterator[Path]:
         with writing(folder):
             yield partial
     except ShardplanError:
-        shutil.rmtree(partial, ignore_errors=True)  # a full disk gets its room back
+        shutil.rmtree(partial, ignore_errors=True)  # frees the space, in case the disk is full
         raise
     dist.barrier()
     on_first_rank(publish)

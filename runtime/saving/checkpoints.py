@@ -40,38 +40,44 @@ def _state(sharded: ShardedModel[Any]) -> dict[str, torch.Tensor]:
 
 
 def step_folders(folder: Path) -> list[Path]:
-    """The latest first, whole or not."""
+    """The checkpoint folders, complete or not, latest first."""
     found = (each for each in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", each.name))
     return sorted(found, key=lambda each: -int(each.name.removeprefix("step-")))
 
 
-def _record_if_whole(checkpoint: Path) -> CheckpointRecord | None:
+def _record_if_complete(checkpoint: Path) -> CheckpointRecord | None:
     try:
         record = parse_record(checkpoint / _RECORD, (checkpoint / _RECORD).read_bytes(), CheckpointRecord)
         if record is None:
             return None
-        is_whole = all((checkpoint / name).stat().st_size == size for name, size in record.file_sizes.items())
+        is_complete = all((checkpoint / name).stat().st_size == size for name, size in record.file_sizes.items())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise _unusable(f"cannot read {checkpoint}: {error.strerror}", "check the folder's permissions") from None
-    return record if is_whole else None
+    return record if is_complete else None
 
 
 def _latest(folder: Path) -> tuple[Path, CheckpointRecord] | None:
-    return next(((each, record) for each in step_folders(folder) if (record := _record_if_whole(each))), None)
+    for checkpoint in step_folders(folder):
+        if record := _record_if_complete(checkpoint):
+            return checkpoint, record
+    return None
 
 
 def saved_progress(folder: Path) -> Progress:
-    """Of the latest whole checkpoint; step 0 if there is none."""
+    """The progress of the latest complete checkpoint, or step 0 if there is none."""
     latest = _latest(folder)
-    return latest[1].progress if latest else Progress()
+    if latest is None:
+        return Progress()
+    _, record = latest
+    return record.progress
 
 
 def _remove_old(folder: Path, saved: Path, keep: int) -> None:
     folders = step_folders(folder)
     earlier = folders[folders.index(saved) + 1 :]
-    kept = [each for each in earlier if _record_if_whole(each)][: keep - 1]
+    kept = [each for each in earlier if _record_if_complete(each)][: keep - 1]
     for each in (*earlier, *folder.glob(".step-*")):
         if each not in kept:
             shutil.rmtree(each, ignore_errors=True)
@@ -84,9 +90,10 @@ def _require_job(checkpoint: Path, record: CheckpointRecord, job_id: str) -> Non
 
 
 def save_checkpoint(sharded: ShardedModel[Any], folder: Path | str, step: int, examples: int = 0) -> None:
-    """A collective. Writes `folder/step-N`. Older checkpoints go only once the new one is whole."""
+    """A collective. Writes `folder/step-N`. Older checkpoints are removed only once the new one is complete."""
     folder, plan = Path(folder), sharded.plan
-    checkpoint, progress = folder / f"step-{step}", Progress(step=step, examples=examples)
+    checkpoint = folder / f"step-{step}"
+    progress = Progress(step=step, examples=examples)
 
     def write_record() -> None:
         with writing(checkpoint):
@@ -95,9 +102,10 @@ def save_checkpoint(sharded: ShardedModel[Any], folder: Path | str, step: int, e
             (partial / _RECORD).write_text(to_json(record))
 
     if latest := on_first_rank(lambda: _latest(folder)):
-        _require_job(*latest, plan.job_id)
-        if latest[1].progress.step > step:  # it would be loaded in place of this one
-            message = f"{latest[0]} is later than step {step}"
+        latest_folder, latest_record = latest
+        _require_job(latest_folder, latest_record, plan.job_id)
+        if latest_record.progress.step > step:  # it would be loaded in place of this one
+            message = f"{latest_folder} is later than step {step}"
             raise ShardplanError(codes.OUTPUT_IN_USE.at("output", message, "load it first, or choose another folder"))
     with written_whole(checkpoint) as partial:
         try:
@@ -109,7 +117,7 @@ def save_checkpoint(sharded: ShardedModel[Any], folder: Path | str, step: int, e
 
 
 def load_checkpoint(sharded: ShardedModel[Any], folder: Path | str) -> Progress:
-    """A collective. Restores the latest whole checkpoint in `folder`. Without one, it returns step 0."""
+    """A collective. Restores the latest complete checkpoint in `folder`. Without one, it returns step 0."""
     latest = on_first_rank(lambda: _latest(Path(folder)))
     if latest is None:
         return Progress()

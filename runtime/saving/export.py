@@ -1,4 +1,4 @@
-"""Writes a folder that stock transformers or peft loads. No rank ever holds the whole model."""
+"""Writes a folder that stock transformers or peft loads. No rank ever has the whole model in memory."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
-from shardplan.files.model_files import companion_files
+from shardplan.files.model_files import INDEX_FILE, SINGLE_FILE, companion_files
 from shardplan.files.paths import under
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.saved import save_adapters, under_every_name
@@ -24,7 +24,6 @@ from shardplan.runtime.saving.atomic_folders import written_whole
 from shardplan.runtime.saving.gathering import gather_on_first
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import TORCH_DTYPES, persistent_buffers
-from shardplan.runtime.weights.files import INDEX_FILE, SINGLE_FILE
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.sources import FolderSource
@@ -49,14 +48,15 @@ def _merged(sharded: ShardedModel, name: str, weight: torch.Tensor, adapter_weig
 
 
 def _layers(sharded: ShardedModel, adapter_weights: Tensors) -> Iterator[Tensors]:
-    """Every rank takes part in each gather; only the first keeps the result."""
+    """The model's tensors as they are stored, a layer at a time. All ranks gather, and only the first yields."""
     plan, buffers = sharded.plan, persistent_buffers(sharded.module)
     base = {name: each for each in plan.layout.parameters if (name := each.origin.base_name)}
     for _, names in itertools.groupby(sorted((*buffers, *base), key=_layer_of), key=_layer_of):
         layer: Tensors = {}
         for name in names:
             if (planned := base.get(name)) is None:
-                layer |= {name: buffers[name].detach().cpu()} if sharded.ranks.rank == 0 else {}
+                if sharded.ranks.rank == 0:
+                    layer[name] = buffers[name].detach().cpu()
             elif (weight := gather_on_first(sharded.parameters[planned.name], planned, sharded.ranks)) is not None:
                 dtype = TORCH_DTYPES[plan.dtypes.compute if planned.unpacked else planned.compute_dtype]
                 layer[name] = _merged(sharded, name, weight, adapter_weights).to(dtype)
@@ -88,16 +88,18 @@ def _write_weights(files: Iterable[Tensors], folder: Path) -> None:
     for index, name in enumerate(names):
         (folder / str(index)).rename(folder / (name if len(names) > 1 else SINGLE_FILE))
     if len(names) > 1:
-        weight_map = {key: name for name, held in zip(names, keys, strict=True) for key in held}
+        weight_map = {key: name for name, file_keys in zip(names, keys, strict=True) for key in file_keys}
         (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}))
 
 
 def _write_config(plan: Plan, folder: Path) -> None:
     config = json.loads(plan.model.config)
+    dtype = str(TORCH_DTYPES[plan.dtypes.compute]).removeprefix("torch.")
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section.pop("quantization_config", None)
-        for key in {"dtype", "torch_dtype"} & section.keys() | ({"dtype"} if section is config else set()):
-            section[key] = str(TORCH_DTYPES[plan.dtypes.compute]).removeprefix("torch.")
+        for key in {"dtype", "torch_dtype"} & section.keys():
+            section[key] = dtype
+    config["dtype"] = dtype
     config["architectures"] = [plan.model.architecture]
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -145,5 +147,6 @@ def export_model(sharded: ShardedModel[Any], folder: Path | str, plan_folder: Pa
             _write_weights(_in_files(layers), partial)
             if is_first and isinstance(sharded.module, PreTrainedModel):
                 _write_config(plan, partial)
-        for file in companion_files(plan, plan_folder) if is_first else ():
-            shutil.copyfile(file, partial / file.name)
+        if is_first:
+            for file in companion_files(plan, plan_folder):
+                shutil.copyfile(file, partial / file.name)

@@ -1,4 +1,4 @@
-"""Brings a whole parameter to the first rank's host, without any device holding much of it."""
+"""Gathers a sharded parameter into the first rank's host memory, in pieces that need little device memory."""
 
 import math
 
@@ -13,22 +13,28 @@ from shardplan.schemas.plan.layout import GATHER_PIECE_BYTES, PlannedParameter
 
 
 def gather_on_first(parameter: torch.Tensor, planned: PlannedParameter, ranks: Ranks) -> torch.Tensor | None:
-    """A collective. A few rows at a time, one copy of each element is summed with the other ranks' zeros."""
-    part, is_first = local(parameter.detach()), ranks.rank == 0
+    """A collective. For a few rows at a time, each rank writes its elements into zeros, and the results are summed."""
+    shard = local(parameter.detach())
+    is_first = ranks.rank == 0
     if not planned.splits:
-        return part.cpu() if is_first else None
-    cut = {split.axis for split in planned.splits}
-    view = view_of(*cut)
-    held, *inner = box = planned.box(ranks.mesh, ranks.coordinates)
-    gives = all(box) and not any(ranks.coordinates[axis] for axis in view if axis not in cut)
-    gathered = torch.empty(planned.shape, dtype=part.dtype) if is_first else None
-    rows = max(GATHER_PIECE_BYTES // (math.prod(planned.shape[1:]) * part.element_size()), 1)
-    for start in range(0, planned.shape[0], rows):
-        stop = min(start + rows, planned.shape[0])
-        piece = torch.zeros((stop - start, *planned.shape[1:]), dtype=part.dtype, device=ranks.device)
-        low, high = max(start, held.start), min(stop, held.stop)
-        if gives and low < high:
-            piece[slices((range(low - start, high - start), *inner))] = part[low - held.start : high - held.start]
+        return shard.cpu() if is_first else None
+    box = planned.box(ranks.mesh, ranks.coordinates)
+    own_rows, *inner = box
+    split_axes = {split.axis for split in planned.splits}
+    # Of the ranks that have the same shard, only the first contributes it.
+    is_first_copy = all(ranks.coordinates[axis] == 0 for axis in view_of(*split_axes) if axis not in split_axes)
+    contributes = is_first_copy and all(box)
+
+    gathered = torch.empty(planned.shape, dtype=shard.dtype) if is_first else None
+    row_bytes = math.prod(planned.shape[1:]) * shard.element_size()
+    piece_rows = max(GATHER_PIECE_BYTES // row_bytes, 1)
+    for start in range(0, planned.shape[0], piece_rows):
+        stop = min(start + piece_rows, planned.shape[0])
+        piece = torch.zeros((stop - start, *planned.shape[1:]), dtype=shard.dtype, device=ranks.device)
+        low, high = max(start, own_rows.start), min(stop, own_rows.stop)
+        if contributes and low < high:
+            in_piece = slices((range(low - start, high - start), *inner))
+            piece[in_piece] = shard[low - own_rows.start : high - own_rows.start]
         dist.reduce(piece, dst=0)
         if gathered is not None:
             gathered[start:stop] = piece

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from shardplan.files.model_files import fetch_files
+from shardplan.files.model_files import SINGLE_FILE, fetch_files
 from shardplan.runtime.tensors import slices
 from shardplan.runtime.weights.dequantize import dequantize_blocks, dequantize_mxfp4
 from shardplan.schemas import codes
@@ -15,7 +15,6 @@ from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import PlannedModel
 from shardplan.schemas.plan.layout import Box
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _MXFP4_BLOCKS, _MXFP4_SCALES = "_blocks", "_scales"
 
 
@@ -67,7 +66,7 @@ class WeightFiles:
         return tensor
 
     def keys(self) -> set[str]:
-        """Of the weights as they are once dequantised."""
+        """The names of the weights after dequantisation, so without those of their scales."""
         packed = {key + _MXFP4_BLOCKS for key in self._scales}
         return (self._files.keys() | self._scales.keys()) - packed - set(self._scales.values())
 
@@ -88,16 +87,15 @@ class WeightFiles:
             return dequantize_mxfp4(blocks, scales)[(slice(None), *wanted[1:])]
         if self._quantization and key in self._scales:
             try:
-                return dequantize_blocks(self._whole(key), self._whole(self._scales[key]), self._quantization.block)[
-                    wanted
-                ]
+                weight = dequantize_blocks(self._whole(key), self._whole(self._scales[key]), self._quantization.block)
             except ValueError as error:
                 raise bad_weights(f"cannot dequantise {key}: {error}", "use the model's bf16 checkpoint") from None
+            return weight[wanted]
         part: torch.Tensor = self._slice(key)[wanted] if wanted else self._whole(key)
         return part
 
     def read_weight(self, key: str, box: Box | None = None) -> torch.Tensor:
-        """As `read`, but never takes quantised bytes for numbers."""
+        """As `read`, but raises if the tensor is quantised and has no scales."""
         part = self.read(key, box)
         if not part.is_floating_point() or part.element_size() == 1:
             message = f"{key} is stored as {part.dtype}, without scales that the config accounts for"

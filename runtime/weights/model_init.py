@@ -1,6 +1,6 @@
 """Runs the model's own initialisers while its large weights are still on the meta device.
 
-That fills the buffers which no checkpoint holds, such as rotary frequencies, and shows how each weight is drawn.
+That fills the buffers that no checkpoint stores, such as rotary frequencies, and records each weight's distribution.
 """
 
 from collections.abc import Mapping
@@ -13,21 +13,24 @@ from transformers import PreTrainedModel
 from shardplan.runtime.compat.torch import TorchDispatchMode, storage_id
 from shardplan.runtime.compat.transformers import run_initializers, stays_fp32
 from shardplan.runtime.tensors import names_by_parameter, set_tensor
+from shardplan.runtime.weights.random_init import seeded
 from shardplan.schemas.origins import Constant, Distribution, Normal, Uniform
 
-# Weights up to this size get real memory, since some are computed and not drawn, such as a state-space layer's decay.
-_SMALL = 2**18
+# Weights up to this size get real memory, since some are computed, not sampled, such as a state-space layer's decay.
+_MAX_REAL_ELEMENTS = 2**18
 
 Initial = Distribution | torch.Tensor
 
 
-def _after(draw: Distribution | None, operation: str, arguments: tuple[Any, ...]) -> Distribution | None:
-    """The draw that an in-place operation on a whole weight leaves, if the result is still a plain one."""
+def _distribution_after(before: Distribution | None, operation: str, arguments: tuple[Any, ...]) -> Distribution | None:
+    """The distribution that an in-place operation on a whole weight leaves. None if it is not a simple one."""
     if any(not isinstance(each, int | float) for each in arguments):
         return None
-    first, second = (*arguments, *(0.0, 1.0)[len(arguments) :])[:2]
+    # The defaults are those of both `normal_` and `uniform_`.
+    first = arguments[0] if arguments else 0.0
+    second = arguments[1] if len(arguments) > 1 else 1.0
     factor = 1 / first if operation == "div_" else first
-    match operation, draw:
+    match operation, before:
         case "normal_", _:
             return Normal(mean=first, std=second)
         case "uniform_", _:
@@ -45,16 +48,16 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._parameters = {storage_id(each.untyped_storage()): (name, each) for name, each in parameters.items()}
-        self.draws: dict[str, Distribution | None] = {}
+        self.distributions: dict[str, Distribution | None] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = func.overloadpacket.__name__
         if operation.endswith("_") and (found := self._parameters.get(storage_id(args[0].untyped_storage()))):
             name, parameter = found
             if args[0].numel() == parameter.numel():
-                self.draws[name] = _after(self.draws.get(name), operation, args[1:])
+                self.distributions[name] = _distribution_after(self.distributions.get(name), operation, args[1:])
             elif not parameter.is_meta:  # a change to a part of a large weight, such as a padding row, is dropped
-                self.draws[name] = None
+                self.distributions[name] = None
             if parameter.is_meta:
                 return args[0]
         return func(*args, **(kwargs or {}))
@@ -71,17 +74,17 @@ def initialize_on_meta(model: PreTrainedModel, seed: int, random_weights: bool) 
             dtype = torch.float32 if buffer.is_floating_point() and stays_fp32(model, name) else buffer.dtype
             set_tensor(model, [name], torch.zeros_like(buffer, device="cpu", dtype=dtype))
     names = names_by_parameter(model)
-    small = [parameter for parameter in names if random_weights and parameter.numel() <= _SMALL]
+    small = [parameter for parameter in names if random_weights and parameter.numel() <= _MAX_REAL_ELEMENTS]
     for parameter in small:
         set_tensor(model, names[parameter], nn.Parameter(torch.zeros(parameter.shape)))
     parameters = dict(model.named_parameters())
-    with torch.random.fork_rng(devices=[]), _Recorder(parameters) as recorder:
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed), _Recorder(parameters) as recorder:
         run_initializers(model)
     for parameter in small:
         set_tensor(model, names[parameter], parameter)
+    if not random_weights:
+        return {}
     return {
-        name: recorder.draws.get(name) or (None if parameter.is_meta else parameter.detach())
+        name: recorder.distributions.get(name) or (None if parameter.is_meta else parameter.detach())
         for name, parameter in parameters.items()
-        if random_weights
     }

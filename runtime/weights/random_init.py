@@ -1,7 +1,9 @@
-"""Random weights that do not depend on the layout: seeded by name and by fixed block of rows."""
+"""Random initialisation that does not depend on the layout: each fixed block of a weight's rows has its own seed."""
 
 import hashlib
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import assert_never
 
 import torch
@@ -17,28 +19,41 @@ def seed_for(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
-def _block(draw: Distribution, shape: tuple[int, ...], seed: int) -> torch.Tensor:
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds torch's CPU generator, and restores its state afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _block(distribution: Distribution, shape: tuple[int, ...], seed: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(seed)
-    match draw:
+    match distribution:
         case Normal():
-            return torch.empty(shape).normal_(draw.mean, draw.std, generator=generator)
+            return torch.empty(shape).normal_(distribution.mean, distribution.std, generator=generator)
         case Uniform():
-            return torch.empty(shape).uniform_(draw.low, draw.high, generator=generator)
+            return torch.empty(shape).uniform_(distribution.low, distribution.high, generator=generator)
         case Constant():
-            return torch.full(shape, draw.value)
+            return torch.full(shape, distribution.value)
         case _:
-            assert_never(draw)
+            assert_never(distribution)
 
 
-def random_shard(draw: Distribution, name: str, shape: tuple[int, ...], box: Box, seed: int) -> torch.Tensor:
-    """Only the blocks that overlap `box` are drawn."""
+def random_shard(distribution: Distribution, name: str, shape: tuple[int, ...], box: Box, seed: int) -> torch.Tensor:
+    """The part `box` of a random weight. Only the blocks that overlap it are sampled."""
     if not shape:
-        return _block(draw, (), seed_for(seed, name, 0))
+        return _block(distribution, (), seed_for(seed, name, 0))
     wanted, *inner = box
-    part = torch.empty(tuple(map(len, box)))
-    rows = max(_BLOCK_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
-    for start in range(wanted.start - wanted.start % rows, wanted.stop, rows) if wanted else ():
-        block = _block(draw, (min(rows, shape[0] - start), *shape[1:]), seed_for(seed, name, start))
-        low, high = max(start, wanted.start), min(start + rows, wanted.stop)
-        part[low - wanted.start : high - wanted.start] = block[slices((range(low - start, high - start), *inner))]
-    return part
+    shard = torch.empty(tuple(map(len, box)))
+    if not wanted:
+        return shard
+    row_elements = max(math.prod(shape[1:]), 1)
+    block_rows = max(_BLOCK_ELEMENTS // row_elements, 1)
+    first_block = wanted.start - wanted.start % block_rows
+    for start in range(first_block, wanted.stop, block_rows):
+        stop = min(start + block_rows, shape[0])
+        block = _block(distribution, (stop - start, *shape[1:]), seed_for(seed, name, start))
+        low, high = max(start, wanted.start), min(stop, wanted.stop)
+        shard[low - wanted.start : high - wanted.start] = block[slices((range(low - start, high - start), *inner))]
+    return shard

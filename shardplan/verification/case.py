@@ -1,4 +1,4 @@
-"""Turns a job into a case: the same job on a miniature of its model, in fp32."""
+"""Builds the test case for a job: the same job on a miniature of its model, in fp32."""
 
 import math
 import re
@@ -13,6 +13,7 @@ from shardplan.checking.report import Report
 from shardplan.checking.specs import compile_spec
 from shardplan.compiler.parallel.patterns import Names
 from shardplan.files.importers.adapters import with_adapter_read
+from shardplan.files.model_files import SINGLE_FILE
 from shardplan.models.inspect import build_for_inspection
 from shardplan.models.inspection.miniature import build_miniature
 from shardplan.models.inspection.shrink import Size
@@ -21,7 +22,6 @@ from shardplan.models.sources import ModelFiles
 from shardplan.runtime.compat.transformers import to_disk_layout
 from shardplan.runtime.quiet import quietly
 from shardplan.runtime.tensors import persistent_buffers
-from shardplan.runtime.weights.files import SINGLE_FILE
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.families import DiffusionUNet
@@ -61,7 +61,7 @@ def _save_miniature(plan: Plan, plan_folder: Path, parallel: Parallel, folder: P
 
 
 def _rules_that_remain(sharding: Sharding, miniature: nn.Module) -> Sharding:
-    """Without those for layers that shrinking removed."""
+    """Drops the sharding rules for layers that the miniature does not have."""
     parts = (*miniature.named_modules(), *miniature.named_parameters(remove_duplicate=False))
     names = Names(name for name, _ in parts)
     sections: dict[str, Any] = {
@@ -73,7 +73,7 @@ def _rules_that_remain(sharding: Sharding, miniature: nn.Module) -> Sharding:
 
 
 def _as_chosen(sharding: Sharding, plan: Plan) -> Sharding:
-    """A miniature always has room, so the compiler would choose otherwise for it."""
+    """Pins the plan's resharding choices. A miniature always fits in memory, so it would get other ones."""
     units = [unit for unit in plan.layout.units if isinstance(unit, ShardedUnit)]
     keeps = not any(unit.reshard_after_forward for unit in units)
     defers = any(unit.defer_reduction for unit in units)
@@ -85,11 +85,12 @@ def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, 
     """Writes the miniature into `folder`, where the returned plan's paths start. `plan` was compiled from `spec`."""
     is_unet = isinstance(plan.model.family, DiffusionUNet)
     with quietly():
-        miniature = (
-            save_miniature_unet(plan, folder) if is_unet else _save_miniature(plan, plan_folder, parallel, folder)
-        )
+        if is_unet:
+            miniature = save_miniature_unet(plan, folder)
+        else:
+            miniature = _save_miniature(plan, plan_folder, parallel, folder)
     spec, _ = with_adapter_read(spec, plan_folder)
-    router, blocks = plan.training.router_loss, 1 if is_unet else len(find_blocks(dict(miniature.named_modules())))
+    blocks = 1 if is_unet else len(find_blocks(dict(miniature.named_modules())))
     case = Spec(
         model=Model(source=".", trust_remote_code=plan.model.remote_code),
         cluster=cluster,
@@ -105,7 +106,7 @@ def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, 
             activation_checkpointing=bool(plan.layout.checkpointed),
             compile=spec.train.compile is True,
             micro_batch_tokens=_MICRO_BATCH_TOKENS,
-            router_loss=RouterLoss(coefficient=0.5, batch_size=5) if router else None,
+            router_loss=RouterLoss(coefficient=0.5, batch_size=5) if plan.training.router_loss else None,
         ),
     )
     return Report.of(compile_spec(case, folder)).unwrap()

@@ -1,0 +1,77 @@
+"""Reads each rank's shard of a pretrained model's weights from its safetensors files."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers import PreTrainedModel
+
+from shardplan.runtime.compat.transformers import Recipe, find_recipes, unexplained_keys
+from shardplan.runtime.tensors import parameters_by_name, persistent_buffers, slices
+from shardplan.runtime.weights.files import WeightFiles, bad_weights
+from shardplan.runtime.weights.loading import ReadBase
+from shardplan.schemas.origins import BaseOrigin
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.layout import Box
+
+
+def require_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if found != wanted:
+        raise bad_weights(f"{name} has the shape {found} in the weight files and {wanted} in the model")
+
+
+def _read(
+    model: PreTrainedModel, files: WeightFiles, recipe: Recipe, name: str, shape: tuple[int, ...], box: Box
+) -> torch.Tensor:
+    # transformers' own sharded loader slices before it converts, which is wrong if a converter moves the sharded dim.
+    if recipe.converter is None:
+        key = recipe.plain_key
+        require_shape(name, files.shape(key), shape)
+        return files.read_weight(key, box)
+    if not recipe.stacks_experts:
+        converted = recipe.convert(model, files.read_weight)[name]
+        require_shape(name, tuple(converted.shape), shape)
+        return converted[slices(box)]
+    if any(len(keys) != shape[0] for keys in recipe.keys.values()):
+        raise bad_weights(f"the weight files do not hold all {shape[0]} experts of {name}")
+    experts = []
+    for index in box[0]:
+        (expert,) = recipe.convert(model, files.read_weight, only=index)[name]
+        require_shape(name, (shape[0], *expert.shape), shape)
+        experts.append(expert[slices(box[1:])].contiguous())
+    return torch.stack(experts) if experts else torch.empty(tuple(map(len, box)))
+
+
+def pretrained_base(model: PreTrainedModel, plan: Plan, base: Path) -> ReadBase:
+    """Loads the persistent buffers, and returns a reader of the weights. Call it before adapters rename any."""
+    files = WeightFiles(plan.model, base)
+    parameters, buffers = parameters_by_name(model), persistent_buffers(model)
+    recipes = find_recipes(model, files.keys(), parameters.keys() | buffers.keys())
+    stored: dict[nn.Parameter, list[str]] = {parameter: [] for parameter in parameters.values()}
+    for name in parameters.keys() & recipes.keys():
+        stored[parameters[name]].append(name)
+    missing = [name for name, parameter in model.named_parameters() if not stored[parameter]]
+    used = {key for recipe in recipes.values() for keys in recipe.keys.values() for key in keys}
+    missing_buffers, unused = unexplained_keys(model, buffers.keys() - recipes.keys(), files.keys() - used)
+    if missing := missing + missing_buffers:
+        raise bad_weights(f"the weight files lack {len(missing)} of the model's tensors, first {missing[0]}")
+    # Not an error: a config with fewer layers, or without an extra head, is a usual way to train part of a model.
+    if unused and dist.get_rank() == 0:
+        print(f"{len(unused)} tensors in the weight files are not in the model, first {unused[0]}", file=sys.stderr)
+    for name in buffers.keys() & recipes.keys():
+        recipe = recipes[name]
+        value = recipe.convert(model, files.read)[name] if recipe.converter else files.read(recipe.plain_key)
+        require_shape(name, tuple(value.shape), tuple(buffers[name].shape))
+        buffers[name].copy_(value)
+
+    def read(origin: BaseOrigin, shape: tuple[int, ...], box: Box) -> torch.Tensor:
+        names = sorted(stored[parameters[origin.base_name]])
+        first, *copies = (_read(model, files, recipes[each], each, shape, box) for each in names)
+        if not all(torch.equal(first.float(), copy.float()) for copy in copies):
+            message = f"the config ties {' and '.join(names)}, but the weight files hold different values for them"
+            raise bad_weights(message, "set tie_word_embeddings to false in config.json")
+        return first
+
+    return read
