@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Render = Callable[..., str]
 # Private-use characters, which no real content starts with.
-_STAND_IN = "\uf8fe\uf8fd"
+_PLACEHOLDER = "\uf8fe\uf8fd"
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -24,13 +24,14 @@ def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> i
     return next(differences, min(len(first), len(second)))
 
 
-def _span_by_stand_in(messages: list[Message], index: int, text: str, render: Render) -> tuple[int, int]:
-    """Finds a turn by where the conversation changes when its content does."""
+def _span_by_placeholder(messages: list[Message], index: int, text: str, render: Render) -> tuple[int, int]:
+    """Finds a turn by replacing its content with a placeholder, and seeing where the rendered text changes."""
     is_in_parts = isinstance(messages[index]["content"], list)
-    turn = messages[index] | {"content": [{"type": "text", "text": _STAND_IN}] if is_in_parts else _STAND_IN}
+    content = [{"type": "text", "text": _PLACEHOLDER}] if is_in_parts else _PLACEHOLDER
+    turn = messages[index] | {"content": content}
     changed = render([*messages[:index], turn, *messages[index + 1 :]])
-    _, found, after = changed.rpartition(_STAND_IN)
-    ending = render([*messages[:index], turn]).rstrip().rpartition(_STAND_IN)[2]
+    _, found, after = changed.rpartition(_PLACEHOLDER)
+    _, _, ending = render([*messages[:index], turn]).rstrip().rpartition(_PLACEHOLDER)
     later_turns = after[common_prefix_length(ending, after) :]
     if not found or not text.endswith(later_turns):
         raise ValueError(f"message {index + 1} cannot be found in the rendered conversation")
@@ -40,11 +41,12 @@ def _span_by_stand_in(messages: list[Message], index: int, text: str, render: Re
 def _assistant_span(messages: list[Message], index: int, text: str, render: Render) -> tuple[int, int]:
     """The characters of `text` that the assistant wrote in one turn, with the marker that ends it."""
     if index:
-        before, through = render(messages[:index], add_generation_prompt=True), render(messages[: index + 1]).rstrip()
+        before = render(messages[:index], add_generation_prompt=True)
+        through = render(messages[: index + 1]).rstrip()
         if text.startswith(before) and text.startswith(through):
             return len(before), len(through)
     # Some templates write a turn differently once another follows it.
-    return _span_by_stand_in(messages, index, text, render)
+    return _span_by_placeholder(messages, index, text, render)
 
 
 def encode_chat(row: Row, chat: Chat, tokenizer: "PreTrainedTokenizerBase") -> Example:
@@ -56,10 +58,14 @@ def encode_chat(row: Row, chat: Chat, tokenizer: "PreTrainedTokenizerBase") -> E
     def render(turns: list[Message], **options: Any) -> str:
         return str(tokenizer.apply_chat_template(turns, tools=chat.tools, tokenize=False, **options))
 
-    learnt = [at for at, each in enumerate(chat.messages) if each["role"] == "assistant" and at >= chat.first_learnt]
+    labelled_turns = [
+        index
+        for index, message in enumerate(chat.messages)
+        if message["role"] == "assistant" and index >= chat.first_labelled
+    ]
     try:
         text = render(chat.messages)
-        spans = [_assistant_span(chat.messages, index, text, render) for index in learnt]
+        spans = [_assistant_span(chat.messages, index, text, render) for index in labelled_turns]
         encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     except (TemplateError, TypeError, ValueError, NotImplementedError) as error:
         raise bad_data(f"{row.place}: the chat template refuses it: {error}", "check the roles and contents") from None

@@ -30,10 +30,12 @@ def _first_rows(file: Path, source: DataSource, bad: BadRows) -> Iterator[Row]:
 
 
 def _require_first_rows(file: Path, source: DataSource, objective: Objective) -> None:
-    """Raises for the first bad row alone, since a wrong column makes all of them bad."""
-    bad, count = BadRows(stop_at_first=True), 0
+    """Raises for the first bad row only, since a wrong column name makes all of them bad."""
+    bad = BadRows(stop_at_first=True)
+    count = 0
     for row in itertools.islice(_first_rows(file, source, bad), CHECKED_ROWS):
-        form_of(mapped := renamed(row, source.columns))
+        mapped = renamed(row, source.columns)
+        form_of(mapped)
         if isinstance(objective, Scoring):
             score_of(mapped, objective.outputs)
         count += 1

@@ -24,7 +24,8 @@ def _from_texts(
     examples = []
     for prompt, ids in zip(prompts, wholes, strict=True):
         unlabelled = common_prefix_length(prompt, ids)
-        if with_end and tokenizer.eos_token_id is not None and ids[unlabelled:][-1:] != [tokenizer.eos_token_id]:
+        has_end = len(ids) > unlabelled and ids[-1] == tokenizer.eos_token_id
+        if with_end and tokenizer.eos_token_id is not None and not has_end:
             ids = [*ids, tokenizer.eos_token_id]
         examples.append(Example(ids, [IGNORED] * unlabelled + ids[unlabelled:]))
     return examples
@@ -33,7 +34,7 @@ def _from_texts(
 def encode_rows(
     rows: Iterable[Row], get_tokenizer: GetTokenizer, bad: BadRows, with_end: bool = True
 ) -> list[tuple[Row, Example]]:
-    """In order, without those that go to `bad`. Rows of token ids never ask for the tokenizer.
+    """The good rows in order, each with its example. Errors go to `bad`. Rows of token ids need no tokenizer.
 
     `with_end` closes a text with the end-of-text token.
     """

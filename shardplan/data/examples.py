@@ -1,4 +1,4 @@
-"""Tokenised examples, and the tensors that a micro-batch of them becomes."""
+"""Tokenised examples, and the batch of one step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,11 +13,13 @@ class Example:
     labels: Sequence[int]
     """Unshifted, as in transformers: the first is never predicted."""
     score: float | None = None
-    """The class or number of the whole example, for a head that learns it in place of the labels."""
+    """The example's class or regression target. A scoring head trains on it instead of the labels."""
 
     @property
     def label_count(self) -> int:
-        return sum(label != IGNORED for label in self.labels[1:]) if self.score is None else 1
+        if self.score is not None:
+            return 1
+        return sum(label != IGNORED for label in self.labels[1:])
 
 
 AnyExample = TypeVar("AnyExample")

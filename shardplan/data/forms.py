@@ -30,15 +30,15 @@ class Texts:
 class Chat:
     messages: list[Message]
     tools: Any = None
-    first_learnt: int = 0
-    """Assistant turns before this index are context."""
+    first_labelled: int = 0
+    """Assistant turns before this index are only context, and have no loss."""
 
 
 Form = Ids | Texts | Chat
 
 
 def renamed(row: Row, columns: Columns) -> Row:
-    """Mapping a column also chooses its form: the columns of the other forms are dropped."""
+    """Applies `data.columns`. Mapping a column also chooses its form, so the other forms' columns are dropped."""
     mapped = {ours: column_name(theirs) for ours, theirs in vars(columns).items() if theirs}
     if not mapped:
         return row
@@ -51,7 +51,7 @@ def renamed(row: Row, columns: Columns) -> Row:
     return Row(kept | {ours: row.fields[theirs] for ours, theirs in mapped.items()}, row.place)
 
 
-def _whole_text(text: str, row: Row, column: str) -> str:
+def _valid_unicode(text: str, row: Row, column: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -65,7 +65,7 @@ def _text(row: Row, column: str) -> str:
         raise bad_data(f"{row.place} has no {column}, only {listed(row.fields)}", _FORMS_HINT)
     if not isinstance(value, str):
         raise bad_data(f"{row.place}: {column} must be text, not {type(value).__name__}", "write it in quotes")
-    return _whole_text(value, row, column)
+    return _valid_unicode(value, row, column)
 
 
 def _numbers(row: Row, column: str) -> list[int]:
@@ -89,7 +89,8 @@ def _ids(row: Row) -> Ids:
 
 
 def _messages(row: Row, column: str) -> list[Message]:
-    value, hint = row.fields.get(column), 'write it as [{"role": "user", "content": "..."}, ...]'
+    value = row.fields.get(column)
+    hint = 'write it as [{"role": "user", "content": "..."}, ...]'
     if not (isinstance(value, list) and value and all(isinstance(each, dict) for each in value)):
         raise bad_data(f"{row.place}: {column} must be a list of objects with role and content", hint)
     # Parquet gives each message the keys of all the others, as nulls.
@@ -98,7 +99,7 @@ def _messages(row: Row, column: str) -> list[Message]:
         content = message.setdefault("content", "" if "tool_calls" in message else None)
         if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
             raise bad_data(f"{row.place}: message {number} needs a role and a content, both text", hint)
-        _whole_text(str(content), row, column)
+        _valid_unicode(str(content), row, column)
         message["role"] = column_name(message["role"])
     return messages
 

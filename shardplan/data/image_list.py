@@ -34,11 +34,13 @@ def read_square(file: Path, side: int) -> NDArray[np.uint8]:
 
 
 def list_images(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
-    """It decodes every image, so that a broken one stops the job before it starts."""
+    """Writes a list of each source's images. Every image is decoded, so that a broken one stops the job early."""
     assert plan.data is not None
     found = []
     for index, source in enumerate(sources_of(plan.data, plan_folder)):
-        digest, images, bad = hashlib.sha256(), [], BadRows()
+        digest = hashlib.sha256()
+        images = []
+        bad = BadRows()
         with source.blamed():
             for file, caption in captioned_images(source.location, bad):
                 try:

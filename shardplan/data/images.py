@@ -37,18 +37,19 @@ def _from_file_beside(image: Path) -> Captioned:
 
 
 def _images_in(folder: Path) -> list[Path]:
-    """Without hidden files, such as the `._` twins that macOS writes."""
+    """Skips hidden files, such as the `._` files that macOS writes."""
     files = (file for file in folder.rglob("*") if file.suffix.lower() in _IMAGE_SUFFIXES)
     return sorted(file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts))
 
 
 def captioned_images(folder: Path | str, bad: BadRows) -> Iterator[Captioned]:
-    """Those with no caption go to `bad`."""
+    """Each image with its caption. The error for an image with no caption goes to `bad`."""
     if isinstance(folder, str) or not folder.is_dir():
         raise bad_data(f"{folder} is not a folder of images on this machine", _HINT)
     table = next((folder / name for name in _TABLES if (folder / name).is_file()), None)
     found = 0
-    for entry in read_text_rows(table, Columns(), bad) if table else _images_in(folder):
+    entries = read_text_rows(table, Columns(), bad) if table else _images_in(folder)
+    for entry in entries:
         found += 1
         try:
             yield _from_row(entry, folder) if isinstance(entry, Row) else _from_file_beside(entry)

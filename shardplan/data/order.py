@@ -26,11 +26,12 @@ def held_out(examples: int, fraction: float) -> tuple[NDArray[np.int64], NDArray
 
 
 def end_of_run(training: Training, examples: int, done: Progress) -> Progress:
-    """Only the last step can be short. A run that is extended goes on with the next example."""
+    """Where the run ends if it continues from `done`. Only the last step can have a short batch."""
     if isinstance(training.length, Steps):
         steps = max(training.length.steps - done.step, 0)
         return Progress(step=done.step + steps, examples=done.examples + steps * training.batch_size)
-    left = max(max(round(training.length.epochs * examples), 1) - done.examples, 0)
+    total = max(round(training.length.epochs * examples), 1)
+    left = max(total - done.examples, 0)
     return Progress(step=done.step + math.ceil(left / training.batch_size), examples=done.examples + left)
 
 
@@ -40,13 +41,13 @@ def is_past_the_end(training: Training, examples: int, done: Progress) -> bool:
 
 
 def rows_at(positions: range, examples: int, seed: int, shuffle: bool) -> list[int]:
-    """Epochs follow each other in one stream, each in an order of its own."""
+    """The data row at each position of the run. With `shuffle`, each epoch has its own order."""
     places = (divmod(position, examples) for position in positions)
     return [int(_shuffled(examples, seed, epoch)[row]) if shuffle else row for epoch, row in places]
 
 
 def split_off(plan: Plan, examples: int) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
-    """The rows to train on and to evaluate on, if the plan holds a fraction out."""
+    """The rows to train on and to evaluate on, if the plan has a held-out fraction."""
     fraction = plan.data and plan.data.eval and plan.data.eval.fraction
     if fraction and examples < 2:
         raise bad_data("the data has one row, so none can be held out", "remove data.eval")

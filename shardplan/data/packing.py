@@ -1,6 +1,7 @@
-"""Deals a step's examples to ranks and micro-batches. Pure: every rank computes the same answer."""
+"""Assigns a step's examples to ranks and micro-batches. Every rank computes the same assignment."""
 
 import heapq
+import math
 from collections.abc import Sequence
 
 from shardplan.schemas.graph.probe import Batching
@@ -10,7 +11,7 @@ Bin = list[int]
 Round = list[Bin]
 """One micro-batch: a bin for each rank, which may be empty."""
 
-# A padded batch ends where the next example is this much shorter than its first.
+# Examples below this fraction of a padded batch's longest wait for the next round.
 _LEAST_FILL = 0.6
 
 
@@ -30,22 +31,27 @@ def _balanced(lengths: Sequence[int], examples: Sequence[int], count: int) -> li
 
 
 def _packed(lengths: Sequence[int], ranks: int, budget: int) -> list[Bin]:
-    rounds = max(-(-sum(min(length, budget) for length in lengths) // (ranks * budget)), 1)
+    def tokens_in(examples: Bin) -> int:
+        return sum(lengths[example] for example in examples)
+
+    tokens = sum(min(length, budget) for length in lengths)
+    rounds = max(math.ceil(tokens / (ranks * budget)), 1)
     while True:
         bins = _balanced(lengths, range(len(lengths)), rounds * ranks)
-        if all(len(each) <= 1 or sum(lengths[example] for example in each) <= budget for each in bins):
-            return sorted(bins, key=lambda each: -sum(lengths[example] for example in each))
+        if all(len(each) <= 1 or tokens_in(each) <= budget for each in bins):
+            return sorted(bins, key=tokens_in, reverse=True)
         rounds += 1 + rounds // 16
 
 
 def _padded(lengths: Sequence[int], ranks: int, budget: int) -> list[Bin]:
-    """Neighbours in length share a round, dealt in turn, so that ranks pad little and finish together."""
+    """Examples of similar length share a round, assigned round-robin, so that ranks pad little and finish together."""
     bins: list[Bin] = []
     waiting = _longest_first(lengths, range(len(lengths)))
     while waiting:
         longest = lengths[waiting[0]]
         similar = sum(lengths[example] >= longest * _LEAST_FILL for example in waiting)
-        taken = ranks * max(min(budget // longest, -(-similar // ranks)), 1)
+        per_rank = min(budget // longest, math.ceil(similar / ranks))
+        taken = ranks * max(per_rank, 1)
         bins += [waiting[rank:taken:ranks] for rank in range(ranks)]
         waiting = waiting[taken:]
     return bins

@@ -75,7 +75,9 @@ class _JsonStream:
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path = file, path
-        self._text, self._at, self._line = "", 0, 1
+        self._text = ""
+        self._at = 0
+        self._line = 1
 
     @property
     def place(self) -> str:
@@ -94,13 +96,15 @@ class _JsonStream:
     def peek(self) -> str:
         """Skips blanks. Returns the next character, or nothing at the end."""
         while True:
-            self._move_to(blank.end() if (blank := _BLANK.match(self._text, self._at)) else self._at)
+            if blank := _BLANK.match(self._text, self._at):
+                self._move_to(blank.end())
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
     def take(self, character: str) -> bool:
         is_next = self.peek() == character
-        self._at += is_next
+        if is_next:
+            self._at += 1
         return is_next
 
     def value(self) -> object:
@@ -125,7 +129,8 @@ def _json_values(file: TextIO, path: Path, bad: BadRows) -> Iterator[Row]:
     stream = _JsonStream(file, path)
     is_list = stream.take("[")
     for number in itertools.count(1):
-        if stream.take("]") if is_list else not stream.peek():
+        is_at_end = stream.take("]") if is_list else not stream.peek()
+        if is_at_end:
             break
         if is_list and number > 1 and not stream.take(","):
             raise bad_data(f"{stream.place} is not valid JSON: expecting , or ]", "check that the file is complete")
@@ -140,7 +145,8 @@ def _json_values(file: TextIO, path: Path, bad: BadRows) -> Iterator[Row]:
         raise bad_data(f"{stream.place}: more follows the list of rows", "write one list, or one object a line")
 
 
-def _holds_a_row(cell: str, columns: int) -> bool:
+def _contains_a_row(cell: str, columns: int) -> bool:
+    """Whether a later line of a quoted cell looks like a whole row of the TSV table."""
     later_lines = (line.split("\t") for line in cell.split("\n")[1:])
     return any(len(parts) == columns > 1 and all(map(str.strip, parts)) for parts in later_lines)
 
@@ -160,7 +166,7 @@ def _cells(lines: Iterator[str], path: Path, delimiter: str, spaced: bool) -> It
         if cells is None:
             return
         # Many writers of TSV quote nothing, so a cell may merely start with a quotation mark.
-        if delimiter == "\t" and any(_holds_a_row(cell, len(cells)) for cell in cells):
+        if delimiter == "\t" and any(_contains_a_row(cell, len(cells)) for cell in cells):
             raise bad_data(f"{place} opens a quote that takes in the rows after it", "save the file as JSONL or CSV")
         if "".join(cells).strip():
             yield place, cells
@@ -189,19 +195,27 @@ def _table_row(header: list[str], cells: list[str], place: str, lists: set[str],
     return Row(fields | turns if all(turns.values()) else fields, place)
 
 
+def _json_columns(header: list[str], columns: Columns) -> set[str]:
+    """The columns whose cells are JSON lists."""
+    lists = {column_name(getattr(columns, name, None) or name) for name in _LIST_COLUMNS}
+    lists -= {column_name(theirs) for ours, theirs in columns if theirs and ours not in _LIST_COLUMNS}
+    # Without token ids or messages beside them, `labels` and `tools` are ordinary columns.
+    present = lists.intersection(header) - {"labels", "tools"}
+    return lists if present else set()
+
+
 def _table(file: TextIO, path: Path, bad: BadRows, columns: Columns, usual_delimiter: str) -> Iterator[Row]:
     first = next((line for line in _lines(file, path) if line.strip(" ,;\t\n")), "")
     file.seek(0)
-    # Spreadsheets in much of the world write semicolons. Column names rarely hold any of the three.
+    # Spreadsheets in much of the world write semicolons. Column names rarely contain any of the three.
     delimiter = max((usual_delimiter, ",", ";", "\t"), key=re.sub(r'"[^"]*"', "", first).count)
     rows = _cells(_lines(file, path), path, delimiter, spaced=f"{delimiter} " in first)
     place, names = next(rows, ("", []))
     header = list(map(column_name, names))
-    if len(set(filter(None, header))) < sum(map(bool, header)):
+    named = [name for name in header if name]
+    if len(set(named)) < len(named):
         raise bad_data(f"{place} names a column twice: {listed(header)}", "rename one")
-    lists = {column_name(getattr(columns, name, None) or name) for name in _LIST_COLUMNS}
-    lists -= {column_name(theirs) for ours, theirs in columns if theirs and ours not in _LIST_COLUMNS}
-    lists = lists if lists & set(header) - {"labels", "tools"} else set()
+    lists = _json_columns(header, columns)
     pair = [column_name(columns.prompt or "prompt"), column_name(columns.completion or "completion")]
     for place, cells in rows:
         try:
@@ -211,7 +225,7 @@ def _table(file: TextIO, path: Path, bad: BadRows, columns: Columns, usual_delim
 
 
 def read_text_rows(path: Path, columns: Columns, bad: BadRows) -> Iterator[Row]:
-    """Rows that cannot be read go to `bad`. What makes the rest of the file unreadable is raised."""
+    """An error in one row goes to `bad`. An error that makes the rest of the file unreadable is raised."""
     name = path.name.lower()
     try:
         with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as file:

@@ -1,4 +1,4 @@
-"""A row of data, and the four forms that it can take. Nothing here imports torch."""
+"""A row of data, and the collecting of errors in rows. Nothing here imports torch."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -33,11 +33,12 @@ class BadRows:
         return self._count > 0
 
     def add(self, error: ShardplanError) -> None:
-        """Raises an error that is not about one row."""
+        """Records an error in one row. Any other error is raised."""
         if self._stop_at_first or error.diagnostics[0].code != codes.BAD_DATA.slug:
             raise error
         self._count += 1
-        self._shown += error.diagnostics if self._count <= _MOST_BAD_ROWS_SHOWN else ()
+        if self._count <= _MOST_BAD_ROWS_SHOWN:
+            self._shown += error.diagnostics
 
     def stop_if_any(self) -> None:
         if (more := self._count - _MOST_BAD_ROWS_SHOWN) > 0:

@@ -64,7 +64,7 @@ def numbered(values: Iterable[object], name: object) -> Iterator[Row]:
 @dataclass(frozen=True)
 class DataSource:
     key: str
-    """Its place in the spec."""
+    """The key in the spec that names this source."""
     location: Path | str
     """A file or folder, or a hub dataset's name with an optional `@revision`."""
     subset: str | None
@@ -80,13 +80,17 @@ class DataSource:
     @cached_property
     def _content(self) -> Any:
         """A list of files that are read one by one, or else a `Dataset`."""
-        location, split = self.location, self.split or "train"
+        location = self.location
+        split = self.split or "train"
         if isinstance(location, Path) and not location.is_dir():
             self.require_plain_file(location)
             return [location]
         import datasets
 
-        name, _, revision = location.partition("@") if isinstance(location, str) else (str(location.resolve()), "", "")
+        if isinstance(location, str):
+            name, _, revision = location.partition("@")
+        else:
+            name, revision = str(location.resolve()), ""
         with reading(name), _without_progress_bars():
             if isinstance(location, str):
                 return datasets.load_dataset(name, self.subset, split=split, revision=revision or None)
@@ -122,7 +126,7 @@ class DataSource:
                 yield from read_text_rows(file, self.columns, bad)
 
     def rows(self, bad: BadRows) -> Iterator[Row]:
-        """Those that cannot be read, or lack a mapped column, go to `bad`."""
+        """The rows with their columns renamed. The error for one that is unreadable or lacks a column goes to `bad`."""
         for row in self._written_rows(bad):
             try:
                 yield renamed(row, self.columns)

@@ -49,7 +49,7 @@ class TokenizedData:
     lengths: NDArray[np.int32]
     label_counts: NDArray[np.int32]
     rows: NDArray[np.int64] | None = None
-    """The table's rows that belong to it, if not all do."""
+    """The rows of the table that this split uses. None means all of them."""
 
     @classmethod
     def from_file(cls, file: Path) -> "TokenizedData":
@@ -102,21 +102,25 @@ def _table(encoded: Sequence[tuple[Row, Example]], plan: Plan, bad: BadRows) -> 
 
 
 def _tables(plan: Plan, source: DataSource, companions: Sequence[Path]) -> Iterator[pa.Table]:
-    get_tokenizer, bad = cache(partial(load_tokenizer, plan, companions)), BadRows()
-    # A classifier is later given text as the tokenizer encodes it.
-    rows, with_end = source.rows(bad), not isinstance(plan.objective, Scoring)
+    get_tokenizer = cache(partial(load_tokenizer, plan, companions))
+    bad = BadRows()
+    rows = source.rows(bad)
+    # At inference, a classifier gets text as the tokenizer encodes it, with no end-of-text token added.
+    with_end = not isinstance(plan.objective, Scoring)
     try:
         for first in rows:
             chunk = itertools.chain([first], itertools.islice(rows, _ROWS_AT_ONCE - 1))
             table = _table(encode_rows(chunk, get_tokenizer, bad, with_end), plan, bad)
-            yield from () if bad else [table]
+            if not bad:
+                yield table
     except ShardplanError as error:  # the rest of the file cannot be read
         bad.add(error)
     bad.stop_if_any()
 
 
 def _tokenize(plan: Plan, source: DataSource, companions: Sequence[Path], file: Path) -> PreparedData:
-    digest, examples, truncated, unlabelled = hashlib.sha256(), 0, 0, 0
+    digest = hashlib.sha256()
+    examples = truncated = unlabelled = 0
     with ArrowWriter(features=_FEATURES, path=str(file)) as writer:
         for table in _tables(plan, source, companions):
             writer.write_table(table)
@@ -146,14 +150,15 @@ def _tokens_of(plan: Plan, source: DataSource, companions: Sequence[Path], folde
     with writing(folder):
         record.unlink(missing_ok=True)
         tokens = _tokenize(plan, source, companions, file)
-        record.write_text(to_json(tokens))  # last, so that it vouches for the file
+        record.write_text(to_json(tokens))  # written last, so that it marks the file as complete
     return tokens
 
 
 def tokenize(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
-    """One for each of the plan's sources. What `folder` already holds is reused, and the rest of it removed."""
+    """Tokenises each of the plan's sources into `folder`. Results that are there are reused, and stale ones removed."""
     assert plan.data is not None
-    companions, found = companion_files(plan, plan_folder), []
+    companions = companion_files(plan, plan_folder)
+    found = []
     for source in sources_of(plan.data, plan_folder):
         with source.blamed():
             found.append(_tokens_of(plan, source, companions, folder))
@@ -168,4 +173,5 @@ def open_data(plan: Plan, tokens: Sequence[PreparedData], folder: Path) -> tuple
     data, *others = (TokenizedData.from_file(folder / each.file_name) for each in tokens)
     if (rows := split_off(plan, len(data))) is None:
         return data, next(iter(others), None)
-    return replace(data, rows=rows[0]), replace(data, rows=rows[1])
+    training_rows, evaluation_rows = rows
+    return replace(data, rows=training_rows), replace(data, rows=evaluation_rows)
