@@ -37,7 +37,8 @@ def _backward(model: PreTrainedModel, settings: Forward, rows: Rows) -> None:
 
 
 def _router_loss(router_logits: Sequence[torch.Tensor], top_k: int) -> torch.Tensor:
-    return balancing_loss(router_logits, torch.ones(router_logits[0].shape[:-1].numel()), top_k, lambda _: None)
+    is_real = torch.ones(router_logits[0].shape[:-1].numel())
+    return balancing_loss(router_logits, is_real, top_k, sum_over_ranks=lambda _: None)
 
 
 def build_for_inspection(files: ModelFiles, base: Path, trust_remote_code: bool) -> PreTrainedModel:

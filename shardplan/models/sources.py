@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from shardplan.compiler.identity import digest
+from shardplan.files.model_files import INDEX_FILE, SINGLE_FILE
 from shardplan.files.paths import under
 from shardplan.files.text import read_text, write_text
 from shardplan.models.cache import cache_folder
@@ -19,7 +20,7 @@ from shardplan.schemas.graph.sources import PIPELINE_INDEX, UNET_CONFIG, UNET_WE
 from shardplan.schemas.spec import Model
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", UNET_WEIGHTS, f"{UNET_WEIGHTS}.index.json")
+_WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, UNET_WEIGHTS, f"{UNET_WEIGHTS}.index.json")
 # NVIDIA's ModelOpt describes its quantisation here, and not always in config.json.
 _QUANTIZATION_FILE = "hf_quant_config.json"
 
@@ -42,7 +43,7 @@ def _has_weights(files: Collection[str]) -> bool:
 
 def _has_all_parts(folder: Path) -> bool:
     """An index may be there without the files that it names, as after a partial download."""
-    names = set(re.findall(r'"([^"]+\.safetensors)"', read_text(folder / _WEIGHT_FILES[1])))
+    names = set(re.findall(r'"([^"]+\.safetensors)"', read_text(folder / INDEX_FILE)))
     return bool(names) and all((folder / name).is_file() for name in names)
 
 
@@ -55,8 +56,8 @@ def _from_disk(written: Path, base: Path) -> ModelFiles:
     if not config.is_file():
         raise _not_found(f"{base / folder} has no config.json", "name the folder that save_pretrained wrote")
     files = [name for name in (*_WEIGHT_FILES, _QUANTIZATION_FILE) if (base / folder / name).is_file()]
-    if _WEIGHT_FILES[0] not in files and _WEIGHT_FILES[1] in files and not _has_all_parts(base / folder):
-        files.remove(_WEIGHT_FILES[1])
+    if SINGLE_FILE not in files and INDEX_FILE in files and not _has_all_parts(base / folder):
+        files.remove(INDEX_FILE)
     return ModelFiles(
         source=FolderSource(path=folder.as_posix(), has_weights=_has_weights(files)),
         config=read_text(config),
@@ -68,7 +69,7 @@ def _from_hub(repository: str, revision: str | None) -> ModelFiles:
     from huggingface_hub import errors, file_exists, hf_hub_download, try_to_load_from_cache
 
     def download_config() -> tuple[Path, str]:
-        """The model's own, or that of a pipeline's UNet; and the commit."""
+        """The model's config, or that of a pipeline's UNet, and the commit that it came from."""
         try:
             file = Path(hf_hub_download(repository, "config.json", revision=revision))
             return file, file.parent.name
@@ -135,7 +136,7 @@ def find_model_files(source: str, base: Path, revision: str | None = None, refre
 
 
 def find_weights(model: Model, base: Path) -> Source:
-    """For a module that the caller builds: a folder needs no config.json."""
+    """The source of the weights for a module that the caller builds. A folder then needs no config.json."""
     folder = under(Path(), model.source)
     if not (base / folder).is_dir():
         return find_model_files(model.source, base, model.revision).source

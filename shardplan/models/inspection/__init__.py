@@ -1,1 +1,1 @@
-"""Turns a real model into a `ModelGraph`: its structure, and what a miniature of it shows."""
+"""Turns a real model into a `ModelGraph`: its structure, and how a miniature (a shrunken copy) of it behaves."""

@@ -14,7 +14,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 
 MAX_LAYERS = 4096
-# Building the config, or the probe, takes time and memory in step with these.
+# Building the config, or the probe, takes time and memory in proportion to these.
 _MAX_COUNTS = {"vocab_size": 2**24, "num_labels": 2**20}
 
 

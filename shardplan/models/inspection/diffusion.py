@@ -26,15 +26,17 @@ def require_text_to_image(config: Mapping[str, Any]) -> None:
     if config["_class_name"] != "UNet2DConditionModel":
         raise unbuildable(f"{config['_class_name']} is not a text-to-image UNet", "use a Stable Diffusion pipeline")
     others = [key for key in _OTHER_INPUTS if config.get(key)]
-    others += ["addition_embed_type"] * (config.get("addition_embed_type") not in (None, "text_time"))
-    others += ["in_channels"] * (config.get("in_channels", 4) != config.get("out_channels", 4))
+    if config.get("addition_embed_type") not in (None, "text_time"):
+        others.append("addition_embed_type")
+    if config.get("in_channels", 4) != config.get("out_channels", 4):
+        others.append("in_channels")
     if others:
         message = f"the UNet needs more than an image and its caption: see {others[0]} in its config"
         raise unbuildable(message, "use a text-to-image pipeline")
 
 
 def _blocks(modules: Mapping[str, nn.Module], kind: str) -> list[str]:
-    """In the order that they run."""
+    """The modules of that class, in the order that they run."""
     names = [name for name, module in modules.items() if type(module).__name__ == kind]
     return sorted(names, key=lambda name: _STAGES.index(name.partition(".")[0]))
 

@@ -1,4 +1,4 @@
-"""Reads from autograd what feeds each linear layer, which tells the compiler what a tensor-parallel cut reaches."""
+"""Reads from the autograd graph what feeds each linear layer, so that tensor-parallel styles can be checked."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
@@ -23,7 +23,8 @@ def _nodes_before(start: Any, stops: Container[object]) -> Iterator[Any]:
         if node is not None and node not in seen:
             seen.add(node)
             yield node
-            waiting += [] if node in stops else [earlier for earlier, _ in node.next_functions]
+            if node not in stops:
+                waiting += [earlier for earlier, _ in node.next_functions]
 
 
 def _averages(node: Any, width: int) -> bool:

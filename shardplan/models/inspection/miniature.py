@@ -10,14 +10,15 @@ from transformers import PreTrainedModel
 from shardplan.models.inspection.shrink import TOKENS, Size, shrink_config
 from shardplan.models.inspection.structure import find_blocks
 from shardplan.runtime.compat.transformers import build_from_config
+from shardplan.runtime.weights.random_init import seeded
 from shardplan.schemas.diagnostic import in_brief
-from shardplan.schemas.names import generalize
+from shardplan.schemas.names import generalize, leaf_of
 
 _MOST_PARAMETERS = 150_000_000
 
 
 def _kinds_of_weights(model: torch.nn.Module) -> set[str]:
-    """A weight that is tied to an earlier one is a kind of its own."""
+    """The weights' names without layer numbers. A weight that is tied to an earlier one is a kind of its own."""
     first_names = dict(model.named_parameters())
     names = (name for name, _ in model.named_parameters(remove_duplicate=False))
     return {generalize(name) + ("" if name in first_names else " as a tie") for name in names}
@@ -26,20 +27,24 @@ def _kinds_of_weights(model: torch.nn.Module) -> set[str]:
 def _layers_needed(model: PreTrainedModel) -> int:
     """The fewest leading layers that include every kind of block, by its weights and by its per-layer settings."""
     modules = dict(model.named_modules())
-    settings = model.config.get_text_config().to_dict().values()
-    blocks = [block for block in find_blocks(modules) if block.rpartition(".")[2].isdigit()]
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
-    per_layer = [values for values in settings if isinstance(values, list) and len(values) == depth]
+    config = model.config.get_text_config()
+    depth = getattr(config, "num_hidden_layers", 0)
+    per_layer = [values for values in config.to_dict().values() if isinstance(values, list) and len(values) == depth]
+    # A list with many different values, such as a width that grows with depth, does not tell kinds apart.
+    per_kind = [values for values in per_layer if len(set(map(str, values))) <= 4]
     first_of_kind: dict[object, int] = {}
-    for block in blocks:
-        index = int(block.rpartition(".")[2])
-        flags = tuple(str(values[index]) for values in per_layer if index < depth and len(set(map(str, values))) <= 4)
-        first_of_kind.setdefault((generalize(block), frozenset(_kinds_of_weights(modules[block])), flags), index)
-    return max(2, *(index + 1 for index in first_of_kind.values()), 0)
+    for block in find_blocks(modules):
+        if not leaf_of(block).isdigit():
+            continue
+        index = int(leaf_of(block))
+        settings = tuple(str(values[index]) for values in per_kind) if index < depth else ()
+        kind = (generalize(block), frozenset(_kinds_of_weights(modules[block])), settings)
+        first_of_kind.setdefault(kind, index)
+    return max(max(first_of_kind.values(), default=0) + 1, 2)
 
 
 @torch.no_grad()
-def _roughen(model: PreTrainedModel) -> None:
+def _randomize_weights(model: PreTrainedModel) -> None:
     """Usual initial weights are small or zero, which hides a leak between examples or a wrong gradient."""
     for parameter in model.parameters():
         if parameter.ndim > 1:
@@ -54,22 +59,21 @@ def _build(original: PreTrainedModel, config: Mapping[str, Any]) -> PreTrainedMo
         return build_from_config(type(original), type(original.config).from_dict(dict(config)), torch.float32)
 
     with torch.device("meta"):
-        sketch = build()
-    if missing := _kinds_of_weights(original) - _kinds_of_weights(sketch):
+        on_meta = build()
+    if missing := _kinds_of_weights(original) - _kinds_of_weights(on_meta):
         raise ValueError(f"shrinking loses {min(missing)}")
-    if sketch.num_parameters() > _MOST_PARAMETERS:
-        raise ValueError(f"shrinking leaves {sketch.num_parameters():,} parameters")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    if on_meta.num_parameters() > _MOST_PARAMETERS:
+        raise ValueError(f"shrinking leaves {on_meta.num_parameters():,} parameters")
+    with seeded(0):
         model = build()
-        _roughen(model)
+        _randomize_weights(model)
     with torch.no_grad():
         model(input_ids=torch.tensor([TOKENS[:12]]), use_cache=False)
     return model
 
 
 def _configs(original: PreTrainedModel, size: Size) -> Iterator[dict[str, Any]]:
-    """Smallest first. Some models list sizes within a head, and some tie layers to each other by number."""
+    """Shrunken configs to try, smallest first. Some models fix sizes within a head, or refer to layers by number."""
     needed = _layers_needed(original)
     for layers, head_divisor in ((needed, 4), (needed, 1), (3 * needed, 4), (3 * needed, 1), (None, 4), (None, 1)):
         yield shrink_config(original.config.to_dict(), replace(size, layers=layers, head_divisor=head_divisor))
@@ -83,4 +87,4 @@ def build_miniature(original: PreTrainedModel, size: Size, **overrides: object) 
             return _build(original, config | overrides)
         except Exception as error:  # a model's own code may raise anything
             problems.append(f"{type(error).__name__}: {in_brief(error)}")
-    raise ValueError(problems[1])  # of the shallow config with whole heads
+    raise ValueError(problems[1])  # the most telling: few layers, and heads of the original size

@@ -1,6 +1,5 @@
 """Records the structure of any module. Its forward pass is the caller's, so nothing is probed."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 from torch import nn
@@ -9,9 +8,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from shardplan.models.inspection.architecture import unbuildable
 from shardplan.models.inspection.roles import describe_module
 from shardplan.models.inspection.structure import find_blocks, max_positions
+from shardplan.runtime.tensors import names_by_parameter
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.families import OwnModule
-from shardplan.schemas.graph.modules import Parameter, Plain
+from shardplan.schemas.graph.modules import Module, Parameter, Plain
 from shardplan.schemas.names import leaf_of, parent_of
 
 
@@ -31,11 +31,9 @@ def _is_never_called(name: str, modules: Mapping[str, nn.Module]) -> bool:
 
 
 def record_module(module: nn.Module) -> ModelGraph:
-    """Only blocks become units: without a probe, no other part is known to be called before its weights are read."""
+    """Only blocks can be FSDP units: without a probe, no other part is known to be called before it is read."""
     modules = dict(module.named_modules())
-    names: dict[nn.Parameter, list[str]] = defaultdict(list)
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        names[parameter].append(name)
+    names = names_by_parameter(module)
     if not any(parameter.requires_grad for parameter in names):
         raise unbuildable(f"{type(module).__name__} has no trainable parameters", "pass the module to be trained")
     if wrapped := next((name for name in modules if leaf_of(name) == "_orig_mod"), None):
@@ -48,18 +46,18 @@ def record_module(module: nn.Module) -> ModelGraph:
     known = module if isinstance(module, PreTrainedModel) else None
     config = known.config.get_text_config() if known else PreTrainedConfig()
     embedding_rows = [each.num_embeddings for each in modules.values() if isinstance(each, nn.Embedding)]
+
+    def describe(name: str) -> Module:
+        if _is_never_called(name, modules):
+            return Plain(kind="container", name=name)
+        return describe_module(name, modules, blocks, config, tied)
+
     return ModelGraph(
         architecture=type(module).__name__,
         config=known.config.to_json_string() if known else "{}",
         family=OwnModule(vocab_size=max(embedding_rows, default=1)),
         max_positions=max_positions(config),
         blocks=tuple(blocks),
-        modules=tuple(
-            Plain(kind="container", name=name)
-            if _is_never_called(name, modules)
-            else describe_module(name, modules, blocks, config, tied)
-            for name in modules
-            if name
-        ),
+        modules=tuple(describe(name) for name in modules if name),
         parameters=tuple(_parameter(parameter, its_names) for parameter, its_names in names.items()),
     )

@@ -25,7 +25,7 @@ from shardplan.schemas.graph.probe import Batching, FailedProbe, LogitTransform,
 from shardplan.schemas.names import enclosing, generalize
 from shardplan.schemas.plan.forward import AttentionKernel, ChunkedLoss, Forward, ModelLoss
 
-# Past the miniature's windows each, and past its position limit together.
+# Some are longer than the miniature's attention windows, and together they exceed its position limit.
 _LENGTHS = (19, 5, 13)
 _TOLERANCE = 1e-4
 _PLAIN_ATTENTION_OPTIONS = {"dropout", "scaling", "sliding_window", "position_ids"}
@@ -75,7 +75,7 @@ def _plain_pass(model: PreTrainedModel, rows: Rows) -> tuple[torch.Tensor, tuple
 
 
 def _skips_weights(model: PreTrainedModel, towers: Sequence[str]) -> bool:
-    """The shortest example reaches the fewest."""
+    """Whether some trained weight gets no gradient from a very short example, which uses the fewest weights."""
     model.zero_grad()
     _logits(model, TOKENS[:2]).sum().backward()
     trained = ((name, each) for name, each in model.named_parameters() if each.requires_grad)
@@ -85,13 +85,13 @@ def _skips_weights(model: PreTrainedModel, towers: Sequence[str]) -> bool:
 @torch.no_grad()
 def _is_causal(model: PreTrainedModel, row: Sequence[int]) -> bool:
     half = len(row) // 2
-    other_ending = [*row[:half], *reversed(row[half:])][:-1] + [row[0]]  # noqa: RUF005
+    other_ending = [*row[:half], *reversed(row[half + 1 :]), row[0]]
     return _agree(_logits(model, other_ending)[:half], _logits(model, row)[:half])
 
 
 @torch.no_grad()
 def _logit_transform(model: PreTrainedModel, head: str | None, row: Sequence[int]) -> LogitTransform | None:
-    """Replaces the head's output: a tiny value shows the scale, and a huge one the cap."""
+    """Finds the model's logit scale and cap, by making its head output a tiny and a huge value."""
     if head is None or type(model.get_submodule(head)).forward is not nn.Linear.forward:
         return None
     tiny, huge = 2.0**-14, 2.0**40
@@ -99,7 +99,8 @@ def _logit_transform(model: PreTrainedModel, head: str | None, row: Sequence[int
     with replace_output, suppress(Exception):
         ((from_tiny, from_huge),) = _logits(model, row).tolist()
         scale = float(f"{from_tiny / tiny:.7g}")
-        return LogitTransform(scale=scale, cap=float(f"{from_huge:.7g}") if from_huge < scale * huge / 2 else None)
+        is_capped = from_huge < scale * huge / 2
+        return LogitTransform(scale=scale, cap=float(f"{from_huge:.7g}") if is_capped else None)
     return None
 
 
@@ -128,7 +129,10 @@ def _attention_features(model: PreTrainedModel, row: Sequence[int]) -> tuple[boo
 
 @torch.no_grad()
 def _reserved_positions(model: PreTrainedModel) -> int | None:
-    for length in (POSITIONS + 8, *range(POSITIONS, POSITIONS - 8, -1)) if max_positions(model.config) else ():
+    """How far below its stated position limit the model starts to fail. None if it has no hard limit."""
+    if not max_positions(model.config):
+        return None
+    for length in (POSITIONS + 8, *range(POSITIONS, POSITIONS - 8, -1)):
         with suppress(Exception):
             _logits(model, TOKENS[:length])
             return None if length > POSITIONS else POSITIONS - length
@@ -180,12 +184,15 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
     ways = (way for way in _ways_to_batch(has_extras) if is_exact(*way, ModelLoss()))
     if (way := next(ways, None)) is None:
         raise ValueError("its gradients differ between two runs on the same examples")
+    batching, attention = way
     transform = _logit_transform(model, graph.head, rows[0])
-    if transform and not is_exact(*way, ChunkedLoss(head=graph.head or "", transform=transform, chunk_tokens=16)):
-        transform = None
+    if transform:
+        chunked_loss = ChunkedLoss(head=graph.head or "", transform=transform, chunk_tokens=16)
+        if not is_exact(batching, attention, chunked_loss):
+            transform = None
     return Probe(
-        batching=way[0],
-        eager_attention=way[1] == "eager" or (way[0] != "packed" and default_attention == "eager"),
+        batching=batching,
+        eager_attention=attention == "eager" or (batching != "packed" and default_attention == "eager"),
         flash_attention=same_widths and not _has_attention_dropout(real),
         logits=transform,
         routing=_routing(model, real, rows[0], paths),

@@ -42,7 +42,7 @@ _FIRST_MLP_NAMES = {"gate_proj", "up_proj", "gate_up_proj", "c_fc", "fc1", "fc_i
 
 
 def first_int(owner: object, *names: str) -> int | None:
-    """Families spell the same size in different ways."""
+    """The first of these attributes that is a positive integer. Model families name the same size differently."""
     values = (getattr(owner, name, None) for name in names)
     return next((value for value in values if type(value) is int and value > 0), None)
 
@@ -59,7 +59,7 @@ def _acts_as_linear(module: nn.Linear) -> bool:
 
 
 def _widths(module: nn.Module) -> tuple[int, int] | None:
-    """Inputs and outputs, if it is a linear layer."""
+    """The input and output widths of a linear layer. None for any other module."""
     if isinstance(module, Conv1D):
         return module.weight.shape[0], module.weight.shape[1]
     if isinstance(module, nn.Linear) and (type(module).forward is nn.Linear.forward or _acts_as_linear(module)):
@@ -70,8 +70,8 @@ def _widths(module: nn.Module) -> tuple[int, int] | None:
 def _attention(name: str, module: nn.Module, config: PreTrainedConfig) -> Attention | None:
     head_dim = first_int(module, "qk_head_dim", "head_dim", "head_size", "attention_head_size")
     value_dim = first_int(module, "v_head_dim") or head_dim
-    outputs = (_widths(child) for leaf, child in module.named_children() if leaf in _OUTPUT_NAMES)
-    width = next((widths[0] for widths in outputs if widths), None)
+    output_layers = (_widths(child) for leaf, child in module.named_children() if leaf in _OUTPUT_NAMES)
+    width = next((inputs for inputs, _ in filter(None, output_layers)), None)
     heads = (
         first_int(module, "num_heads", "num_attention_heads", "n_heads", "n_head")
         or (width // value_dim if width and value_dim else None)
@@ -89,13 +89,13 @@ def _experts(name: str, module: nn.Module, config: PreTrainedConfig, tied: Colle
         return None
     count = stacked[0].shape[0]
     is_standard = has_experts_interface(module) and first_int(module, "num_experts") == count
+    splits_by_expert = all(each.shape[:1] == (count,) and each not in tied for each in module.parameters())
     return Experts(
         name=name,
         count=count,
         transposed=getattr(module, "is_transposed", False),
         per_token=experts_per_token(config) or 1,
-        dispatchable=is_standard
-        and all(each.shape[:1] == (count,) and each not in tied for each in module.parameters()),
+        dispatchable=is_standard and splits_by_expert,
     )
 
 
@@ -116,7 +116,9 @@ def _role(
         return Role.ATTENTION_DENSE if leaf in _OUTPUT_NAMES else Role.ATTENTION_QKV
     if leaf in _FIRST_MLP_NAMES or leaf in _SECOND_MLP_NAMES:
         return Role.MLP_FC1 if leaf in _FIRST_MLP_NAMES else Role.MLP_FC2
-    return None if inputs == outputs else Role.MLP_FC1 if inputs < outputs else Role.MLP_FC2
+    if inputs == outputs:
+        return None
+    return Role.MLP_FC1 if inputs < outputs else Role.MLP_FC2
 
 
 def describe_module(
@@ -129,8 +131,9 @@ def describe_module(
     module = modules[name]
     kind = type(module).__name__
     if widths := _widths(module):
-        role = _role(name, *widths, modules, blocks)
-        return Linear(name=name, inputs=widths[0], outputs=widths[1], transposed=isinstance(module, Conv1D), role=role)
+        inputs, outputs = widths
+        role = _role(name, inputs, outputs, modules, blocks)
+        return Linear(name=name, inputs=inputs, outputs=outputs, transposed=isinstance(module, Conv1D), role=role)
     if type(module).forward is nn.Module.forward:
         return Plain(kind="container", name=name)
     if isinstance(module, nn.Embedding):

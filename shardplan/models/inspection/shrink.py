@@ -61,20 +61,25 @@ def _first(config: Mapping[str, Any], pattern: re.Pattern[str]) -> int | None:
 
 
 class _Shrinker:
-    """For one level of a config."""
+    """Shrinks one level of a config. A nested config gets a shrinker of its own."""
 
     def __init__(self, config: Mapping[str, Any], size: Size) -> None:
         self._config, self._size = config, size
         # Some configs have no depth but the length of this list.
         self._depth = _first(config, _DEPTH) or len(config.get("layers_block_type") or ())
-        self._heads, self._new_heads = _first(config, _HEADS), 2 * size.kv_heads
+        self._heads = _first(config, _HEADS)
         self._hidden: int | None = next((config[key] for key in _HIDDEN if type(config.get(key)) is int), None)
-        per_head, rest = divmod(self._hidden or 0, self._heads or 1)
-        is_head_size = self._heads and not rest and config.get("head_dim") in (None, per_head) and per_head <= 256
-        self._new_hidden = self._new_heads * (
-            self._head_size(per_head) if is_head_size and "qk_rope_head_dim" not in config else 16
-        )
+        self._new_heads = 2 * size.kv_heads
+        self._new_hidden = self._new_heads * self._new_width_per_head()
         self._special_ids: dict[int, int] = {}
+
+    def _new_width_per_head(self) -> int:
+        """The shrunken head size if the hidden size is heads x head size, or else 16."""
+        if not self._heads or "qk_rope_head_dim" in self._config:
+            return 16
+        per_head, rest = divmod(self._hidden or 0, self._heads)
+        is_head_size = not rest and self._config.get("head_dim") in (None, per_head) and per_head <= 256
+        return self._head_size(per_head) if is_head_size else 16
 
     def _head_size(self, value: int) -> int:
         divisor = self._size.head_divisor
@@ -86,11 +91,12 @@ class _Shrinker:
     def _number(self, key: str, value: int) -> int:
         size = self._size
         if key.endswith(("token_id", "token_index", "pad_index")):
-            is_free = value < TOKENS.start
-            return value if is_free else self._special_ids.setdefault(value, VOCAB_SIZE - 9 - len(self._special_ids))
+            if value < TOKENS.start:
+                return value
+            return self._special_ids.setdefault(value, VOCAB_SIZE - 9 - len(self._special_ids))
         if "vocab" in key:
-            is_part = value < self._config.get("vocab_size", 0)
-            return min(value, VOCAB_SIZE - 8 * (is_part and "unpadded" in key))
+            is_unpadded = "unpadded" in key and value < self._config.get("vocab_size", 0)
+            return min(value, VOCAB_SIZE - 8 if is_unpadded else VOCAB_SIZE)
         if value <= 1:
             return value
         if _DEPTH.fullmatch(key):
@@ -104,18 +110,25 @@ class _Shrinker:
         if _KV_HEADS.fullmatch(key):
             return self._new_heads if value == self._heads else size.kv_heads
         if _OTHER_HEADS.fullmatch(key):
+            if key.startswith("linear"):
+                return min(value, self._new_heads)
             # With few heads, an indexer's scores tie at zero, and top-k then picks by chance.
             is_per_group = value <= (_first(self._config, _KV_HEADS) or 0) < (self._heads or 0)
-            return min(value, self._new_heads if key.startswith("linear") else size.kv_heads if is_per_group else 32)
+            return min(value, size.kv_heads if is_per_group else 32)
         if _HEAD_SIZE.fullmatch(key):
             return 16 if self._is_state_head_size(key) else self._head_size(value)
-        for pattern, limit in ((_EXPERTS, size.experts), (_PER_TOKEN, 2), (_GROUPS, 2), (_WINDOWS, WINDOW)):
-            if pattern.fullmatch(key):
-                return limit if pattern is _EXPERTS else min(value, 1 if key == "topk_group" else limit)
+        if _EXPERTS.fullmatch(key):
+            return size.experts
+        if key == "topk_group":
+            return 1
+        if _PER_TOKEN.fullmatch(key) or _GROUPS.fullmatch(key):
+            return 2
+        if _WINDOWS.fullmatch(key):
+            return min(value, WINDOW)
         if _POSITIONS.fullmatch(key):
             return POSITIONS
         if key == "original_max_position_embeddings":
-            # longrope switches frequencies for the whole batch there; the graph records that apart.
+            # longrope switches frequencies for the whole batch there; the graph records that separately.
             return POSITIONS if "longrope" in str(self._config) else WINDOW
         if _WIDTH.fullmatch(key) and not _NOT_A_WIDTH.fullmatch(key):
             is_multiple = self._hidden and value % self._hidden == 0 and value <= 2 * self._hidden
@@ -139,13 +152,17 @@ class _Shrinker:
             return [each for each in values if each < layers]
         return [self._number(key, each) if type(each) is int else each for each in values]
 
+    def _per_layer_overrides(self, by_layer: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        shrunk = {}
+        for layer, overrides in by_layer.items():
+            if not self._size.layers or int(layer) < self._size.layers:
+                merged = shrink_config({**self._config, **overrides, "per_layer_config": None}, self._size)
+                shrunk[layer] = {name: merged[name] for name in overrides}
+        return shrunk
+
     def value(self, key: str, value: Any) -> Any:
         if key == "per_layer_config" and value:
-            kept = {layer: own for layer, own in value.items() if int(layer) < (self._size.layers or int(layer) + 1)}
-            merged = {
-                layer: shrink_config({**self._config, **own, key: None}, self._size) for layer, own in kept.items()
-            }
-            return {layer: {name: merged[layer][name] for name in own} for layer, own in kept.items()}
+            return self._per_layer_overrides(value)
         if isinstance(value, dict):
             has_settings = all(isinstance(inner, str) for inner in value) and key != "label2id"
             return _Shrinker(value, self._size).shrunk() if has_settings else value

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
@@ -12,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardplan.models.inspection.architecture import unbuildable
 from shardplan.models.inspection.roles import describe_module, first_int
+from shardplan.runtime.tensors import names_by_parameter
 from shardplan.schemas.base import Rule
 from shardplan.schemas.graph import DeclaredPlans, ModelGraph, Quantization
 from shardplan.schemas.graph.families import LanguageModel
@@ -26,6 +26,10 @@ def max_positions(config: PreTrainedConfig) -> int | None:
     return first_int(config.get_text_config(), "max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
 def _name_of(modules: Mapping[str, nn.Module], find: Callable[[], nn.Module | None]) -> str | None:
     with suppress(NotImplementedError):
         wanted = find()
@@ -34,6 +38,7 @@ def _name_of(modules: Mapping[str, nn.Module], find: Callable[[], nn.Module | No
 
 
 def _towers(model: PreTrainedModel, modules: Mapping[str, nn.Module], text_parts: Sequence[str | None]) -> list[str]:
+    """The outermost modules that only other modalities use, such as a vision encoder."""
     config = model.config
     foreign = [getattr(config, key) for key in config.sub_configs if _OTHER_MODALITY.search(key)]
     if not foreign:
@@ -42,7 +47,7 @@ def _towers(model: PreTrainedModel, modules: Mapping[str, nn.Module], text_parts
     leads_to_text = {ancestor for part in (*text_parts, decoder) if part for ancestor in lineage(part)}
     towers: list[str] = []
     for name, module in modules.items():
-        if name in leads_to_text or enclosing(name, towers) or next(module.parameters(), None) is None:
+        if name in leads_to_text or enclosing(name, towers) or not _has_weights(module):
             continue
         is_beside_decoder = decoder and enclosing(name, [decoder, *filter(None, text_parts)]) is None
         if is_beside_decoder or any(each is not None and vars(module).get("config") is each for each in foreign):
@@ -59,9 +64,7 @@ def find_blocks(
         is_member = name and isinstance(modules[parent_of(name)], containers)
         if not is_member or type(module).forward is nn.Module.forward or enclosing(name, blocks):
             continue
-        if not enclosing(name, towers) and any(
-            next(child.parameters(), None) is not None for child in module.children()
-        ):
+        if not enclosing(name, towers) and any(map(_has_weights, module.children())):
             blocks[name] = None
     return list(blocks)
 
@@ -101,7 +104,8 @@ def _rescales_past(config: PreTrainedConfig) -> int | None:
 
 def find_quantization(config: str, side_file: str | None) -> Quantization | None:
     content = json.loads(config)
-    sections, keys = (content, content.get("text_config") or {}), ("quantization_config", "compression_config")
+    sections = (content, content.get("text_config") or {})
+    keys = ("quantization_config", "compression_config")
     settings = next((section[key] for section in sections for key in keys if section.get(key)), None)
     if side_file is not None and (algorithm := json.loads(side_file).get("quantization", {}).get("quant_algo")):
         return Quantization(method=f"ModelOpt {algorithm}")
@@ -113,13 +117,13 @@ def find_quantization(config: str, side_file: str | None) -> Quantization | None
 
 
 def record_structure(model: PreTrainedModel, config: str, stays_fp32: Callable[[str], bool]) -> ModelGraph:
-    """`model` was built in bf16, so a weight in fp32 is one that it wants so."""
-    modules, text_config = dict(model.named_modules()), model.config.get_text_config()
-    names: dict[nn.Parameter, list[str]] = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[parameter].append(name)
+    """`model` must be built in bf16, so that a weight in fp32 is one that the model keeps in fp32."""
+    modules = dict(model.named_modules())
+    text_config = model.config.get_text_config()
+    names = names_by_parameter(model)
     tied = {parameter for parameter, its_names in names.items() if len(its_names) > 1}
-    embedding, head = _name_of(modules, model.get_input_embeddings), _name_of(modules, model.get_output_embeddings)
+    embedding = _name_of(modules, model.get_input_embeddings)
+    head = _name_of(modules, model.get_output_embeddings)
     towers = _towers(model, modules, (embedding, head))
     blocks = dict.fromkeys(find_blocks(modules, towers))
     described = tuple(describe_module(name, modules, blocks, text_config, tied) for name in modules if name)

@@ -35,7 +35,7 @@ _USUAL_CHUNK, _LARGEST_CHUNK, _SCANNED_STEP = 64, 512, 7
 
 
 def _length(model: PreTrainedModel, graph: ModelGraph) -> int:
-    """One that no width of the model can be mistaken for."""
+    """A sequence length that divides no width of the model, so that a tensor's token dims can be recognised."""
     settings = {key: value for key, value in model.config.get_text_config().to_dict().items() if type(value) is int}
     chunks = [value for key, value in settings.items() if "chunk" in key and value <= _LARGEST_CHUNK]
     # A state that is not chunked is scanned token by token, which is slow to trace.
@@ -49,31 +49,39 @@ def _length(model: PreTrainedModel, graph: ModelGraph) -> int:
 
 
 def _split_points(graph: ModelGraph) -> SplitPoints:
-    """By the model's declared plan where it has one, and else by role."""
+    """Where tensor parallelism would split activations: by the model's declared plan, or else by the layers' roles."""
     linears = {module.name: module for module in graph.modules if isinstance(module, Linear)}
     declared = Names(linears).assign(graph.declared.tensor)
     paired = {parent_of(name) for name, style in declared.items() if style.endswith("colwise")}
-    widening, narrowing = {}, {}
+    colwise, rowwise = {}, {}
     for name, layer in linears.items():
+        parent = parent_of(name)
+        is_colwise = declared.get(name, "").endswith("colwise") if parent in paired else layer.role is not None
         if layer.role in (Role.ATTENTION_DENSE, Role.MLP_FC2):
-            narrowing[name] = parent_of(name)
-        elif declared.get(name, "").endswith("colwise") if parent_of(name) in paired else layer.role:
-            widening[name] = parent_of(name)
+            rowwise[name] = parent
+        elif is_colwise:
+            colwise[name] = parent
     experts = frozenset(module.name for module in graph.modules if isinstance(module, Experts))
-    return SplitPoints(widening, narrowing, frozenset(linears), experts)
+    return SplitPoints(colwise, rowwise, frozenset(linears), experts)
+
+
+def _layer_type(model: PreTrainedModel, block: str) -> str | None:
+    types = getattr(model.config.get_text_config(), "layer_types", None)
+    number = leaf_of(block)
+    return types[int(number)] if types and number.isdigit() else None
 
 
 def _window(model: PreTrainedModel, block: str) -> int | None:
-    config = model.config.get_text_config()
-    types, number = getattr(config, "layer_types", None), leaf_of(block)
-    slides = not types or not number.isdigit() or "sliding" in types[int(number)]
-    return getattr(config, "sliding_window", None) if slides else None
+    layer_type = _layer_type(model, block)
+    slides = layer_type is None or "sliding" in layer_type
+    return getattr(model.config.get_text_config(), "sliding_window", None) if slides else None
 
 
 def _kind(model: PreTrainedModel, block: str) -> object:
-    module, types = model.get_submodule(block), getattr(model.config.get_text_config(), "layer_types", None)
+    """Equal for blocks that have the same activations."""
+    module = model.get_submodule(block)
     shapes = tuple((name, each.shape) for name, each in module.named_parameters())
-    return type(module), shapes, types[int(leaf_of(block))] if types and leaf_of(block).isdigit() else None
+    return type(module), shapes, _layer_type(model, block)
 
 
 def _fill_with_fakes(modules: Mapping[str, nn.Module], graph: ModelGraph, precision: DType, trained: bool) -> None:
@@ -89,25 +97,28 @@ def _fill_with_fakes(modules: Mapping[str, nn.Module], graph: ModelGraph, precis
 
 
 def _skip_blocks(model: PreTrainedModel, traced: Sequence[str], skipped: Sequence[str], undo: ExitStack) -> None:
-    """A skipped block hands its input on, in the form in which a traced one returns its output."""
-    extras: list[int | None] = [None]
+    """Makes each skipped block return its input, in a tuple if that is what a traced block returns."""
+    extra_outputs: int | None = None
 
     def note_form(_: nn.Module, inputs: object, output: object) -> None:
-        extras[0] = len(output) - 1 if isinstance(output, tuple) else None
+        nonlocal extra_outputs
+        extra_outputs = len(output) - 1 if isinstance(output, tuple) else None
 
-    def hand_on(*args: Any, **kwargs: Any) -> object:
+    def pass_through(*args: Any, **kwargs: Any) -> object:
         hidden = tensors_in((args, kwargs))[0]
-        return hidden if extras[0] is None else (hidden, *[None] * extras[0])
+        return hidden if extra_outputs is None else (hidden, *[None] * extra_outputs)
 
     undo.enter_context(model.get_submodule(traced[0]).register_forward_hook(note_form))
     for block in map(model.get_submodule, skipped):
-        block.forward = hand_on
+        block.forward = pass_through
         undo.callback(delattr, block, "forward")
 
 
 @cache
 def _logit_bytes(transform: LogitTransform, precision: DType) -> float:
-    rows, vocabulary, dtype = 64, 2048, TORCH_DTYPES[precision]
+    """The chunked loss's peak memory for each logit of a chunk, measured on a small head."""
+    rows, vocabulary = 64, 2048
+    dtype = TORCH_DTYPES[precision]
     head = nn.Linear(1, vocabulary, bias=False, dtype=dtype)
     hidden, targets = torch.zeros(2 * rows, 1, dtype=dtype), torch.zeros(2 * rows, dtype=torch.long)
     with LiveBytes() as counted:
@@ -122,7 +133,8 @@ def _trace(
     skipped = [block for block in graph.blocks if block not in blocks]
     unused = {*skipped, *graph.towers}
     modules = {name: module for name, module in model.named_modules() if not enclosing(name, unused)}
-    split_points, tokens = _split_points(graph), _length(model, graph)
+    split_points = _split_points(graph)
+    tokens = _length(model, graph)
     objective = SftObjective(model, forward)
     batch = objective.collate([Example([0] * tokens, [0] * tokens)], torch.device("cpu"))
     with dry_run(), ExitStack() as undo:
@@ -159,11 +171,13 @@ def _record(
 ) -> Activations:
     first: dict[object, str] = {}
     alike = [first.setdefault(kind_of(block), block) for block in graph.blocks]
-    blocks, tokens = list(first.values()), _length(model, graph)
+    blocks = list(first.values())
+    tokens = _length(model, graph)
+    windows = [_window(model, block) for block in blocks]
     return Activations(
         tokens=tokens,
         kinds=tuple(map(blocks.index, alike)),
-        windows=tuple(window if (window := _window(model, block)) and window >= tokens else None for block in blocks),
+        windows=tuple(window if window and window >= tokens else None for window in windows),
         buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
         traces=tuple(_trace(model, graph, blocks, *way, trained) for way in ways for trained in (True, False)),
     )
@@ -177,9 +191,11 @@ def _groupings(model: PreTrainedModel) -> Iterator[Callable[[str], object]]:
 def record_activations(
     model: PreTrainedModel, graph: ModelGraph, ways: Sequence[tuple[DType, Forward]]
 ) -> Activations | None:
-    """It leaves fake weights in the model. None: the model does not run on fake tensors."""
+    """None if the model does not run on fake tensors. The model is left with fake weights."""
     group_experts(model, graph.standard_experts)
-    for kind_of in _groupings(model) if graph.blocks else ():
+    if not graph.blocks:
+        return None
+    for kind_of in _groupings(model):
         try:
             with torch.enable_grad():
                 return _record(model.train(), graph, ways, kind_of)

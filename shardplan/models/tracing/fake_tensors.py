@@ -30,10 +30,13 @@ class NeedsValuesError(Exception):
 
 
 def _balanced_choice(like: torch.Tensor, options: int) -> torch.Tensor:
-    """One token's choices lie far apart, so that it meets as many ranks as it can."""
+    """Top-k indices that use all options equally. One token's lie far apart, so that it reaches many ranks."""
     with unset_fake_temporarily():
-        places, each = torch.arange(like.numel()), like.shape[-1]
-        return ((places // each + places % each * max(options // each, 1)) % options).view(like.shape).clone()
+        top_k = like.shape[-1]
+        places = torch.arange(like.numel())
+        token, choice = places // top_k, places % top_k
+        stride = max(options // top_k, 1)
+        return ((token + choice * stride) % options).view(like.shape).clone()
 
 
 def _as_positions(indices: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -55,7 +58,7 @@ def _grouped_mm(left: torch.Tensor, right: torch.Tensor, offsets: torch.Tensor) 
 class _RealIndices(TorchDispatchMode):
     """Small integer tensors stay real, so positions, masks and token counts have values.
 
-    A top-k choice goes round all options in turn, which is balanced routing. Any other number reads as 1.
+    Top-k picks the options round-robin, which is balanced routing. Any other scalar that is read is 1.
     """
 
     has_guessed_a_count = False
@@ -81,10 +84,13 @@ class _RealIndices(TorchDispatchMode):
             if func is not READ_SCALAR:
                 raise
             self.has_guessed_a_count |= args[0].dtype in (torch.int64, torch.int32)
-            return True if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
+            if args[0].dtype == torch.bool:
+                return True
+            return 1.0 if args[0].is_floating_point() else 1
         if func is aten.topk.default:
             dim = args[2] if len(args) > 2 else -1
-            return result[0], _balanced_choice(result[1], args[0].shape[dim])
+            values, indices = result
+            return values, _balanced_choice(indices, args[0].shape[dim])
         return result
 
     @staticmethod

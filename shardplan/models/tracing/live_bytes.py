@@ -29,7 +29,7 @@ def storage_key(tensor: torch.Tensor) -> int:
 
 
 class LiveBytes(TorchDispatchMode):
-    """Sees each tensor that an operator returns. Memory that a kernel uses inside itself is not counted."""
+    """Counts each tensor that an operator returns. Memory that a kernel uses internally is not counted."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -65,7 +65,7 @@ class LiveBytes(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
     def add(self, tensor: torch.Tensor) -> bool:
-        """Returns whether its storage is new."""
+        """Counts the tensor's storage. Returns whether it was not counted before."""
         storage = tensor.untyped_storage()
         if storage_id(storage) in self._sizes or tensor.is_meta:
             return False
@@ -83,7 +83,7 @@ class LiveBytes(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) or kind.__name__ == "AsyncCollectiveTensor" for kind in types):
             return NotImplemented  # it comes back as operators on plain tensors
-        # The real one returns its argument, and the fake one a copy.
+        # A real wait returns its argument, where a fake one would return a copy.
         result = args[0] if func is WAIT_FOR_COLLECTIVE and self._depth else func(*args, **(kwargs or {}))
         # DTensor works out shapes by entering a fake mode of its own, and those tensors never exist.
         if fake_mode_depth() == self._depth and (results := tensors_in(result)):

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from shardplan.models.tracing.timeline import Buffer, SplitPoints, Timeline
+from shardplan.models.tracing.timeline import Allocation, SplitPoints, Timeline
 from shardplan.schemas.graph.activations import LayerInput, Moment, StageTrace, Term, Usage
 from shardplan.schemas.names import enclosing
 
@@ -13,7 +13,19 @@ Tally = Counter[tuple[str, str]]
 """Bytes by part and by field of `Term`."""
 
 
+class _BackwardMoment(NamedTuple):
+    """A `Moment` whose usage is still a tally, so that two can be compared."""
+
+    tally: Tally
+    pending: int
+    past_experts: bool
+
+    def covers(self, other: "_BackwardMoment") -> bool:
+        return self.tally >= other.tally and self.pending >= other.pending and self.past_experts == other.past_experts
+
+
 def _undominated(items: Iterable[T], covers: Callable[[T, T], bool]) -> list[T]:
+    """The items that no other item covers."""
     kept: list[T] = []
     for item in items:
         if not any(covers(other, item) for other in kept):
@@ -26,92 +38,111 @@ class Stages:
 
     def __init__(self, timeline: Timeline, blocks: Sequence[str], split_points: SplitPoints) -> None:
         self._timeline, self._blocks, self._split_points = timeline, blocks, split_points
-        self._turn = timeline.backward_from
+        self._backward_from = timeline.backward_from
         numbers = {block: number for number, block in enumerate(blocks, start=1)}
-        self._born: list[list[Buffer]] = [[] for _ in range(len(blocks) + 2)]
+        self._allocated_in: list[list[Allocation]] = [[] for _ in range(len(blocks) + 2)]
         stage = 0
-        for buffer in timeline.buffers:
-            if block := enclosing(buffer.module, numbers):
+        for allocation in timeline.allocations:
+            is_forward = allocation.allocated_at < self._backward_from
+            if block := enclosing(allocation.module, numbers):
                 stage = numbers[block]
-            elif stage == (len(blocks) if buffer.born < self._turn else 1):
-                stage += 1 if buffer.born < self._turn else -1
-            self._born[stage].append(buffer)
+            elif is_forward and stage == len(blocks):
+                stage += 1
+            elif not is_forward and stage == 1:
+                stage = 0
+            self._allocated_in[stage].append(allocation)
         # A stage's input counts as its own, and not as that of the stage which made it.
-        self._handed = {stage: timeline.inputs[block] for block, stage in numbers.items() if block in timeline.inputs}
-        if first_after := next((each for each in self._born[-1] if each.module in timeline.inputs), None):
-            self._handed[len(blocks) + 1] = timeline.inputs[first_after.module]
+        self._stage_inputs = {
+            stage: timeline.inputs[block] for block, stage in numbers.items() if block in timeline.inputs
+        }
+        if first_after := next((each for each in self._allocated_in[-1] if each.module in timeline.inputs), None):
+            self._stage_inputs[len(blocks) + 1] = timeline.inputs[first_after.module]
 
     @property
     def stream(self) -> int:
-        return self._handed[len(self._blocks)].size
+        """The bytes of the hidden states that one block passes to the next."""
+        return self._stage_inputs[len(self._blocks)].size
 
     def _local(self, name: str, stage: int) -> str:
+        """The name relative to the stage's block. Empty for a name outside it."""
         prefix = f"{self._blocks[stage - 1]}." if 0 < stage <= len(self._blocks) else None
         return name.removeprefix(prefix) if prefix and name.startswith(prefix) else ""
 
-    def _key(self, buffer: Buffer, stage: int) -> tuple[str, str]:
-        is_kept = buffer.born < self._turn < buffer.died
+    def _key(self, allocation: Allocation, stage: int) -> tuple[str, str]:
+        is_kept = allocation.allocated_at < self._backward_from < allocation.freed_at
         fields = {"weight": "gradients", "scores": "scores" if is_kept else "scratch"}
-        return self._local(buffer.part, stage), fields.get(buffer.growth, "linear")
+        return self._local(allocation.part, stage), fields.get(allocation.growth, "linear")
 
-    def _sweep(self, stage: int, buffers: Iterable[Buffer], at: Sequence[Buffer]) -> Iterator[tuple[Buffer, Tally]]:
-        """What is alive of `buffers` at the birth of each of `at`."""
+    def _sweep(
+        self, stage: int, allocations: Iterable[Allocation], at: Sequence[Allocation]
+    ) -> Iterator[tuple[Allocation, Tally]]:
+        """For each of `at`, the bytes of `allocations` that are alive just after it is allocated."""
         is_block = 0 < stage <= len(self._blocks)
-        counted = [each for each in buffers if each.growth != "logits" and (is_block or each.growth != "weight")]
-        changes = [(each.born, self._key(each, stage), each.size) for each in counted]
-        changes += [(each.died, self._key(each, stage), -each.size) for each in counted]
+        counted = [each for each in allocations if each.growth != "logits" and (is_block or each.growth != "weight")]
+        changes = [(each.allocated_at, self._key(each, stage), each.size) for each in counted]
+        changes += [(each.freed_at, self._key(each, stage), -each.size) for each in counted]
         changes.sort(reverse=True)
         tally: Tally = Counter()
-        for buffer in at:
-            while changes and changes[-1][0] <= buffer.born:
+        for allocation in at:
+            while changes and changes[-1][0] <= allocation.allocated_at:
                 _, key, size = changes.pop()
                 tally[key] += size
-            yield buffer, +tally
+            yield allocation, +tally
 
-    def _backward(self, stage: int, saved: list[Buffer], layers: Sequence[str]) -> tuple[Moment, ...]:
-        own = [each for each in self._born[stage] if each.born >= self._turn]
-        start = own[0].born if own else 0
+    def _backward(self, stage: int, saved: list[Allocation], layers: Sequence[str]) -> tuple[Moment, ...]:
+        own = [each for each in self._allocated_in[stage] if each.allocated_at >= self._backward_from]
+        start = own[0].allocated_at if own else 0
         incoming = [
-            each for each in self._timeline.buffers if self._turn <= each.born < start and each.growth != "weight"
+            each
+            for each in self._timeline.allocations
+            if self._backward_from <= each.allocated_at < start and each.growth != "weight"
         ]
-        with_experts = [each.born for each in own if enclosing(each.module, self._split_points.experts)]
-        moments, pending = [], len(layers)
-        for buffer, tally in self._sweep(stage, saved + incoming + own, own):
-            is_in_layer = buffer.module in layers
-            pending = min(pending, layers.index(buffer.module)) if is_in_layer else pending
-            moments.append((tally, pending + is_in_layer, buffer.born > max(with_experts, default=buffer.born)))
-        kept = _undominated(
-            moments, lambda one, other: one[0] >= other[0] and one[1] >= other[1] and one[2] == other[2]
-        )
-        return tuple(Moment(_usage(tally), waiting, is_past) for tally, waiting, is_past in kept)
+        with_experts = [each.allocated_at for each in own if enclosing(each.module, self._split_points.experts)]
+        moments = []
+        pending = len(layers)
+        for allocation, tally in self._sweep(stage, saved + incoming + own, own):
+            is_in_layer = allocation.module in layers
+            if is_in_layer:
+                pending = min(pending, layers.index(allocation.module))
+            past_experts = bool(with_experts) and allocation.allocated_at > max(with_experts)
+            moments.append(_BackwardMoment(tally, pending + 1 if is_in_layer else pending, past_experts))
+        kept = _undominated(moments, _BackwardMoment.covers)
+        return tuple(Moment(_usage(each.tally), each.pending, each.past_experts) for each in kept)
 
     def _layer_inputs(self, stage: int, layers: Sequence[str]) -> Iterator[LayerInput]:
         inputs = self._timeline.inputs
-        for buffer in {id(inputs[layer]): inputs[layer] for layer in layers}.values():
-            if buffer.died < self._turn:
-                readers = tuple(index for index, layer in enumerate(layers) if inputs[layer] is buffer)
-                yield LayerInput(readers, Term(self._local(buffer.part, stage), buffer.size))
+        for allocation in {id(inputs[layer]): inputs[layer] for layer in layers}.values():
+            if allocation.freed_at < self._backward_from:
+                readers = tuple(index for index, layer in enumerate(layers) if inputs[layer] is allocation)
+                yield LayerInput(readers, Term(self._local(allocation.part, stage), allocation.size))
 
     def trace(self, stage: int) -> StageTrace:
         inputs = self._timeline.inputs
-        made = [each for each in self._born[stage] if each.born < self._turn]
-        given = [self._handed[stage]] if stage in self._handed else []
-        saved = [each for each in given + made if each.died > self._turn and each is not self._handed.get(stage + 1)]
+        made = [each for each in self._allocated_in[stage] if each.allocated_at < self._backward_from]
+        given = [self._stage_inputs[stage]] if stage in self._stage_inputs else []
+        saved = [
+            each
+            for each in given + made
+            if each.freed_at > self._backward_from and each is not self._stage_inputs.get(stage + 1)
+        ]
         logits = [each for each in made if each.growth == "logits"]
         forward = (tally for _, tally in self._sweep(stage, given + made, logits or made))
         layers = [name for name in inputs if name in self._split_points.linears and self._local(name, stage)]
-        turn = Buffer(0, "linear", "", "", self._turn - 1)
+        end_of_forward = Allocation(size=0, growth="linear", module="", part="", allocated_at=self._backward_from - 1)
 
-        def kept_of(buffers: Iterable[Buffer]) -> Usage:
-            return _usage(next(self._sweep(stage, buffers, [turn]))[1])
+        def kept_of(allocations: Iterable[Allocation]) -> Usage:
+            _, tally = next(self._sweep(stage, allocations, [end_of_forward]))
+            return _usage(tally)
 
         return StageTrace(
             saved=kept_of(saved),
             forward=tuple(map(_usage, _undominated(forward, Counter.__ge__))),
             backward=self._backward(stage, saved, layers),
-            keeps_input=any(each.died > self._turn for each in given),
+            keeps_input=any(each.freed_at > self._backward_from for each in given),
             layers=tuple(self._local(layer, stage) for layer in layers),
-            saved_before=tuple(kept_of(each for each in saved if each.born < inputs[layer].born) for layer in layers),
+            saved_before=tuple(
+                kept_of(each for each in saved if each.allocated_at < inputs[layer].allocated_at) for layer in layers
+            ),
             inputs=tuple(self._layer_inputs(stage, layers)),
         )
 
