@@ -1,1 +1,1 @@
-"""The loop that `shardplan run` uses: data, packing, attention, loss and metrics."""
+"""The training loop of `shardplan run`, with its objectives, kernels and metrics."""

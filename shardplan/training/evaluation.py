@@ -17,17 +17,18 @@ _EXAMPLES_AT_ONCE = 1024
 def evaluate(sharded: ShardedModel, objective: TrainingObjective, data: ExampleSource) -> float:
     """A collective: the mean loss over all labels. Every rank runs the same number of micro-batches."""
     plan, ranks = sharded.plan, sharded.ranks
-    total, labels = torch.zeros((), dtype=torch.float64, device=ranks.device), 0
-    examples, at_once = range(len(data)), max(_EXAMPLES_AT_ONCE, plan.training.batch_size)
+    total = torch.zeros((), dtype=torch.float64, device=ranks.device)
+    labels = 0
+    examples = range(len(data))
+    at_once = max(_EXAMPLES_AT_ONCE, plan.training.batch_size)
     with sharded.evaluating():
         for start in examples[::at_once]:
             batch = data.batch(examples[start : start + at_once])
             labels += batch.label_count
-            for bins in assign_examples(
-                batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching
-            ):
-                mine = batch.fetch(bins[ranks.data_rank])
-                with objective(objective.collate(mine, ranks.device)) as losses:
+            rounds = assign_examples(batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching)
+            for bins in rounds:
+                local_examples = batch.fetch(bins[ranks.data_rank])
+                with objective(objective.collate(local_examples, ranks.device)) as losses:
                     total += losses.summed
     ranks.sum_over(total, LOSS_AXES)
     return total.item() / labels if labels else math.nan

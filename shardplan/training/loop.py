@@ -27,9 +27,10 @@ from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData, Progress, RunRecord
 from shardplan.training.evaluation import evaluate
+from shardplan.training.job_record import job_of
 from shardplan.training.objectives import objective_for, open_prepared, prepare_data
 from shardplan.training.objectives.interface import TrainingObjective
-from shardplan.training.output import Output, in_use, job_of
+from shardplan.training.output import Output, in_use
 from shardplan.training.step import accumulate_gradients
 from shardplan.training.stop import stop_requests
 from shardplan.training.trackers.metrics import Metrics, log_metrics
@@ -74,7 +75,7 @@ def _take_step(
 
 
 def _count_skipped(skipped: int, metrics: Metrics, total: int) -> int:
-    """How many steps in a row have had no update."""
+    """The number of consecutive steps with no update, including this one. Raises if there are too many."""
     if math.isfinite(metrics["grad_norm"]):
         return 0
     _say(f"step {metrics['step']} was skipped: its gradients are not finite")
@@ -93,8 +94,10 @@ def _train(
     end: Progress,
 ) -> int:
     """Returns the signal that stopped it early, or 0."""
-    training, objective = sharded.plan.training, objective_for(sharded)
-    cursor, skipped = done.examples, 0
+    training = sharded.plan.training
+    objective = objective_for(sharded)
+    cursor = done.examples
+    skipped = 0
 
     def is_due(every: int | None) -> bool:
         return step == end.step or (every is not None and step % every == 0)
@@ -105,7 +108,8 @@ def _train(
             rate = sharded.begin_step(step, end.step)
             positions = range(cursor, min(cursor + training.batch_size, end.examples))
             metrics = {"step": step, **_take_step(sharded, objective, data, positions)}
-            cursor, stopped_by = positions.stop, largest(requested())
+            cursor = positions.stop
+            stopped_by = largest(requested())
             metrics |= {"seconds": time.perf_counter() - started, "lr": rate, "epoch": cursor / len(data)}
             if held_out is not None and is_due(training.eval_every):
                 metrics["eval_loss"] = evaluate(sharded, objective, held_out)
@@ -122,7 +126,7 @@ def _train(
 
 
 def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[PreparedData], Progress, int]:
-    """The first rank's work before any weight loads. Returns the data, the checkpoint's progress and the export's."""
+    """Runs on the first rank before any weight loads. Returns the data, the saved progress and the exported step."""
     job = job_of(plan, plan_folder, output.folder)
     output.require_free_for(job)
     prepared = prepare_data(plan, plan_folder, output.tokens)
@@ -140,8 +144,9 @@ def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[Prepar
 
 
 def _tokens_in(data: ExampleSource, examples: int) -> int:
-    """Roughly. It counts the whole run, so that a resumed one computes as it did before."""
-    return round(examples * fmean(data.batch(range(0, len(data), len(data) // 1000 + 1)).lengths))
+    """Estimates the tokens of the whole run, so that a resumed run makes the same choice about `torch.compile`."""
+    sample = range(0, len(data), len(data) // 1000 + 1)
+    return round(examples * fmean(data.batch(sample).lengths))
 
 
 def train(plan: Plan, plan_folder: Path) -> int:

@@ -19,6 +19,7 @@ def balancing_loss(
     layers, _, experts = probabilities.shape
     weights = real.to(probabilities.dtype)[None, :, None]
     chosen = probabilities.topk(top_k, dim=-1).indices
+    # Each expert's token count and then the total, in one tensor so that one all-reduce sums both.
     tally = probabilities.new_zeros(experts + 1)
     tally.scatter_add_(0, chosen.flatten(), weights.expand_as(chosen).flatten())
     tally[-1] = layers * weights.sum()

@@ -1,4 +1,4 @@
-"""The gradients of one optimizer step."""
+"""Gradient accumulation over the micro-batches of one optimizer step."""
 
 from functools import partial
 from typing import Any
@@ -17,7 +17,8 @@ def accumulate_gradients(
     sharded: ShardedModel[Any], objective: TrainingObjective, batch: StepBatch[Any]
 ) -> torch.Tensor:
     """A collective. Returns the step's mean loss and its weighted router loss, as two numbers."""
-    plan, ranks, router = sharded.plan, sharded.ranks, sharded.plan.training.router_loss
+    plan, ranks = sharded.plan, sharded.ranks
+    router = plan.training.router_loss
     if router:
         rounds = assign_in_groups(batch.lengths, ranks.data_ranks, router.batch_size)
     else:

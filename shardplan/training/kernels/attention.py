@@ -20,7 +20,7 @@ _NAME = "shardplan_packed"
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attention_of_module(module: nn.Module, *tensors: Any, **options: Any) -> Any:
-    """What transformers' registry holds. It has no state, so that models in one process do not share any."""
+    """The entry in transformers' registry. The state is on each module, so models in one process share none."""
     return vars(module)[_NAME](module, *tensors, **options)
 
 
@@ -53,7 +53,7 @@ def _eager(
 
 
 class PackedAttention:
-    """The attention function of one model. It keeps the lengths, since not every model passes extra arguments on."""
+    """One model's attention function. It stores the lengths, since not every model passes extra arguments on."""
 
     def __init__(self, kernel: AttentionKernel) -> None:
         self._kernel = kernel
@@ -105,7 +105,8 @@ class PackedAttention:
         from torch.nn.attention.varlen import varlen_attn
 
         # Key/value heads are repeated, because torch 2.11 has no `enable_gqa` here.
-        groups, longest = query.shape[1] // key.shape[1], max(self._lengths)
+        groups = query.shape[1] // key.shape[1]
+        longest = max(self._lengths)
         query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
         window_size = (-1 if window is None else window - 1, 0)

@@ -15,7 +15,7 @@ from shardplan.schemas.plan.forward import ChunkedLoss
 
 
 def transform_logits(logits: torch.Tensor, transform: LogitTransform) -> torch.Tensor:
-    """In place."""
+    """Applies the model's logit scale and soft cap, in place."""
     if transform.scale != 1:
         logits.mul_(transform.scale)
     return logits if transform.cap is None else logits.div_(transform.cap).tanh_().mul_(transform.cap)
@@ -29,16 +29,17 @@ def _loss_and_gradient(
     slope = transform.scale if transform.cap is None else (1 - (logits / transform.cap) ** 2) * transform.scale
     width = logits.shape[1]
     columns = targets[:, None] - (group.rank() * width if group else 0)
-    is_here = ((columns >= 0) & (columns < width)).to(logits.dtype)
+    is_local = ((columns >= 0) & (columns < width)).to(logits.dtype)
     columns = columns.clamp(0, width - 1)
     largest = logits.amax(dim=1, keepdim=True)
     if group:
         dist.all_reduce(largest, dist.ReduceOp.MAX, group)
-    picked = logits.sub_(largest).gather(1, columns) * is_here
+    picked = logits.sub_(largest).gather(1, columns) * is_local
+    # The softmax's denominator and the target's logit, stacked so that one all-reduce sums both.
     sums = torch.stack([logits.exp_().sum(dim=1, keepdim=True), picked])
     if group:
         dist.all_reduce(sums, group=group)
-    gradient = logits.div_(sums[0]).scatter_add_(1, columns, -is_here)
+    gradient = logits.div_(sums[0]).scatter_add_(1, columns, -is_local)
     if transform != LogitTransform():
         gradient.mul_(slope)
     return (sums[0].log() - sums[1]).squeeze(1), gradient
@@ -46,7 +47,7 @@ def _loss_and_gradient(
 
 @dataclass(frozen=True)
 class ChunkedHead:
-    """A linear head, as plain tensors. Under tensor parallelism they hold this rank's shard of the vocabulary."""
+    """A linear head, as plain tensors. Under tensor parallelism they are this rank's shard of the vocabulary."""
 
     weight: torch.Tensor
     bias: torch.Tensor | None
@@ -88,39 +89,40 @@ class ChunkedHead:
         return result
 
     def cross_entropy(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The sum over the rows."""
+        """The summed loss of the rows."""
         return self._apply(_CrossEntropy, hidden, targets)
 
     def log_probs(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """Of each row's target."""
+        """The log-probability of each row's target."""
         return self._apply(_LogProbs, hidden, targets)
 
 
 class _Gradients:
-    """Those of the hidden states, the weight and the bias, added up over the chunks."""
+    """The gradients of the hidden states, the weight and the bias, accumulated over the chunks."""
 
     def __init__(self, hidden: torch.Tensor, head: ChunkedHead, needed: Sequence[bool]) -> None:
         self._hidden, self._head = hidden, head
-        self._for_hidden = torch.zeros_like(hidden) if needed[0] else None
-        self._for_weight = torch.zeros_like(head.weight) if needed[1] else None
-        self._for_bias = torch.zeros_like(head.bias) if head.bias is not None and needed[2] else None
+        needs_hidden, needs_weight, needs_bias = needed[:3]
+        self._grad_hidden = torch.zeros_like(hidden) if needs_hidden else None
+        self._grad_weight = torch.zeros_like(head.weight) if needs_weight else None
+        self._grad_bias = torch.zeros_like(head.bias) if head.bias is not None and needs_bias else None
 
-    def add(self, rows: slice, for_logits: torch.Tensor) -> None:
-        if self._for_hidden is not None:
-            torch.mm(for_logits, self._head.weight, out=self._for_hidden[rows])
-        if self._for_weight is not None:
-            self._for_weight.addmm_(for_logits.T, self._hidden[rows])
-        if self._for_bias is not None:
-            self._for_bias += for_logits.sum(dim=0)
+    def add(self, rows: slice, grad_logits: torch.Tensor) -> None:
+        if self._grad_hidden is not None:
+            torch.mm(grad_logits, self._head.weight, out=self._grad_hidden[rows])
+        if self._grad_weight is not None:
+            self._grad_weight.addmm_(grad_logits.T, self._hidden[rows])
+        if self._grad_bias is not None:
+            self._grad_bias += grad_logits.sum(dim=0)
 
     def totals(self) -> tuple[torch.Tensor | None, ...]:
-        if self._head.group and self._for_hidden is not None:
-            dist.all_reduce(self._for_hidden, group=self._head.group)
-        return self._for_hidden, self._for_weight, self._for_bias
+        if self._head.group and self._grad_hidden is not None:
+            dist.all_reduce(self._grad_hidden, group=self._head.group)
+        return self._grad_hidden, self._grad_weight, self._grad_bias
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Every row counts alike, so the gradients are taken in the forward pass, while each chunk is at hand."""
+    """All rows have the same weight, so the gradients are computed in the forward pass, from each chunk's logits."""
 
     @staticmethod
     def forward(
@@ -129,11 +131,11 @@ class _CrossEntropy(torch.autograd.Function):
         gradients = _Gradients(hidden, head, ctx.needs_input_grad)
         total = hidden.new_zeros((), dtype=torch.float32)
         for rows in head.chunks(len(targets)):
-            losses, for_logits = head.loss_and_gradient(hidden[rows], targets[rows])
+            losses, grad_logits = head.loss_and_gradient(hidden[rows], targets[rows])
             total += losses.sum()
-            for_logits = for_logits.to(hidden.dtype)
-            gradients.add(rows, for_logits)
-            del losses, for_logits  # before the next chunk's logits are made
+            grad_logits = grad_logits.to(hidden.dtype)
+            gradients.add(rows, grad_logits)
+            del losses, grad_logits  # before the next chunk's logits are made
         ctx.gradients = gradients.totals()
         return total
 
@@ -144,7 +146,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 class _LogProbs(torch.autograd.Function):
-    """Each row's weight in the loss is known only in the backward pass, which so computes the logits again."""
+    """A row's weight in the loss is known only in the backward pass, so that pass computes the logits again."""
 
     @staticmethod
     def forward(
@@ -162,7 +164,7 @@ class _LogProbs(torch.autograd.Function):
         hidden, targets = ctx.saved_tensors
         gradients = _Gradients(hidden, ctx.head, ctx.needs_input_grad)
         for rows in ctx.head.chunks(len(targets)):
-            for_logits = ctx.head.loss_and_gradient(hidden[rows], targets[rows])[1]
-            gradients.add(rows, for_logits.mul_(-upstream[rows, None]).to(hidden.dtype))
-            del for_logits
+            grad_logits = ctx.head.loss_and_gradient(hidden[rows], targets[rows])[1]
+            gradients.add(rows, grad_logits.mul_(-upstream[rows, None]).to(hidden.dtype))
+            del grad_logits
         return (*gradients.totals(), None, None)

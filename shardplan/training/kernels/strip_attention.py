@@ -1,6 +1,6 @@
 """Packed causal attention as bf16 matmuls on strips of queries. On a CPU, torch's own kernel is slower."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -12,7 +12,7 @@ from shardplan.runtime.compat.torch import softmax_backward
 
 # Enough rows for a fast matmul, and few enough that the scores stay in cache.
 _ROWS = 128
-# Up to here bf16 rounds a score by 1/16 at most. Some models' are in the thousands, and those strips take fp32.
+# Up to this size, bf16 rounds a score by 1/16 at most. A strip with larger scores, as some models have, uses fp32.
 _LARGEST_BF16_SCORE = 32
 
 
@@ -24,18 +24,19 @@ class Strip:
     """Added to the scores at the strip's two edges. Every query sees the keys between them."""
 
 
-def _edges(lengths: Sequence[int]) -> Iterator[int]:
-    """Short examples share a strip, and long ones have several."""
-    yield (edge := 0)
+def _edges(lengths: Sequence[int]) -> list[int]:
+    """The boundaries of the strips. Short examples share a strip, and long ones have several."""
+    edges = [0]
     for start, stop in pairwise(accumulate(lengths, initial=0)):
-        if stop - edge > _ROWS:
-            for cut in range(start if start > edge else start + _ROWS, stop, _ROWS):
-                yield (edge := cut)
-    yield sum(lengths)
+        if stop - edges[-1] > _ROWS:
+            first = start if start > edges[-1] else start + _ROWS
+            edges += range(first, stop, _ROWS)
+    return [*edges, sum(lengths)]
 
 
 def split_into_strips(lengths: Sequence[int], window: int | None) -> list[Strip]:
     starts = accumulate(lengths, initial=0)
+    # For each query, the first key that it sees.
     earliest = [
         start + max(place + 1 - (window or length), 0)
         for start, length in zip(starts, lengths, strict=False)
@@ -43,8 +44,10 @@ def split_into_strips(lengths: Sequence[int], window: int | None) -> list[Strip]
     ]
     strips = []
     for start, stop in pairwise(_edges(lengths)):
-        first, masks = earliest[start], []
-        queries, lowest = torch.arange(start, stop)[:, None, None], torch.tensor(earliest[start:stop])[:, None, None]
+        first = earliest[start]
+        queries = torch.arange(start, stop)[:, None, None]
+        lowest = torch.tensor(earliest[start:stop])[:, None, None]
+        masks = []
         for left, right in ((first, min(earliest[stop - 1], start)), (start, stop)):
             if left < right:
                 keys = torch.arange(left, right)
@@ -78,7 +81,8 @@ class _StripAttention(torch.autograd.Function):
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, strips: list[Strip], scale: float
     ) -> torch.Tensor:
         ctx.save_for_backward(query, key, value)
-        ctx.strips, ctx.scale = [], scale
+        ctx.strips = []
+        ctx.scale = scale
         output = value.new_empty(*query.shape[:-1], value.shape[-1])
         queries, outputs = (_by_key_head(each, len(key)) for each in (query, output))
         for strip in strips:
@@ -86,25 +90,25 @@ class _StripAttention(torch.autograd.Function):
             if (scores := scores_in(key.dtype)).amax(dim=-1).abs().max().item() > _LARGEST_BF16_SCORE:
                 scores = scores_in(torch.float32)
             ctx.strips.append((strip, scores.dtype))
-            shares = scores.softmax(dim=-1).to(value.dtype)
-            outputs[:, strip.queries] = (shares @ value[:, strip.keys]).unflatten(1, (-1, outputs.shape[2]))
+            probabilities = scores.softmax(dim=-1).to(value.dtype)
+            outputs[:, strip.queries] = (probabilities @ value[:, strip.keys]).unflatten(1, (-1, outputs.shape[2]))
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
-        for_query = torch.empty_like(query)
-        for_key, for_value = (torch.zeros(each.shape, dtype=torch.float32) for each in (key, value))
-        queries, for_outputs, for_queries = (_by_key_head(each, len(key)) for each in (query, upstream, for_query))
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = (torch.zeros(each.shape, dtype=torch.float32) for each in (key, value))
+        queries, grad_outputs, grad_queries = (_by_key_head(each, len(key)) for each in (query, upstream, grad_query))
         for strip, dtype in ctx.strips:
-            asked, keys = queries[:, strip.queries].contiguous(), key[:, strip.keys]
-            shares = _scores(asked, keys, strip, ctx.scale, dtype).softmax(dim=-1).to(value.dtype)
-            for_output = for_outputs[:, strip.queries].flatten(1, 2)
-            for_value[:, strip.keys].add_(shares.mT @ for_output)
-            for_scores = softmax_backward(for_output @ value[:, strip.keys].mT, shares)
-            for_queries[:, strip.queries] = _scaled_product(for_scores, keys, ctx.scale).view_as(asked)
-            for_key[:, strip.keys].add_(for_scores.mT @ asked.flatten(1, 2), alpha=ctx.scale)
-        return for_query, for_key, for_value, None, None
+            strip_queries, keys = queries[:, strip.queries].contiguous(), key[:, strip.keys]
+            probabilities = _scores(strip_queries, keys, strip, ctx.scale, dtype).softmax(dim=-1).to(value.dtype)
+            grad_output = grad_outputs[:, strip.queries].flatten(1, 2)
+            grad_value[:, strip.keys].add_(probabilities.mT @ grad_output)
+            grad_scores = softmax_backward(grad_output @ value[:, strip.keys].mT, probabilities)
+            grad_queries[:, strip.queries] = _scaled_product(grad_scores, keys, ctx.scale).view_as(strip_queries)
+            grad_key[:, strip.keys].add_(grad_scores.mT @ strip_queries.flatten(1, 2), alpha=ctx.scale)
+        return grad_query, grad_key, grad_value, None, None
 
 
 def strip_attention(

@@ -1,4 +1,4 @@
-"""What each of the plan's objectives trains on, and the code that computes its loss."""
+"""Maps the plan's objective to the code that prepares its data and computes its loss."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -30,11 +30,12 @@ _UNUSED_PARTS = ("unet", "safety_checker", "feature_extractor", "image_encoder")
 
 
 class Noiser:
-    """The pipeline's frozen parts, whole on every rank and in fp32."""
+    """Runs the pipeline's frozen parts (VAE, text encoders, noise schedule), unsharded and in fp32."""
 
     def __init__(self, plan: Plan, plan_folder: Path, device: torch.device) -> None:
         assert isinstance(plan.objective, Diffusion) and isinstance(plan.model.family, DiffusionUNet)
-        library, folder = diffusers(), fetch_files(plan.model.source, plan_folder, _FROZEN_PARTS)
+        library = diffusers()
+        folder = fetch_files(plan.model.source, plan_folder, _FROZEN_PARTS)
         try:
             parts = json.loads((folder / "model_index.json").read_bytes())
             left_out = dict.fromkeys(parts.keys() & _UNUSED_PARTS)
@@ -56,11 +57,13 @@ class Noiser:
         with quiet_diffusers():  # it warns of every caption that is longer than the text encoder takes
             encoded, _, *pooled = self._pipeline.encode_prompt(caption, **options)
         size = torch.tensor([self._side, self._side, 0, 0, self._side, self._side])
-        return encoded[0], {"text_embeds": pooled[0][0], "time_ids": size} if pooled else {}
+        extras = {"text_embeds": pooled[0][0], "time_ids": size} if pooled else {}  # only SDXL pools the caption
+        return encoded[0], extras
 
     @torch.no_grad()
     def noised(self, file: Path, caption: str, seed: int) -> Noised:
-        generator, vae, schedule = torch.Generator().manual_seed(seed), self._pipeline.vae, self._schedule
+        generator = torch.Generator().manual_seed(seed)
+        vae, schedule = self._pipeline.vae, self._schedule
         pixels = torch.from_numpy(read_square(file, self._side)).permute(2, 0, 1) / 127.5 - 1
         clean = (
             vae.encode(pixels[None].to(self._device)).latent_dist.sample(generator).cpu() * vae.config.scaling_factor
@@ -68,7 +71,8 @@ class Noiser:
         noise = torch.randn(clean.shape, generator=generator)
         timestep = torch.randint(schedule.config.num_train_timesteps, (1,), generator=generator)
         targets = {"epsilon": noise, "sample": clean, "v_prediction": schedule.get_velocity(clean, noise, timestep)}
-        target, latents = targets[schedule.config.prediction_type], schedule.add_noise(clean, noise, timestep)
+        target = targets[schedule.config.prediction_type]
+        latents = schedule.add_noise(clean, noise, timestep)
         return Noised(latents[0], timestep[0], *self._conditions(caption), target[0], torch.ones(()))
 
 
@@ -82,7 +86,7 @@ class ImageData:
         return len(self.images)
 
     def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Noised]:
-        """The noise follows an example's place in the run, which begins at `start`, and not the rank that takes it."""
+        """An example's noise is seeded by its position in the run, so it does not depend on the rank."""
 
         def noised(index: int) -> Noised:
             file, caption = self.images[examples[index]]

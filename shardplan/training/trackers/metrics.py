@@ -12,7 +12,7 @@ from shardplan.files.durable import writing
 Metrics = Mapping[str, float]
 
 
-def _is_through(line: bytes, step: int) -> bool:
+def _is_complete_and_not_after(line: bytes, step: int) -> bool:
     try:
         return line.endswith(b"\n") and bool(json.loads(line)["step"] <= step)
     except (ValueError, KeyError, TypeError):
@@ -20,10 +20,11 @@ def _is_through(line: bytes, step: int) -> bool:
 
 
 def _forget_after(file: Path, step: int) -> None:
-    """Steps after the checkpoint will run again. A kill may also have left half a line."""
+    """Removes the lines after `step`, since those steps will run again. A kill may also have left half a line."""
     with file.open("a+b") as lines:
         lines.seek(0)
-        lines.truncate(sum(map(len, itertools.takewhile(lambda line: _is_through(line, step), lines))))
+        kept = itertools.takewhile(lambda line: _is_complete_and_not_after(line, step), lines)
+        lines.truncate(sum(map(len, kept)))
 
 
 @contextmanager
@@ -40,7 +41,8 @@ def log_metrics(file: Path, done: int, tensorboard: Path | None) -> Iterator[Cal
             finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
             with writing(file), file.open("a") as lines:
                 lines.write(json.dumps(finite) + "\n")
-            for name in metrics.keys() - {"step"} if tensorboard else ():
-                board.add_scalar(name, metrics[name], metrics["step"])
+            if tensorboard:
+                for name in metrics.keys() - {"step"}:
+                    board.add_scalar(name, metrics[name], metrics["step"])
 
         yield log

@@ -1,4 +1,4 @@
-"""The memory that a run really took, beside what its plan predicted."""
+"""A run's measured peak memory, compared with the plan's prediction."""
 
 import resource
 import sys
@@ -11,7 +11,7 @@ from shardplan.schemas.plan import Plan
 
 
 def peak_so_far(device: torch.device) -> int:
-    """On a GPU, of its tensors. On a CPU, of the whole process."""
+    """The peak in bytes: of tensors on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -19,7 +19,8 @@ def peak_so_far(device: torch.device) -> int:
 
 def describe_peak(plan: Plan, device: torch.device, before_model: int) -> str:
     """A collective."""
-    highest = torch.tensor(peak_so_far(device) - before_model * (device.type == "cpu"), device=device)
+    baseline = before_model if device.type == "cpu" else 0
+    highest = torch.tensor(peak_so_far(device) - baseline, device=device)
     dist.all_reduce(highest, dist.ReduceOp.MAX)
     what = "of tensors" if device.type == "cuda" else "more resident memory than before the model"
     return (

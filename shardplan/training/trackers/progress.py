@@ -18,7 +18,8 @@ def show_progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, floa
         task = bar.add_task("", total=total, completed=done)
 
         def show(metrics: Mapping[str, float]) -> None:
-            step, speed = int(metrics["step"]), metrics["tokens"] / metrics["seconds"]
+            step = int(metrics["step"])
+            speed = metrics["tokens"] / metrics["seconds"]
             summary = f"loss {metrics['loss']:.4f}  grad_norm {metrics['grad_norm']:.3f}  {speed:,.0f} tokens/s"
             if "eval_loss" in metrics:
                 console.print(f"step {step}/{total}  eval_loss {metrics['eval_loss']:.4f}")

@@ -1,0 +1,63 @@
+"""The record of which job an output folder belongs to, and how two such records differ."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardplan.compiler.identity import JobSettings
+from shardplan.schemas.graph.sources import HubSource
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.runs import RunRecord
+from shardplan.schemas.spec.data import HUB_PREFIX
+
+_MOST_DIFFERENCES_SHOWN = 4
+
+
+def _flattened(value: object, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _flattened(inner, f"{path}.{key}" if path else key)
+    elif value is not None:
+        text = value if isinstance(value, str) else json.dumps(value)
+        yield path, text if len(text) <= 100 else f"#{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+
+def job_of(plan: Plan, plan_folder: Path, output: Path) -> RunRecord:
+    """The settings that the job id hashes, each under its place in the spec."""
+
+    def from_output(path: str) -> str:
+        is_remote = path.startswith((HUB_PREFIX, "~/"))
+        return path if is_remote else os.path.relpath((plan_folder / path).resolve(), output.resolve())
+
+    settings = JobSettings.of(plan).content()
+    source = plan.model.source
+    settings["model"] = {
+        "source": f"{source.id}@{source.revision}" if isinstance(source, HubSource) else from_output(source.path),
+        "init": plan.model.init,
+        "config": plan.model.config,
+    }
+    adapters = settings.pop("adapters")
+    settings["adapter"] = adapters[0] if len(adapters) == 1 else dict(enumerate(adapters))
+    settings["train"] = settings.pop("training")
+    data = settings["data"]
+    data["path"] = from_output(data["path"])
+    data["max_length"] = settings["train"].pop("max_length")
+    data["eval"] = {"fraction": data.pop("held_out")}
+    return RunRecord(job_id=plan.job_id, settings=dict(_flattened(settings, "")))
+
+
+def describe_difference(recorded: RunRecord, current: RunRecord) -> str | None:
+    """None if both are the same job on the same data."""
+    if recorded.job_id == current.job_id:
+        is_same = current.tokens is None or recorded.tokens == current.tokens
+        return None if is_same else "the data's rows or the tokenizer have changed"
+    found = [
+        f"{key} was {recorded.settings.get(key, 'not set')} and is {current.settings.get(key, 'not set')}"
+        for key in {**recorded.settings, **current.settings}
+        if recorded.settings.get(key) != current.settings.get(key)
+    ]
+    more = len(found) - _MOST_DIFFERENCES_SHOWN
+    shown = "; ".join(found[:_MOST_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+    return shown or "the spec writes the path of the model or the data in another way"
