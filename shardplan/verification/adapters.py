@@ -1,4 +1,4 @@
-"""A job's adapters, made to suit a miniature of its model."""
+"""Adapts a job's adapter settings to a miniature of its model."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _MOST_VIRTUAL_TOKENS = 4
 
 
 def for_miniature(adapter: Adapter, blocks: int) -> Adapter:
-    """Without dropout, whose masks would differ between runs, and without saved weights of other shapes."""
+    """Drops dropout, whose masks would differ between the runs, and `init_from`, whose weights would not fit."""
     changes: dict[str, Any] = {"dropout": 0.0, "init_from": None}
     if isinstance(adapter, PerLayer) and adapter.layers:
         changes["layers"] = tuple(sorted({min(layer, blocks - 1) for layer in adapter.layers}))

@@ -1,4 +1,4 @@
-"""Compares a sharded run with the oracle, gradient by gradient."""
+"""Compares a sharded run with the single-process reference, gradient by gradient."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from shardplan.verification.sharded_run import run_sharded
 from shardplan.verification.trace import Trace
 
 TOLERANCE = 1e-4
-# A gradient that is zero but for rounding, such as a key bias's, is held against this share of the total norm.
+# A gradient that is zero but for rounding, such as a key bias's, is compared with this share of the total norm.
 _SMALLEST_SHARE = 1e-3
 # Storing an updated weight rounds it by about 1e-7 of its size, however small the update.
 _WEIGHT_ROUNDING = 1e-6
@@ -28,7 +28,7 @@ class Difference(Frozen):
     error: float
     """Relative, and the worst over all steps."""
     from_step: int | None = None
-    """Where it first passes the tolerance. If no gradient does so at step 1, suspect amplified rounding."""
+    """The first step that exceeds the tolerance. If no gradient does at step 1, suspect amplified rounding."""
 
     @property
     def ok(self) -> bool:
@@ -64,7 +64,7 @@ def differences(sharded: Trace, plain: Trace) -> list[Difference]:
 
 
 def compare_case(plan: Plan, folder: Path) -> list[Difference] | None:
-    """A collective. Only the first rank runs the oracle, and only it gets a result."""
+    """A collective. Only the first rank runs the reference, and only it gets a result."""
     case = objective_case(plan)
     with quietly():
         sharded = run_sharded(plan, folder, case.steps)

@@ -1,4 +1,4 @@
-"""`check --deep`: what two steps on fake tensors say about a plan. It imports torch."""
+"""`check --deep`: runs two steps of a plan on fake tensors, and reports the result. Imports torch."""
 
 import traceback
 from pathlib import Path
@@ -15,7 +15,8 @@ from shardplan.verification.peak_memory import traced_peak
 
 
 def _failure(error: Exception) -> Diagnostic:
-    frames = traceback.extract_tb(((isinstance(error, NeedsValuesError) and error.__cause__) or error).__traceback__)
+    cause = error.__cause__ if isinstance(error, NeedsValuesError) else None
+    frames = traceback.extract_tb((cause or error).__traceback__)
     frame = next((each for each in reversed(frames) if "modeling_" in each.filename), frames[-1])
     place = f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})"
     if isinstance(error, NeedsValuesError):

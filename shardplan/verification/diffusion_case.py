@@ -9,6 +9,7 @@ from torch import nn
 
 from shardplan.data.examples import StepBatch
 from shardplan.runtime.building.unet import build_unet, diffusers, quiet_diffusers
+from shardplan.runtime.weights.random_init import seeded
 from shardplan.schemas.graph.sources import PIPELINE_INDEX, UNET_CONFIG, UNET_WEIGHTS
 from shardplan.schemas.plan import Plan
 from shardplan.training.objectives.diffusion import Noised, noised_batch
@@ -17,7 +18,7 @@ _SIDE, _WIDTH, _SIZE_WIDTH, _SIZE_NUMBERS = 4, 16, 2, 6
 
 
 def save_miniature_unet(plan: Plan, folder: Path) -> nn.Module:
-    """The same kinds of blocks, one layer deep."""
+    """Saves a small UNet with the same kinds of blocks, one layer deep."""
     config = json.loads(plan.model.config)
     stages = len(config.get("block_out_channels", range(4)))
     config |= {
@@ -32,8 +33,7 @@ def save_miniature_unet(plan: Plan, folder: Path) -> nn.Module:
         "addition_time_embed_dim": _SIZE_WIDTH,
         "projection_class_embeddings_input_dim": _WIDTH + _SIZE_NUMBERS * _SIZE_WIDTH,
     }
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with seeded(0):
         unet = build_unet(config)
     (folder / UNET_CONFIG).parent.mkdir(parents=True, exist_ok=True)
     (folder / PIPELINE_INDEX).write_text("{}")
@@ -49,8 +49,9 @@ def load_unet(folder: Path) -> nn.Module:
 
 
 def sample_noised_steps(plan: Plan, data_ranks: int) -> list[StepBatch[Noised]]:
-    """Several micro-batches; then a step that leaves ranks with no examples."""
-    config, generator = json.loads(plan.model.config), torch.Generator().manual_seed(0)
+    """A step of several micro-batches, then a step that leaves some ranks with no examples."""
+    config = json.loads(plan.model.config)
+    generator = torch.Generator().manual_seed(0)
     # Each stage halves the image, and a norm over one pixel would pass no gradient.
     side = 2 ** len(config["block_out_channels"])
 
@@ -62,7 +63,7 @@ def sample_noised_steps(plan: Plan, data_ranks: int) -> list[StepBatch[Noised]]:
 
     def step(count: int) -> StepBatch[Noised]:
         examples = [example() for _ in range(count)]
-        # Each is said to fill a micro-batch, so that there are several.
+        # Each example claims a whole micro-batch's tokens, so that the step has several micro-batches.
         return noised_batch(count, plan.micro_batch_tokens, examples.__getitem__)
 
     return [step(min(data_ranks, 8) + 1), step(1)]

@@ -23,7 +23,7 @@ from shardplan.verification.diffusion_case import sample_noised_steps
 class ObjectiveCase:
     steps: Sequence[StepBatch[Any]]
     plain_loss: Callable[[nn.Module, Any], torch.Tensor]
-    """From the stock model and one example. It shares no code with the training objective."""
+    """The loss of one example on the stock model. It shares no code with the training objective."""
 
 
 def _token_steps(data_ranks: int, sample_score: Callable[[random.Random], float | None]) -> list[StepBatch[Example]]:

@@ -20,18 +20,20 @@ from shardplan.schemas.plan.layout import Layout, PlannedParameter
 from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
 
-# The first, a middle and the last micro-batch differ in what they hold; more would only repeat the middle one.
+# The first, a middle and the last micro-batch differ in their memory use; more would only repeat the middle one.
 _MOST_MICRO_BATCHES = 3
 
 
 def largest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> StepBatch[Example]:
-    """Every example has the greatest length, and every token a label."""
-    training, ranks = plan.training, plan.layout.mesh.data_ranks
-    each_round = ranks * (
-        1 if plan.forward.batching == "single" else max(plan.micro_batch_tokens // training.max_length, 1)
-    )
+    """The batch that needs the most memory: every example has `max_length` tokens, and every token a label."""
+    training = plan.training
+    data_ranks = plan.layout.mesh.data_ranks
     if training.router_loss:
         each_round = training.router_loss.batch_size
+    elif plan.forward.batching == "single":
+        each_round = data_ranks
+    else:
+        each_round = data_ranks * max(plan.micro_batch_tokens // training.max_length, 1)
     count = min(training.batch_size, each_round * most_micro_batches)
     tokens = [(7 * place + 4) % plan.model.vocab_size for place in range(training.max_length)]
     example = Example(tokens, tokens, score=0.0 if isinstance(plan.objective, Scoring) else None)
@@ -39,8 +41,10 @@ def largest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> 
 
 
 def peak_of_two_steps(sharded: ShardedModel) -> int:
-    """A collective. The most bytes of tensors that this rank holds at once, whether they are real or fake."""
-    batch, objective, counted = largest_batch(sharded.plan), objective_for(sharded), LiveBytes()
+    """A collective. This rank's peak bytes of tensors, whether they are real or fake."""
+    batch = largest_batch(sharded.plan)
+    objective = objective_for(sharded)
+    counted = LiveBytes()
     gc.collect()
     state = (local(tensor) for _, tensor in sharded.optimizer.named_state())
     for tensor in (*map(local, sharded.parameters.values()), *sharded.module.buffers(), *state):
@@ -53,7 +57,7 @@ def peak_of_two_steps(sharded: ShardedModel) -> int:
 
 
 def _as_traced(plan: Plan) -> Plan:
-    """Without weight files, gloo's sends or `torch.compile`. The estimate leaves out compiling too, which lowers it."""
+    """The plan without weight files, gloo's sends or `torch.compile`. The estimate also assumes eager blocks."""
     return Plan(
         **plan.fields_except("model", "backend", "layout"),
         model=PlannedModel(**plan.model.fields_except("init"), init="random"),
@@ -63,7 +67,7 @@ def _as_traced(plan: Plan) -> Plan:
 
 
 def traced_peak(plan: Plan, plan_folder: Path) -> int:
-    """It reads no weights and no data, and runs on the CPU, since this machine need not have the plan's device."""
+    """Rank 0's peak bytes. Needs no weights, no data and no GPU."""
     plan = _as_traced(plan)
     layout = plan.layout
     with fake_ranks(layout.mesh.devices):

@@ -1,4 +1,4 @@
-"""The oracle: stock transformers in one process, an example at a time, with eager attention and experts."""
+"""The reference run: stock transformers in one process, an example at a time, with eager attention and experts."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,13 +46,15 @@ def _router_loss(model: PreTrainedModel, examples: Sequence[Example], settings: 
     terms = []
     for start in range(0, len(examples), settings.batch_size):
         rows = [torch.tensor(example.input_ids) for example in examples[start : start + settings.batch_size]]
-        ids, mask = (pad_sequence(each, batch_first=True) for each in (rows, list(map(torch.ones_like, rows))))
+        ids = pad_sequence(rows, batch_first=True)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         terms.append(model(input_ids=ids, attention_mask=mask, use_cache=False, output_router_logits=True).aux_loss)
     return settings.coefficient * torch.stack(terms).mean()
 
 
 def run_plain(plan: Plan, folder: Path, case: ObjectiveCase, adapter_weights: Tensors) -> Trace:
-    model, training = _load(plan, folder, adapter_weights), plan.training
+    model = _load(plan, folder, adapter_weights)
+    training = plan.training
     trained = {each.name: model.get_parameter(each.name) for each in plan.layout.parameters if each.trainable}
     optimizer = torch.optim.SGD(trained.values(), lr=training.optimizer.lr or 0)
     trace = Trace(start={name: each.detach().clone() for name, each in trained.items()})

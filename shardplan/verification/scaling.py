@@ -1,27 +1,42 @@
 """Scales a mesh down to the ranks at hand, keeping every axis that it uses."""
 
-import math
+from collections.abc import Iterator
 
 from shardplan.compiler.parallel.mesh import divisors
 from shardplan.schemas.mesh import Mesh, Parallel
 
 
-def scaled_down(mesh: Mesh, most_ranks: int) -> Parallel:
-    """No axis falls below 2, so the result may need more."""
+def _degrees(original: int, room: int) -> range:
+    """The degrees to try for an axis. An axis that is in use keeps at least 2, even if there is no room for that."""
+    smallest = min(original, 2)
+    largest = max(min(original, room), smallest)
+    return range(smallest, largest + 1)
 
-    def sizes(degree: int, room: int) -> range:
-        return range(min(degree, 2), max(min(degree, room), min(degree, 2)) + 1)
 
-    meshes = (
-        (replicate, sizes(mesh.shard, most_ranks // (replicate * tensor))[-1], tensor)
-        for tensor in divisors(mesh.tensor)[mesh.tensor > 1 :]
-        for replicate in sizes(mesh.replicate, most_ranks // tensor)
-    )
-    # As many ranks as there are, if some mesh uses them all.
-    best = max(meshes, key=lambda each: math.prod(each) if math.prod(each) <= most_ranks else -math.prod(each))
-    degrees = dict(zip(("replicate", "shard", "tensor"), best, strict=True))
-    within_replica = degrees["shard"] * degrees["tensor"]
+def _dense_candidates(mesh: Mesh, most_ranks: int) -> Iterator[Parallel]:
+    """The tensor degree must divide the original, so that it divides the model's sizes. FSDP takes the ranks left."""
+    for tensor in divisors(mesh.tensor):
+        if tensor < min(mesh.tensor, 2):
+            continue
+        for replicate in _degrees(mesh.replicate, most_ranks // tensor):
+            shard = _degrees(mesh.shard, most_ranks // (replicate * tensor))[-1]
+            yield Parallel(replicate=replicate, shard=shard, tensor=tensor)
+
+
+def _expert_degree(mesh: Mesh, dense: Parallel) -> int:
+    if mesh.expert == 1:
+        return 1
+    legal = [degree for degree in divisors(dense.expert_span) if degree > 1]
     # Experts that were also sharded stay so, if there is room.
-    ceiling = min(mesh.expert, within_replica // min(mesh.expert_shard, 2))
-    legal = divisors(within_replica)[1:] if mesh.expert > 1 else [1]
-    return Parallel(**degrees, expert=max((each for each in legal if each <= ceiling), default=legal[0]))
+    ceiling = min(mesh.expert, dense.expert_span // min(mesh.expert_shard, 2))
+    return max((degree for degree in legal if degree <= ceiling), default=legal[0])
+
+
+def scaled_down(mesh: Mesh, most_ranks: int) -> Parallel:
+    """The largest mesh of at most `most_ranks` with the same active axes. If there is none, the smallest above that."""
+    candidates = list(_dense_candidates(mesh, most_ranks))
+    if fitting := [each for each in candidates if each.devices <= most_ranks]:
+        dense = max(fitting, key=lambda each: each.devices)
+    else:
+        dense = min(candidates, key=lambda each: each.devices)
+    return Parallel(**dense.fields_except("expert"), expert=_expert_degree(mesh, dense))

@@ -26,10 +26,9 @@ def _move_adapters_off_zero(sharded: ShardedModel) -> None:
     layout = sharded.plan.layout
     for planned in (each for each in layout.parameters if each.origin.base_name is None):
         box = planned.box(layout.mesh, sharded.ranks.coordinates)
-        part = local(sharded.parameters[planned.name])
-        part.add_(
-            random_shard(Normal(std=0.05), planned.name, planned.shape, box, seed=1).view_as(part).to(part.device)
-        )
+        shard = local(sharded.parameters[planned.name])
+        noise = random_shard(Normal(std=0.05), planned.name, planned.shape, box, seed=1)
+        shard.add_(noise.view_as(shard).to(shard.device))
 
 
 def _gathered(tensors: Mapping[str, torch.Tensor | None], device: torch.device) -> Tensors:

@@ -10,7 +10,7 @@ NORM_TYPES = ("1", "2", "inf")
 @dataclass
 class Trace:
     start: Tensors = field(default_factory=dict)
-    """The trained weights, whole."""
+    """The trained weights before the first step, unsharded."""
     gradients: list[Tensors] = field(default_factory=list)
     numbers: list[dict[str, float]] = field(default_factory=list)
     """Each step's loss and norms."""
