@@ -53,7 +53,7 @@ def check_file(file: Path | str, plan_folder: Path | None = None, deep: bool = F
     return report.adding(located(file, check_deep(report.plan, plan_folder or file.parent)))
 
 
-def _unless_a_spec(file: Path, text: str) -> Diagnostics:
+def _errors_unless_spec(file: Path, text: str) -> Diagnostics:
     if as_stored(file, text) is None:
         return ()
     return at_start_of(file, (codes.INVALID_VALUE.at("", f"{file} is not a spec", "name the spec that it came from"),))
@@ -62,10 +62,10 @@ def _unless_a_spec(file: Path, text: str) -> Diagnostics:
 def compile_file(spec_file: Path | str, plan_file: Path | str, only_check: bool = False) -> Report:
     """Writes the plan, unless there are errors.
 
-    `only_check` writes nothing, and it is an error if the plan file would run something else than the spec.
+    `only_check` writes nothing, and it is an error if the plan file would not run what the spec compiles to.
     """
     spec_file, plan_file = Path(spec_file), Path(plan_file)
-    if errors := _unless_a_spec(spec_file, read_text(spec_file)):
+    if errors := _errors_unless_spec(spec_file, read_text(spec_file)):
         return Report(errors)
     report = check_file(spec_file, plan_file.parent)
     if report.compiled is None:
@@ -79,7 +79,7 @@ def compile_file(spec_file: Path | str, plan_file: Path | str, only_check: bool 
 def read_spec(file: Path | str) -> Spec:
     file = Path(file)
     text = read_text(file)
-    if errors := _unless_a_spec(file, text):
+    if errors := _errors_unless_spec(file, text):
         raise ShardplanError(*errors)
     document = parse_document(file, text)
     parsed = parse_spec(document)

@@ -19,7 +19,7 @@ from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.spec import Model
 
 # Without a `model` section, no weight file is read.
-_OWN_VALUES = {"source": ".", "init": "random"}
+_DEFAULT_MODEL = {"source": ".", "init": "random"}
 
 
 def _document(spec: Mapping[str, object] | Path | str) -> Document:
@@ -29,7 +29,7 @@ def _document(spec: Mapping[str, object] | Path | str) -> Document:
         document = parse_document(Path(spec), read_text(Path(spec)))
     content = document.content
     if isinstance(content, Mapping) and content.get("model") is None:
-        return replace(document, content={**content, "model": _OWN_VALUES})
+        return replace(document, content={**content, "model": _DEFAULT_MODEL})
     return document
 
 
@@ -42,7 +42,8 @@ def compile_module(module: ModuleOrFactory, spec: Mapping[str, object] | Path | 
         document = _document(spec)
     except ShardplanError as error:
         return Report(error.diagnostics)
-    parsed, folder = parse_spec(document), document.file.parent
+    parsed = parse_spec(document)
+    folder = document.file.parent
 
     def lock_of_module(model: Model) -> ModelLock:
         source = find_weights(model, folder)

@@ -14,7 +14,7 @@ from shardplan.schemas.plan import Plan, ServingPlan
 
 
 def at_start_of(file: Path, diagnostics: Diagnostics) -> Diagnostics:
-    """For a plan, or a file that cannot be parsed. A diagnostic that already has a line keeps it."""
+    """Points each diagnostic that has no line at the file's first. For plans, and files that cannot be parsed."""
     return tuple(found.in_file(str(file), found.line or 1, found.column or 1) for found in diagnostics)
 
 
@@ -31,7 +31,7 @@ def check_plan(file: Path, plan: Plan | ServingPlan, with_data: bool) -> Report:
 
 
 def _stored_fingerprint(file: Path) -> str | None:
-    """None if the file holds no plan that would run."""
+    """None if the file is not a readable plan."""
     with suppress(ShardplanError):
         if content := as_stored(file, read_text(file)):
             return parse_plan(file, content).fingerprint

@@ -20,7 +20,7 @@ class Report:
 
     @classmethod
     def of(cls, result: Checked[Plan | ServingPlan]) -> "Report":
-        """The compiler's result, which the verifier then checks independently."""
+        """Wraps the compiler's result, and adds any invariant that the verifier finds broken."""
         match outcome(result):
             case Success(compiled):
                 broken = broken_invariants(compiled) if isinstance(compiled, Plan) else ()

@@ -1,4 +1,4 @@
-"""What a run needs beyond a sound plan. It is checked before torch loads."""
+"""Checks what a run needs beyond a valid plan, before torch is imported."""
 
 import os
 from importlib.util import find_spec
@@ -11,7 +11,7 @@ from shardplan.schemas.plan import Plan
 
 
 def missing_from_plan(plan: Plan) -> list[Diagnostic]:
-    """What a run needs beyond a sound plan, on any machine."""
+    """The errors that would stop a run of this plan on any machine."""
     errors = [
         codes.NOT_RUNNABLE.at(key, f"a run needs {key}, and the spec has none", f"add {example}, then compile again")
         for key, value, example in (
@@ -30,7 +30,7 @@ def missing_from_plan(plan: Plan) -> list[Diagnostic]:
 
 
 def require_runnable(plan: Plan, plan_folder: Path) -> None:
-    """Checked before torch loads."""
+    """Raises if the plan is incomplete, or if this machine lacks a package or the data."""
     errors = missing_from_plan(plan)
     if plan.training.tensorboard and not find_spec("tensorboard"):
         hint = "pip install tensorboard"

@@ -1,4 +1,4 @@
-"""From a spec to a checked plan: the files that it names are read, the compiler runs, and the data is looked at."""
+"""From a spec to a checked plan: reads the files that it names, runs the compiler, and checks the data."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +27,7 @@ FindLock = Callable[[Model], ModelLock]
 
 
 def compile_training(spec: Spec, spec_folder: Path, plan_folder: Path | None, find_lock: FindLock) -> Checked[Plan]:
-    """The spec without its `serving` section. One mistake does not hide those that are independent of it."""
+    """Compiles all but the `serving` section. One mistake does not hide others that are independent of it."""
     notes: Diagnostics = ()
     adapter_errors: Diagnostics = ()
     try:
@@ -70,15 +70,16 @@ def _compile_what_parsed(parsed: ParsedSpec, spec_folder: Path, plan_folder: Pat
 
 
 def _data_diagnostics(parsed: ParsedSpec, spec_folder: Path, plan: Plan | None) -> Diagnostics:
-    """They stay out of the plan, so that it is the same whether or not the data is on this machine."""
+    """Kept out of the plan, so that the plan is the same whether or not the data is on this machine."""
     if parsed.spec.data is None or any(path.startswith("data") for path in parsed.dropped):
         return ()
     return check_data(resolve_data(parsed.spec.data, "."), spec_folder, plan.objective if plan else Sft())
 
 
 def check_spec(document: Document, plan_folder: Path | None, with_data: bool) -> Report:
-    """Each diagnostic is placed in the document, and they are in its order."""
-    parsed, folder = parse_spec(document), document.file.parent
+    """The diagnostics point at their lines in the document, and are sorted by them."""
+    parsed = parse_spec(document)
+    folder = document.file.parent
     report = _compile_what_parsed(parsed, folder, plan_folder)
     found = list(parsed.errors)
     for each in report.diagnostics:

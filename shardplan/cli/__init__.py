@@ -35,9 +35,9 @@ app.command()(schema.schema)
 
 
 def main() -> None:
-    # Importing torch makes millions of lasting objects, which the collector would walk often, and again at exit.
     # peft imports bitsandbytes if it is installed, which then reports an inference kernel that nothing here uses.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    # Importing torch makes millions of lasting objects, which the collector would walk often, and again at exit.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     try:

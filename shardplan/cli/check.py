@@ -34,11 +34,12 @@ def _passes(result: Report, strict: bool) -> bool:
 
 
 def _show(diagnostics: Diagnostics, verdict: str | None, output_format: CheckFormat) -> None:
-    """One file's part, for the formats that are read line by line."""
+    """Prints one file's result, in the formats that are read line by line."""
     if output_format == CheckFormat.GITHUB:
         from shardplan.reports.annotations import as_github
 
-        print(*map(as_github, diagnostics), sep="\n", end="\n" * bool(diagnostics))
+        for found in diagnostics:
+            print(as_github(found))
     elif output_format == CheckFormat.TEXT:
         report(diagnostics)
     if verdict and output_format in (CheckFormat.TEXT, CheckFormat.GITHUB):
@@ -68,12 +69,10 @@ def check(
         result = check_file(file, deep=deep)
         passes = _passes(result, strict)
         status = "ok" if passes else "has warnings, which --strict refuses"
-        _show(
-            result.diagnostics,
-            f"{file}: {status}: {summary_of(result.compiled)}" if result.compiled else None,
-            output_format,
-        )
-        diagnostics, ok = diagnostics + result.diagnostics, ok and passes
+        verdict = f"{file}: {status}: {summary_of(result.compiled)}" if result.compiled else None
+        _show(result.diagnostics, verdict, output_format)
+        diagnostics += result.diagnostics
+        ok = ok and passes
     raise _finish(diagnostics, ok, output_format)
 
 
@@ -86,6 +85,7 @@ def compile(
     """Compile a spec to a plan."""
     refuse_to_overwrite(output, spec)
     result = compile_file(spec, output, only_check=only_check)
-    verdict = f"{output}: {'up to date: ' * only_check}{summary_of(result.compiled)}" if result.compiled else None
+    status = "up to date: " if only_check else ""
+    verdict = f"{output}: {status}{summary_of(result.compiled)}" if result.compiled else None
     _show(result.diagnostics, verdict, output_format)
     raise _finish(result.diagnostics, result.ok, output_format)

@@ -62,10 +62,9 @@ def diff(
     from shardplan.reports.changes import changes_between, effect_on_results
     from shardplan.reports.tables import as_text
 
-    # A spec is compiled as if its plan lay beside the plan that it is held against, so that relative paths compare.
-    folder = next(
-        (file.parent for file in (before, after) if as_stored(file, read_text(file)) is not None), before.parent
-    )
+    # A spec is compiled for the folder of the plan that it is compared with, so that their relative paths agree.
+    plan_folders = (file.parent for file in (before, after) if as_stored(file, read_text(file)) is not None)
+    folder = next(plan_folders, before.parent)
     old, new = _compiled(before, folder), _compiled(after, folder)
     changes = changes_between(old, new)
     print(as_text(changes) if changes else "The plans are the same.")

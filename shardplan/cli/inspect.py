@@ -9,9 +9,13 @@ import typer
 from shardplan.api import inspect_model
 from shardplan.cli.output import refuse_to_overwrite
 from shardplan.reports.diagnostics import printable
-from shardplan.schemas.graph.modules import Linear
+from shardplan.schemas.graph.modules import Linear, Module
 from shardplan.schemas.names import generalize
 from shardplan.schemas.spec import Model
+
+
+def _label(module: Module) -> str:
+    return module.role if isinstance(module, Linear) and module.role else module.kind
 
 
 def inspect(
@@ -25,14 +29,11 @@ def inspect(
         raise typer.BadParameter("it is empty", param_hint="MODEL")
     if output is not None:
         refuse_to_overwrite(output, Path(model), Path(model, "config.json"))
-    graph = inspect_model(
-        Model(source=model, revision=revision or None, trust_remote_code=trust_remote_code), output
-    ).graph
+    settings = Model(source=model, revision=revision or None, trust_remote_code=trust_remote_code)
+    graph = inspect_model(settings, output).graph
     parameters = sum(parameter.elements for parameter in graph.parameters)
     print(f"{output or model}: {graph.architecture}, {parameters:,} parameters in {len(graph.blocks)} blocks")
     if output is None:
-        kinds = (
-            (each.name, each.role if isinstance(each, Linear) and each.role else each.kind) for each in graph.modules
-        )
-        for (pattern, kind), count in Counter((generalize(name), kind) for name, kind in kinds).items():
+        counts = Counter((generalize(module.name), _label(module)) for module in graph.modules)
+        for (pattern, kind), count in counts.items():
             print(printable(f"  {pattern:60} {kind:16} x{count}"))

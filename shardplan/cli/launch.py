@@ -37,7 +37,7 @@ def launch(
     plan_path: Annotated[str | None, typer.Option(help="Where the nodes find the plan. Default: as here.")] = None,
     name: Annotated[str | None, typer.Option(help="The job's name. Default: the output folder's.")] = None,
     host: Annotated[str | None, typer.Option(help="torchrun: one of the nodes. Default: $MASTER_ADDR.")] = None,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="Where the nodes meet.")] = 29500,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The rendezvous port.")] = 29500,
     image: Annotated[str | None, typer.Option(help="Kubernetes: an image with shardplan installed.")] = None,
     volume: Annotated[str | None, typer.Option(help="Kubernetes: shared storage, as CLAIM:/mount/path.")] = None,
 ) -> None:
@@ -45,16 +45,18 @@ def launch(
     plan = load_plan(file)
     if errors := missing_from_plan(plan):
         raise ShardplanError(*errors)
-    there = PurePosixPath(plan_path or file.absolute())
-    if not there.is_absolute():
+    plan_on_nodes = PurePosixPath(plan_path or file.absolute())
+    if not plan_on_nodes.is_absolute():
         raise typer.BadParameter("it must start with /", param_hint="--plan-path")
     name = name or PurePosixPath(plan.output or "").name
     if launcher == Launcher.TORCHRUN:
-        text = torchrun_line(plan.cluster, str(there), name, host, port)
+        text = torchrun_line(plan.cluster, str(plan_on_nodes), name, host, port)
     elif launcher == Launcher.SLURM:
-        text = slurm_script(plan.cluster, str(there), name, port)
+        text = slurm_script(plan.cluster, str(plan_on_nodes), name, port)
     elif image:
-        text = kubernetes_job(plan.cluster, str(there), name, port, image, *_volume(volume, there, plan.output or ""))
+        text = kubernetes_job(
+            plan.cluster, str(plan_on_nodes), name, port, image, *_volume(volume, plan_on_nodes, plan.output or "")
+        )
     else:
         raise typer.BadParameter("Kubernetes needs an image with shardplan installed", param_hint="--image")
     print(text, end="")

@@ -21,7 +21,7 @@ from shardplan.schemas.plan import Plan, ServingPlan
 from shardplan.schemas.spec import Spec
 
 
-class Document(StrEnum):
+class DocumentKind(StrEnum):
     SPEC = "spec"
     PLAN = "plan"
     SERVING_PLAN = "serving-plan"
@@ -29,12 +29,12 @@ class Document(StrEnum):
     DIAGNOSTIC = "diagnostic"
 
 
-_RECORDS: dict[Document, type[BaseModel]] = {
-    Document.SPEC: Spec,
-    Document.PLAN: Plan,
-    Document.SERVING_PLAN: ServingPlan,
-    Document.LOCK: ModelLock,
-    Document.DIAGNOSTIC: Diagnostic,
+_RECORDS: dict[DocumentKind, type[BaseModel]] = {
+    DocumentKind.SPEC: Spec,
+    DocumentKind.PLAN: Plan,
+    DocumentKind.SERVING_PLAN: ServingPlan,
+    DocumentKind.LOCK: ModelLock,
+    DocumentKind.DIAGNOSTIC: Diagnostic,
 }
 
 
@@ -55,7 +55,7 @@ def _field_docstrings(record: type[BaseModel]) -> Iterator[tuple[str, str]]:
 
 
 class _Described(GenerateJsonSchema):
-    """pydantic can read these docstrings itself, but only at import, where every `check` would pay for it."""
+    """Adds field docstrings as descriptions. pydantic would read them at import, which slows every command."""
 
     def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
         described = super().model_schema(schema)
@@ -64,7 +64,7 @@ class _Described(GenerateJsonSchema):
         return described
 
 
-def schema(document: Annotated[Document, typer.Argument()] = Document.SPEC) -> None:
+def schema(document: Annotated[DocumentKind, typer.Argument()] = DocumentKind.SPEC) -> None:
     """Print a JSON Schema, for completion and checks in an editor."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     record = _RECORDS[document]

@@ -41,7 +41,7 @@ def _job(spec: Spec, lock: ModelLock) -> Job:
 
 
 def _search(file: Path, top: int, fewest: bool) -> tuple[Job, list[Candidate]]:
-    spec = with_adapter_read(read_spec(file), file.parent)[0]
+    spec, _ = with_adapter_read(read_spec(file), file.parent)
     lock = load_lock(spec.model, file.parent)
     job = _job(spec, lock)
     if fewest:
@@ -54,17 +54,23 @@ def _search(file: Path, top: int, fewest: bool) -> tuple[Job, list[Candidate]]:
         return job, found
     message = "no layout stays under the memory that is assumed for a CPU rank"
     assumed = codes.DOES_NOT_FIT.at("cluster", message, "set cluster.memory_gib")
-    raise ShardplanError(*compile_plan(job.spec, lock).swap().value_or((assumed,)))
+    compile_errors = compile_plan(job.spec, lock).swap()
+    raise ShardplanError(*compile_errors.value_or((assumed,)))
+
+
+def _gathered_for(candidate: Candidate) -> str:
+    is_sharded = any(each.collective == "reduce_scatter" for each in candidate.speed.traffic)
+    if not is_sharded or candidate.defer_reduction:
+        return "the whole step"
+    return "each micro-batch" if candidate.keep_gathered else "each pass"
 
 
 def _row(place: int, candidate: Candidate) -> tuple[str, ...]:
-    is_sharded = any(each.collective == "reduce_scatter" for each in candidate.speed.traffic)
-    briefly = "each micro-batch" if candidate.keep_gathered else "each pass"
     return (
         str(place),
         degrees_of(candidate.parallel),
         f"{candidate.speed.micro_batches} x {candidate.micro_batch_tokens}",
-        briefly if is_sharded and not candidate.defer_reduction else "the whole step",
+        _gathered_for(candidate),
         gib(candidate.memory.needed_bytes),
         duration(candidate.speed.step_seconds),
         candidate.reason,
@@ -75,7 +81,7 @@ def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
     cluster, best = job.cluster, found[0]
     size = f"cluster: {{nodes: {cluster.nodes}, devices_per_node: {cluster.devices_per_node}}}"
     if fewest:
-        print(f"The fewest devices that will do: {cluster.nodes * cluster.devices_per_node}, as {size}\n")
+        print(f"The fewest devices that will do: {best.parallel.devices}, as {size}\n")
     limit = f" of {gib(cluster.memory_bytes)}" if cluster.memory_bytes else ""
     devices = f"{cluster.nodes} x {cluster.devices_per_node} {cluster.device}{limit}"
     step = f"{job.training.batch_size} examples of {job.training.max_length} tokens a step"
@@ -90,7 +96,7 @@ def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
 def search(
     file: Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON spec. Its `parallel` is ignored.")],
     top: Annotated[int, typer.Option(min=1, max=2**20, help="How many layouts to show.")] = 5,
-    fewest: Annotated[bool, typer.Option("--fewest", help="Use the fewest devices that will do.")] = False,
+    fewest: Annotated[bool, typer.Option("--fewest", help="Use the fewest devices on which the job fits.")] = False,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Rank the layouts that fit by their predicted step time. Exits with 1 if none fits."""

@@ -33,12 +33,22 @@ def _show(found: Sequence["Difference"], parallel: Parallel, output_format: Form
         results = [each.model_dump() | {"ok": each.ok} for each in found]
         print(json.dumps({"ok": not failed, "parallel": parallel.model_dump(), "results": results}, indent=2))
         return
-    for each in (each for each in found if each.quantity != "update" or not each.ok):
+    for each in found:
+        if each.quantity == "update" and each.ok:
+            continue
         since = f"  (from step {each.from_step})" if each.from_step else ""
         print(printable(f"{'ok  ' if each.ok else 'FAIL'} {each.error:8.1e}  {each.quantity:8}  {each.name}{since}"))
     layout = " x ".join(f"{axis} {degree}" for axis, degree in parallel if degree > 1) or "one process"
     verdict = f"differs from one plain process in {len(failed)} places" if failed else "matches one plain process"
     print(f"{layout} {verdict}; the worst relative error is {max(each.error for each in found):.1e}")
+
+
+def _cluster_of(processes: int, device: Device) -> Cluster:
+    """The nodes that the launcher started, with enough memory for any miniature."""
+    per_node = min(int(os.environ.get("LOCAL_WORLD_SIZE", processes)), processes)
+    if processes % per_node:
+        per_node = processes
+    return Cluster(nodes=processes // per_node, devices_per_node=per_node, device=device.value, memory_gib=1024)
 
 
 def verify(
@@ -53,9 +63,7 @@ def verify(
     processes = parallel.devices
     if not is_launched() and processes > 1:
         raise typer.Exit(launch(processes, ["verify", "--device", device, "--format", output_format, "--", str(file)]))
-    per_node = min(int(os.environ.get("LOCAL_WORLD_SIZE", processes)), processes)
-    nodes, per_node = (processes // per_node, per_node) if processes % per_node == 0 else (1, processes)
-    cluster = Cluster(nodes=nodes, devices_per_node=per_node, device=device.value, memory_gib=1024)
+    cluster = _cluster_of(processes, device)
     with as_rank(), TemporaryDirectory() as folder:
         from shardplan.verification.case import prepare_case
         from shardplan.verification.compare import compare_case

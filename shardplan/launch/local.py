@@ -24,7 +24,7 @@ def is_launched() -> bool:
 
 
 def for_torchrun(argument: str) -> str:
-    """torchrun reads each argument as a template."""
+    """Escapes `$`, because torchrun reads each argument as a template."""
     return argument.replace("$", "$$")
 
 
@@ -54,7 +54,7 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
         return 128 + stop.sigval
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        if failure.exitcode > 0:  # it has said why
+        if failure.exitcode > 0:  # the rank has printed its own error
             return failure.exitcode if failure.exitcode - 128 in STOP_SIGNALS else 1
         message = f"rank {rank} was ended by {failure.signal_name()}"
         hint = "SIGKILL usually means that the host ran out of memory"
@@ -63,7 +63,7 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
 
 
 def _end_with_launcher() -> None:
-    """torchrun gives each rank a session of its own, so a rank would outlive a launcher that is killed."""
+    """Exits when the launcher dies. torchrun gives each rank its own session, so a rank would outlive it."""
     launcher = os.getppid()
 
     def watch() -> None:
@@ -77,7 +77,7 @@ def _end_with_launcher() -> None:
 
 @contextmanager
 def as_rank() -> Iterator[None]:
-    """Around the work of one rank."""
+    """Wraps the work of one rank: quiets the libraries, and closes the process group at the end."""
     _end_with_launcher()
     import torch.distributed as dist
     import transformers

@@ -1,4 +1,4 @@
-"""Text that shardplan writes for other tools and for people: launch scripts, and a starting spec."""
+"""Writes the torchrun line, the Slurm script and the Kubernetes job that start a plan on a cluster."""
 
 import shlex
 
@@ -20,7 +20,8 @@ def _in_shell(cluster: PlannedCluster, plan: str, endpoint: str, run_id: str) ->
 
 def torchrun_line(cluster: PlannedCluster, plan: str, name: str, host: str | None, port: int) -> str:
     first_node = shlex.quote(host) if host else '"${MASTER_ADDR:?set it to one of the nodes}"'
-    return f"{GRACE_VARIABLE}={SECONDS_TO_SAVE} {_in_shell(cluster, plan, f'{first_node}:{port}', plain_name(name))}\n"
+    command = _in_shell(cluster, plan, f"{first_node}:{port}", plain_name(name))
+    return f"{GRACE_VARIABLE}={SECONDS_TO_SAVE} {command}\n"
 
 
 def slurm_script(cluster: PlannedCluster, plan: str, name: str, port: int) -> str:

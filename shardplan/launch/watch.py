@@ -21,49 +21,50 @@ from shardplan.runtime.parallel.control import side_group
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 
-# So that the rank which failed is also the first that torchrun sees end.
+# The other ranks wait this long, so that torchrun sees the failed rank exit first.
 _SECONDS_TO_LINGER = 1.0
 
 
 def _exit(message: str) -> NoReturn:
-    """At once: other threads are blocked in collectives, and would hold up the interpreter's shutdown."""
+    """Exits at once. Other threads are blocked in collectives, and would stall the interpreter's shutdown."""
     sys.stdout.flush()
     print(message, end="\n" if message else "", file=sys.stderr, flush=True)
     os._exit(1)
 
 
 class _Ring(threading.Thread):
-    """Each rank waits for one word from the rank before it: whether the job is over, or which rank has failed."""
+    """Each rank waits for one message from the rank before it: that the job is over, or which rank has failed."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
-        self._group, rank, ranks = side_group(), dist.get_rank(), dist.get_world_size()
+        self._group = side_group()
+        rank, ranks = dist.get_rank(), dist.get_world_size()
         self._before, self._after = (rank - 1) % ranks, (rank + 1) % ranks
-        self.speaks_for_node = os.environ.get("LOCAL_RANK", "0") == "0"
+        self.is_first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
         self.broken = threading.Event()
 
     def run(self) -> None:
-        word = torch.tensor([True, self._before])
-        with suppress(RuntimeError):  # its connection closed, and the word stays as it is
-            dist.recv(word, self._before, self._group)
-        has_failed, failed_rank = word.tolist()
+        message = torch.tensor([True, self._before])
+        with suppress(RuntimeError):  # that rank died, which the message already says
+            dist.recv(message, self._before, self._group)
+        has_failed, failed_rank = message.tolist()
         if not has_failed:
             return
         self.broken.set()
         with suppress(RuntimeError):
-            _pending = dist.isend(word, self._after, self._group)
+            _pending = dist.isend(message, self._after, self._group)
         time.sleep(_SECONDS_TO_LINGER)
         found = codes.RANK_FAILED.at(
             "", f"rank {failed_rank} ended, so the job stops", "the cause is in its node's log"
         )
-        _exit(as_text(found) if self.speaks_for_node else "")
+        _exit(as_text(found) if self.is_first_on_node else "")
 
     def finish(self) -> None:
         with suppress(RuntimeError):
             dist.send(torch.tensor([False, 0]), self._after, self._group)
         self.join()
 
-    def yield_to_cause(self, seconds: float) -> None:
+    def wait_for_other_failure(self, seconds: float) -> None:
         """Returns only if no other rank fails within that time."""
         if self.broken.wait(seconds):
             self.join()
@@ -80,12 +81,12 @@ def ending_together() -> Iterator[None]:
     try:
         yield
     except ShardplanError as error:
-        if not ring.speaks_for_node:  # most of these strike all ranks
-            ring.yield_to_cause(SECONDS_FOR_FIRST_RANK)
+        if not ring.is_first_on_node:  # most of these errors happen on all ranks
+            ring.wait_for_other_failure(SECONDS_FOR_FIRST_RANK)
         _exit("\n".join(map(as_text, error.diagnostics)))
     except KeyboardInterrupt:
         _exit("")
     except BaseException:  # torch's checkpoint errors are not Exceptions
-        ring.yield_to_cause(_SECONDS_TO_LINGER)  # a collective raises when another rank has gone
+        ring.wait_for_other_failure(_SECONDS_TO_LINGER)  # a collective raises when another rank has gone
         _exit(f"rank {dist.get_rank()} failed:\n{traceback.format_exc()}")
     ring.finish()

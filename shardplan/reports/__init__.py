@@ -1,1 +1,1 @@
-"""Plans, searches and diagnostics, put into words and pictures."""
+"""Renders plans and diagnostics as text, JSON and HTML."""

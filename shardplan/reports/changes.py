@@ -16,7 +16,8 @@ def _cells(plan: Plan | ServingPlan) -> dict[str, Cells]:
     for table in tables_of(plan):
         rows = tables[table.title] = {}
         # Each node's coordinates follow from the mesh's size.
-        for name, *values in table.rows[:1] if table.title == MESH else table.rows:
+        compared = table.rows[:1] if table.title == MESH else table.rows
+        for name, *values in compared:
             while name in rows:
                 name += "'"
             cells = zip(table.columns[1:] or ("",), values, strict=True)
@@ -24,11 +25,15 @@ def _cells(plan: Plan | ServingPlan) -> dict[str, Cells]:
     return tables
 
 
+def _joined(row: dict[str, str] | None) -> str:
+    return ", ".join((row or {}).values()) or _ABSENT
+
+
 def _changed_rows(before: Cells, after: Cells) -> Iterator[tuple[str, ...]]:
     for name in before | after:
         old, new = before.get(name), after.get(name)
         if old is None or new is None:
-            yield name, ", ".join((old or {}).values()) or _ABSENT, "->", ", ".join((new or {}).values()) or _ABSENT
+            yield name, _joined(old), "->", _joined(new)
             continue
         for column in (each for each in old | new if old.get(each) != new.get(each)):
             label = f"{name}: {column}" if len(old | new) > 1 else name

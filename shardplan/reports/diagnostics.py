@@ -13,7 +13,7 @@ _LONGEST_QUOTE = 160
 
 
 def printable(text: str) -> str:
-    """Names from a file must not steer the terminal or start a line of their own."""
+    """Blanks control characters, so that a name from a file cannot steer the terminal or start a line."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
@@ -35,7 +35,8 @@ def _quote(found: Diagnostic) -> list[str]:
 
 def as_text(found: Diagnostic) -> str:
     place = ":".join(str(part) for part in (found.file, found.line, found.column) if part is not None)
-    headline = f"{place}{': ' if place else ''}{found.severity}[{found.code}]: {found.message}"
+    prefix = f"{place}: " if place else ""
+    headline = f"{prefix}{found.severity}[{found.code}]: {found.message}"
     return "\n".join(map(printable, (headline, *_quote(found), f"  hint: {found.hint}")))
 
 

@@ -1,7 +1,7 @@
 """A plan as tables."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from shardplan.compiler.wording import duration, gib
 from shardplan.reports.tables import Table
@@ -12,7 +12,7 @@ from shardplan.schemas.plan import Plan, PlannedCluster, PlannedPhase, PlannedSe
 from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
 from shardplan.schemas.precision import DTYPE_BYTES
 
-MESH, MEMORY = "Mesh", "Memory on the fullest device"
+MESH, MEMORY = "Mesh", "Peak memory per device"
 NODES_SHOWN = 4
 
 
@@ -21,7 +21,8 @@ def _source(source: Source) -> str:
 
 
 def _cluster(cluster: PlannedCluster) -> str:
-    return f"{cluster.nodes} node{'s' * (cluster.nodes > 1)} of {cluster.devices_per_node} x {cluster.device}"
+    noun = "nodes" if cluster.nodes > 1 else "node"
+    return f"{cluster.nodes} {noun} of {cluster.devices_per_node} x {cluster.device}"
 
 
 def _flattened(prefix: str, value: object) -> Iterator[tuple[str, str]]:
@@ -34,6 +35,7 @@ def _flattened(prefix: str, value: object) -> Iterator[tuple[str, str]]:
 
 def _job(plan: Plan) -> Table:
     summary, data = plan.summary, plan.data
+    data_options = data.model_dump(mode="json", exclude={"path", "shuffle"}, exclude_defaults=True) if data else None
     rows = [
         ("model", f"{plan.model.architecture}, {plan.model.init}, from {_source(plan.model.source)}"),
         ("parameters", f"{summary.base_parameters:,}"),
@@ -42,31 +44,29 @@ def _job(plan: Plan) -> Table:
         ("precision", plan.precision),
         *_flattened("objective", plan.objective.model_dump()),
         ("data", f"{data.path}, {'shuffled' if data.shuffle else 'in order'}" if data else "none"),
-        *_flattened(
-            "data", data.model_dump(mode="json", exclude={"path", "shuffle"}, exclude_defaults=True) if data else None
-        ),
+        *_flattened("data", data_options),
         ("output", plan.output or "none"),
         ("job id", plan.job_id[:12]),
     ]
     return Table("Job", (), rows)
 
 
+def _span(values: Sequence[int]) -> str:
+    low, high = min(values), max(values)
+    return str(low) if low == high else f"{low}-{high}"
+
+
 def _mesh(plan: Plan) -> Table:
-    mesh, nodes, per_node = plan.layout.mesh, plan.cluster.nodes, plan.cluster.devices_per_node
-    axes = mesh.used_axes
-
-    def node_row(node: int) -> tuple[str, ...]:
-        ranks = range(node * per_node, (node + 1) * per_node)
-        places = [mesh.coordinates(rank) for rank in ranks]
-        spans = [
-            (ranks[0], ranks[-1]),
-            *((min(each[a] for each in places), max(each[a] for each in places)) for a in axes),
-        ]
-        return (f"node {node}", *(str(low) if low == high else f"{low}-{high}" for low, high in spans))
-
+    mesh, axes = plan.layout.mesh, plan.layout.mesh.used_axes
+    nodes, per_node = plan.cluster.nodes, plan.cluster.devices_per_node
     rows = [("size", str(mesh.devices), *(str(mesh.size(axis)) for axis in axes))]
-    rows += map(node_row, range(min(nodes, NODES_SHOWN)))
-    return Table(MESH, ("", "ranks", *axes), rows, f"and {nodes - NODES_SHOWN} more nodes" * (nodes > NODES_SHOWN))
+    for node in range(min(nodes, NODES_SHOWN)):
+        ranks = range(node * per_node, (node + 1) * per_node)
+        coordinates = [mesh.coordinates(rank) for rank in ranks]
+        spans = [_span([each[axis] for each in coordinates]) for axis in axes]
+        rows.append((f"node {node}", _span(ranks), *spans))
+    note = f"and {nodes - NODES_SHOWN} more nodes" if nodes > NODES_SHOWN else ""
+    return Table(MESH, ("", "ranks", *axes), rows, note)
 
 
 def _stays_gathered(unit: Unit) -> str:
@@ -83,23 +83,18 @@ def _units(plan: Plan) -> Table:
     alike: dict[tuple[str, ...], list[Unit]] = defaultdict(list)
     for unit in layout.units:
         alike[generalize(unit.name), unit.kind, " x ".join(unit.axes), _stays_gathered(unit)].append(unit)
-    rows = [
-        (
-            name,
-            str(len(units)),
-            gib(max(sizes[unit.name] for unit in units)),
-            *how,
-            str(sum(unit.name in checkpointed for unit in units)),
-        )
-        for (name, *how), units in alike.items()
-        if any(sizes[unit.name] for unit in units)
-    ]
+    rows = []
+    for (name, kind, axes, gathered_for), units in alike.items():
+        if size := max(sizes[unit.name] for unit in units):
+            checkpointed_count = sum(unit.name in checkpointed for unit in units)
+            rows.append((name, str(len(units)), gib(size), kind, axes, gathered_for, str(checkpointed_count)))
     columns = ("unit", "count", "whole size", "kind", "over", "gathered for", "checkpointed")
-    return Table("Units", columns, rows, f"{gib(sizes[None])} of weights are in no unit" * bool(sizes[None]))
+    note = f"{gib(sizes[None])} of weights are in no unit" if sizes[None] else ""
+    return Table("Units", columns, rows, note)
 
 
 def peak_parts(plan: Plan) -> list[tuple[str, int]]:
-    """They add up to the peak."""
+    """The bytes of each kind of tensor at the peak. Their sum is the peak."""
     memory = plan.memory
     return [
         ("parameters", memory.parameter_bytes),
@@ -119,9 +114,11 @@ def _memory(plan: Plan) -> Table:
         ("headroom", gib(memory.headroom_bytes)),
         ("needed", gib(memory.needed_bytes) + (f" of {gib(limit)}" if limit else "")),
         ("host, each node", f"{gib(host.load_bytes)} to load, {gib(host.export_bytes)} to export"),
-        *([("host, offloaded", gib(host.offload_bytes))] if host.offload_bytes else []),
     ]
-    return Table(MEMORY, (), rows, "activations are a guess: the model could not be traced" * (not memory.traced))
+    if host.offload_bytes:
+        rows.append(("host, offloaded", gib(host.offload_bytes)))
+    note = "" if memory.traced else "activations are a guess: the model could not be traced"
+    return Table(MEMORY, (), rows, note)
 
 
 def _step(plan: Plan) -> Table:
@@ -133,7 +130,10 @@ def _step(plan: Plan) -> Table:
     rows = [
         ("micro-batches", f"{speed.micro_batches} of at most {plan.micro_batch_tokens} {unit}"),
         ("checkpointed blocks", str(len(plan.layout.checkpointed))),
-        *([("compiled blocks", str(len(plan.layout.compiled)))] if plan.layout.compile_from_tokens == 0 else []),
+    ]
+    if plan.layout.compile_from_tokens == 0:
+        rows.append(("compiled blocks", str(len(plan.layout.compiled))))
+    rows += [
         ("forward", kernels),
         ("predicted time", f"{duration(speed.step_seconds)}, of which compute is {duration(speed.compute_seconds)}"),
     ]
@@ -171,23 +171,21 @@ def _coverage(plan: Plan) -> Table:
     names |= {alias for tie in plan.layout.ties if tie[0] in names for alias in tie}
     adapted = {ancestor for name in names for ancestor in lineage(name)}
     alike: dict[str, list[PlannedParameter]] = defaultdict(list)
-    for parameter in plan.layout.parameters if plan.adapters else ():
+    for parameter in plan.layout.parameters:
         is_matrix = len(parameter.unpacked or parameter.shape) > 1
-        if parameter.origin.base_name and (is_matrix or parameter.trainable):
+        if plan.adapters and parameter.origin.base_name and (is_matrix or parameter.trainable):
             alike[generalize(parameter.origin.base_name)].append(parameter)
-    rows = [
-        (
-            name,
-            f"{sum(each.trainable or parent_of(str(each.origin.base_name)) in adapted for each in its)} of {len(its)}",
-            "/".join(sorted({"nf4" if each.unpacked else each.dtype for each in its})),
-        )
-        for name, its in alike.items()
-    ]
+    rows = []
+    for name, parameters in alike.items():
+        covered = sum(each.trainable or parent_of(str(each.origin.base_name)) in adapted for each in parameters)
+        dtypes = {"nf4" if each.unpacked else each.dtype for each in parameters}
+        rows.append((name, f"{covered} of {len(parameters)}", "/".join(sorted(dtypes))))
     return Table("Adapter coverage", ("base weight", "adapted", "stored as"), rows)
 
 
 def _phase(name: str, phase: PlannedPhase) -> tuple[str, ...]:
-    capacity, how = phase.capacity, "the fewest GPUs that serve the load" if phase.is_auto else "the spec"
+    capacity = phase.capacity
+    how = "the fewest GPUs that serve the load" if phase.is_auto else "the spec"
     weights = gib(capacity.weight_bytes) if capacity else "unknown"
     tokens = f"{capacity.tokens:,}" if capacity and capacity.tokens is not None else "unknown"
     return name, phase.mapping.label, weights, tokens, how

@@ -1,4 +1,4 @@
-"""The one shape that `explain`, its page and `diff` share."""
+"""The table type that `explain`, its HTML page and `diff` share, and its rendering as text."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -92,7 +92,7 @@ def test_a_serving_plan_is_explained_and_compared(folder):
     (folder / "b.yaml").write_text(spec % 8)
     assert re.search(r"decode +TP=4", invoke("explain", "a.yaml").stdout)
     assert re.search(r"decode: mapping +TP=4 +-> +TP=8", invoke("diff", "a.yaml", "b.yaml").stdout)
-    assert "Memory on the fullest device" in invoke("diff", "a.yaml", "job.yaml").stdout
+    assert "Peak memory per device" in invoke("diff", "a.yaml", "job.yaml").stdout
     assert invoke("explain", "a.yaml", "--html", "a.html").exit_code == 0
 
 
@@ -145,7 +145,7 @@ def test_a_failure_in_the_deep_run_is_a_diagnostic(tmp_path, monkeypatch):
     report = check_file(tmp_path / "job.yaml", deep=True)
     assert [(found.code, found.line) for found in report.diagnostics] == [("deep-failed", 1)]
     assert not report.ok
-    assert not deep.dist.is_initialized()
+    assert not deep.torch.distributed.is_initialized()
 
 
 def test_a_model_that_needs_values_is_guessed_and_not_failed(tmp_path):
