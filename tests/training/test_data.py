@@ -98,11 +98,11 @@ def test_mapped_columns_choose_the_form(project):
     assert as_text(project, rows, columns={"text": "answer"}) == [("<s>2</s>", "2</s>")]
 
 
-def test_cut_and_unlabelled_examples_are_counted(project):
+def test_truncated_and_unlabelled_examples_are_counted(project):
     save_tokenizer(project / "model")
     rows = [{"text": "a"}, {"text": "a" * 20}, {"prompt": "a" * 20, "completion": "b"}]
     (tokens,) = tokens_of(project, rows, max_length=8)
-    assert (tokens.examples, tokens.cut, tokens.unlabelled) == (3, 2, 1)
+    assert (tokens.examples, tokens.truncated, tokens.unlabelled) == (3, 2, 1)
     assert [len(each.input_ids) for each in examples_of(project, max_length=8)] == [3, 8, 8]
     assert "nothing to learn" in errors_of(project, rows[2:], max_length=8)[0]
 

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from shardplan import ShardplanError
 from shardplan.runtime.compat.torch import local
+from shardplan.schemas.base import FORMAT_VERSION
 from shardplan.training import loop, output
 from shardplan.training.loop import train
 from tests.jobs import LORA, id_rows, save_model, write_rows
@@ -198,8 +199,8 @@ def test_a_half_written_checkpoint_is_passed_over(project, damage):
 
 def test_a_checkpoint_from_a_newer_format_is_refused(project):
     record = run(project) / "checkpoints" / "step-4" / "checkpoint.json"
-    record.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ShardplanError, match="format version 2"):
+    record.write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(ShardplanError, match=f"format version {FORMAT_VERSION + 1}"):
         run(project, steps=6)
 
 
