@@ -49,7 +49,7 @@ def main(output: Path, steps: int) -> None:
 
     for step in range(done + 1, steps + 1):
         sharded.begin_step(step)
-        # Every rank draws the same batch, and takes its share of it.
+        # Every rank samples the same batch, and takes its share of it.
         batch = torch.randint(DIGITS, (plan.training.batch_size, LENGTH), generator=torch.Generator().manual_seed(step))
         digits = batch[sharded.share(len(batch))].to(sharded.ranks.device)
         with sharded.micro_batch():
