@@ -1,1 +1,1 @@
-"""Pure serving passes. `verdicts.py` judges mappings; `deployment.py` writes one into a Dynamo document."""
+"""Whether an inference engine can serve a model with a mapping, and what then fits in memory. See `verdicts.py`."""

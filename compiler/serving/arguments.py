@@ -1,4 +1,4 @@
-"""An engine's command-line arguments, edited so that every other word keeps its place."""
+"""An engine's command-line arguments. An edit returns a copy in which all other words keep their places."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -9,10 +9,11 @@ from typing import Self
 @dataclass(frozen=True)
 class Flag:
     spellings: tuple[str, ...]
-    """The first is the one that gets written."""
+    """The first spelling is used when the flag is added."""
     takes_value: bool
 
     def matches(self, word: str) -> bool:
+        """Also matches `--flag=value` and `--flag.key`, and treats `_` as `-`."""
         name = word.partition("=")[0].replace("_", "-")
         return any(f"{name}.".startswith(f"{spelling.replace('_', '-')}.") for spelling in self.spellings)
 
@@ -35,12 +36,15 @@ class Arguments:
         return tuple(word for word in self.slots if word is not None)
 
     def _uses(self, flag: Flag) -> Iterator[tuple[int, ...]]:
-        """The slots of each use: the flag, and its value if that is a word of its own."""
+        """For each use of the flag: its index, and its value's index if the value is a separate word."""
         for index, word in enumerate(self.slots):
             if word is not None and flag.matches(word):
                 following = self.slots[index + 1] if index + 1 < len(self.slots) else None
                 has_value = following is not None and not following.startswith("--")
-                yield (index, index + 1) if flag.takes_value and "=" not in word and has_value else (index,)
+                if flag.takes_value and "=" not in word and has_value:
+                    yield index, index + 1
+                else:
+                    yield (index,)
 
     def _with(self, changes: dict[int, str | None]) -> Self:
         return replace(self, slots=tuple(changes.get(index, word) for index, word in enumerate(self.slots)))
@@ -56,19 +60,19 @@ class Arguments:
         return [self._value_at(use) for use in self._uses(flag)]
 
     def value(self, flag: Flag) -> str | None:
-        """The last use counts, as in argparse."""
+        """The value of the last use, as in argparse."""
         return next(reversed(self.values(flag)), None)
 
     def number(self, flag: Flag, default: int) -> int | None:
-        """None if the value is no plain number, such as a shell variable."""
+        """`default` if the flag is absent. None if its value is not a plain number, as with a shell variable."""
         value = self.value(flag)
-        return default if value is None else as_number(value)
+        return default if value is None else _as_number(value)
 
     def without(self, *flags: Flag) -> Self:
         return self._with({index: None for flag in flags for use in self._uses(flag) for index in use})
 
     def without_values(self, flag: Flag, is_unwanted: Callable[[str], bool]) -> Self:
-        """For a flag that may be repeated."""
+        """Removes only those uses of a repeated flag whose value is unwanted."""
         unwanted = (use for use in self._uses(flag) if is_unwanted(self._value_at(use)))
         return self._with({index: None for use in unwanted for index in use})
 
@@ -87,17 +91,20 @@ class Arguments:
         return rest.adding(flag, value)
 
     def updating(self, flag: Flag, value: object) -> Self:
+        """Changes the flag's value if the flag is present, and never adds it."""
         return self.setting(flag, value) if self.has(flag) else self
 
 
 def as_amount(text: str, units: Mapping[str, int]) -> int | None:
     """A number that may end in one of the engine's units, as in 32k."""
     written = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)([a-zA-Z]*)", text)
-    if written is None or (written[2] and written[2] not in units):
+    if written is None:
         return None
-    return round(float(written[1]) * units.get(written[2], 1))
+    number, unit = written.groups()
+    if unit and unit not in units:
+        return None
+    return round(float(number) * units.get(unit, 1))
 
 
-def as_number(value: object) -> int | None:
-    text = str(value)
+def _as_number(text: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None

@@ -3,20 +3,22 @@
 from shardplan.schemas.diagnostic import Code
 
 # Mappings
-QUERY_HEADS = Code("query-heads", "error", "The tensor size does not divide the query heads, or their output groups.")
+QUERY_HEADS = Code(
+    "query-heads", "error", "The tensor-parallel size does not divide the query heads, or their output groups."
+)
 KV_HEADS = Code("kv-heads", "error", "The key/value heads can be neither divided nor replicated evenly.")
-KV_HEADS_REPLICATED = Code("kv-heads-replicated", "note", "Several GPUs hold the same key/value head and its cache.")
-LATENT_REPLICATED = Code("latent-cache-replicated", "note", "Every GPU holds the whole latent cache.")
+KV_HEADS_REPLICATED = Code("kv-heads-replicated", "note", "Several GPUs hold the same key/value head and its KV cache.")
+LATENT_REPLICATED = Code("latent-cache-replicated", "note", "Every GPU holds the whole latent KV cache.")
 DENSE_WIDTH = Code("dense-width", "error", "The dense MLP's width does not divide over the GPUs.")
 EXPERT_WIDTH = Code("expert-width", "error", "A routed expert's width does not divide over the GPUs.")
 SHARED_WIDTH = Code("shared-expert-width", "error", "The shared expert's width does not divide over the GPUs.")
-QUANTIZATION_BLOCK = Code("quantization-block", "error", "A slice would cut a quantisation block or group.")
+QUANTIZATION_BLOCK = Code("quantization-block", "error", "A shard would split a quantisation block or group.")
 EXPERT_COUNT = Code("expert-count", "error", "The experts cannot be spread over the GPUs.")
 UNEVEN_EXPERTS = Code("uneven-experts", "note", "Some GPUs hold one expert more than others.")
 NO_EXPERTS = Code("no-experts", "error", "TEP or DEP on a model without experts.")
 VOCABULARY = Code("vocabulary", "error", "The padded vocabulary does not divide over the GPUs.")
 STATE_HEADS = Code(
-    "state-space-groups", "error", "The tensor size does not divide a recurrent layer's heads or groups."
+    "state-space-groups", "error", "The tensor-parallel size does not divide a recurrent layer's heads or groups."
 )
 NEEDS_RECENT_ENGINE = Code("needs-recent-engine", "warning", "Older releases of the engine refuse this mapping.")
 SIZE_UNKNOWN = Code("size-unknown", "warning", "The config lacks a size, so the rules that need it were not checked.")
@@ -24,10 +26,12 @@ NO_MAPPING = Code("no-mapping", "error", "No valid mapping serves the model on t
 CLUSTER_TOO_SMALL = Code("cluster-too-small", "error", "The mapping needs more GPUs than the cluster has.")
 
 # Capacity
-WEIGHTS_DO_NOT_FIT = Code("weights-do-not-fit", "error", "The weights leave no room for a cache on one GPU.")
-CACHE_DOES_NOT_FIT = Code("cache-does-not-fit", "error", "The cache cannot hold the context and concurrency.")
+WEIGHTS_DO_NOT_FIT = Code(
+    "weights-do-not-fit", "error", "Out of memory: the weights leave no room for a KV cache on a GPU."
+)
+CACHE_DOES_NOT_FIT = Code("cache-does-not-fit", "error", "The KV cache cannot hold the context and concurrency.")
 LONGEST_REQUEST = Code(
-    "longest-request", "warning", "The cache cannot hold one request of the length that the engine takes."
+    "longest-request", "warning", "The KV cache cannot hold one request of the length that the engine takes."
 )
 CONTEXT_TOO_LONG = Code("context-past-model", "warning", "The context is past the length that the config states.")
 

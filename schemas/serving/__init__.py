@@ -25,34 +25,34 @@ class _Mapping(Frozen):
 
     @property
     def attention_dp_size(self) -> int:
-        """Groups of GPUs that each run attention for their own requests."""
+        """The attention data-parallel size: how many groups of GPUs run attention, each for its own requests."""
         return self.devices if self.strategy == "DEP" else 1
 
     @property
     def tensor_size(self) -> int:
-        """Pieces that the attention heads are cut into."""
+        """The tensor-parallel size: how many GPUs the attention heads are sharded across."""
         return self.devices // self.attention_dp_size
 
     @property
     def expert_split(self) -> int:
-        """Pieces that the set of experts is cut into."""
+        """The expert-parallel size: how many groups the experts are divided into."""
         return 1 if self.strategy == "TP" else self.devices
 
 
 class TP(_Mapping):
-    """Every layer is cut across the GPUs, each expert included."""
+    """Tensor parallelism: every layer is sharded across the GPUs, each expert included."""
 
     strategy: Literal["TP"] = "TP"
 
 
 class TEP(_Mapping):
-    """Attention is cut across the GPUs, and each GPU holds some whole experts."""
+    """Tensor and expert parallelism: attention is sharded across the GPUs, and each GPU has some whole experts."""
 
     strategy: Literal["TEP"] = "TEP"
 
 
 class DEP(_Mapping):
-    """Each GPU runs whole attention for its own requests, and holds some whole experts."""
+    """Data and expert parallelism: each GPU runs attention for its own requests, and has some whole experts."""
 
     strategy: Literal["DEP"] = "DEP"
 
@@ -100,14 +100,14 @@ class ServingNeeds(Frozen):
     engine_args: Annotated[
         tuple[str, ...], BeforeValidator(_as_words, json_schema_input_type=str | list[str | float])
     ] = ()
-    """The engine's other arguments. Some change how it cuts the model."""
+    """The engine's other arguments. Some change how it shards the model."""
     kv_replication: bool = True
     """Allow more GPUs than key/value heads."""
     cache_dtype: CacheDType = "bf16"
     context: Count | None = None
-    """Tokens in one request that the cache must hold."""
+    """Tokens in one request that the KV cache must hold."""
     concurrency: Count = 1
-    """Such requests at once while decoding."""
+    """How many such requests run at once while decoding."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -119,14 +119,14 @@ class ServingNeeds(Frozen):
 
 
 class Capacity(Frozen):
-    """Bytes are those of the fullest GPU."""
+    """What a mapping needs and has room for. The byte counts are for one GPU, the one that needs the most."""
 
     weight_bytes: Natural
     cache_bytes_per_token: Natural
     cache_bytes_per_request: Natural
     """Sliding windows and recurrent state, which do not grow with a long request."""
     tokens: Natural | None
-    """What the caches of all the GPUs hold together. None without a device, or if no cache grows."""
+    """How many tokens the KV caches of all GPUs hold. None without a device, or if memory does not grow with tokens."""
     requests: Natural | None
     """How many requests of the given context fit at once."""
 

@@ -1,59 +1,64 @@
 """What the serving rules know about a model. A size that config.json does not give is None."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from shardplan.schemas.base import Frozen
+from pydantic import Field
+
+from shardplan.schemas.base import Count, Frozen, Natural
 
 Part = Literal["attention", "recurrent", "dense", "shared", "experts"]
 
-# Engines code some rules per model file. These are the families that differ, told apart by their config keys.
+# Engines have different rules for these families of MoE models. A family is recognised by its config keys.
 ExpertDesign = Literal["mixtral", "qwen", "deepseek", "deepseek_v4"]
+
+# Bounded like the counts, so that no product of them overflows a float.
+_Bits = Annotated[float, Field(gt=0, lt=2**63)]
 
 
 class GroupedAttention(Frozen):
-    heads: int | None
-    kv_heads: int | None
-    head_size: int | None
-    value_size: int | None
+    heads: Count | None
+    kv_heads: Count | None
+    head_size: Natural | None
+    value_size: Natural | None
     has_output_gate: bool
-    layers: int
-    window_layers: int
+    layers: Count
+    window_layers: Natural
     """How many of `layers` see only the last `window` tokens."""
-    window: int
+    window: Natural
 
 
 class Indexer(Frozen):
     """Picks the tokens that sparse attention reads, from a cache of its own."""
 
-    heads: int
-    head_size: int
+    heads: Count
+    head_size: Count
 
 
 class LatentAttention(Frozen):
-    heads: int | None
-    query_rank: int | None
+    heads: Count | None
+    query_rank: Count | None
     """None where queries are not compressed."""
-    kv_rank: int
-    rope_size: int | None
-    nope_size: int | None
-    value_size: int | None
+    kv_rank: Count
+    rope_size: Count | None
+    nope_size: Count | None
+    value_size: Count | None
     indexer: Indexer | None
-    layers: int
+    layers: Count
 
 
 class CompressedAttention(Frozen):
     """One shared key/value vector for every few tokens, and an output projection in groups of heads."""
 
-    heads: int | None
-    head_size: int | None
-    query_rank: int | None
-    output_groups: int
-    output_rank: int | None
-    tokens_per_entry: tuple[int, ...]
-    """For each layer that keeps more than its window."""
-    window: int
+    heads: Count | None
+    head_size: Count | None
+    query_rank: Count | None
+    output_groups: Count
+    output_rank: Count | None
+    tokens_per_entry: tuple[Count, ...]
+    """The compression ratio of each layer that also caches tokens outside its sliding window."""
+    window: Natural
     indexer: Indexer | None
-    layers: int
+    layers: Count
 
 
 Attention = GroupedAttention | LatentAttention | CompressedAttention
@@ -63,54 +68,54 @@ class Recurrent(Frozen):
     """Mamba-2, or a gated delta net, whose key heads take the place of groups."""
 
     kind: Literal["mamba", "delta_net"]
-    heads: int | None
-    head_size: int | None
-    groups: int | None
-    state_size: int | None
-    kernel: int | None
-    state_element_bytes: int
-    layers: int
+    heads: Count | None
+    head_size: Count | None
+    groups: Count | None
+    state_size: Count | None
+    kernel: Count | None
+    state_element_bytes: Count
+    layers: Count
 
 
 class DenseMlp(Frozen):
-    width: int | None
-    layers: int
+    width: Count | None
+    layers: Count
 
 
 class Experts(Frozen):
     design: ExpertDesign
-    count: int | None
-    width: int | None
-    input_size: int | None
-    shared_width: int | None
+    count: Count | None
+    width: Count | None
+    input_size: Count | None
+    shared_width: Natural | None
     """0 without a shared expert."""
-    layers: int
+    layers: Count
 
 
 class WeightFormat(Frozen):
     name: str
-    bits: float
-    """For one weight, with its share of the scales."""
-    expert_bits: float
-    output_multiple: int
-    """What a slice of a layer's outputs must be a multiple of."""
-    input_multiple: int
+    bits: _Bits
+    """Bits per weight, including its share of the scales."""
+    expert_bits: _Bits
+    output_multiple: Count
+    """A shard of a layer's outputs must be a multiple of this."""
+    input_multiple: Count
     parts: tuple[Part, ...]
     """The parts that are stored in this format."""
 
 
 class ServingShape(Frozen):
-    hidden_size: int | None
-    vocab_size: int | None
+    hidden_size: Count | None
+    vocab_size: Count | None
     tied_embeddings: bool
-    mlp_matrices: int
+    mlp_matrices: Count
     """3 with a gate, 2 without."""
-    context: int | None
+    context: Count | None
     attention: Attention | None
     recurrent: Recurrent | None
     dense: DenseMlp | None
     experts: Experts | None
-    tower_parameters: int
+    tower_parameters: Natural
     quantization: WeightFormat | None
     unknown: tuple[str, ...]
     """The config keys that were needed and not found. If there are none, no size above is missing."""

@@ -11,7 +11,6 @@ from shardplan.cli import serving_options as shared
 from shardplan.cli.output import refuse_to_overwrite, report
 from shardplan.files.text import read_text, write_text
 from shardplan.reports.diagnostics import printable
-from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.sources import FolderSource
 
 
@@ -37,11 +36,10 @@ def deploy(
     revision: shared.RevisionOption = None,
 ) -> None:
     """Verify a mapping and write it into a Dynamo deployment. Without --base, print the engine's command line."""
-    from returns.result import Failure
-
     from shardplan.schemas.serving import parse_mapping
-    from shardplan.serving.dynamo.deployment import Order, engine_command
-    from shardplan.serving.dynamo.documents import edit_text
+    from shardplan.serving.command_line import engine_command
+    from shardplan.serving.dynamo.deployment_file import edit_text
+    from shardplan.serving.request import DeployRequest
     from shardplan.serving.shapes import load_model
 
     try:
@@ -60,20 +58,19 @@ def deploy(
     source, shape = load_model(model, Path(), revision)
     # Engines load a folder or a hub id, and not a config.json or a lock file.
     name = source.path if isinstance(source, FolderSource) else source.id
-    order = Order(name, shape, chosen, phase.value, gpus_per_node, needs, worker, model_path)
+    request = DeployRequest(name, shape, chosen, phase.value, gpus_per_node, needs, worker, model_path)
     if base is not None:
-        text, deployed = edit_text(base, read_text(base), order)
-        found, edited = deployed.diagnostics, f"the {deployed.engine.title} worker {deployed.worker}"
+        text, edited = edit_text(base, read_text(base), request)
+        found = edited.diagnostics
+        subject = f"the {edited.engine.title} worker {edited.worker}"
     else:
         assert needs.engine is not None
-        result = engine_command(needs.engine, order)
-        if isinstance(result, Failure):
-            raise ShardplanError(*result.failure())
-        line, found = result.unwrap()
-        text, edited = f"{line}\n", f"the {needs.engine.title} command"
+        line, found = engine_command(needs.engine, request)
+        text = f"{line}\n"
+        subject = f"the {needs.engine.title} command"
     report(found)
     if output is None:
         sys.stdout.write(text)
     else:
         write_text(output, text)
-        print(printable(f"{output}: {edited} runs {phase.value} as {chosen.label}"), file=sys.stderr)
+        print(printable(f"{output}: {subject} runs {phase.value} as {chosen.label}"), file=sys.stderr)

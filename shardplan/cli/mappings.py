@@ -10,6 +10,7 @@ import typer
 
 from shardplan.cli import serving_options as shared
 from shardplan.cli.output import Format, FormatOption, report
+from shardplan.schemas.diagnostic import ShardplanError
 
 
 class CacheType(StrEnum):
@@ -17,14 +18,22 @@ class CacheType(StrEnum):
     FP8 = "fp8"
 
 
+def _span(written: str) -> range:
+    """The numbers that `8`, `1-16` or `1..16` stands for. Empty for any other text."""
+    found = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:(?:-|\.\.)\s*([0-9]{1,9})\s*)?", written)
+    if found is None:
+        return range(0)
+    first, last = found.groups()
+    return range(int(first), int(last or first) + 1)
+
+
 def _counts(written: str, most: int) -> list[int]:
     counts: set[int] = set()
-    for item in written.split(","):
-        found = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:(?:-|\.\.)\s*([0-9]{1,9})\s*)?", item)
-        if found is None or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= most:
+    for span in map(_span, written.split(",")):
+        if not span or span[0] < 1 or span[-1] > most:
             message = f"should be counts from 1 to {most}, as in 8, 1-16 or 2,4,8"
             raise typer.BadParameter(message, param_hint="--gpus")
-        counts.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+        counts.update(span)
     return sorted(counts)
 
 
@@ -36,13 +45,15 @@ def mappings(
     device: shared.DeviceOption = None,
     memory_gib: shared.MemoryOption = None,
     context: Annotated[int | None, typer.Option(min=1, max=2**31, help="Tokens in one request.")] = None,
-    concurrency: Annotated[int | None, typer.Option(min=1, max=2**31, help="Such requests at once.")] = None,
-    cache_dtype: Annotated[CacheType, typer.Option(help="The key/value cache's type.")] = CacheType.BF16,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=2**31, help="How many such requests run at once.")
+    ] = None,
+    cache_dtype: Annotated[CacheType, typer.Option(help="The KV cache's type.")] = CacheType.BF16,
     kv_replication: shared.ReplicationOption = True,
     revision: shared.RevisionOption = None,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """List the ways to serve a model on some GPUs, each valid or rejected. Without --engine, valid on all."""
+    """List the ways to serve a model on some GPUs, each valid or rejected. Without --engine, on all engines."""
     from shardplan.compiler.serving.verdicts import judge_all, model_warnings, smallest
     from shardplan.schemas.serving import MAX_GPUS
     from shardplan.serving import listing
@@ -56,8 +67,11 @@ def mappings(
         raise typer.BadParameter("needs --context", param_hint="--concurrency")
     needs = replace(needs, cache_dtype=cache_dtype.value, context=context, concurrency=concurrency or 1)
     shape = load_shape(model, Path(), revision)
+    if needs.argument_errors:
+        raise ShardplanError(*needs.argument_errors)
     knows_memory = needs.memory_bytes is not None and not shape.unknown
-    verdicts, fewest = judge_all(shape, counts, needs), smallest(shape, needs) if knows_memory else ()
+    verdicts = judge_all(shape, counts, needs)
+    fewest = smallest(shape, needs) if knows_memory else ()
     if output_format is Format.JSON:
         print(listing.as_json(verdicts, fewest))
         return

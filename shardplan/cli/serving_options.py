@@ -1,18 +1,18 @@
 """The options that `mappings` and `deploy` share. The serving passes are imported only once a command runs."""
 
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, assert_never
 
 import typer
 
 if TYPE_CHECKING:
-    from shardplan.compiler.serving.verdicts import Needs
+    from shardplan.compiler.serving.needs import Needs
 
 ModelArgument = Annotated[str, typer.Argument(help="A hub id, a folder, a config.json or a lock file.")]
 RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")]
 EngineOption = Annotated[str | None, typer.Option(help="vllm, sglang or trtllm.")]
 EngineArgsOption = Annotated[
-    str, typer.Option(help="The engine's other arguments, in quotes. Some change its cuts or its memory.")
+    str, typer.Option(help="The engine's other arguments, in quotes. Some change its sharding or its memory.")
 ]
 DeviceOption = Annotated[str | None, typer.Option(help="Check memory on this GPU: h100-80gb, b200-180gb, ...")]
 MemoryOption = Annotated[float | None, typer.Option(help="Memory of one GPU, for a device that is not in the table.")]
@@ -22,21 +22,24 @@ ReplicationOption = Annotated[
 
 
 def _memory_bytes(device: str | None, memory_gib: float | None) -> int | None:
-    from returns.result import Failure
+    from returns.result import Failure, Success
 
     from shardplan.compiler.passes.cluster import resolve_cluster
+    from shardplan.compiler.results import outcome
     from shardplan.schemas.spec import Cluster
 
     if memory_gib is not None and not 0 < memory_gib <= 2**20:
         raise typer.BadParameter(f"should be above 0 and at most {2**20}", param_hint="--memory-gib")
     if not device and memory_gib is None:
         return None
-    cluster = resolve_cluster(Cluster(device=device or "gpu", memory_gib=memory_gib))
-    if isinstance(cluster, Failure):
-        found = cluster.failure()[0]
-        hint = found.hint.replace("memory_gib", "--memory-gib")
-        raise typer.BadParameter(f"{found.message}: {hint}", param_hint="--device")
-    return cluster.unwrap().memory_bytes
+    match outcome(resolve_cluster(Cluster(device=device or "gpu", memory_gib=memory_gib))):
+        case Success(cluster):
+            return cluster.memory_bytes
+        case Failure(errors):
+            hint = errors[0].hint.replace("memory_gib", "--memory-gib")
+            raise typer.BadParameter(f"{errors[0].message}: {hint}", param_hint="--device")
+        case other:
+            assert_never(other)
 
 
 def needs_from(
@@ -44,7 +47,7 @@ def needs_from(
 ) -> "Needs":
     from shardplan.compiler.serving.arguments import Arguments
     from shardplan.compiler.serving.engines import ENGINES
-    from shardplan.compiler.serving.verdicts import Needs
+    from shardplan.compiler.serving.needs import Needs
     from shardplan.compiler.wording import either
 
     if engine is not None and engine.lower() not in ENGINES:

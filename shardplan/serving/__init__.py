@@ -1,1 +1,1 @@
-"""The file boundary for serving: config.json becomes a shape, and deployments are read and written as YAML."""
+"""Serving's inputs and outputs: reads a model's config.json, and writes command lines and Dynamo deployments."""

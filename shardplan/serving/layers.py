@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from shardplan.serving.config import Config, as_list
+from shardplan.serving.config_reader import ConfigReader, as_list
 
 MAX_LAYERS = 10_000
 # With no depth given there is no memory estimate, but the rules still need to know which kinds of layer occur.
@@ -27,7 +27,8 @@ class Layers:
     experts: int
 
 
-def _listed(config: Config, *keys: str) -> Counter[str]:
+def _listed_kinds(config: ConfigReader, *keys: str) -> Counter[str]:
+    """Counts the kinds in a list of layer names, or in a string with one letter for each layer."""
     listed = config.get(*keys)
     kinds: Counter[str] = Counter()
     for name, count in Counter(map(str, listed if isinstance(listed, str) else as_list(listed))).items():
@@ -37,11 +38,13 @@ def _listed(config: Config, *keys: str) -> Counter[str]:
     return kinds
 
 
-def _mixers(config: Config, depth: int, has_attention: bool, has_recurrent: bool) -> Counter[str]:
-    """For a config that gives a period, and no list."""
+def _kinds_by_pattern(config: ConfigReader, depth: int, has_attention: bool, has_recurrent: bool) -> Counter[str]:
+    """Counts attention and recurrent layers in a config that does not list its layers one by one."""
     if not has_recurrent:
-        period = config.size("sliding_window_pattern") if isinstance(config.get("sliding_window_pattern"), int) else 1
-        return Counter(full=depth // (period or 1), window=depth - depth // (period or 1))
+        full = depth
+        if isinstance(config.get("sliding_window_pattern"), int):
+            full = depth // (config.size("sliding_window_pattern") or 1)
+        return Counter(full=full, window=depth - full)
     if period := config.size("full_attention_interval", "attn_layer_period"):
         return Counter(full=depth // period, recurrent=depth - depth // period)
     if indices := as_list(config.get("attn_layer_indices")):
@@ -49,30 +52,36 @@ def _mixers(config: Config, depth: int, has_attention: bool, has_recurrent: bool
     return Counter(full=depth if has_attention else 0, recurrent=depth)
 
 
-def _expert_layers(config: Config, depth: int) -> int:
-    if listed := _listed(config, "mlp_layer_types"):
+def _expert_layers(config: ConfigReader, depth: int) -> int:
+    if listed := _listed_kinds(config, "mlp_layer_types"):
         return listed["experts"]
     if indices := as_list(config.get("moe_layers")):
         return len(indices)
     if flags := as_list(config.get("moe_layer_freq")):
-        return sum(map(bool, flags))
+        return len([flag for flag in flags if flag])
     first = config.size("first_k_dense_replace", "moe_layer_start_index", "num_dense_layers") or 0
     step = config.size("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq", "expert_layer_period")
     return max(0, (depth - first) // (step or 1) - len(as_list(config.get("mlp_only_layers"))))
 
 
-def count_layers(config: Config, has_attention: bool, has_recurrent: bool, has_experts: bool) -> Layers:
-    kinds = _listed(config, "hybrid_override_pattern", "layers_block_type", "layer_types")
-    depth = kinds.total() or config.needed("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+def count_layers(config: ConfigReader, has_attention: bool, has_recurrent: bool, has_experts: bool) -> Layers:
+    kinds = _listed_kinds(config, "hybrid_override_pattern", "layers_block_type", "layer_types")
+    depth = kinds.total() or config.required_size("num_hidden_layers", "n_layer", "n_layers", "num_layers")
     if depth is not None and depth > MAX_LAYERS:
         config.unknown.append("num_hidden_layers")
     if depth is None or depth > MAX_LAYERS:
         depth = _DEPTH_THAT_SHOWS_EVERY_KIND
-    kinds = kinds or _mixers(config, depth, has_attention, has_recurrent)
+    kinds = kinds or _kinds_by_pattern(config, depth, has_attention, has_recurrent)
     # Some hybrids list each MLP as a layer of its own. A pure state-space model has none.
-    if not kinds["dense"] + kinds["experts"] and (has_attention or not has_recurrent):
+    lists_mlps = kinds["dense"] > 0 or kinds["experts"] > 0
+    is_pure_recurrent = has_recurrent and not has_attention
+    if not lists_mlps and not is_pure_recurrent:
         kinds["experts"] = min(depth, _expert_layers(config, depth)) if has_experts else 0
         kinds["dense"] = depth - kinds["experts"]
     return Layers(
-        kinds["full"] + kinds["window"], kinds["window"], kinds["recurrent"], kinds["dense"], kinds["experts"]
+        attention=kinds["full"] + kinds["window"],
+        window=kinds["window"],
+        recurrent=kinds["recurrent"],
+        dense=kinds["dense"],
+        experts=kinds["experts"],
     )

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from shardplan.compiler.serving.verdicts import MOST_GPUS_SEARCHED, Needs
+from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.serving.verdicts import MOST_GPUS_SEARCHED
 from shardplan.compiler.wording import either, gib
 from shardplan.reports.diagnostics import printable
 from shardplan.schemas.diagnostic import Diagnostics
@@ -27,12 +28,13 @@ def as_json(verdicts: Sequence[Verdict], smallest: Sequence[Verdict]) -> str:
 
 
 def _capacity(capacity: Capacity) -> str:
-    cache = f"cache {capacity.cache_bytes_per_token:,} B/token"
+    cache = f"KV cache {capacity.cache_bytes_per_token:,} B/token"
     if capacity.cache_bytes_per_request:
         cache += f" + {capacity.cache_bytes_per_request / 2**20:.1f} MiB/request"
     fits = ((capacity.tokens, "tokens"), (capacity.requests, "requests"))
     room = " or ".join(f"{count:,} {what}" for count, what in fits if count is not None)
-    return f"per GPU: weights {gib(capacity.weight_bytes)}, {cache}" + (f"; room for {room}" if room else "")
+    sizes = f"per GPU: weights {gib(capacity.weight_bytes)}, {cache}"
+    return f"{sizes}; room for {room}" if room else sizes
 
 
 def _lines(verdict: Verdict, general: Diagnostics) -> Iterator[str]:
@@ -46,7 +48,7 @@ def _lines(verdict: Verdict, general: Diagnostics) -> Iterator[str]:
 
 
 def as_text(verdicts: Sequence[Verdict], general: Diagnostics) -> str:
-    """`general` is left out: it holds for every mapping, and is told once."""
+    """Leaves out the diagnostics in `general`, which apply to every mapping and which the caller prints once."""
     return "\n".join(line for verdict in verdicts for line in _lines(verdict, general))
 
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from itertools import islice, product
 
 from shardplan.schemas.serving.shape import Part, WeightFormat
-from shardplan.serving.config import Config, as_list, as_mapping, as_size
+from shardplan.serving.config_reader import ConfigReader, as_list, as_mapping, as_size
 
 _MXFP4_BITS = 4.25
 _PACKED_INTEGERS = ("awq", "gptq", "auto-round", "auto_round", "awq_marlin", "gptq_marlin", "moe_wna16")
@@ -40,42 +40,51 @@ def _globs(entry: str) -> Iterator[str]:
     yield from map("".join, islice(product(*choices), 64))
 
 
-def _quantized_parts(settings: Config, layers: Mapping[Part, int]) -> tuple[Part, ...]:
-    """A part is exempt only if every layer of it is."""
+def _exclusions(settings: ConfigReader) -> dict[str, set[str]]:
+    """The language model's unquantised modules: each glob, with the numbers of the layers it covers, or "all"."""
     numbers: dict[str, set[str]] = defaultdict(set)
-    for entry in (str(entry) for key in _EXCLUSION_KEYS for entry in as_list(settings.get(key))):
-        for glob in () if re.search("vis(ion|ual)|audio|mtp", entry) else _globs(entry[:200]):
-            numbered = re.match(r".*?layers\.([0-9]+)(.*)", glob)
-            if numbered:
+    entries = [str(entry) for key in _EXCLUSION_KEYS for entry in as_list(settings.get(key))]
+    for entry in entries:
+        if re.search("vis(ion|ual)|audio|mtp", entry):
+            continue
+        for glob in _globs(entry[:200]):
+            if numbered := re.match(r".*?layers\.([0-9]+)(.*)", glob):
                 numbers[f"layers.#{numbered[2]}"].add(numbered[1])
             else:
                 numbers[re.sub(r"^.*?layers\.", "layers.", glob)].add("all")
+    return numbers
 
-    def is_exempt(part: Part) -> bool:
+
+def _quantized_parts(settings: ConfigReader, layers: Mapping[Part, int]) -> tuple[Part, ...]:
+    """A part counts as quantised unless the config excludes it in every layer."""
+    exclusions = _exclusions(settings)
+
+    def is_excluded(part: Part) -> bool:
         names = [f".layers.#.{projection}." for projection in _PROJECTIONS[part]]
-        matching = (
-            found
-            for glob, found in numbers.items()
-            if any(fnmatchcase(name, f"*.{glob.strip('.')}.*") for name in names)
-        )
-        exempt = set().union(*matching)
-        return "all" in exempt or len(exempt) >= layers[part]
+        excluded: set[str] = set()
+        for glob, numbers in exclusions.items():
+            if any(fnmatchcase(name, f"*.{glob.strip('.')}.*") for name in names):
+                excluded |= numbers
+        return "all" in excluded or len(excluded) >= layers[part]
 
-    return tuple(part for part in layers if not is_exempt(part))
+    return tuple(part for part in layers if not is_excluded(part))
 
 
 def _blocks(size: object) -> tuple[int, int]:
+    """A block's size along the outputs and along the inputs. One number means a square block."""
     output, *rest = [as_size(each) or 1 for each in as_list(size) or [size]]
     return output, rest[0] if rest else output
 
 
 def _packed(bits: int, group: int | None) -> tuple[float, int, int]:
     """Integers packed into 32-bit words, with a 16-bit scale and a zero point for each group."""
-    return bits + ((16 + bits) / group if group else 0), max(1, 32 // bits), group or 1
+    overhead = (16 + bits) / group if group else 0
+    per_word = max(1, 32 // bits)
+    return bits + overhead, per_word, group or 1
 
 
-def _storage(settings: Config, method: str) -> tuple[float, int, int] | None:
-    """Bits for a weight, and what slices of outputs and of inputs must be multiples of."""
+def _storage(settings: ConfigReader, method: str) -> tuple[float, int, int] | None:
+    """Bits per weight, and the numbers that a shard's outputs and inputs must be multiples of. None if unknown."""
     group = as_size(settings.get("group_size", "q_group_size"))  # -1 is one scale for each output, and no group
     if method in _PACKED_INTEGERS or "awq" in method:
         if settings.get("group_size", "q_group_size") is None:
@@ -86,27 +95,34 @@ def _storage(settings: Config, method: str) -> tuple[float, int, int] | None:
     if "fp4" in method:
         return 4 + 8 / (group or 16), 1, group or 16
     if "fp8" in method:
-        block = settings.get("weight_block_size", "block_size") or (128 if "_pb" in method or "block" in method else 1)
+        default = 128 if "_pb" in method or "block" in method else 1
+        block = settings.get("weight_block_size", "block_size") or default
         return 8, *_blocks(block)
     groups = as_mapping(settings.get("config_groups")).values()
-    schemes = [Config(as_mapping(as_mapping(each).get("weights"))) for each in groups]
+    schemes = [ConfigReader(as_mapping(as_mapping(each).get("weights"))) for each in groups]
     found = {_scheme_storage(scheme) for scheme in schemes if scheme.size("num_bits")}
     return found.pop() if len(found) == 1 else None
 
 
-def _scheme_storage(scheme: Config) -> tuple[float, int, int]:
-    bits, group = scheme.size("num_bits") or 8, as_size(scheme.get("group_size"))
+def _scheme_storage(scheme: ConfigReader) -> tuple[float, int, int]:
+    """Like `_storage`, for one scheme of a compressed-tensors config."""
+    bits = scheme.size("num_bits") or 8
+    group = as_size(scheme.get("group_size"))
     if block := scheme.get("block_structure"):
         return bits, *_blocks(block)
     if group is None:
         return bits, 1, 1
-    return (bits + 8 / group, 1, group) if scheme.get("type") == "float" else _packed(bits, group)
+    if scheme.get("type") == "float":  # one 8-bit scale for each group
+        return bits + 8 / group, 1, group
+    return _packed(bits, group)
 
 
-def weight_format(config: Config, described: Mapping[str, object], layers: Mapping[Part, int]) -> WeightFormat | None:
+def weight_format(
+    config: ConfigReader, described: Mapping[str, object], layers: Mapping[Part, int]
+) -> WeightFormat | None:
     if not described:
         return None
-    settings = Config({**described, **as_mapping(described.get("quantization"))}, config.unknown)
+    settings = ConfigReader({**described, **as_mapping(described.get("quantization"))}, config.unknown)
     method = str(settings.get("quant_algo", "quant_method") or "quantised").lower()
     if (storage := _storage(settings, method)) is None:
         config.unknown.append(f"block or group size for its {method} weights")

@@ -22,7 +22,7 @@ from shardplan.schemas.serving.shape import (
     ServingShape,
 )
 from shardplan.schemas.spec import Model
-from shardplan.serving.config import Config, as_list, as_mapping, as_size
+from shardplan.serving.config_reader import ConfigReader, as_list, as_mapping, as_size
 from shardplan.serving.layers import Layers, count_layers
 from shardplan.serving.quantization import weight_format
 
@@ -39,39 +39,48 @@ _SHARED_WIDTH = (
 )
 _MAMBA_STATE = ("ssm_state_size", "mamba_d_state", "state_size")
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length", "model_max_length")
+# The largest count that a shape can record.
+_MAX_PARAMETERS = 2**63 - 1
 
 
 def _language_model(config: Mapping[str, object]) -> dict[str, object]:
+    """The config with the language model's nested sections merged into its top level."""
     values = dict(config)
     for key in _NESTED:
         values |= {name: value for name, value in as_mapping(values.get(key)).items() if value is not None}
     return values
 
 
-def _indexer(config: Config) -> Indexer | None:
+def _indexer(config: ConfigReader) -> Indexer | None:
     size = config.size("index_head_dim")
     return None if size is None else Indexer(heads=config.size("index_n_heads") or 1, head_size=size)
 
 
-def _tokens_per_entry(config: Config, layers: int) -> tuple[int, ...]:
-    by_kind = as_mapping(config.get("compress_rates"))
-    listed = as_list(config.get("compress_ratios")) or [
-        by_kind.get(str(kind)) for kind in as_list(config.get("layer_types"))
-    ]
+def _tokens_per_entry(config: ConfigReader, layers: int) -> tuple[int, ...]:
+    listed = as_list(config.get("compress_ratios"))
+    if not listed:
+        by_kind = as_mapping(config.get("compress_rates"))
+        listed = [by_kind.get(str(kind)) for kind in as_list(config.get("layer_types"))]
     if not listed:
         config.unknown.append("compress_ratios")
     return tuple(ratio for ratio in map(as_size, listed[:layers]) if ratio)
 
 
-def _attention(config: Config, layers: Layers, hidden: int | None) -> Attention:
-    heads = config.needed(*_HEADS)
+def _kv_heads(config: ConfigReader, heads: int | None) -> int | None:
+    if config.get("multi_query") is True and not config.get("new_decoder_architecture"):
+        return 1
+    return config.size(*_KV_HEADS) if config.get(*_KV_HEADS) else heads
+
+
+def _attention(config: ConfigReader, layers: Layers, hidden: int | None) -> Attention:
+    heads = config.required_size(*_HEADS)
     if output_groups := config.size("o_groups"):
         return CompressedAttention(
             heads=heads,
-            head_size=config.needed("head_dim"),
-            query_rank=config.needed("q_lora_rank"),
+            head_size=config.required_size("head_dim"),
+            query_rank=config.required_size("q_lora_rank"),
             output_groups=output_groups,
-            output_rank=config.needed("o_lora_rank"),
+            output_rank=config.required_size("o_lora_rank"),
             tokens_per_entry=_tokens_per_entry(config, layers.attention),
             window=config.size("sliding_window") or 0,
             indexer=_indexer(config),
@@ -82,19 +91,19 @@ def _attention(config: Config, layers: Layers, hidden: int | None) -> Attention:
             heads=heads,
             query_rank=config.size("q_lora_rank"),
             kv_rank=kv_rank,
-            rope_size=config.needed("qk_rope_head_dim"),
-            nope_size=config.needed("qk_nope_head_dim"),
-            value_size=config.needed("v_head_dim"),
+            rope_size=config.required_size("qk_rope_head_dim"),
+            nope_size=config.required_size("qk_nope_head_dim"),
+            value_size=config.required_size("v_head_dim"),
             indexer=_indexer(config),
             layers=layers.attention,
         )
     head_size = config.size("head_dim", "attention_head_dim", "kv_channels")
-    head_size = head_size or (hidden // heads if hidden and heads else None)
-    is_multi_query = config.get("multi_query") is True and not config.get("new_decoder_architecture")
+    if head_size is None and hidden and heads:
+        head_size = hidden // heads
     window = config.size("sliding_window") if layers.window else None
     return GroupedAttention(
         heads=heads,
-        kv_heads=1 if is_multi_query else config.size(*_KV_HEADS) if config.get(*_KV_HEADS) else heads,
+        kv_heads=_kv_heads(config, heads),
         head_size=head_size,
         value_size=config.size("v_head_dim") or head_size,
         has_output_gate=config.get("attn_output_gate") is True,
@@ -104,32 +113,32 @@ def _attention(config: Config, layers: Layers, hidden: int | None) -> Attention:
     )
 
 
-def _recurrent(config: Config, layers: int) -> Recurrent:
+def _recurrent(config: ConfigReader, layers: int) -> Recurrent:
     element_bytes = 4 if config.get("mamba_ssm_cache_dtype", "mamba_ssm_dtype") == "float32" else 2
     if config.get("linear_num_value_heads"):
         return Recurrent(
             kind="delta_net",
-            heads=config.needed("linear_num_value_heads"),
-            head_size=config.needed("linear_value_head_dim"),
-            groups=config.needed("linear_num_key_heads"),
-            state_size=config.needed("linear_key_head_dim"),
-            kernel=config.needed("linear_conv_kernel_dim"),
+            heads=config.required_size("linear_num_value_heads"),
+            head_size=config.required_size("linear_value_head_dim"),
+            groups=config.required_size("linear_num_key_heads"),
+            state_size=config.required_size("linear_key_head_dim"),
+            kernel=config.required_size("linear_conv_kernel_dim"),
             state_element_bytes=element_bytes,
             layers=layers,
         )
     return Recurrent(
         kind="mamba",
-        heads=config.needed("mamba_num_heads", "mamba_n_heads", "n_mamba_heads", "num_heads"),
-        head_size=config.needed("mamba_head_dim", "mamba_d_head", "mamba_headdim", "head_dim"),
-        groups=config.needed("n_groups", "mamba_n_groups", "mamba_ngroups"),
-        state_size=config.needed(*_MAMBA_STATE),
-        kernel=config.needed("conv_kernel", "mamba_d_conv"),
+        heads=config.required_size("mamba_num_heads", "mamba_n_heads", "n_mamba_heads", "num_heads"),
+        head_size=config.required_size("mamba_head_dim", "mamba_d_head", "mamba_headdim", "head_dim"),
+        groups=config.required_size("n_groups", "mamba_n_groups", "mamba_ngroups"),
+        state_size=config.required_size(*_MAMBA_STATE),
+        kernel=config.required_size("conv_kernel", "mamba_d_conv"),
         state_element_bytes=element_bytes,
         layers=layers,
     )
 
 
-def _design(config: Config, layers: Layers) -> ExpertDesign:
+def _design(config: ConfigReader, layers: Layers) -> ExpertDesign:
     if config.get("o_groups"):
         return "deepseek_v4"
     if config.get("n_routed_experts") and not layers.recurrent:
@@ -137,14 +146,14 @@ def _design(config: Config, layers: Layers) -> ExpertDesign:
     return "qwen" if config.get("moe_intermediate_size") else "mixtral"
 
 
-def _experts(config: Config, layers: Layers, hidden: int | None) -> Experts:
-    width = config.needed("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", *_WIDTH)
+def _experts(config: ConfigReader, layers: Layers, hidden: int | None) -> Experts:
+    width = config.required_size("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", *_WIDTH)
     # A config with a separate key for the dense width (Llama 4) has one shared expert that it does not mention.
     implied = 1 if config.get("intermediate_size_mlp") else 0
     shared = config.size("n_shared_experts", "num_shared_experts", "moe_num_shared_experts") or implied
     return Experts(
         design=_design(config, layers),
-        count=config.needed(*_EXPERTS),
+        count=config.required_size(*_EXPERTS),
         width=width,
         input_size=config.size("moe_latent_size") or hidden,
         shared_width=config.size(*_SHARED_WIDTH) or (None if width is None else shared * width),
@@ -152,13 +161,13 @@ def _experts(config: Config, layers: Layers, hidden: int | None) -> Experts:
     )
 
 
-def _dense_width(config: Config, hidden: int | None) -> int | None:
+def _dense_width(config: ConfigReader, hidden: int | None) -> int | None:
     if hidden and config.get("n_embd") and config.get(*_WIDTH) is None:  # GPT-2's keys, and its default
         return 4 * hidden
-    return config.size("intermediate_size_mlp", "dense_intermediate_size") or config.needed(*_WIDTH)
+    return config.size("intermediate_size_mlp", "dense_intermediate_size") or config.required_size(*_WIDTH)
 
 
-def _has_gate(config: Config) -> bool:
+def _has_gate(config: ConfigReader) -> bool:
     activation = str(
         config.get("mlp_hidden_act", "hidden_act", "activation_function", "hidden_activation", "activation") or "silu"
     )
@@ -170,25 +179,30 @@ def _has_gate(config: Config) -> bool:
     )
 
 
-def _tower_parameters(config: Config) -> int:
-    tower = Config(as_mapping(config.get("vision_config")))
+def _tower_parameters(config: ConfigReader) -> int:
+    tower = ConfigReader(as_mapping(config.get("vision_config")))
     hidden = tower.size("embed_dim", "hidden_size") or 0
     width = tower.size("intermediate_size") or 4 * hidden
-    return (tower.size("depth", "num_hidden_layers") or 0) * hidden * (4 * hidden + 2 * width)
+    depth = tower.size("depth", "num_hidden_layers") or 0
+    return min(depth * hidden * (4 * hidden + 2 * width), _MAX_PARAMETERS)
 
 
-def _context(config: Config) -> int | None:
+def _context(config: ConfigReader) -> int | None:
     positions = as_size(config.get(*_CONTEXT))
     scaling = as_mapping(config.get("rope_scaling", "rope_parameters"))
-    original, factor = as_size(scaling.get("original_max_position_embeddings")), as_size(scaling.get("factor"))
     # This kind's factor only stretches the low frequencies, and the config's own length already counts it.
-    is_stretch = scaling.get("rope_type", scaling.get("type")) == "llama3"
-    return max(positions, original * factor) if positions and original and factor and not is_stretch else positions
+    if scaling.get("rope_type", scaling.get("type")) == "llama3":
+        return positions
+    original = as_size(scaling.get("original_max_position_embeddings"))
+    factor = as_size(scaling.get("factor"))
+    if positions and original and factor:
+        return max(positions, original * factor)
+    return positions
 
 
 def shape_of(raw: Mapping[str, object], quantization_file: Mapping[str, object] | None = None) -> ServingShape:
-    config = Config(_language_model(raw))
-    hidden = config.needed("hidden_size", "n_embd", "d_model")
+    config = ConfigReader(_language_model(raw))
+    hidden = config.required_size("hidden_size", "n_embd", "d_model")
     has_experts = (config.size(*_EXPERTS) or config.size("num_experts_per_tok") or 0) > 1
     has_recurrent = config.get(*_MAMBA_STATE, "linear_num_value_heads", "linear_attn_config") is not None
     layers = count_layers(config, config.get(*_HEADS) is not None, has_recurrent, has_experts)
@@ -202,7 +216,7 @@ def shape_of(raw: Mapping[str, object], quantization_file: Mapping[str, object] 
     described = as_mapping(config.get("quantization_config", "compression_config")) or quantization_file or {}
     return ServingShape(
         hidden_size=hidden,
-        vocab_size=config.needed("vocab_size", "padded_vocab_size"),
+        vocab_size=config.required_size("vocab_size", "padded_vocab_size"),
         tied_embeddings=config.get("tie_word_embeddings") is True,
         mlp_matrices=3 if _has_gate(config) else 2,
         context=_context(config),

@@ -119,8 +119,19 @@ def test_the_workers_memory_arguments_count(run):
     assert "TP=2 would work" in err
 
 
-def test_serving_never_imports_torch(run):
-    command = [sys.executable, "-X", "importtime", "-m", "shardplan", "mappings", "model"]
+@pytest.mark.parametrize("command", ["mappings model", "deploy model --mapping TP=2"])
+def test_unreadable_engine_arguments_are_an_error(run, command):
+    code, out, err = run(f"{command} --engine trtllm --engine-args '--override-engine-args $JSON'")
+    assert (code, out) == (1, "")
+    assert err.count("cannot-edit") == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["mappings model", "deploy model --mapping TP=2 --engine vllm", "deploy model --mapping TP=2 --base base.yaml"],
+)
+def test_serving_never_imports_torch(run, line):
+    command = [sys.executable, "-X", "importtime", "-m", "shardplan", *line.split()]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

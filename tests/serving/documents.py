@@ -7,9 +7,10 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 from shardplan.schemas.serving import parse_mapping
-from shardplan.serving.dynamo.deployment import Order
-from shardplan.serving.dynamo.documents import edit_text
+from shardplan.serving.dynamo.deployment_file import edit_text
 from shardplan.serving.dynamo.workers import find_worker
+from shardplan.serving.engines import sglang, trtllm, vllm
+from shardplan.serving.request import DeployRequest
 from shardplan.serving.shapes import shape_of
 from tests.serving.configs import dense
 
@@ -59,7 +60,7 @@ def document(engine="vllm", arguments=(), version="v1beta1", style="items", disa
 
 
 def edit(text, label, phase="decode", shape=SHAPE, **more):
-    return edit_text(Path("base.yaml"), text, Order("acme/model", shape, parse_mapping(label), phase, **more))
+    return edit_text(Path("base.yaml"), text, DeployRequest("acme/model", shape, parse_mapping(label), phase, **more))
 
 
 def applied(text, label, phase="decode", **more):
@@ -73,6 +74,11 @@ def load(text):
 def words_of(text, phase="decode"):
     """After the model's flag."""
     return list(find_worker(load(text), phase, None).call().arguments.words[2:])
+
+
+def mapping_of(text, phase="decode"):
+    call = find_worker(load(text), phase, None).call()
+    return {"vllm": vllm, "sglang": sglang, "trtllm": trtllm}[call.engine.name].mapping_in(call.arguments)
 
 
 def pods_of(text, phase="decode"):

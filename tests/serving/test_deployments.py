@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardplan.compiler.serving.arguments import Arguments
 from shardplan.compiler.serving.engines import ENGINES
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.serving.dynamo.deployment import read_mapping
+from shardplan.schemas.serving import parse_mapping
+from shardplan.serving.engines import WRITERS
 from shardplan.serving.shapes import shape_of
 from tests.serving import configs
-from tests.serving.documents import STYLES, applied, document, edit, load, pods_of, words_of
+from tests.serving.documents import STYLES, applied, document, edit, load, mapping_of, pods_of, words_of
 
 LEFTOVERS = {
     "vllm": ["-tp", "2", "--data_parallel_size=4", "--seed", "2", "--enable-expert-parallel", "-pp", "2"],
@@ -44,7 +46,7 @@ def test_an_edit_is_idempotent_adds_up_and_reads_back(base, label, phase, per_no
     assert gpus <= per_node
     # On one GPU, TensorRT-LLM's settings for TEP are those for TP.
     same = "TP=1" if label == "TEP=1" and "trtllm" in base else label
-    assert read_mapping(load(text), phase).label == same
+    assert mapping_of(text, phase).label == same
     assert all(comment in text for comment in ("# Serves the model.", "# for one pod", "# The end."))
     words = words_of(text, phase)
     assert words[words.index("--seed") + 1] == "2"
@@ -60,6 +62,26 @@ def test_the_last_mapping_alone_counts(base, first, last, phase):
 @given(documents(disaggregated=False), labels, phases, labels, phases)
 def test_the_last_phase_alone_counts_for_an_aggregated_worker(base, first, first_phase, last, phase):
     assert load(applied(applied(base, first, first_phase), last, phase)) == load(applied(base, last, phase))
+
+
+def test_every_engine_has_a_writer():
+    assert WRITERS.keys() == ENGINES.keys()
+
+
+@pytest.mark.parametrize("label", ["TP=1", "TP=8", "TEP=1", "TEP=8", "DEP=1", "DEP=8"])
+@pytest.mark.parametrize(
+    ("engine", "line"),
+    [
+        ("vllm", "--enable-eplb --num-redundant-experts 8"),
+        ("vllm", '--enable-eplb --eplb-config {"num_redundant_experts":8}'),
+        ("sglang", "--moe-dense-tp-size 1 --moe-a2a-backend deepep --ep-num-redundant-experts 8"),
+        ("sglang", "--moe-dense-tp-size 4"),
+    ],
+)
+def test_the_rules_ignore_the_flags_that_an_edit_removes(engine, line, label):
+    given, mapping = Arguments(tuple(line.split())), parse_mapping(label)
+    written = Arguments(tuple(words_of(applied(document(engine, given.words), label))))
+    assert ENGINES[engine].rules(given, mapping) == ENGINES[engine].rules(written, mapping)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +136,7 @@ def test_trtllm_keeps_to_dotted_overrides_and_never_repeats_them():
     flags = words_of(text)[::2]
     assert len(flags) == len(set(flags))
     assert "--override-engine-args" not in flags
-    assert read_mapping(load(text), "decode").label == "TEP=8"
+    assert mapping_of(text, "decode").label == "TEP=8"
 
 
 @pytest.mark.parametrize("label", ["TP=8", "TEP=8", "DEP=1"])
@@ -134,7 +156,7 @@ def test_nodes_come_from_the_new_mapping(version, label, pods):
 
 @pytest.mark.parametrize(("engine", "expected"), [("vllm", "-tp 4 --seed 2"), ("sglang", "--tp=4 --seed 2")])
 @pytest.mark.parametrize("style", STYLES)
-def test_leftovers_and_twins_go_and_the_spelling_stays(engine, expected, style):
+def test_leftovers_and_duplicates_go_and_the_spelling_stays(engine, expected, style):
     text, deployed = edit(document(engine, LEFTOVERS[engine], style=style), "TP=4")
     assert words_of(text) == expected.split()
     assert [found.code for found in deployed.diagnostics] == ["flags-removed"]
@@ -233,8 +255,8 @@ def test_limits_that_change_are_told_with_their_values(engine, limits):
 def test_trtllm_loses_pipeline_and_context_sizes(key, form):
     base = document("trtllm", form.format(key).split())
     text, deployed = edit(base, "TP=4")
-    assert read_mapping(load(base), "decode") is None
-    assert read_mapping(load(text), "decode").label == "TP=4"
+    assert mapping_of(base, "decode") is None
+    assert mapping_of(text, "decode").label == "TP=4"
     assert "cp_config" not in text
     assert [found.message for found in deployed.diagnostics] == [f"removed --{key}"]
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardplan.compiler.serving.verdicts import Needs, judge_all
+from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.serving.verdicts import judge_all
 from shardplan.schemas.base import GIB
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.serving.shapes import load_shape, shape_of
@@ -32,7 +33,7 @@ def test_only_some_rope_factors_extend_the_context(kind, context):
     assert shape_of(c.QWEN3_30B | {"max_position_embeddings": 131_072, "rope_scaling": scaling}).context == context
 
 
-def test_experts_in_fp4_are_not_held_to_the_fp8_block():
+def test_experts_in_fp4_need_no_whole_fp8_blocks():
     def is_valid(config):
         verdicts = judge_all(shape_of(config), [8], Needs())
         return not any(found.code == "quantization-block" for each in verdicts for found in each.diagnostics)

@@ -1,4 +1,4 @@
-"""The engines. A new one is a file here, and an entry in `ENGINES`."""
+"""Each engine's sharding rules and memory flags. `shardplan/serving/engines/` writes its arguments."""
 
 from shardplan.compiler.serving.engines import sglang, trtllm, vllm
 

@@ -26,7 +26,7 @@ _TOKEN = re.compile(
 @dataclass(frozen=True)
 class Word:
     text: str
-    """Without its quotes."""
+    """The word without its quotes."""
     gap_start: int
     """Where the space or line continuation before it starts."""
     start: int
@@ -41,7 +41,7 @@ def _unquoted(written: str) -> str:
 
 
 def commands_in(script: str) -> Iterator[tuple[Word, ...]]:
-    """Each simple command, without its redirections."""
+    """The words of each simple command, without its redirections."""
     words: list[Word] = []
     gap_start = 0
     for token in _TOKEN.finditer(script):
@@ -66,12 +66,18 @@ def _changed(script: str, word: Word, text: str) -> str:
 
 
 def rewritten(script: str, program: Word, words: Sequence[Word], slots: Sequence[str | None]) -> str:
-    """`words` follow `program`. `slots` has the new text of each, or None to remove it, and then words to add."""
-    pieces, position = [script[: program.end]], program.end
+    """The script with new arguments in place of `words`, which follow `program`.
+
+    `slots` has the new text of each word, or None to remove it, and then the words to add.
+    """
+    pieces = [script[: program.end]]
+    position = program.end
     for word, text in zip(words, slots, strict=False):
         pieces.append(script[position : word.gap_start])  # a redirection between two arguments
-        if text is not None:
-            pieces.append(script[word.gap_start : word.end] if text == word.text else _changed(script, word, text))
+        if text == word.text:
+            pieces.append(script[word.gap_start : word.end])
+        elif text is not None:
+            pieces.append(_changed(script, word, text))
         position = word.end
     added = (f" {shlex.quote(text)}" for text in slots[len(words) :] if text is not None)
     return "".join((*pieces, *added, script[position:]))

@@ -10,10 +10,11 @@ from shardplan.compiler.wording import either
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.serving import Phase
-from shardplan.serving.dynamo.containers import EngineCall, engine_call
+from shardplan.serving.dynamo.containers import ENGINE_MODULES, EngineCall, engine_call
 
 KIND = "DynamoGraphDeployment"
-_ALPHA, _BETA = "nvidia.com/v1alpha1", "nvidia.com/v1beta1"
+_ALPHA = "nvidia.com/v1alpha1"
+_BETA = "nvidia.com/v1beta1"
 _ROLES = ("prefill", "decode", "encode")
 
 Section = dict[str, object]
@@ -34,7 +35,7 @@ class Worker:
 
     def call(self) -> EngineCall:
         if (found := self.find_call()) is None:
-            modules = either(engine.module for engine in ENGINES.values())
+            modules = either(ENGINE_MODULES)
             message = f"cannot tell which engine the worker {self.name} runs"
             raise ShardplanError(codes.NO_WORKER.at(self.path, message, f"its main container should run {modules}"))
         return found
@@ -52,7 +53,8 @@ def _entries(items: object) -> list[tuple[int, Section]]:
 
 
 def _members(document: Section) -> Iterator[Worker]:
-    spec, version = section_at(document, "spec"), document.get("apiVersion")
+    spec = section_at(document, "spec")
+    version = document.get("apiVersion")
     declared = ENGINES.get(str(spec.get("backendFramework")))
     if version == _ALPHA:
         for name, service in section_at(spec, "services").items():
@@ -71,7 +73,9 @@ def _members(document: Section) -> Iterator[Worker]:
 def workers_of(document: Section) -> list[Worker]:
     def is_worker(member: Worker) -> bool:
         kind = member.member.get("componentType" if member.is_alpha else "type")
-        return kind in ("worker", *_ROLES) if kind else engine_call(member.container, None) is not None
+        if kind:
+            return kind in ("worker", *_ROLES)
+        return engine_call(member.container, None) is not None
 
     return [member for member in _members(document) if is_worker(member)]
 
@@ -80,16 +84,18 @@ def _role_by_flags(worker: Worker) -> str | None:
     if (call := worker.find_call()) is None:
         return None
     mode = call.arguments.value(option("--disaggregation-mode"))
-    return next((role for role in _ROLES if mode == role or call.arguments.has(switch(f"--is-{role}-worker"))), None)
+    for role in _ROLES:
+        if mode == role or call.arguments.has(switch(f"--is-{role}-worker")):
+            return role
+    return None
 
 
 def _role(worker: Worker) -> str | None:
-    declared = (worker.member.get(key) for key in ("subComponentType", "type", "componentType"))
-    return (
-        next((str(role) for role in declared if role in _ROLES), None)
-        or _role_by_flags(worker)
-        or next((role for role in _ROLES if role in worker.name.lower()), None)
-    )
+    """The role that the worker declares, or else the one in its flags, or else the one in its name."""
+    for key in ("subComponentType", "type", "componentType"):
+        if worker.member.get(key) in _ROLES:
+            return str(worker.member[key])
+    return _role_by_flags(worker) or next((role for role in _ROLES if role in worker.name.lower()), None)
 
 
 def find_worker(document: Section, phase: Phase, name: str | None) -> Worker:
@@ -102,8 +108,8 @@ def find_worker(document: Section, phase: Phase, name: str | None) -> Worker:
         matches = workers if _role_by_flags(workers[0]) in (None, phase) else []
     else:
         matches = [worker for worker in workers if _role(worker) == phase]
-        # Beside a prefill worker, the one without a role decodes.
-        matches = matches or [worker for worker in workers if phase == "decode" and _role(worker) is None]
+        if not matches and phase == "decode":  # beside a prefill worker, the one without a role decodes
+            matches = [worker for worker in workers if _role(worker) is None]
     if len(matches) == 1:
         return matches[0]
     wanted = f"for {phase}" if name is None else f"named {name}"

@@ -1,4 +1,4 @@
-"""Makes YAML text say something new by changing only the characters that must change.
+"""Edits YAML text to hold new values, and changes only the characters that must change.
 
 A library's round trip would re-indent the whole file, and lose the comments on whatever is removed.
 """
@@ -14,8 +14,9 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from shardplan.serving.dynamo.yaml_text import block_lines, inline, loader, restyled
 
 Splice = tuple[int, int, str]
+"""The start and end of a span of text, and its replacement."""
 Entry = tuple[Node, Node]
-"""A key and its value, or a list item twice."""
+"""A key and its value. For a list item, both are the item."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,10 @@ class _Shared(Exception):
 
 
 def _aliases(text: str) -> Iterator[_Alias]:
+    if "*" not in text:
+        return
     parents: list[CollectionStartEvent] = []
-    for event in loader().parse(text) if "*" in text else ():
+    for event in loader().parse(text):
         if isinstance(event, CollectionStartEvent):
             parents.append(event)
         elif isinstance(event, CollectionEndEvent):
@@ -59,12 +62,14 @@ def _is_flow(node: Node) -> bool:
 def _descendants(node: Node) -> Iterator[Node]:
     yield node
     for key, value in _entries(node):
-        yield from (key,) if key is not value else ()
+        if key is not value:
+            yield key
         yield from _descendants(value)
 
 
 def _spliced(text: str, splices: Sequence[Splice]) -> str:
-    pieces, position = [], 0
+    pieces = []
+    position = 0
     for start, end, replacement in sorted(splices, key=lambda splice: splice[:2]):
         pieces += [text[position:start], replacement]
         position = max(position, end)
@@ -82,7 +87,7 @@ class _Patcher:
     def _next_line(self, index: int) -> int:
         return self.text.index("\n", index - 1) + 1
 
-    def _own(self, *nodes: Node) -> None:
+    def _require_unshared(self, *nodes: Node) -> None:
         for node in nodes:
             if any(alias.anchor == node.anchor for alias in self.aliases):
                 raise _Shared(node)
@@ -91,7 +96,7 @@ class _Patcher:
         """Where an entry's own text ends. A block's end mark lies past the comments that follow it."""
         key, value = entry
         if key is value:
-            self._own(value)
+            self._require_unshared(value)
         elif value.start_mark.index < key.start_mark.index:  # an alias has the marks of its anchor
             return next(alias.end for alias in self.aliases if alias.start > key.start_mark.index)
         if isinstance(value, ScalarNode) and not value.value and not value.style:
@@ -101,11 +106,14 @@ class _Patcher:
         return self._end(_entries(value)[-1])
 
     def _start(self, parent: Node, entry: Entry) -> int:
-        self._own(entry[0])
+        self._require_unshared(entry[0])
         start: int = entry[0].start_mark.index
-        return self.text.rindex("-", 0, start) if isinstance(parent, SequenceNode) and not _is_flow(parent) else start
+        if isinstance(parent, SequenceNode) and not _is_flow(parent):
+            return self.text.rindex("-", 0, start)
+        return start
 
     def _comments(self, entry: Entry, start: int, end: int) -> list[str]:
+        """The comments from `start` to `end`. Scalars are blanked first, since they may contain `#`."""
         text = self.text[start:end]
         for node in (entry[0], *_descendants(entry[1])):
             if isinstance(node, ScalarNode):
@@ -114,8 +122,9 @@ class _Patcher:
         return re.findall(r"#.*", text)
 
     def _removed(self, parent: Node, entries: list[Entry], index: int, first_kept: int) -> Iterator[Splice]:
+        """Removes `entries[index]` and keeps its comments. `first_kept` indexes the first entry that stays."""
         entry = entries[index]
-        self._own(*_descendants(entry[1]))
+        self._require_unshared(*_descendants(entry[1]))
         start, end = self._start(parent, entry), self._end(entry)
         if _is_flow(parent):
             # The comma on one side goes too, and with it the white space, unless that holds a comment.
@@ -126,7 +135,8 @@ class _Patcher:
             between = self.text[gap[0] : gap[1]]
             yield min(start, gap[0]), max(end, gap[1]), between.replace(",", "", 1) if "#" in between else ""
             return
-        end, indent = self._next_line(end), " " * self._column(start)
+        end = self._next_line(end)
+        indent = " " * self._column(start)
         comments = self._comments(entry, start, end)
         if self.text[start - len(indent) : start] == indent:
             yield start - len(indent), end, "".join(f"{indent}{comment}\n" for comment in comments)
@@ -138,19 +148,20 @@ class _Patcher:
         end = self._end(after)
         if _is_flow(parent):
             return end, end, f", {inline(values)[1:-1]}"
-        indent, line = " " * self._column(self._start(parent, after)), self._next_line(end)
+        indent = " " * self._column(self._start(parent, after))
+        line = self._next_line(end)
         return line, line, "".join(f"{indent}{text}\n" for text in block_lines(values))
 
     def _owner(self, node: Node, key: object) -> tuple[Node, int] | None:
         """The mapping that holds `key`, and its index there. That may be one merged in by `<<`."""
         names = [name.value for name, _ in node.value]
         if str(key) in names:
-            self._own(node)
+            self._require_unshared(node)
             return node, names.index(str(key))
         for merged in (value for name, value in node.value if name.value == "<<"):
             for source in merged.value if isinstance(merged, SequenceNode) else [merged]:
                 if found := self._owner(source, key):
-                    self._own(merged, source)
+                    self._require_unshared(merged, source)
                     return found
         return None
 
@@ -162,19 +173,21 @@ class _Patcher:
                 if key in new:
                     yield from self.changes(entries[index], old[key], new[key], _is_flow(owner))
                 elif len(entries) > 1:
-                    yield from self._removed(owner, entries, index, first_kept=int(index == 0))
+                    yield from self._removed(owner, entries, index, first_kept=1 if index == 0 else 0)
         if added := {key: value for key, value in new.items() if key not in old}:
             yield self._added(node, _entries(node)[-1], added)
 
     def _sequence(self, node: Node, old: list[object], new: list[object]) -> Iterator[Splice]:
-        entries, first_kept = _entries(node), 0
+        entries = _entries(node)
+        first_kept = 0
         matcher = SequenceMatcher(None, list(map(repr, old)), list(map(repr, new)), autojunk=False)
         steps = matcher.get_opcodes()
         if steps[0][0] == "insert":  # there is no item to add after, so pair the items in order
             steps = [("replace", 0, len(old), 0, len(new))]
         for _, start, end, new_start, new_end in steps:
             paired = min(end - start, new_end - new_start)
-            first_kept = end if start == paired == 0 else first_kept
+            if start == 0 and paired == 0:  # the list loses its first items
+                first_kept = end
             for index, value in enumerate(new[new_start : new_start + paired], start):
                 yield from self.changes(entries[index], old[index], value, _is_flow(node))
             for index in range(start + paired, end):
@@ -186,7 +199,7 @@ class _Patcher:
         key, node = entry
         if old == new:
             return
-        self._own(node)
+        self._require_unshared(node)
         start, end = node.start_mark.index, node.end_mark.index
         if isinstance(old, dict) and isinstance(new, dict) and old and new:
             yield from self._mapping(node, old, new)
@@ -204,7 +217,8 @@ class _Patcher:
         def spelled(alias: _Alias) -> Splice:
             if alias.in_flow or not isinstance(value, dict | list) or not value:
                 return alias.start, alias.end, inline(value)
-            indent, line = " " * (self._column(alias.parent_start) + 2), self._next_line(alias.end)
+            indent = " " * (self._column(alias.parent_start) + 2)
+            line = self._next_line(alias.end)
             comment = self.text[alias.end : line]
             start = len(self.text[: alias.start].rstrip(" "))
             return start, line, comment + "".join(f"{indent}{text}\n" for text in block_lines(value))
@@ -213,11 +227,12 @@ class _Patcher:
 
 
 def patched(text: str, old: object, new: object) -> str:
-    """`text` is one YAML document that reads as `old`. The caller checks that the result reads as `new`."""
+    """Edits `text`, a YAML document that parses as `old`, to parse as `new`. The caller must check that it does."""
     ending = "" if text.endswith("\n") else "\n"
     text += ending
     while True:
-        patcher, root = _Patcher(text), loader().compose(text)
+        patcher = _Patcher(text)
+        root = loader().compose(text)
         try:
             return _spliced(text, list(patcher.changes((root, root), old, new, False))).removesuffix(ending)
         except _Shared as shared:

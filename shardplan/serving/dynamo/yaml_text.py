@@ -1,4 +1,4 @@
-"""Spells values as YAML text, in the style of their surroundings."""
+"""Writes values as YAML text, in the style of their surroundings."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from contextlib import suppress
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-# Kubernetes reads YAML 1.1, where these are not text.
+# Kubernetes reads YAML 1.1, where these are not strings.
 _KEYWORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
 
 
@@ -17,7 +17,7 @@ def loader() -> YAML:
 
 
 def inline(value: object) -> str:
-    """JSON is YAML, so a JSON file stays JSON."""
+    """The value on one line, as JSON. That is valid YAML, and keeps a JSON file JSON."""
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -43,15 +43,20 @@ def block_lines(value: object) -> Iterator[str]:
                 yield f"{scalar(key)}: {scalar(item)}"
     elif isinstance(value, list) and value:
         for item in value:
-            yield from (f"{'  ' if index else '- '}{line}" for index, line in enumerate(block_lines(item)))
+            first, *rest = block_lines(item)
+            yield f"- {first}"
+            yield from (f"  {line}" for line in rest)
     else:
         yield scalar(value)
 
 
 def _block_scalar(written: str, value: str) -> str:
+    """Replaces the content of a `|` or `>` scalar, and keeps its indentation and trailing blank lines."""
     header, _, body = written.partition("\n")
-    content, lines = body.rstrip(), value.rstrip("\n").split("\n")
-    indent = re.match(r"\n*( *)", body)[1]  # type: ignore[index]
+    content = body.rstrip()
+    lines = value.rstrip("\n").split("\n")
+    text = body.lstrip("\n")
+    indent = " " * (len(text) - len(text.lstrip(" ")))
     if header.startswith(">") and len(lines) > 1:
         header = "|" + header[1:]
     elif header.startswith(">") and "\n" in content:
@@ -60,7 +65,7 @@ def _block_scalar(written: str, value: str) -> str:
 
 
 def restyled(written: str, style: str | None, value: object, in_flow: bool) -> str:
-    """A new value for the scalar that was `written` in `style`."""
+    """The text for `value`, in the same style as the scalar `written` that it replaces, where that is possible."""
     if not isinstance(value, str) or style == '"':
         return inline(value)
     if style in ("|", ">"):

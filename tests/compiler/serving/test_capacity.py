@@ -1,8 +1,9 @@
 import pytest
 
-from shardplan.compiler.serving.capacity import cache_of, local_parameters
-from shardplan.compiler.serving.cuts import Cuts
-from shardplan.compiler.serving.verdicts import Needs, judge, smallest
+from shardplan.compiler.serving.capacity import kv_cache_of, local_parameters
+from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.serving.shard_counts import ShardCounts
+from shardplan.compiler.serving.verdicts import judge, smallest
 from shardplan.schemas.base import GIB
 from shardplan.schemas.serving import parse_mapping
 from shardplan.serving.shapes import shape_of
@@ -34,7 +35,7 @@ def on_80_gib(config, label, **needs):
     ],
 )
 def test_cache_sizes(config, tensor_size, dtype, per_token, per_request):
-    cache = cache_of(shape_of(config), tensor_size, dtype)
+    cache = kv_cache_of(shape_of(config), tensor_size, dtype)
     assert (cache.per_token, cache.per_request) == (per_token, per_request)
 
 
@@ -51,11 +52,11 @@ def test_cache_sizes(config, tensor_size, dtype, per_token, per_request):
     ],
 )
 def test_parameters_leave_out_only_norms_and_biases(config, built_by_transformers):
-    counted = sum(count for _, count in local_parameters(shape_of(config), Cuts(1, 1, 1, 1, 1)))
+    counted = sum(count for _, count in local_parameters(shape_of(config), ShardCounts(1, 1, 1, 1, 1)))
     assert counted == pytest.approx(built_by_transformers, rel=1e-3)
 
 
-def test_weights_follow_the_cut_and_the_format():
+def test_weights_follow_the_sharding_and_the_format():
     def weights(config, label):
         return on_80_gib(config, label).capacity.weight_bytes
 

@@ -4,7 +4,8 @@ import pytest
 
 from shardplan.compiler.serving.arguments import Arguments
 from shardplan.compiler.serving.engines import ENGINES
-from shardplan.compiler.serving.verdicts import Needs, judge
+from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.serving.verdicts import judge
 from shardplan.schemas.base import GIB
 from shardplan.schemas.serving import parse_mapping
 from shardplan.serving.shapes import shape_of

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardplan.compiler.serving.engines import ENGINES
-from shardplan.compiler.serving.verdicts import Needs, judge
+from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.serving.verdicts import judge
 from shardplan.schemas.serving import parse_mapping
 from shardplan.serving.shapes import shape_of
 from tests.serving.configs import FP8, dense
@@ -35,7 +36,7 @@ def broken_rules(config, label, engine):
     mlp = gpus if engine == "sglang" else attention
     expert_width, expert_set = (gpus, 1) if strategy == "TP" else (1, gpus)
     heads, kv_heads, experts = config["num_attention_heads"], config["num_key_value_heads"], config["num_experts"]
-    slices = [  # size, pieces, block
+    shardings = [  # size, shards, block
         (config["intermediate_size"], mlp, 128),
         (config["shared_expert_intermediate_size"], mlp, 128),
         (config["moe_intermediate_size"], expert_width, 32 if engine == "vllm" else 128),
@@ -54,7 +55,7 @@ def broken_rules(config, label, engine):
         "expert-count": (engine != "vllm" and experts % expert_set) or (engine != "trtllm" and gpus > experts),
         "vocabulary": engine == "vllm" and -(-config["vocab_size"] // 64) * 64 % attention,
         "quantization-block": "quantization_config" in config
-        and any(pieces > 1 and size % pieces == 0 and size // pieces % block for size, pieces, block in slices),
+        and any(shards > 1 and size % shards == 0 and size // shards % block for size, shards, block in shardings),
     }
     return {code for code, is_broken in broken.items() if is_broken}
 

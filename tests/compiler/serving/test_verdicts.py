@@ -6,7 +6,8 @@ import pytest
 
 from shardplan.compiler.serving.arguments import Arguments
 from shardplan.compiler.serving.engines import ENGINES
-from shardplan.compiler.serving.verdicts import Needs, candidates, diagnostics_for, judge, judge_all
+from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.serving.verdicts import candidates, diagnostics_for, judge, judge_all
 from shardplan.schemas.serving import parse_mapping
 from shardplan.serving.shapes import shape_of
 from tests.serving import configs as c
@@ -43,7 +44,7 @@ def test_candidates():
     ("config", "label", "engine"),
     [
         pytest.param(c.LLAMA_405B, "TP=16", None, id="replicated heads, dense"),
-        pytest.param(c.QWEN3_235B, "TP=8", None, id="replicated heads, experts cut"),
+        pytest.param(c.QWEN3_235B, "TP=8", None, id="replicated heads, experts sharded"),
         pytest.param(c.QWEN3_235B, "TEP=8", None, id="replicated heads, experts whole"),
         pytest.param(c.NEMOTRON_NANO, "TP=4", None, id="replicated heads, hybrid"),
         pytest.param(c.MINIMAX, "TEP=8", None, id="experts found by structure, TEP"),
@@ -71,10 +72,10 @@ BLOCK = "quantization-block"
     ("config", "label", "engine", "code", "numbers"),
     [
         pytest.param(c.DEEPSEEK_V3, "DEP=24", "sglang", "expert-count", "256 experts", id="uneven experts"),
-        pytest.param(c.QWEN3_30B | c.FP8, "TP=4", "sglang", BLOCK, "768, cut 4 ways, leaves 192", id="expert width"),
+        pytest.param(c.QWEN3_30B | c.FP8, "TP=4", "sglang", BLOCK, "768, split 4 ways, leaves 192", id="expert width"),
         pytest.param(c.GLM5, "TP=32", "vllm", BLOCK, "shared expert width of 2048", id="shared expert"),
-        pytest.param(c.DEEPSEEK_V3, "DEP=32", "sglang", BLOCK, "leaves 576", id="DEP cuts the dense MLP"),
-        pytest.param(c.DEEPSEEK_V3, "DEP=32", "sglang", BLOCK, "leaves 64", id="DEP cuts the shared expert"),
+        pytest.param(c.DEEPSEEK_V3, "DEP=32", "sglang", BLOCK, "leaves 576", id="DEP shards the dense MLP"),
+        pytest.param(c.DEEPSEEK_V3, "DEP=32", "sglang", BLOCK, "leaves 64", id="DEP shards the shared expert"),
         pytest.param(c.PHI3_MEDIUM, "TP=5", "vllm", "vocabulary", "32064", id="vocabulary"),
         pytest.param(c.LLAMA4_SCOUT, "TP=3", None, "query-heads", "40 query heads", id="nested config"),
         pytest.param(c.LLAMA4_SCOUT, "TP=16", None, "query-heads", "40 query heads", id="nested config, replicated"),

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from returns.result import Failure
-
 from shardplan.files.document import MAX_CHARACTERS, Document, parse_document
 from shardplan.files.text import error_in
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.serving.dynamo.deployment import Deployed, Order, edit_deployment
+from shardplan.serving.dynamo.deployment import EditedDeployment, edit_deployment
 from shardplan.serving.dynamo.workers import KIND, section_at
 from shardplan.serving.dynamo.yaml_patch import patched
+from shardplan.serving.request import DeployRequest
 
 
 def _deployments_in(file: Path, parts: list[str]) -> Iterator[tuple[int, Document]]:
     for index, part in enumerate(parts):
         if KIND in part:
-            # Blank lines stand for the parts before, so that line numbers are those of the file.
-            document = parse_document(file, "\n" * "".join(parts[:index]).count("\n") + part)
+            # Blank lines replace the earlier parts, so that line numbers are those of the file.
+            earlier_lines = "".join(parts[:index]).count("\n")
+            document = parse_document(file, "\n" * earlier_lines + part)
             if section_at(document.content).get("kind") == KIND:
                 yield index, document
 
@@ -31,8 +31,8 @@ def _reads_as(file: Path, text: str, content: object) -> bool:
     return False
 
 
-def edit_text(file: Path, text: str, order: Order) -> tuple[str, Deployed]:
-    """The file may hold other resources too, which stay as they are."""
+def edit_text(file: Path, text: str, request: DeployRequest) -> tuple[str, EditedDeployment]:
+    """The file's new text, and what was edited. Other resources in the file stay as they are."""
     if len(text) > MAX_CHARACTERS:
         message = f"{file} is past the limit of {MAX_CHARACTERS >> 20} MiB"
         raise error_in(file, codes.NOT_A_DEPLOYMENT, message, "put the deployment in a file of its own")
@@ -42,12 +42,12 @@ def edit_text(file: Path, text: str, order: Order) -> tuple[str, Deployed]:
         message = f"{file} holds {len(found) or 'no'} resources of kind {KIND}"
         raise error_in(file, codes.NOT_A_DEPLOYMENT, message, "name a file that holds exactly one")
     index, document = found[0]
-    result = edit_deployment(section_at(document.content), order)
-    if isinstance(result, Failure):
-        raise ShardplanError(*map(document.locate, result.failure()))
-    deployed = result.unwrap()
-    parts[index] = patched(parts[index], document.content, deployed.document)
-    if not _reads_as(file, parts[index], deployed.document):
-        message = f"the YAML of the worker {deployed.worker} cannot be edited without changing something else"
+    try:
+        edited = edit_deployment(section_at(document.content), request)
+    except ShardplanError as error:
+        raise ShardplanError(*map(document.locate, error.diagnostics)) from None
+    parts[index] = patched(parts[index], document.content, edited.document)
+    if not _reads_as(file, parts[index], edited.document):
+        message = f"the YAML of the worker {edited.worker} cannot be edited without changing something else"
         raise error_in(file, codes.CANNOT_EDIT, message, "write the worker without tags or merge keys")
-    return "".join(parts), deployed
+    return "".join(parts), edited

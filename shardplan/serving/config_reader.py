@@ -1,9 +1,9 @@
-"""Typed look-ups in a config.json, which remember what they did not find."""
+"""Reads typed values from a config.json, and records the keys that are missing or unreadable."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-# Past any real model, and low enough that no product of sizes overflows a float.
+# Larger than in any real model, and low enough that no product of sizes overflows a float.
 MAX_SIZE = 2**31
 
 
@@ -25,16 +25,16 @@ def as_size(value: object) -> int | None:
 
 
 @dataclass(frozen=True)
-class Config:
+class ConfigReader:
     values: Mapping[str, object]
     unknown: list[str] = field(default_factory=list)
 
     def get(self, *keys: str) -> object:
-        """The first of `keys` that is set."""
+        """The value of the first of `keys` that is set."""
         return next((self.values[key] for key in keys if self.values.get(key) is not None), None)
 
     def size(self, *keys: str) -> int | None:
-        """For a size that a model may lack. One that is there but unreadable is unknown."""
+        """An optional size. If its key is present but unreadable, the key is added to `unknown`."""
         key = next((key for key in keys if self.values.get(key) not in (None, 0, [])), None)
         if key is None:
             return None
@@ -42,7 +42,8 @@ class Config:
             self.unknown.append(key)
         return found
 
-    def needed(self, *keys: str) -> int | None:
+    def required_size(self, *keys: str) -> int | None:
+        """Like `size`, but a missing key is added to `unknown` too."""
         if (found := self.size(*keys)) is None and not set(keys) & set(self.unknown):
             self.unknown.append(keys[0])
         return found

@@ -1,0 +1,205 @@
+"""The rules of shape: whether an engine can shard a model as a mapping asks."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from shardplan.compiler.serving.engine import EngineRules
+from shardplan.compiler.serving.shard_counts import ShardCounts, is_deepseek_style
+from shardplan.compiler.wording import either
+from shardplan.schemas.codes import serving as codes
+from shardplan.schemas.diagnostic import Code, Diagnostic
+from shardplan.schemas.serving import MAX_GPUS, TP, ParallelMapping
+from shardplan.schemas.serving.shape import CompressedAttention, GroupedAttention, LatentAttention, Part, ServingShape
+
+_VOCABULARY_PADDING = 64
+_FEWER_GPUS = "use fewer GPUs"
+_MLPS: dict[Part, tuple[Code, str]] = {
+    "dense": (codes.DENSE_WIDTH, "dense MLP"),
+    "experts": (codes.EXPERT_WIDTH, "expert"),
+    "shared": (codes.SHARED_WIDTH, "shared expert"),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One mapping of one model on one engine."""
+
+    shape: ServingShape
+    mapping: ParallelMapping
+    rules: EngineRules
+    shards: ShardCounts
+    replicate_kv_heads: bool
+
+
+def _divisors_hint(size: int) -> str:
+    divisors = [shards for shards in range(1, min(size, MAX_GPUS) + 1) if size % shards == 0]
+    return f"{size} divides by {either(divisors[:12])}"
+
+
+def _divides(code: Code, size: int | None, what: str, shards: int, hint: str = "") -> Iterator[Diagnostic]:
+    """Checks that `size` divides evenly. `what` describes it, with `{}` for the size."""
+    if size is not None and size % shards:
+        message = f"{what.format(size)} cannot be split into {shards} equal parts"
+        yield code.at("", message, hint or _divisors_hint(size))
+
+
+def _whole_blocks(
+    case: Case, part: Part, what: str, size: int, hint: str, splits_inputs: bool = True
+) -> Iterator[Diagnostic]:
+    """Checks that a shard is made of whole quantisation blocks.
+
+    `size` is one GPU's share of a layer's outputs, and with `splits_inputs` also of the next layer's inputs.
+    """
+    stored = case.shape.quantization
+    if stored is None or part not in stored.parts:
+        return
+    if part == "experts" and stored.expert_bits != stored.bits:  # they are in MXFP4, which engines pad
+        return
+    block = math.lcm(stored.output_multiple, stored.input_multiple if splits_inputs else 1)
+    if size % block == 0:
+        return
+    message = f"{what} leaves {size} per GPU, not a multiple of the {stored.name} block of {block}"
+    smallest = case.rules.smallest_expert_block
+    fallback = math.gcd(block, size, case.shape.hidden_size or 0)
+    if part == "experts" and smallest is not None and fallback >= smallest:
+        message += f", so the engine must fall back to blocks of {fallback} and a slower kernel"
+        yield codes.NEEDS_RECENT_ENGINE.at("", message, hint)
+    else:
+        yield codes.QUANTIZATION_BLOCK.at("", message, hint)
+
+
+def _query_heads(case: Case) -> Iterator[Diagnostic]:
+    attention = case.shape.attention
+    if attention is not None:
+        yield from _divides(codes.QUERY_HEADS, attention.heads, "{} query heads", case.shards.attention)
+    if isinstance(attention, CompressedAttention):
+        yield from _divides(codes.QUERY_HEADS, attention.output_groups, "{} output groups", case.shards.attention)
+
+
+def _kv_heads(case: Case) -> Iterator[Diagnostic]:
+    attention = case.shape.attention
+    shards = case.shards.attention
+    if attention is None or shards == 1:
+        return
+    if not isinstance(attention, GroupedAttention):
+        message = f"each of the {shards} GPUs holds the whole latent KV cache, so they cache no more than one does"
+        yield codes.LATENT_REPLICATED.at("", message, "DEP gives each GPU its own requests")
+    elif (heads := attention.kv_heads) is None or heads % shards == 0:
+        return
+    elif shards % heads:
+        message = f"{heads} key/value heads can be neither divided nor replicated evenly over {shards} GPUs"
+        multiples = f"; multiples of {heads} replicate them" if case.replicate_kv_heads else ""
+        yield codes.KV_HEADS.at("", message, _divisors_hint(heads) + multiples)
+    elif case.replicate_kv_heads:
+        message = f"{heads} key/value heads on {shards} GPUs: the KV cache takes {shards // heads} times the memory"
+        yield codes.KV_HEADS_REPLICATED.at("", message, f"a tensor-parallel size up to {heads} stores each head once")
+    else:
+        message = f"{heads} key/value heads would be replicated over {shards} GPUs, which is turned off"
+        yield codes.KV_HEADS.at("", message, _divisors_hint(heads))
+
+
+def _projections(case: Case) -> Iterator[tuple[str, int, int, bool]]:
+    """For each sharded attention projection: its name, heads, head size, and whether it is split along its inputs."""
+    match case.shape.attention:
+        case GroupedAttention(heads=int(heads), kv_heads=int(kv_heads), head_size=int(size), value_size=int(value)):
+            yield "query", heads, size, False
+            yield "key/value", max(kv_heads, case.shards.attention), math.gcd(size, value), False
+            yield "output", heads, value, True
+        case LatentAttention(heads=int(heads), nope_size=int(nope), rope_size=int(rope), value_size=int(value)):
+            yield "query", heads, nope + rope, False
+            yield "key/value", heads, nope + value, False
+            yield "output", heads, value, True
+        case CompressedAttention(heads=int(heads), head_size=int(size), output_rank=int(rank)) as attention:
+            yield "query", heads, size, False
+            yield "output", attention.output_groups, rank, True
+
+
+def _attention_blocks(case: Case) -> Iterator[Diagnostic]:
+    shards = case.shards.attention
+    for name, heads, size, splits_inputs in _projections(case):
+        if shards > 1 and heads % shards == 0:
+            what = f"the {name} projection, in heads of {size},"
+            yield from _whole_blocks(case, "attention", what, heads // shards * size, _FEWER_GPUS, splits_inputs)
+
+
+def _mlp(case: Case, part: Part, width: int | None, shards: int, hint: str) -> Iterator[Diagnostic]:
+    code, name = _MLPS[part]
+    yield from _divides(code, width, f"the {name} width of {{}}", shards, hint)
+    if width and shards > 1 and width % shards == 0:
+        what = f"the {name} width of {width}, split {shards} ways,"
+        yield from _whole_blocks(case, part, what, width // shards, hint or _FEWER_GPUS)
+
+
+def _widths(case: Case) -> Iterator[Diagnostic]:
+    hint = case.rules.replicate_mlp_hint if is_deepseek_style(case.shape) else ""
+    if dense := case.shape.dense:
+        yield from _mlp(case, "dense", dense.width, case.shards.dense, hint)
+    if experts := case.shape.experts:
+        yield from _mlp(case, "experts", experts.width, case.shards.expert_tensor, "TEP and DEP keep each expert whole")
+        yield from _mlp(case, "shared", experts.shared_width, case.shards.shared, hint)
+
+
+def _expert_count(case: Case) -> Iterator[Diagnostic]:
+    experts = case.shape.experts
+    devices = case.mapping.devices
+    if experts is None and not isinstance(case.mapping, TP):
+        yield codes.NO_EXPERTS.at("", "the model has no experts to spread over GPUs", f"use TP={devices}")
+    if experts is None or experts.count is None:
+        return
+    count = experts.count + case.rules.redundant_experts
+    groups = case.shards.expert_parallel
+    if devices > count and (groups > 1 or experts.design in case.rules.tensor_within_experts):
+        yield codes.EXPERT_COUNT.at("", f"{devices} GPUs are more than the {count} experts", f"use at most {count}")
+    elif experts.design not in case.rules.uneven_experts:
+        yield from _divides(codes.EXPERT_COUNT, count, "{} experts", groups)
+    elif count % groups:
+        each, remainder = divmod(count, groups)
+        message = f"of {count} experts, {remainder} GPUs hold {each + 1} each and {groups - remainder} hold {each}"
+        hint = f"some all-to-all backends need even shares; {_divisors_hint(count)}"
+        yield codes.UNEVEN_EXPERTS.at("", message, hint)
+
+
+def _vocabulary(case: Case) -> Iterator[Diagnostic]:
+    size = case.shape.vocab_size
+    shards = case.shards.attention
+    if size is None or case.rules.vocabulary == "padded_to_fit":
+        return
+    padded = math.ceil(size / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
+    what = "the vocabulary of {}" if padded == size else f"the vocabulary of {size}, padded to {{}},"
+    hint = f"a power of two up to {_VOCABULARY_PADDING} always divides it"
+    if case.rules.vocabulary == "padded_to_64":
+        yield from _divides(codes.VOCABULARY, padded, what, shards, hint)
+    else:
+        yield from _divides(codes.NEEDS_RECENT_ENGINE, padded, f"in older releases {what}", shards, hint)
+
+
+def _recurrent_heads(case: Case) -> Iterator[Diagnostic]:
+    layer = case.shape.recurrent
+    shards = case.shards.attention
+    if layer is None:
+        return
+    is_mamba = layer.kind == "mamba"
+    heads, groups = ("Mamba heads", "Mamba groups") if is_mamba else ("delta-net value heads", "delta-net key heads")
+    yield from _divides(codes.STATE_HEADS, layer.heads, f"{{}} {heads}", shards)
+    if not (is_mamba and layer.groups == 1):  # a single group is replicated
+        yield from _divides(codes.STATE_HEADS, layer.groups, f"{{}} {groups}", shards)
+    if shards > 1 and layer.heads and layer.head_size and layer.heads % shards == 0:
+        size = layer.heads // shards * layer.head_size
+        yield from _whole_blocks(case, "recurrent", f"the output of the {heads}", size, _FEWER_GPUS)
+
+
+_RULES: tuple[Callable[[Case], Iterator[Diagnostic]], ...] = (
+    _query_heads,
+    _kv_heads,
+    _recurrent_heads,
+    _expert_count,
+    _widths,
+    _attention_blocks,
+    _vocabulary,
+)
+
+
+def check_shape(case: Case) -> Iterator[Diagnostic]:
+    for rule in _RULES:
+        yield from rule(case)
