@@ -101,7 +101,7 @@ def main(model, targets, batch_size, steps, device, peer, data, output):
         )
         Trainer(network, arguments, data_collator=collator, train_dataset=rows, callbacks=[times]).train()
     if device != "cpu":
-        print(f"peak on the fullest rank: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB of tensors")
+        print(f"highest peak memory of any rank: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB of tensors")
 
 
 if __name__ == "__main__":

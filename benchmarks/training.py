@@ -145,7 +145,7 @@ def _run(name: str, job: Job, settings: Namespace, data: Path) -> Run:
         if ended[1] or first_step is None:
             raise SystemExit(f"{name} failed:\n{printed}")
         steps = [json.loads(line) for line in metrics.read_text().splitlines()]
-    on_gpu = re.search(r"peak on the fullest rank: ([\d.]+) GiB of tensors", printed)
+    on_gpu = re.search(r"highest peak memory of any rank: ([\d.]+) GiB of tensors", printed)
     return Run(
         speeds=[step["tokens"] / step["seconds"] for step in steps[WARM_UP_STEPS:]],
         first_loss=steps[0]["loss"],

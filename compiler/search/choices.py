@@ -7,11 +7,11 @@ from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.estimate import room_for_tensors
 from shardplan.compiler.network import called_blocks
 from shardplan.compiler.parallel.placement import lay_out
+from shardplan.compiler.passes.torch_compile import choose_compiling
 from shardplan.compiler.search.folding import fold
 from shardplan.compiler.search.ranking import Option, ranked, smallest_per_mesh
 from shardplan.compiler.search.remedies import Resolve
 from shardplan.compiler.search.space import leaves_gathering_open, with_parallel
-from shardplan.compiler.search.torch_compile import choose_compiling
 from shardplan.compiler.wording import degrees_of, duration, gib
 from shardplan.schemas.mesh import LAYER_AXES, Mesh, Parallel
 from shardplan.schemas.plan import Decision

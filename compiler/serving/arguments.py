@@ -46,7 +46,7 @@ class Arguments:
                 else:
                     yield (index,)
 
-    def _with(self, changes: dict[int, str | None]) -> Self:
+    def with_slots(self, changes: dict[int, str | None]) -> Self:
         return replace(self, slots=tuple(changes.get(index, word) for index, word in enumerate(self.slots)))
 
     def has(self, flag: Flag) -> bool:
@@ -69,12 +69,12 @@ class Arguments:
         return default if value is None else _as_number(value)
 
     def without(self, *flags: Flag) -> Self:
-        return self._with({index: None for flag in flags for use in self._uses(flag) for index in use})
+        return self.with_slots({index: None for flag in flags for use in self._uses(flag) for index in use})
 
     def without_values(self, flag: Flag, is_unwanted: Callable[[str], bool]) -> Self:
         """Removes only those uses of a repeated flag whose value is unwanted."""
         unwanted = (use for use in self._uses(flag) if is_unwanted(self._value_at(use)))
-        return self._with({index: None for use in unwanted for index in use})
+        return self.with_slots({index: None for use in unwanted for index in use})
 
     def adding(self, flag: Flag, *value: object) -> Self:
         return replace(self, slots=(*self.slots, flag.spellings[0], *map(str, value)))
@@ -85,9 +85,9 @@ class Arguments:
         for first, *separate in self._uses(flag):
             name, equals, _ = str(self.slots[first]).partition("=")
             if separate:
-                return rest._with({first: name, separate[0]: str(value)})
+                return rest.with_slots({first: name, separate[0]: str(value)})
             if equals:
-                return rest._with({first: f"{name}={value}"})
+                return rest.with_slots({first: f"{name}={value}"})
         return rest.adding(flag, value)
 
     def updating(self, flag: Flag, value: object) -> Self:

@@ -82,7 +82,7 @@ class DenseMlp(Frozen):
     layers: Count
 
 
-class Experts(Frozen):
+class ExpertSizes(Frozen):
     design: ExpertDesign
     count: Count | None
     width: Count | None
@@ -114,7 +114,7 @@ class ServingShape(Frozen):
     attention: Attention | None
     recurrent: Recurrent | None
     dense: DenseMlp | None
-    experts: Experts | None
+    experts: ExpertSizes | None
     tower_parameters: Natural
     quantization: WeightFormat | None
     unknown: tuple[str, ...]

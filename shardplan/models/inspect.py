@@ -20,6 +20,7 @@ from shardplan.runtime.building.language_model import build_remote
 from shardplan.runtime.building.unet import build_unet, diffusers
 from shardplan.runtime.compat.transformers import build_on_meta, stays_fp32
 from shardplan.runtime.quiet import quietly
+from shardplan.runtime.weights.random_init import seeded
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError, in_brief
 from shardplan.schemas.graph import ModelGraph
@@ -62,7 +63,8 @@ def _inspect_unet(files: ModelFiles) -> ModelGraph:
 
 
 def inspect_files(files: ModelFiles, base: Path, trust_remote_code: bool) -> ModelGraph:
-    with quietly():
+    # Building layers uses random numbers, and the caller's must not depend on whether the graph was cached.
+    with quietly(), seeded(0):
         try:
             if {"_class_name", "_diffusers_version"} <= parse_config(files.config).keys():
                 return _inspect_unet(files)

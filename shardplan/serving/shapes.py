@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from shardplan.models.locks import load_lock
+from shardplan.files.paths import under
+from shardplan.models.lock_files import lock_in
 from shardplan.models.sources import find_model_files, parse_config
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
@@ -13,7 +14,7 @@ from shardplan.schemas.serving.shape import (
     CompressedAttention,
     DenseMlp,
     ExpertDesign,
-    Experts,
+    ExpertSizes,
     GroupedAttention,
     Indexer,
     LatentAttention,
@@ -21,7 +22,6 @@ from shardplan.schemas.serving.shape import (
     Recurrent,
     ServingShape,
 )
-from shardplan.schemas.spec import Model
 from shardplan.serving.config_reader import ConfigReader, as_list, as_mapping, as_size
 from shardplan.serving.layers import Layers, count_layers
 from shardplan.serving.quantization import weight_format
@@ -146,12 +146,12 @@ def _design(config: ConfigReader, layers: Layers) -> ExpertDesign:
     return "qwen" if config.get("moe_intermediate_size") else "mixtral"
 
 
-def _experts(config: ConfigReader, layers: Layers, hidden: int | None) -> Experts:
+def _experts(config: ConfigReader, layers: Layers, hidden: int | None) -> ExpertSizes:
     width = config.required_size("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", *_WIDTH)
     # A config with a separate key for the dense width (Llama 4) has one shared expert that it does not mention.
     implied = 1 if config.get("intermediate_size_mlp") else 0
     shared = config.size("n_shared_experts", "num_shared_experts", "moe_num_shared_experts") or implied
-    return Experts(
+    return ExpertSizes(
         design=_design(config, layers),
         count=config.required_size(*_EXPERTS),
         width=width,
@@ -233,18 +233,15 @@ def shape_of(raw: Mapping[str, object], quantization_file: Mapping[str, object] 
 def load_model(source: str, base: Path, revision: str | None = None) -> tuple[Source, ServingShape]:
     """`source` is a hub id, or a folder, config.json or lock file relative to `base`."""
     files = find_model_files(source, base, revision)
-    config = parse_config(files.config)
-    if config.get("kind") == "lock" and "format_version" in config:
-        lock = load_lock(Model(source=source), base)
+    if lock := lock_in(files, under(base, source)):
         # A lock keeps only the method of a quantisation that is described outside config.json.
         stored = lock.graph.quantization
-        found, shape = (
-            lock.source,
-            shape_of(parse_config(lock.graph.config), {"quant_method": stored.method} if stored else None),
-        )
+        found = lock.source
+        shape = shape_of(parse_config(lock.graph.config), {"quant_method": stored.method} if stored else None)
     else:
         described = parse_config(files.quantization_config) if files.quantization_config else None
-        found, shape = files.source, shape_of(config, described)
+        found = files.source
+        shape = shape_of(parse_config(files.config), described)
     if shape.hidden_size is None and shape.vocab_size is None and not (shape.attention and shape.attention.heads):
         message = f"{source} has none of the sizes of a language model"
         raise ShardplanError(codes.MODEL_NOT_FOUND.at("model.source", message, "name a model's config.json"))

@@ -80,8 +80,10 @@ class ChunkedHead:
         size = self.settings.chunk_tokens
         return [slice(start, start + size) for start in range(0, rows, size)]
 
-    def loss_and_gradient(self, hidden: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return _loss_and_gradient(self.logits(hidden), targets, self.settings.transform, self.group)
+    def loss_and_gradient(
+        self, hidden: torch.Tensor, targets: torch.Tensor, rows: slice
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return _loss_and_gradient(self.logits(hidden[rows]), targets[rows], self.settings.transform, self.group)
 
     def _apply(self, function: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         # The weight and the bias are arguments of their own, so that autograd sees them.
@@ -131,7 +133,7 @@ class _CrossEntropy(torch.autograd.Function):
         gradients = _Gradients(hidden, head, ctx.needs_input_grad)
         total = hidden.new_zeros((), dtype=torch.float32)
         for rows in head.chunks(len(targets)):
-            losses, grad_logits = head.loss_and_gradient(hidden[rows], targets[rows])
+            losses, grad_logits = head.loss_and_gradient(hidden, targets, rows)
             total += losses.sum()
             grad_logits = grad_logits.to(hidden.dtype)
             gradients.add(rows, grad_logits)
@@ -156,7 +158,7 @@ class _LogProbs(torch.autograd.Function):
         ctx.head = head
         log_probs = hidden.new_empty(len(targets), dtype=torch.float32)
         for rows in head.chunks(len(targets)):
-            log_probs[rows] = -head.loss_and_gradient(hidden[rows], targets[rows])[0]
+            log_probs[rows] = -head.loss_and_gradient(hidden, targets, rows)[0]
         return log_probs
 
     @staticmethod
@@ -164,7 +166,7 @@ class _LogProbs(torch.autograd.Function):
         hidden, targets = ctx.saved_tensors
         gradients = _Gradients(hidden, ctx.head, ctx.needs_input_grad)
         for rows in ctx.head.chunks(len(targets)):
-            grad_logits = ctx.head.loss_and_gradient(hidden[rows], targets[rows])[1]
+            grad_logits = ctx.head.loss_and_gradient(hidden, targets, rows)[1]
             gradients.add(rows, grad_logits.mul_(-upstream[rows, None]).to(hidden.dtype))
             del grad_logits
         return (*gradients.totals(), None, None)

@@ -76,7 +76,7 @@ recurrents = records(
     kind=st.sampled_from(["mamba", "delta_net"]),
 )
 experts = records(
-    shapes.Experts,
+    shapes.ExpertSizes,
     **optional("count", "width", "input_size"),
     design=st.from_type(shapes.ExpertDesign),
     shared_width=naturals | st.none(),

@@ -1,0 +1,11 @@
+model: {source: models/gemma2, init: random}
+cluster: {devices_per_node: 1, device: cpu}
+precision: fp32
+adapter: {scheme: ptuning, virtual_tokens: 3, embedding_dim: 12, bottleneck_dim: 20, init_std: 0.3}
+data: {path: data/rows.jsonl, max_length: 32}
+train:
+  batch_size: 5
+  steps: 4
+  optimizer: {lr: 0.01}
+  checkpoint_every: 2
+output: runs/ptuning
