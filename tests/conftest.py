@@ -7,7 +7,12 @@ from hypothesis import HealthCheck, settings
 from tests import ranks
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=[HealthCheck.too_slow],  # machines vary in speed
 )
 settings.load_profile("seeded")
 

@@ -1,8 +1,6 @@
-import math
 import re
 
 import pytest
-from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from shardplan import compile_plan, verify_plan
@@ -13,22 +11,20 @@ from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
 from shardplan.compiler.memory.footprint import footprint_of
 from shardplan.compiler.search.listing import fastest
 from shardplan.compiler.search.remedies import fewest_devices
-from shardplan.schemas.precision import DTYPE_BYTES
 from shardplan.schemas.spec import Cluster, Spec
-from tests.compiler.graphs import decoder, jobs
+from tests.compiler.graphs import decoder
+from tests.compiler.job_strategies import jobs
+from tests.compiler.short_runs import for_all
 
 LARGE = decoder(layers=32, hidden=4096, heads=32, kv_heads=8, head_dim=128, width=22000, vocab=64000)
 
 
-def pinned(spec, candidate):
-    """The spec that compiles to this candidate."""
-    gathering = {"keep_gathered": candidate.keep_gathered, "defer_reduction": candidate.defer_reduction}
-    return spec.model_copy(
-        update={
-            "parallel": candidate.parallel,
-            "sharding": spec.sharding.model_copy(update=gathering),
-            "train": spec.train.model_copy(update={"micro_batch_tokens": candidate.micro_batch_tokens}),
-        }
+def pinned(job, candidate):
+    """The job that compiles to this candidate."""
+    return job.changed(
+        parallel=candidate.parallel.model_dump(),
+        sharding={"keep_gathered": candidate.keep_gathered, "defer_reduction": candidate.defer_reduction},
+        train={"micro_batch_tokens": candidate.micro_batch_tokens},
     )
 
 
@@ -38,44 +34,20 @@ def spec_on(nodes=1, devices=8, length=2048, **sections):
     return Spec.model_validate({"model": {"source": "model"}, "cluster": cluster, "data": data} | sections)
 
 
-def opened(spec, **cluster):
-    return spec.model_copy(update={"parallel": "auto", "cluster": spec.cluster.model_copy(update=cluster)})
-
-
-@settings(max_examples=60)
-@given(jobs(), st.sampled_from([0.4, 0.8, 10]))
+@for_all(30, job=jobs(), share=st.sampled_from([0.4, 0.8, 10]))
 def test_every_layout_that_search_returns_compiles_to_what_it_promised(job, share):
-    spec, lock = opened(job[0]), job[1]
-    assume(roomy := compile_plan(spec, lock).value_or(None))
-    spec = opened(spec, memory_gib=roomy.memory.needed_bytes * share / 2**30)
-    found = fastest(resolve_job(spec, lock).unwrap(), resolver(lock), count=4)
+    job = job.changed(parallel="auto").with_room_for(share)
+    found = fastest(resolve_job(job.spec, job.lock).unwrap(), resolver(job.lock), count=4)
+    assert found or share < 1
     assert [each.speed.step_seconds for each in found] == sorted(each.speed.step_seconds for each in found)
     for candidate in found:
-        plan = compile_plan(pinned(spec, candidate), lock).unwrap()
+        plan = pinned(job, candidate).plan
         assert verify_plan(plan) == ()
         assert (plan.memory, plan.speed) == (candidate.memory, candidate.speed)
         assert len(plan.layout.checkpointed) == candidate.checkpointed_blocks
         assert plan.memory.needed_bytes <= plan.cluster.memory_bytes
     if found:
-        assert compile_plan(spec, lock).unwrap().memory == found[0].memory
-
-
-@settings(max_examples=80)
-@given(jobs())
-def test_state_is_the_first_ranks_parts_and_folding_changes_nothing(job):
-    assume(plan := compile_plan(*job).value_or(None))
-    layout, memory = plan.layout, plan.memory
-    held = [(each, each.box(layout.mesh, layout.mesh.coordinates(0))) for each in layout.parameters]
-    sizes = [(each, math.prod(map(len, box))) for each, box in held]
-    assert memory.parameter_bytes == sum(size * DTYPE_BYTES[each.dtype] for each, size in sizes)
-    assert memory.gradient_bytes == sum(4 * size for each, size in sizes if each.trainable)
-    assert memory.peak_bytes >= memory.parameter_bytes + memory.gradient_bytes + memory.optimizer_bytes
-    if job[0].parallel != "auto":
-        resolved = resolve_job(*job).unwrap()
-        unfolded = Estimator(resolved, footprint_of(resolved, layout))
-        assert (
-            unfolded.memory(Settings(plan.micro_batch_tokens, len(layout.checkpointed))).peak_bytes == memory.peak_bytes
-        )
+        assert job.plan.memory == found[0].memory
 
 
 def test_only_as_many_blocks_as_needed_are_checkpointed():

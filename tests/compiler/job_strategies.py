@@ -1,0 +1,255 @@
+"""Draws whole jobs. `jobs` builds only those that compile, so that no example is thrown away."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from hypothesis import strategies as st
+
+from shardplan import Spec, compile_plan
+from shardplan.compiler.devices import GPUS
+from shardplan.compiler.memory.estimate import FRAGMENTATION
+from shardplan.compiler.parallel.mesh import divisors
+from shardplan.compiler.parallel.tensor import resolve_tensor_plan
+from shardplan.schemas.base import GIB
+from shardplan.schemas.graph.families import DiffusionUNet
+from shardplan.schemas.graph.probe import Probe
+from shardplan.schemas.names import generalize
+from tests.compiler import graphs
+from tests.compiler.adapter_strategies import adapters_for, allow_tensor_parallelism, any_adapters
+from tests.compiler.graphs import FREE, KEEP
+from tests.compiler.model_strategies import DrawnModel, models, some_of
+from tests.compiler.short_runs import for_all
+
+
+def _merged(sections, changes):
+    """A dict adds to the section of its name. Anything else replaces it."""
+    merged = dict(sections)
+    for name, change in changes.items():
+        are_dicts = isinstance(change, dict) and isinstance(merged.get(name), dict)
+        merged[name] = merged[name] | change if are_dicts else change
+    return merged
+
+
+@cache
+def _compiled(model, spec_json):
+    return compile_plan(Spec.model_validate(json.loads(spec_json)), model.lock)
+
+
+@dataclass
+class DrawnJob:
+    model: DrawnModel
+    sections: dict
+    """The spec, as a user would write it."""
+
+    def _repr_pretty_(self, printer, cycle):
+        """How Hypothesis shows a failing example."""
+        printer.text(f"{self.sections} on {self.model.recipe}")
+
+    @property
+    def lock(self):
+        return self.model.lock
+
+    @cached_property
+    def spec(self):
+        return Spec.model_validate(self.sections)
+
+    @cached_property
+    def result(self):
+        return _compiled(self.model, json.dumps(self.sections))
+
+    @property
+    def plan(self):
+        assert self.result.value_or(None), self.result.failure()
+        return self.result.unwrap()
+
+    def changed(self, **sections):
+        return DrawnJob(self.model, _merged(self.sections, sections))
+
+    def with_room_for(self, share):
+        """On devices that hold this share of the plan's tensors."""
+        memory = self.plan.memory
+        tensors = (memory.needed_bytes - memory.headroom_bytes) * (1 + FRAGMENTATION)
+        return self.changed(cluster={"memory_gib": (memory.needed_bytes - tensors + share * tensors) / GIB})
+
+
+def _named(name, **options):
+    return some_of(**options).map(lambda chosen: {"name": name} | chosen)
+
+
+_RATES = {"lr": [1e-3, 0.5], "weight_decay": [0.1]}
+_OPTIMIZERS = _named("adamw", **_RATES, betas=[(0.8, 0.95)], eps=[1e-6]) | _named("sgd", **_RATES, momentum=[0.9])
+_TRAIN = some_of(
+    batch_size=[1, 7, 64],
+    seed=[3],
+    schedule=[{"name": "cosine", "warmup_steps": 10}, {"name": "linear", "warmup_ratio": 0.1}],
+    clip=[{"max_norm": 0}, {"norm_type": "inf"}],
+)
+_ROUTER_LOSS = some_of(coefficient=[0.1], batch_size=[1, 4, 100])
+_ROWS = some_of(max_length=[2, 17, 48], shuffle=[False], eval=[{"fraction": 0.1}], split=["other"])
+_IMAGES = some_of(resolution=[64, 512], shuffle=[False])
+_INIT = st.sampled_from(["pretrained", "random"])
+
+
+@st.composite
+def _maths(draw, graph):
+    """The sections that decide what is learned."""
+    is_unet = isinstance(graph.family, DiffusionUNet)
+    adapters = draw(adapters_for(graph))
+    train = draw(_TRAIN) | {"optimizer": draw(_OPTIMIZERS)}
+    has_router = isinstance(graph.probe, Probe) and graph.probe.routing
+    if has_router and all(each["scheme"] != "ptuning" for each in adapters) and draw(st.booleans()):
+        train["router_loss"] = draw(_ROUTER_LOSS)
+    sections = {
+        "model": {"source": "model", "init": "pretrained" if is_unet else draw(_INIT)},
+        "precision": draw(st.sampled_from(["fp32", "bf16", "bf16"])),
+        "adapter": adapters[0] if len(adapters) == 1 else adapters,
+        "train": train,
+    }
+    if draw(st.booleans()):
+        sections["data"] = {"path": "data"} | draw(_IMAGES if is_unet else _ROWS)
+    return sections
+
+
+_DEVICES = st.one_of(
+    st.just({"device": "cpu"}),
+    st.sampled_from([{"device": name} for name in GPUS]),
+    st.just({"device": "unlisted-gpu", "memory_gib": 48}),
+)
+_NODES = some_of(host_memory_gib=[512], network_gbps=[10, 400])
+_SWITCH = [True, False, "auto"]
+_MEMORY_SWITCHES = some_of(cpu_offload=[True], keep_gathered=_SWITCH, defer_reduction=_SWITCH)
+_SPEED_SWITCHES = some_of(activation_checkpointing=_SWITCH, micro_batch_tokens=[1, 100, 4096], compile=_SWITCH)
+_RESUMABLE = some_of(checkpoint_every=[5], keep_checkpoints=[1], tensorboard=[True])
+_LENGTHS = st.sampled_from([{}, {"steps": 3}, {"steps": 1000}, {"epochs": 2.5}])
+_DEGREES = st.sampled_from([1, 1, 2, 3, 4])
+
+
+def _splits_layers(graph, degree):
+    return resolve_tensor_plan(graphs.job({"tensor": degree}), graph).value_or(None) is not None
+
+
+@st.composite
+def _meshes(draw, graph, adapters):
+    degrees = {"replicate": draw(_DEGREES), "shard": draw(_DEGREES)}
+    # The greatest degree that the model takes, up to the one that is drawn.
+    most = draw(st.sampled_from([1, 2, 3, 4])) if allow_tensor_parallelism(adapters) else 1
+    degrees["tensor"] = next(degree for degree in range(most, 0, -1) if _splits_layers(graph, degree))
+    experts = next((module.count for module in graph.modules if module.kind == "experts"), 1)
+    splits = [each for each in (2, 3, 4, 6) if experts % each == 0]
+    expert = degrees["expert"] = draw(st.sampled_from([*splits, 1]))
+    if expert > 1:  # it must divide shard x tensor
+        degrees["shard"] = expert // math.gcd(expert, degrees["tensor"]) * draw(st.sampled_from([2, 1]))
+    return degrees
+
+
+def _patterns(names):
+    return st.sampled_from(sorted({*names, *map(generalize, names)}))
+
+
+def _callable_modules(graph):
+    uncalled = graph.probe.uncalled if isinstance(graph.probe, Probe) else ()
+    return [each.name for each in graph.modules if each.kind != "container" and generalize(each.name) not in uncalled]
+
+
+@st.composite
+def _sharding(draw, graph):
+    sharding = draw(_MEMORY_SWITCHES)
+    if draw(st.booleans()):
+        strategies = st.sampled_from([FREE, KEEP])
+        sharding["units"] = draw(st.dictionaries(_patterns(_callable_modules(graph)), strategies, max_size=4))
+        sharding["ignore"] = draw(st.lists(_patterns([each.name for each in graph.parameters]), max_size=2))
+    return sharding
+
+
+@st.composite
+def _ways_to_run(draw, graph, maths):
+    """The sections that leave the result alone: the cluster, the layout and what may change on resuming."""
+    adapter = maths["adapter"]
+    mesh = draw(_meshes(graph, adapter if isinstance(adapter, list) else [adapter]))
+    devices = mesh["replicate"] * mesh["shard"] * mesh["tensor"]
+    nodes = draw(st.sampled_from(divisors(devices)))
+    return {
+        "cluster": {"nodes": nodes, "devices_per_node": devices // nodes} | draw(_DEVICES) | draw(_NODES),
+        "parallel": draw(st.sampled_from([mesh, mesh, mesh, "auto"])),
+        "sharding": draw(_sharding(graph)),
+        "train": draw(_SPEED_SWITCHES) | draw(_RESUMABLE) | draw(_LENGTHS),
+        "output": draw(st.sampled_from([None, "runs/a"])),
+    }
+
+
+@st.composite
+def jobs_with_the_same_maths(draw, count, of=None):
+    model = draw(models() if of is None else of)
+    maths = draw(_maths(model.lock.graph))
+    return [DrawnJob(model, _merged(maths, draw(_ways_to_run(model.lock.graph, maths)))) for _ in range(count)]
+
+
+def jobs(of=None):
+    """`of` draws the model. Default: any."""
+    return jobs_with_the_same_maths(1, of).map(lambda drawn: drawn[0])
+
+
+def for_every_job(test):
+    """Every such test gets the same jobs. Each is compiled once, and `test_reach.py` shows what they cover."""
+    return for_all(200, job=jobs())(test)
+
+
+def _mistaken_sharding(graph):
+    def rules(names, values):
+        patterns = _patterns(names) | st.sampled_from(["model.layers", "modle", "*", "model.layers.9"])
+        return st.dictionaries(patterns, st.sampled_from(values), min_size=1, max_size=2)
+
+    modules, parameters = [each.name for each in graph.modules], [each.name for each in graph.parameters]
+    styles = ["colwise", "rowwise", "replicate", "embedding_rowwise", "colwise_rep", "local_params", "x"]
+    return st.one_of(
+        st.fixed_dictionaries({"units": rules(modules, [FREE, KEEP, "keep"])}),
+        st.fixed_dictionaries({"tensor": rules(modules + parameters, styles)}),
+        st.fixed_dictionaries({"expert": rules(graph.standard_experts or modules, ["dispatch", "replicate", "x"])}),
+        st.fixed_dictionaries({"dims": rules(parameters, [0, 1, 1, 7, "a"])}),
+        st.fixed_dictionaries({"ignore": rules(modules + parameters, [None]).map(list)}),
+    )
+
+
+@st.composite
+def _any_mesh(draw):
+    """It fills its cluster, and may not suit the model."""
+    mesh = {axis: draw(_DEGREES) for axis in ("replicate", "shard", "tensor", "expert")}
+    devices = mesh["replicate"] * mesh["shard"] * mesh["tensor"]
+    return {"parallel": mesh, "cluster": {"nodes": 1, "devices_per_node": devices}}
+
+
+_MISTAKES = st.sampled_from(
+    [
+        {"model": {"init": "random"}},
+        {"cluster": {"nodes": 5}},
+        {"cluster": {"nodes": 2**21}},
+        {"cluster": {"device": "tpu"}},
+        {"cluster": {"device": "h1000"}},
+        {"cluster": {"memory_gib": 1e-5}},
+        {"cluster": {"host_memory_gib": 1e-6}},
+        {"adapter": [{"scheme": "lora"}, {"scheme": "qlora"}]},
+        {"data": {"path": "data", "max_length": 10**5}},
+        {"data": {"path": "data", "resolution": 64}},
+        {"train": {"router_loss": {}}},
+        {"train": {"eval_every": 2}},
+    ]
+)
+
+
+@st.composite
+def jobs_with_mistakes(draw):
+    """The schema takes the spec. One or two of its parts take no account of the model, or of the other parts."""
+    job = draw(jobs())
+    mistakes = st.one_of(
+        _MISTAKES,
+        _any_mesh(),
+        st.fixed_dictionaries({"adapter": any_adapters()}),
+        st.fixed_dictionaries({"sharding": _mistaken_sharding(job.lock.graph)}),
+    )
+    for mistake in draw(st.lists(mistakes, min_size=1, max_size=2)):
+        job = job.changed(**mistake)
+    if isinstance(job.lock.graph.probe, Probe) and draw(st.sampled_from([False] * 19 + [True])):
+        return DrawnJob(job.model.with_probe(causal=False), job.sections)
+    return job
