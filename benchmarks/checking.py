@@ -14,18 +14,21 @@ from shardplan import check_file, load_plan
 DEVICES = 1024
 
 
-def spec_on(devices: int, model: str, file: Path) -> Path:
+def spec_on(devices: int, model: str, file: Path, **sections: object) -> Path:
     """The layout is left to the compiler."""
     cluster = {"nodes": devices // 8, "devices_per_node": 8, "device": "h100-80gb"}
-    return write_spec(file, model={"source": source_of(model)}, cluster=cluster, train={"batch_size": devices})
+    train = {"batch_size": devices}
+    return write_spec(file, model={"source": source_of(model)}, cluster=cluster, train=train, **sections)
 
 
 def _report_model(model: str, repeats: int, folder: Path) -> None:
     spec = spec_on(DEVICES, model, folder / "spec.json")
+    with_lora = spec_on(DEVICES, model, folder / "lora.json", adapter={"scheme": "lora"})
     architecture = load_plan(spec).model.architecture
     works = {
         "baseline": partial(run, sys.executable, "-m", "benchmarks.meta_peer", model, architecture, DEVICES),
         "check": partial(run, *SHARDPLAN, "check", spec),
+        "lora": partial(run, *SHARDPLAN, "check", with_lora),
         "compile": partial(run, *SHARDPLAN, "compile", spec, "-o", folder / "plan.json"),
         "plan": partial(run, *SHARDPLAN, "check", folder / "plan.json"),
         "cold": lambda: run(*SHARDPLAN, "check", spec, SHARDPLAN_CACHE=mkdtemp(dir=folder)),
@@ -57,7 +60,10 @@ def _report_growth(model: str, repeats: int, folder: Path) -> None:
 def report(settings: Namespace) -> None:
     models = [each for each in settings.configs if re.search(settings.only, each)]
     for columns, report_one in (
-        (("Meta build, s", "Warm check", "Warm compile", "Check of the plan", "Cold check"), _report_model),
+        (
+            ("Meta build, s", "Warm check", "With LoRA", "Warm compile", "Check of the plan", "Cold check"),
+            _report_model,
+        ),
         (("Warm check on 8 devices, s", f"On {DEVICES:,}", "On 16,384", "With 10x the layers"), _report_growth),
     ):
         header("Model", *columns)

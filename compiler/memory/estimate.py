@@ -42,6 +42,8 @@ class _ExportedTensor(NamedTuple):
     name: str
     size: int
     is_sharded: bool
+    blocks: int
+    """How many blocks have such a tensor: the footprint keeps one block of each kind."""
 
 
 class Estimator:
@@ -67,12 +69,12 @@ class Estimator:
     @cached_property
     def _exported(self) -> list[_ExportedTensor]:
         exported = []
-        for local, _ in self.footprint.parameter_counts:
+        for local, count in self.footprint.parameter_counts:
             parameter = local.parameter
             if self._exports_whole_model or parameter.trainable:
                 dtype = parameter.compute_dtype if self._exports_whole_model else self.job.dtypes.storage
                 size = parameter.elements * DTYPE_BYTES[dtype]
-                exported.append(_ExportedTensor(parameter.name, size, is_sharded=bool(parameter.splits)))
+                exported.append(_ExportedTensor(parameter.name, size, is_sharded=bool(parameter.splits), blocks=count))
         return exported
 
     @cached_property
@@ -93,8 +95,9 @@ class Estimator:
         layers: Counter[str | None] = Counter()
         for tensor in self._exported:
             layers[enclosing(tensor.name, blocks)] += tensor.size
+        total = sum(tensor.size * tensor.blocks for tensor in self._exported)
         # Rank 0 keeps one file's worth of layers, and two copies of the next layer.
-        export = min(layers.total(), EXPORT_FILE_BYTES) + 2 * max(layers.values(), default=0)
+        export = min(total, EXPORT_FILE_BYTES) + 2 * max(layers.values(), default=0)
         # Each rank reads or samples its shard of one parameter, and casts it. To quantise one, it reads all of it.
         largest = 0
         for local, _ in self.footprint.parameter_counts:
@@ -103,7 +106,7 @@ class Estimator:
         return HostMemory(
             offload_bytes=ranks * (offloaded.parameters + offloaded.gradients + offloaded.optimizer),
             load_bytes=ranks * largest * 2 * FP32,
-            export_bytes=export if self._exports_whole_model else layers.total(),
+            export_bytes=export if self._exports_whole_model else total,
         )
 
     def memory(self, settings: Settings) -> Memory:

@@ -68,3 +68,8 @@ def test_a_plan_fits_its_device_unless_it_warns_that_a_guess_does_not(job, share
         assert memory.parameter_bytes + memory.gradient_bytes + memory.optimizer_bytes <= available
     else:
         assert memory.needed_bytes <= available
+
+
+@for_every_job
+def test_folding_like_blocks_changes_no_estimate_for_the_host(job):
+    assert unfolded_memory(job).host == job.plan.memory.host

@@ -12,11 +12,11 @@ from shardplan.schemas.origins import Normal, Uniform
         (lambda weight: weight.uniform_(-1, 1).div_(4), Uniform(low=-0.25, high=0.25)),
         (lambda weight: weight.normal_(1, 2).mul_(0.5), Normal(mean=0.5, std=1)),
         (lambda weight: weight.normal_(0, 3)[0].zero_(), Normal(std=3)),
-        (lambda weight: weight.uniform_(-0.95, 0.95).erfinv_().mul_(0.03), Normal(std=0.02)),
+        (lambda weight: weight.uniform_(-0.95, 0.95).erfinv_().mul_(0.03), None),
     ],
     ids=["divided", "multiplied", "padding-row", "not-plain"],
 )
-def test_a_large_weights_draw_follows_its_initialiser(initialize, expected):
+def test_a_large_weights_distribution_follows_its_initialiser(initialize, expected):
     class Model(LlamaForCausalLM):
         def _init_weights(self, module):
             if module is self.lm_head:
