@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.checking import DEVICES, spec_on
 from benchmarks.measure import SHARDPLAN, header, medians_in_turn, name_of, row, run, write_spec
 from shardplan import compile_file
-from shardplan.cli import app
+from shardplan.cli.app import app
 
 _WORKER = {"command": ["python3", "-m", "dynamo.vllm"], "args": ["--model", "served"]}
 _DEPLOYMENT = {

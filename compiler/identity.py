@@ -68,7 +68,11 @@ def _canonical_json(value: object, for_job_id: bool) -> str:
     def hashed_values(record: Frozen) -> dict[str, object]:
         values = vars(record)
         fields = _hashed_fields(type(record), for_job_id)
-        return {name: values[name] for name, default in fields.items() if values[name] != default}
+        return {
+            name: values[name]
+            for name, default in fields.items()
+            if default is _ALWAYS_HASHED or values[name] != default
+        }
 
     return json.dumps(value, sort_keys=True, separators=(",", ":"), default=hashed_values)
 

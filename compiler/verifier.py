@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import cache
 
 from shardplan.compiler.identity import fingerprint_of
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, FSDP_AXES, Axis, gradient_axes, view_of
-from shardplan.schemas.names import enclosing, lineage, parent_of
+from shardplan.schemas.names import enclosing, parent_of
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Layout, PlannedParameter, ReplicatedUnit, Unit
 
@@ -53,13 +54,18 @@ def _ownership(layout: Layout) -> Iterator[str]:
     aliases = {tie[0]: tie for tie in layout.ties if tie}
     yield from (f"the tied weight {name} is not a parameter" for name in aliases if name not in names)
 
-    def units_around(name: str) -> list[str]:
-        return [unit_of[ancestor] for ancestor in lineage(parent_of(name)) if ancestor in unit_of]
+    @cache
+    def units_around(module: str) -> list[str]:
+        """The innermost first."""
+        outer = units_around(parent_of(module)) if module else []
+        return [unit_of[module], *outer] if module in unit_of else outer
 
     for parameter in layout.parameters:
         if parameter.unit is None:
             continue
-        candidates, *of_aliases = map(units_around, aliases.get(parameter.name, (parameter.name,)))
+        candidates, *of_aliases = (
+            units_around(parent_of(name)) for name in aliases.get(parameter.name, [parameter.name])
+        )
         innermost = next((unit for unit in candidates if all(unit in others for others in of_aliases)), None)
         if parameter.unit != innermost:
             yield f"{parameter.name} is owned by {parameter.unit}, not by the innermost unit around all of its uses"
@@ -87,6 +93,20 @@ def _placement(parameter: PlannedParameter, unit: Unit | None, layout: Layout) -
         summed = [axis for axis in (*reduced, *parameter.summed_over) if axis != Axis.TENSOR]
         if sorted(summed) != sorted(mesh.active(sources)):
             yield f"the gradient of {parameter.name} is not summed exactly once over the ranks that see other data"
+
+
+def _placements(layout: Layout) -> Iterator[str]:
+    """Blocks repeat, so a placement that was found sound is not checked again."""
+    units = {unit.name: unit for unit in layout.units}
+    sound: set[Hashable] = set()
+    for parameter in layout.parameters:
+        unit = units.get(parameter.unit or "")
+        placement = (parameter.shape, parameter.splits, parameter.trainable, parameter.summed_over, unit and unit.axes)
+        if placement not in sound:
+            problems = list(_placement(parameter, unit, layout))
+            yield from problems
+            if not problems:
+                sound.add(placement)
 
 
 def _norm_groups(layout: Layout) -> Iterator[str]:
@@ -123,15 +143,11 @@ def _summary(plan: Plan) -> Iterator[str]:
 
 def broken_invariants(plan: Plan) -> Diagnostics:
     layout = plan.layout
-    units = {unit.name: unit for unit in layout.units}
-    placements = (
-        problem for each in layout.parameters for problem in _placement(each, units.get(each.unit or ""), layout)
-    )
     problems = (
         *_mesh(plan),
         *_units(layout),
         *_ownership(layout),
-        *placements,
+        *_placements(layout),
         *_norm_groups(layout),
         *_optimizer(plan),
         *_summary(plan),

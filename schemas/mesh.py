@@ -1,6 +1,5 @@
 """The device mesh. Every list of axes, and every size, stride and coordinate, derives from the table here."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -80,7 +79,10 @@ class Parallel(Frozen):
     expert: Count = 1
 
     def size(self, *axes: Axis) -> int:
-        return math.prod(getattr(self, axis) for axis in axes)
+        size = 1
+        for axis in axes:  # a plain loop, since this runs several times for each parameter of a plan
+            size *= getattr(self, axis)
+        return size
 
     @property
     def devices(self) -> int:
@@ -113,7 +115,7 @@ class Mesh(Parallel):
 
     def active(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         """The given axes that have more than one rank."""
-        return tuple(axis for axis in axes if self.size(axis) > 1)
+        return tuple([axis for axis in axes if getattr(self, axis) > 1])
 
     @property
     def used_axes(self) -> tuple[Axis, ...]:

@@ -90,7 +90,9 @@ def tie_weights(weights: Iterable[tuple[Hashable, Weight]]) -> tuple[Weight, ...
     groups: dict[Hashable, list[Weight]] = {}
     for key, weight in weights:
         groups.setdefault((key, weight.shape), []).append(weight)
-    return tuple(replace(first, aliases=tuple(each.name for each in rest)) for first, *rest in groups.values())
+    return tuple(
+        replace(first, aliases=tuple(each.name for each in rest)) if rest else first for first, *rest in groups.values()
+    )
 
 
 def count_by_leaf(names: Iterable[str]) -> str:

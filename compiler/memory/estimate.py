@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
 from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.footprint import Footprint
-from shardplan.compiler.memory.replay import Peak, Segment, replay, segments_of
+from shardplan.compiler.memory.replay import Peak, Segment, replay, reshards, segments_of
 from shardplan.compiler.memory.sizes import FP32
 from shardplan.compiler.memory.stage_bytes import stage_bytes
 from shardplan.schemas.base import GIB
@@ -84,6 +84,12 @@ class Estimator:
             largest_gather = min(largest_gather, GATHER_PIECE_BYTES)
         # A gather's output is copied once more, to remove its padding or restore its order.
         return self.resident + 2 * largest_gather
+
+    def lower_bound(self, settings: Settings) -> int:
+        """A quick bound on `tensor_bytes` under any checkpointing: the state, and the weights that stay gathered."""
+        units = self.footprint.unit_counts
+        gathered = sum(unit.weights * count for unit, count in units if not reshards(unit, settings))
+        return max(self.resident + gathered, self.export_peak)
 
     def tensor_bytes(self, settings: Settings) -> int:
         return max(self.resident + self._peak(settings).total, self.export_peak)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shardplan.compiler.network import Weight
 from shardplan.compiler.parallel.fsdp_rules import FREE, KEEP
 from shardplan.schemas.graph import ModelGraph
-from shardplan.schemas.names import lineage, parent_of
+from shardplan.schemas.names import enclosing, lineage, parent_of
 from shardplan.schemas.plan.layout import ROOT_UNIT
 
 
@@ -66,6 +66,8 @@ def assign_owners(weights: Collection[Weight], groups: Sequence[ModuleGroup]) ->
         return [group_of[ancestor] for ancestor in lineage(parent_of(name)) if ancestor in group_of]
 
     def owner(weight: Weight) -> ModuleGroup:
+        if not weight.aliases:
+            return group_of[enclosing(parent_of(weight.name), group_of) or ""]
         candidates = around(weight.name)
         for alias in weight.aliases:
             candidates = [group for group in candidates if group in around(alias)]

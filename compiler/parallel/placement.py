@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from shardplan.compiler.network import Network, Weight
 from shardplan.compiler.parallel.fsdp_rules import FREE, UnitRules
@@ -102,21 +103,27 @@ def _is_managed(weight: Weight, mesh: Mesh, placing: PlacementInputs) -> bool:
     return weight.trainable or placing.cpu_offload or mesh.size(_shard_axis(weight.name, placing)) > 1
 
 
+@cache
+def _split(axis: Axis, dim: int) -> Split:
+    """Thousands of parameters share a few of these."""
+    return Split(axis=axis, dim=dim)
+
+
 def _splits(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementInputs) -> tuple[Split, ...]:
     shard_axis = _shard_axis(weight.name, placing)
     splits = []
     local_shape = list(weight.shape)
     if shard_axis == Axis.EXPERT_SHARD:
-        splits.append(Split(axis=Axis.EXPERT, dim=0))
+        splits.append(_split(Axis.EXPERT, 0))
     elif (tensor_dim := placing.tensor.split_dim(weight.name, len(weight.shape))) is not None:
-        splits.append(Split(axis=Axis.TENSOR, dim=tensor_dim))
+        splits.append(_split(Axis.TENSOR, tensor_dim))
     for split in splits:
         local_shape[split.dim] //= mesh.size(split.axis)
     if managed and mesh.size(shard_axis) > 1:
         base_name = weight.origin.base_name
         asked = placing.shard_dims.get(base_name) if base_name and not weight.unpacked else None
         dim = choose_shard_dim(local_shape, mesh.size(shard_axis)) if asked is None else asked
-        splits.append(Split(axis=shard_axis, dim=dim))
+        splits.append(_split(shard_axis, dim))
     return tuple(splits)
 
 

@@ -107,8 +107,7 @@ def ranked(folded: Folded) -> Iterator[Option]:
     room = room_for_tensors(folded.job.cluster)
     options: list[Option] = []
     for of_mesh in _options_by_mesh(folded, replicas=True, fewest_shards=folded.state_bytes / max(room, 1)):
-        if of_mesh and of_mesh[0].estimator.export_peak <= room:
-            options += of_mesh
+        options += (option for option in of_mesh if option.estimator.lower_bound(option.settings) <= room)
     # Each entry has a step time, an index into `options`, and whether that option is known to fit.
     waiting = [(option.seconds, index, False) for index, option in enumerate(options)]
     heapq.heapify(waiting)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.base import Frozen, Natural, Positive
@@ -29,7 +29,7 @@ class Split(Frozen):
 class PlannedParameter(Frozen):
     name: str
     """The name in the live model, adapters attached."""
-    shape: tuple[Natural, ...]
+    shape: tuple[NonNegativeInt, ...]
     origin: Origin
     """An adapter's `init_from` replaces the values of the weights that it trains."""
     dtype: StoredType

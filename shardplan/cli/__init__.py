@@ -1,47 +1,22 @@
-"""The command line. Each command is a module here, and a line in `app`."""
+"""The command line. It owns its process, so unlike the library it may change process-wide settings."""
 
 import atexit
 import gc
 import logging
-import sys
+import os
 
-import typer
-
-from shardplan.cli import check, deploy, explain, init, inspect, launch, mappings, run, schema, search, verify
-from shardplan.cli.output import report
-from shardplan.schemas.diagnostic import ShardplanError
-
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
-
-app = typer.Typer(
-    help="Compile a training spec to a plan, prove it without a GPU, and run exactly that plan.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command()(init.init)
-app.command()(check.compile)
-app.command()(check.check)
-app.command()(run.run)
-app.command()(launch.launch)
-app.command()(inspect.inspect)
-app.command()(verify.verify)
-app.command()(search.search)
-app.command()(explain.explain)
-app.command()(explain.diff)
-app.command()(mappings.mappings)
-app.command()(deploy.deploy)
-app.command()(schema.schema)
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 def main() -> None:
-    # peft imports bitsandbytes if it is installed, which then reports an inference kernel that nothing here uses.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    # Importing torch makes millions of lasting objects, which the collector would walk often, and again at exit.
+    # Imports and plans make very many lasting objects, which the collector would walk often, and again at exit.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
-    try:
-        app(prog_name="shardplan")
-    except ShardplanError as error:
-        report(error.diagnostics)
-        sys.exit(1)
+    # pydantic would otherwise read the metadata of every installed package, to look for plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    # peft imports bitsandbytes if it is installed, which then reports an inference kernel that nothing here uses.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
+    from shardplan.cli.app import run_command
+
+    run_command()

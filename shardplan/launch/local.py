@@ -1,5 +1,6 @@
 """Starts a job's processes on this node, and ends each of them cleanly."""
 
+import gc
 import logging
 import os
 import sys
@@ -62,6 +63,10 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
     return 0
 
 
+# More often than other commands collect: in a rank, a garbage cycle may keep tensors alive.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+
+
 def _end_with_launcher() -> None:
     """Exits when the launcher dies. torchrun gives each rank its own session, so a rank would outlive it."""
     launcher = os.getppid()
@@ -79,6 +84,7 @@ def _end_with_launcher() -> None:
 def as_rank() -> Iterator[None]:
     """Wraps the work of one rank: quiets the libraries, and closes the process group at the end."""
     _end_with_launcher()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     import torch.distributed as dist
     import transformers
     from huggingface_hub.utils.tqdm import disable_progress_bars

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from shardplan import check_file, compile_file, read_spec
-from shardplan.cli import app
+from shardplan.cli.app import app
 from tests.jobs import write_config, write_rows
 
 ODD = 'it\'s "$(touch x)" `touch x` $$ ${local_rank}; # é\n#SBATCH --nodes=9'

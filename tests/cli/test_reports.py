@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import pytest
 from typer.testing import CliRunner
 
-from shardplan.cli import app
+from shardplan.cli.app import app
 from shardplan.files.formats import write_record
 from shardplan.schemas.diagnostic import ShardplanError
 from tests.compiler.graphs import decoder
