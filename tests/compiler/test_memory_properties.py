@@ -1,6 +1,7 @@
 """What holds of the memory estimate of every plan."""
 
 import math
+from dataclasses import replace
 
 from hypothesis import strategies as st
 from returns.result import Failure
@@ -35,8 +36,8 @@ def test_state_is_the_first_ranks_parts_on_its_device_or_its_host(job):
     assert memory.peak_bytes >= sum(on_device)
 
 
-def unfolded_memory(job):
-    """The plan's estimate, made again from every block and not from one of each kind."""
+def unfolded_estimator(job):
+    """An estimator that sees every block and not one of each kind, and the plan's settings."""
     plan, layout = job.plan, job.plan.layout
     on_its_mesh = job.changed(parallel=layout.mesh.model_dump(exclude={"expert_shard"}))
     resolved = resolve_job(on_its_mesh.spec, job.lock).unwrap()
@@ -46,12 +47,21 @@ def unfolded_memory(job):
     switches |= {each.subject: each.choice == "on" for each in plan.decisions if each.subject in chosen}
     defers = switches["defer_reduction"] and resolved.placing.can_defer
     used = Settings(plan.micro_batch_tokens, len(layout.checkpointed), switches["keep_gathered"] or defers, defers)
-    return unfolded.memory(used)
+    return unfolded, used
 
 
 @for_every_job
-def test_folding_like_blocks_changes_no_estimate_for_the_device(job):
-    assert unfolded_memory(job).fields_except("host") == job.plan.memory.fields_except("host")
+def test_folding_like_blocks_changes_no_estimate(job):
+    estimator, settings = unfolded_estimator(job)
+    assert estimator.memory(settings) == job.plan.memory
+
+
+@for_every_job
+def test_the_bound_that_prunes_the_search_is_below_the_estimate(job):
+    estimator, settings = unfolded_estimator(job)
+    for keeps in (False, True):
+        tried = replace(settings, keep_gathered=keeps or settings.defer_reduction)
+        assert estimator.lower_bound(tried) <= estimator.tensor_bytes(tried)
 
 
 @for_all(50, job=jobs(), share=st.sampled_from([0.95, 0.7, 0.3, 1.05]))
@@ -68,8 +78,3 @@ def test_a_plan_fits_its_device_unless_it_warns_that_a_guess_does_not(job, share
         assert memory.parameter_bytes + memory.gradient_bytes + memory.optimizer_bytes <= available
     else:
         assert memory.needed_bytes <= available
-
-
-@for_every_job
-def test_folding_like_blocks_changes_no_estimate_for_the_host(job):
-    assert unfolded_memory(job).host == job.plan.memory.host
