@@ -135,9 +135,10 @@ class _CrossEntropy(torch.autograd.Function):
         for rows in head.chunks(len(targets)):
             losses, grad_logits = head.loss_and_gradient(hidden, targets, rows)
             total += losses.sum()
+            del losses
             grad_logits = grad_logits.to(hidden.dtype)
             gradients.add(rows, grad_logits)
-            del losses, grad_logits  # before the next chunk's logits are made
+            del grad_logits  # before the next chunk's logits are made
         ctx.gradients = gradients.totals()
         return total
 
