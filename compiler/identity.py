@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from shardplan.schemas.base import Frozen, Unhashed
 from shardplan.schemas.graph.sources import Source
-from shardplan.schemas.objectives import Objective
+from shardplan.schemas.objectives import Diffusion, Objective
 from shardplan.schemas.optimizers import AdamW, Sgd
 from shardplan.schemas.plan import Plan, ServingPlan
 from shardplan.schemas.plan.adapters import Resolved, ResolvedAdapter, ResolvedLora, Scaled
@@ -64,7 +64,7 @@ def _hashed_fields(record: type[Frozen], for_job_id: bool) -> dict[str, object]:
     return hashed
 
 
-def _canonical_json(value: object, for_job_id: bool) -> str:
+def _hashed_json(value: object, for_job_id: bool, sort_keys: bool) -> str:
     def hashed_values(record: Frozen) -> dict[str, object]:
         values = vars(record)
         fields = _hashed_fields(type(record), for_job_id)
@@ -74,12 +74,12 @@ def _canonical_json(value: object, for_job_id: bool) -> str:
             if default is _ALWAYS_HASHED or values[name] != default
         }
 
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), default=hashed_values)
+    return json.dumps(value, sort_keys=sort_keys, separators=(",", ":"), default=hashed_values)
 
 
 def digest(value: object) -> str:
     """The SHA-256 of a JSON value, which may hold records."""
-    return hashlib.sha256(_canonical_json(value, for_job_id=False).encode()).hexdigest()
+    return hashlib.sha256(_hashed_json(value, for_job_id=False, sort_keys=True).encode()).hexdigest()
 
 
 def fingerprint_of(plan: Plan | ServingPlan) -> str:
@@ -93,7 +93,7 @@ def sealed(plan: AnyPlan) -> AnyPlan:
 
 @dataclass(frozen=True)
 class JobSettings:
-    """All that fixes the maths of a job. Two plans that agree in these can resume each other's runs."""
+    """The parts of a plan that the job id hashes. A new part that changes the result must be added here."""
 
     source: Source
     """Its `has_weights` is hashed even under `init: random`, as in format 1."""
@@ -120,7 +120,7 @@ class JobSettings:
         )
 
     def content(self) -> dict[str, Any]:
-        """The JSON that the job id hashes."""
+        """The JSON that the job id hashes, with each record's keys in the order of its fields."""
         sections = {
             "model": [self.source, self.config, self.init],
             "precision": self.precision,
@@ -129,7 +129,7 @@ class JobSettings:
             "data": self.data,
             "training": self.training,
         }
-        content: dict[str, Any] = json.loads(_canonical_json(sections, for_job_id=True))
+        content: dict[str, Any] = json.loads(_hashed_json(sections, for_job_id=True, sort_keys=False))
         if self.data is not None:
             content["data"]["held_out"] = self.data.eval.fraction if self.data.eval else None
         if content["objective"].keys() <= _NEVER_IN_JOB_ID.get(self.objective.name, set()):
@@ -138,3 +138,15 @@ class JobSettings:
 
     def job_id(self) -> str:
         return digest(self.content())
+
+
+def settings_outside_job_id(plan: Plan) -> dict[str, str]:
+    """Settings that change the result, and that the job ids of format 1 left out. Runs compare them separately."""
+    settings = {}
+    if isinstance(plan.objective, Diffusion):
+        settings["data.resolution"] = str(plan.objective.resolution or "not set")
+    initialized = {name for adapter in plan.adapters if adapter.init_from is None for name in adapter.weights}
+    if initialized:
+        origins = {each.name: each.origin for each in plan.layout.parameters if each.name in initialized}
+        settings["the adapter's initialisation"] = f"#{digest(origins)[:12]}"
+    return settings

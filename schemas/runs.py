@@ -27,6 +27,8 @@ class RunRecord(Versioned):
     job_id: str
     settings: Mapping[str, str]
     """The settings that the id hashes, by spec key, so that an error can say which one changed."""
+    outside_job_id: Mapping[str, str] = {}
+    """Other settings that a resumed run must keep. Format 1 did not record them."""
     tokens: str | None = None
     """The digest of the tokenised data, once it is known."""
 

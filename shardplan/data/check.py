@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import assert_never
 
 from shardplan.data.forms import form_of, renamed
 from shardplan.data.images import captioned_images
@@ -13,7 +14,7 @@ from shardplan.data.scores import score_of
 from shardplan.data.sources import DataSource, is_parquet, numbered, reading, sources_of
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Code, Diagnostic, Diagnostics, ShardplanError
-from shardplan.schemas.objectives import Diffusion, Objective, Scoring
+from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
 from shardplan.schemas.plan.training import PlannedData
 
 CHECKED_ROWS = 100
@@ -36,8 +37,7 @@ def _require_first_rows(file: Path, source: DataSource, objective: Objective) ->
     for row in itertools.islice(_first_rows(file, source, bad), CHECKED_ROWS):
         mapped = renamed(row, source.columns)
         form_of(mapped)
-        if isinstance(objective, Scoring):
-            score_of(mapped, objective.outputs)
+        score_of(mapped, objective)
         count += 1
     if not count:
         raise bad_data(f"{file} has no rows", "a table's first line names its columns, and the rows follow")
@@ -62,11 +62,15 @@ def _problems(source: DataSource, objective: Objective) -> Iterator[Diagnostic]:
         return
     try:
         with source.blamed():
-            if isinstance(objective, Diffusion):
-                list(itertools.islice(captioned_images(path, BadRows(stop_at_first=True)), CHECKED_ROWS))
-            elif isinstance(path, Path) and not path.is_dir():
-                source.require_plain_file(path)
-                _require_first_rows(path, source, objective)
+            match objective:
+                case Sft() | Scoring():
+                    if isinstance(path, Path) and not path.is_dir():
+                        source.require_plain_file(path)
+                        _require_first_rows(path, source, objective)
+                case Diffusion():
+                    list(itertools.islice(captioned_images(path, BadRows(stop_at_first=True)), CHECKED_ROWS))
+                case _:
+                    assert_never(objective)
     except ShardplanError as error:
         yield from error.diagnostics
 

@@ -1,13 +1,15 @@
 """The `label` of a row, for a head that scores whole examples. Nothing here imports torch."""
 
 from contextlib import suppress
+from typing import assert_never
 
 from shardplan.data.rows import Row, bad_data, listed
+from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
 
 _LARGEST = 1e18
 
 
-def score_of(row: Row, outputs: int) -> float:
+def _label_of(row: Row, outputs: int) -> float:
     """A number if the head has one output, and else a class."""
     if (label := row.fields.get("label")) is None:
         hint = "mlp_head trains on rows with a label; map another name with data.columns.label"
@@ -20,3 +22,14 @@ def score_of(row: Row, outputs: int) -> float:
     wanted = "a number" if outputs == 1 else f"a class from 0 to {outputs - 1}"
     hint = "number the classes from 0, and set mlp_head's out_features to their count"
     raise bad_data(f"{row.place}: label must be {wanted}, not {repr(label)[:40]}", hint)
+
+
+def score_of(row: Row, objective: Objective) -> float | None:
+    """None for an objective that does not score whole examples."""
+    match objective:
+        case Scoring(outputs=outputs):
+            return _label_of(row, outputs)
+        case Sft() | Diffusion():
+            return None
+        case _:
+            assert_never(objective)

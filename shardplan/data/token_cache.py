@@ -78,7 +78,7 @@ def _checked_and_truncated(row: Row, example: Example, plan: Plan) -> Example:
         outside = next(token for token in ids if not 0 <= token < vocab_size)
         message = f"{row.place}: token {outside} is outside the model's vocabulary of {vocab_size}"
         raise bad_data(message, "tokenise with this model's tokenizer")
-    score = score_of(row, plan.objective.outputs) if isinstance(plan.objective, Scoring) else None
+    score = score_of(row, plan.objective)
     return Example(example.input_ids[:max_length], example.labels[:max_length], score)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from shardplan.compiler.identity import settings_outside_job_id
 from shardplan.reports.facts import MESH, tables_of
 from shardplan.reports.tables import Table
 from shardplan.schemas.plan import Plan, ServingPlan
@@ -56,6 +57,6 @@ def changes_between(old: Plan | ServingPlan, new: Plan | ServingPlan) -> list[Ta
 def effect_on_results(old: Plan | ServingPlan, new: Plan | ServingPlan) -> str | None:
     if not (isinstance(old, Plan) and isinstance(new, Plan)):
         return None
-    if old.job_id == new.job_id:
+    if old.job_id == new.job_id and settings_outside_job_id(old) == settings_outside_job_id(new):
         return "The maths is the same: a run of one plan can resume under the other."
     return "The maths differs: a run of one plan cannot resume under the other."

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from shardplan.compiler.identity import JobSettings
+from shardplan.compiler.identity import JobSettings, settings_outside_job_id
 from shardplan.schemas.graph.sources import HubSource
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import RunRecord
@@ -45,19 +45,26 @@ def job_of(plan: Plan, plan_folder: Path, output: Path) -> RunRecord:
     data["path"] = from_output(data["path"])
     data["max_length"] = settings["train"].pop("max_length")
     data["eval"] = {"fraction": data.pop("held_out")}
-    return RunRecord(job_id=plan.job_id, settings=dict(_flattened(settings, "")))
+    return RunRecord(
+        job_id=plan.job_id, settings=dict(_flattened(settings, "")), outside_job_id=settings_outside_job_id(plan)
+    )
+
+
+def _changes(before: Mapping[str, str], after: Mapping[str, str], keys: Iterable[str]) -> str:
+    found = [
+        f"{key} was {before.get(key, 'not set')} and is {after.get(key, 'not set')}"
+        for key in keys
+        if before.get(key) != after.get(key)
+    ]
+    more = len(found) - _MOST_DIFFERENCES_SHOWN
+    return "; ".join(found[:_MOST_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
 
 
 def describe_difference(recorded: RunRecord, current: RunRecord) -> str | None:
     """None if both are the same job on the same data."""
-    if recorded.job_id == current.job_id:
-        is_same = current.tokens is None or recorded.tokens == current.tokens
-        return None if is_same else "the data's rows or the tokenizer have changed"
-    found = [
-        f"{key} was {recorded.settings.get(key, 'not set')} and is {current.settings.get(key, 'not set')}"
-        for key in {**recorded.settings, **current.settings}
-        if recorded.settings.get(key) != current.settings.get(key)
-    ]
-    more = len(found) - _MOST_DIFFERENCES_SHOWN
-    shown = "; ".join(found[:_MOST_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
-    return shown or "the spec writes the path of the model or the data in another way"
+    if recorded.job_id != current.job_id:
+        changes = _changes(recorded.settings, current.settings, keys={**recorded.settings, **current.settings})
+        return changes or "the spec writes the path of the model or the data in another way"
+    if current.tokens is not None and recorded.tokens != current.tokens:
+        return "the data's rows or the tokenizer have changed"
+    return _changes(recorded.outside_job_id, current.outside_job_id, keys=recorded.outside_job_id) or None

@@ -89,10 +89,13 @@ class Output:
             return parse_record(file, file.read_bytes(), RunRecord)
         return None
 
+    def _has_results(self) -> bool:
+        return self.model.exists() or bool(step_folders(self.checkpoints))
+
     def require_free_for(self, current: RunRecord) -> None:
         """Refuses a folder with the results of another job. A folder in which nothing was saved can be reused."""
         recorded = self._job()
-        has_results = self.model.exists() or bool(step_folders(self.checkpoints))
+        has_results = self._has_results()
         if recorded is None and (has_results or self.metrics.exists() or (self.folder / "job.json").exists()):
             raise in_use(f"{self.folder} holds results, and no job.json that says they are this job's")
         if recorded and has_results and (difference := describe_difference(recorded, current)):
@@ -100,7 +103,8 @@ class Output:
 
     def claim(self, current: RunRecord) -> None:
         self.require_free_for(current)
-        replace_text(self.folder / "job.json", to_json(current))
+        if not self._has_results():  # or else the folder has this job's record already
+            replace_text(self.folder / "job.json", to_json(current))
 
     def exported_step(self) -> int:
         with suppress(OSError, ValueError):

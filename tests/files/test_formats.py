@@ -114,8 +114,9 @@ def test_an_edited_plan_of_format_1_is_refused(tmp_path):
     assert errors_in(check_file(tmp_path / "plan.json")) == ["plan-edited"]
 
 
-def test_a_later_format_is_refused(job):
-    edit_plan(job, lambda plan: plan.update(format_version=3))
+@pytest.mark.parametrize("stated", [3, 0, "1", None])
+def test_a_later_or_unreadable_format_is_refused(job, stated):
+    edit_plan(job, lambda plan: plan.update(format_version=stated))
     assert errors_in(check_file(job / "plan.json")) == ["format-version"]
 
 

@@ -82,10 +82,13 @@ def is_lock(content: Content) -> bool:
 def _version_of(file: Path, content: Content) -> int:
     # In format 1, run records and descriptions of prepared data state no version.
     found = content.get("format_version", 1)
-    if found not in range(1, FORMAT_VERSION + 1):
+    if type(found) is not int or found < 1:
+        message = f"the format version of {file} should be a whole number from 1, not {json.dumps(found)[:40]}"
+        raise error_in(file, codes.FORMAT_VERSION, message, "restore the file, or write it again")
+    if found > FORMAT_VERSION:
         message = f"{file} has format version {found}, and this shardplan reads versions up to {FORMAT_VERSION}"
         raise error_in(file, codes.FORMAT_VERSION, message, "upgrade shardplan")
-    return int(found)
+    return found
 
 
 def _to_record(file: Path, content: Content, record: type[Record], hint: str) -> Record:
