@@ -53,7 +53,9 @@ def use_the_library(folder):
     (folder / "data/train.csv").write_text('input_ids\n"[4, 5, 6]"\n')
     spec = spec_for(init="random", adapter=LORA, data={"path": "data"}, train={"compile": True})
     (folder / "job.json").write_text(spec.model_dump_json(exclude_unset=True))
+    excepthook = sys.excepthook
     plan = shardplan.check_file(folder / "job.json", deep=True).unwrap()
+    assert sys.excepthook is excepthook  # torch replaces it later, when a real process group opens
     prepare_data(plan, folder, folder / "tokens")
 
     sharded = shardplan.apply_plan(plan, folder)

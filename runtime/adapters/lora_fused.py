@@ -10,10 +10,12 @@ from torch import nn
 from shardplan.runtime.compat.torch import has_forward_hooks, reshape_without_view
 
 
-def _forward(layer: Any, input: torch.Tensor) -> torch.Tensor:
+def _forward(layer: Any, input: torch.Tensor, *more: Any, **options: Any) -> Any:
+    if more or options or layer.disable_adapters or layer.merged:
+        return type(layer).forward(layer, input, *more, **options)  # peft's own
     base, a, b = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
     # Only torch's own layer is known to take flattened rows, and not to need its output again for the backward pass.
-    is_plain = type(base).forward is nn.Linear.forward and not has_forward_hooks(base)
+    is_plain = type(base).forward is nn.Linear.forward and "forward" not in vars(base) and not has_forward_hooks(base)
     rows: torch.Tensor
     if is_plain:
         rows = base(input.reshape(-1, a.in_features))

@@ -1,5 +1,6 @@
 """Every use of a private part of torch. Supporting another torch release starts here."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -93,7 +94,9 @@ def fake_ranks(count: int) -> Iterator[None]:
     """Makes this process rank 0 of a group whose collectives do nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    callers_hook = sys.excepthook
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    sys.excepthook = callers_hook  # torch's would put a rank before every later traceback
     try:
         yield
     finally:

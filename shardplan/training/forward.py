@@ -42,7 +42,7 @@ class _LossFromLogits:
 class _LossInHead:
     """Takes the loss during the call of the head, the only time at which FSDP has the head's weight gathered.
 
-    The model itself gets the logits of the last position, as in generation.
+    The model itself gets only the logits of the last token, much as in generation.
     """
 
     def __init__(self, batch: MicroBatch, loss_of: LossFunction, settings: ChunkedLoss, checks_transform: bool) -> None:
@@ -58,7 +58,7 @@ class _LossInHead:
         """The loss is among the results so that FSDP gathers the weight again when the backward pass reaches it."""
         head = ChunkedHead.of(self._head, self._settings)
         with torch.no_grad():
-            last_logits = head.logits(hidden[..., -1:, :])
+            last_logits = head.logits(hidden.flatten(0, -2)[None, -1:])
         return last_logits, self._loss_of(ChunkedOutputs(self._batch, hidden, head))
 
     def _keep_loss(self, head: nn.Module, inputs: object, results: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
@@ -71,6 +71,7 @@ class _LossInHead:
             is_alike = logits.shape == expected.shape
             if not (is_alike and torch.allclose(logits.float(), expected, rtol=1e-5, equal_nan=True)):
                 raise plan_mismatch("it scales or caps its logits in another way")
+        del self._last_logits
         return self._loss
 
 
@@ -88,12 +89,12 @@ def _forward_replaced(module: nn.Module, forward: Callable[..., object]) -> Iter
 
 
 class LanguageModelForward:
-    """It changes the model only inside `run`. Outside, the model is as transformers made it, and can generate."""
+    """The model uses the plan's kernels only inside `run`. Outside, it is stock, and can generate."""
 
     def __init__(self, model: PreTrainedModel, settings: Forward) -> None:
         self._model, self._settings = model, settings
         self._attention = PackedAttention(settings.attention)
-        self._has_run = False
+        self._micro_batches = 0
 
     def _set_up_attention(self, batch: MicroBatch, undo: ExitStack) -> None:
         model, settings = self._model, self._settings
@@ -110,8 +111,10 @@ class LanguageModelForward:
         kernel = self._settings.loss
         match kernel:
             case ChunkedLoss():
-                # The check waits for the device, so only the first micro-batch makes it.
-                return _LossInHead(batch, loss_of, kernel, checks_transform=not self._has_run)
+                # The check waits for the device, so it gets ever rarer. It is repeated because a wrong cap shows only
+                # once the logits have grown.
+                is_power_of_two = self._micro_batches.bit_count() == 1
+                return _LossInHead(batch, loss_of, kernel, checks_transform=is_power_of_two)
             case ModelLoss() | None:
                 return _LossFromLogits(batch, loss_of, self._settings.virtual_tokens)
             case _:
@@ -125,6 +128,7 @@ class LanguageModelForward:
             arguments["position_ids"] = batch.position_ids
         if with_router_logits:
             arguments["output_router_logits"] = True
+        self._micro_batches += 1
         taker = self._loss_taker(batch, loss_of)
 
         def to_losses(model: nn.Module, inputs: object, output: Any) -> Losses:
@@ -135,6 +139,4 @@ class LanguageModelForward:
             taker.install(self._model, undo)
             # Before FSDP's own hook, which must see the tensors that the backward pass starts from.
             undo.enter_context(self._model.register_forward_hook(to_losses, prepend=True))
-            losses = self._model(**arguments)
-            self._has_run = True
-            yield losses
+            yield self._model(**arguments)

@@ -24,6 +24,7 @@ from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.probe import Batching, FailedProbe, LogitTransform, Probe, Routing
 from shardplan.schemas.names import enclosing, generalize
 from shardplan.schemas.plan.forward import AttentionKernel, ChunkedLoss, Forward, ModelLoss
+from shardplan.training.kernels.cross_entropy import transform_logits
 
 # Some are longer than the miniature's attention windows, and together they exceed its position limit.
 _LENGTHS = (19, 5, 13)
@@ -95,12 +96,17 @@ def _logit_transform(model: PreTrainedModel, head: str | None, row: Sequence[int
     if head is None or type(model.get_submodule(head)).forward is not nn.Linear.forward:
         return None
     tiny, huge = 2.0**-14, 2.0**40
-    replace_output = model.get_submodule(head).register_forward_hook(lambda *_: torch.tensor([[[tiny, huge]]]))
+    between = (-40.0, -3.0, 0.5, 8.0, 100.0)
+    values = (tiny, huge, *between)
+    replace_output = model.get_submodule(head).register_forward_hook(lambda *_: torch.tensor([[values]]))
     with replace_output, suppress(Exception):
-        ((from_tiny, from_huge),) = _logits(model, row).tolist()
+        ((from_tiny, from_huge, *from_between),) = _logits(model, row).tolist()
         scale = float(f"{from_tiny / tiny:.7g}")
         is_capped = from_huge < scale * huge / 2
-        return LogitTransform(scale=scale, cap=float(f"{from_huge:.7g}") if is_capped else None)
+        transform = LogitTransform(scale=scale, cap=float(f"{from_huge:.7g}") if is_capped else None)
+        # A hard clamp, for one, would agree at both ends.
+        if torch.allclose(torch.tensor(from_between), transform_logits(torch.tensor(between), transform), rtol=1e-5):
+            return transform
     return None
 
 

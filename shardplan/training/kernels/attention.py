@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from shardplan.runtime.compat.transformers import eager_attention_of, swap_attention
 from shardplan.schemas.plan.forward import AttentionKernel
-from shardplan.training.kernels.strip_attention import split_into_strips, strip_attention
+from shardplan.training.kernels.strip_attention import Strip, split_into_strips, strip_attention
 
 _NAME = "shardplan_packed"
 
@@ -61,7 +60,7 @@ class PackedAttention:
 
     def begin(self, lengths: Sequence[int], device: torch.device) -> None:
         self._lengths = list(lengths)
-        self._strips = cache(partial(split_into_strips, lengths))
+        self._strips_by_window: dict[int | None, list[Strip]] = {}
         if self._kernel == "varlen":
             self._starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
@@ -98,6 +97,11 @@ class PackedAttention:
         attend: Callable[..., torch.Tensor] = _eager if self._kernel == "eager" else _sdpa
         examples = zip(*(tensor.split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True)
         return torch.cat([attend(module, *example, **options) for example in examples], dim=1).to(value.dtype), None
+
+    def _strips(self, window: int | None) -> list[Strip]:
+        if window not in self._strips_by_window:
+            self._strips_by_window[window] = split_into_strips(self._lengths, window)
+        return self._strips_by_window[window]
 
     def _varlen(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, window: int | None
