@@ -8,11 +8,13 @@ import jsonschema
 import pytest
 
 from shardplan.api import check_file, compile_file, load_plan, read_spec
-from shardplan.compiler.identity import fingerprint_of
+from shardplan.compiler.identity import sealed
 from shardplan.compiler.verifier import verify_plan
+from shardplan.files.formats import to_json
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import ServingPlan
 from shardplan.schemas.spec import Spec
+from tests.jobs import shardplan
 from tests.serving import configs
 from tests.serving.documents import load
 
@@ -51,7 +53,7 @@ def test_a_serving_spec_compiles_to_the_same_bytes_and_checks_without_torch(spec
     text = (tmp_path / "1").read_text()
     assert text == (tmp_path / "2").read_text()
     assert [json.loads(text)["serving"][phase]["mapping"] for phase in ("prefill", "decode")] == ["TEP=4", "DEP=8"]
-    jsonschema.validate(json.loads(text), ServingPlan.model_json_schema())
+    jsonschema.validate(json.loads(text), json.loads(shardplan("schema", "serving-plan").stdout))
     jsonschema.validate(load(file.read_text()), Spec.model_json_schema())
     assert Spec.model_validate(read_spec(file).model_dump()).serving == read_spec(file).serving
 
@@ -89,7 +91,8 @@ def test_a_plan_is_judged_again(spec, tmp_path):
     edited = json.loads(plan.read_text().replace("TEP=4", "TP=4"))
     plan.write_text(json.dumps(edited))
     assert found_in(plan) == [("plan-edited", "")]
-    plan.write_text(json.dumps(edited | {"fingerprint": fingerprint_of(edited)}))
+    del edited["written_by"]
+    plan.write_text(to_json(sealed(ServingPlan.model_validate(edited))))
     assert found_in(plan) == [("quantization-block", "serving.decode")]
 
 
