@@ -53,7 +53,7 @@ def _is_tag(field: FieldInfo) -> bool:
 @cache
 def _hashed_fields(record: type[Frozen], for_job_id: bool) -> dict[str, object]:
     """The fields that are hashed, each with the value at which it is left out."""
-    marks = set(Unhashed) if for_job_id else {Unhashed.COMMENTARY}
+    marks = set(Unhashed) if for_job_id else {Unhashed.COMMENTARY, Unhashed.GUARD}
     always = {name for base in record.__mro__ for name in _ALWAYS_IN_JOB_ID.get(base, ())} if for_job_id else set()
     hashed = {}
     for name, field in record.model_fields.items():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, JsonValue, PlainSerializer
 
 
 class Frozen(BaseModel):
@@ -37,6 +37,8 @@ class Unhashed(Enum):
     """The field is only for the reader, and is in neither the fingerprint nor the job id."""
     RESUMABLE = auto()
     """The field may change when a job resumes. It is in the fingerprint, and not in the job id."""
+    GUARD = auto()
+    """The field can only make a job be refused, and never changes a result. It is in neither identity."""
 
 
 def _refuse_bool(value: object) -> object:
@@ -51,6 +53,22 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_refuse_bool)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+
+
+def _pairs_from_mapping(value: object) -> object:
+    if isinstance(value, Mapping):
+        return tuple(value.items())
+    if isinstance(value, tuple):
+        return value
+    raise ValueError("should map names to values")
+
+
+NamedValues = Annotated[
+    tuple[tuple[str, JsonValue], ...],
+    BeforeValidator(_pairs_from_mapping, json_schema_input_type=dict[str, Any]),
+    PlainSerializer(dict),
+]
+"""A mapping in a file, and immutable pairs in memory."""
 
 
 def chosen_by(key: str, default: str) -> Discriminator:

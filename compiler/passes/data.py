@@ -19,4 +19,6 @@ def resolve_data(data: Data, spec_folder: str) -> PlannedData:
         columns=data.columns,
         eval=evaluation,
         shuffle=data.shuffle,
+        overflow=data.overflow,
+        refuses_truncation=data.max_length is None and data.overflow is None,
     )

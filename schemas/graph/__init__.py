@@ -10,6 +10,7 @@ from shardplan.schemas.graph.families import ModelOfFamily
 from shardplan.schemas.graph.modules import Experts, Module, Parameter
 from shardplan.schemas.graph.probe import FailedProbe, Probe
 from shardplan.schemas.graph.sources import Source
+from shardplan.schemas.tokenizer import TokenizerRecord
 
 
 class DeclaredPlans(Frozen):
@@ -61,3 +62,5 @@ class ModelLock(Versioned):
     kind: Literal["lock"] = "lock"
     source: Source
     graph: ModelGraph
+    tokenizer: TokenizerRecord | None = None
+    """None: the source had none that loads, or the lock file is of format 1."""

@@ -17,6 +17,7 @@ from shardplan.schemas.plan.training import PlannedData, Training
 from shardplan.schemas.precision import Precision, PrecisionPolicy
 from shardplan.schemas.serving import Capacity, Labelled, ServingNeeds
 from shardplan.schemas.serving.shape import ServingShape
+from shardplan.schemas.tokenizer import PlannedTokenizer, TokenizerRequest
 
 
 class Summary(Frozen):
@@ -118,4 +119,8 @@ class Plan(Versioned):
     model: PlannedModel
     adapters: tuple[ResolvedAdapter, ...]
     layout: Layout
+    tokenizer_request: TokenizerRequest | None = None
+    """None: the spec leaves the model's tokenizer as it is."""
+    tokenizer: PlannedTokenizer | None = None
+    """None: there was no tokenizer to inspect when the plan was compiled. A run then inspects it."""
     serving: PlannedServing | None = None

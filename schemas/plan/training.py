@@ -4,7 +4,7 @@ from typing import Annotated
 
 from shardplan.schemas.base import Count, Frozen, Natural, Positive, Unhashed
 from shardplan.schemas.optimizers import Optimizer
-from shardplan.schemas.spec.data import Columns, Evaluation
+from shardplan.schemas.spec.data import Columns, Evaluation, Overflow
 from shardplan.schemas.spec.train import Clip, Schedule
 
 
@@ -16,6 +16,10 @@ class PlannedData(Frozen):
     eval: Annotated[Evaluation | None, Unhashed.RESUMABLE]
     """Only its `fraction`, which takes rows out of training, is in the job id."""
     shuffle: bool
+    overflow: Overflow | None = None
+    """None: plain text is split, and other rows are truncated unless `refuses_truncation`."""
+    refuses_truncation: Annotated[bool, Unhashed.GUARD] = False
+    """The spec sets neither max_length nor overflow, so nothing says that tokens may be lost."""
 
 
 class Steps(Frozen):

@@ -12,6 +12,7 @@ from shardplan.schemas.serving import LabelledOrAuto, ServingNeeds
 from shardplan.schemas.spec.adapters import Adapter, AdapterFile
 from shardplan.schemas.spec.data import Data
 from shardplan.schemas.spec.sharding import Sharding
+from shardplan.schemas.spec.tokenizer import TokenizerSettings
 from shardplan.schemas.spec.train import Train
 
 
@@ -76,6 +77,7 @@ class Spec(Frozen):
     precision: Precision = "bf16"
     """bf16 keeps trainable weights, reductions and optimizer state in fp32."""
     adapter: Adapters | None = None
+    tokenizer: TokenizerSettings = TokenizerSettings()
     data: Data | None = None
     train: Train = Train()
     output: Text | None = None

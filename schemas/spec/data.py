@@ -1,12 +1,13 @@
 """The spec's `data` section."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from shardplan.schemas.base import Count, Frozen, Positive, Text
 
 HUB_PREFIX = "hf://"
+Overflow = Literal["split", "truncate", "drop"]
 
 
 class Columns(Frozen):
@@ -47,7 +48,9 @@ class Data(Frozen):
     columns: Columns = Columns()
     eval: Evaluation | None = None
     max_length: Annotated[Count, Field(ge=2)] | None = None
-    """Longer examples are truncated. Default: 2048, or the model's limit if that is lower."""
+    """The most tokens in an example. Default: 2048, or the model's limit if that is lower."""
+    overflow: Overflow | None = None
+    """What becomes of a longer example. Default: `text` is split; others are truncated if max_length is set."""
     resolution: Annotated[Count, Field(multiple_of=8, le=8192)] | None = None
     """For sdlora, the side of each image in pixels. Default: what the UNet was made for."""
     shuffle: bool = True

@@ -1,0 +1,20 @@
+"""The spec's `tokenizer` section."""
+
+from typing import Literal
+
+from shardplan.schemas.base import Frozen, NamedValues, Text
+
+
+class TokenizerSettings(Frozen):
+    source: Text | None = None
+    """A hub id, a folder or a lock file to take the tokenizer from. Default: the model."""
+    chat_template: Text | None = None
+    """chatml, alpaca, a .jinja file, or a model to borrow the template from. Default: the tokenizer's own."""
+    template_options: NamedValues = ()
+    """Variables for the template, such as enable_thinking. `date` is the day that it takes for today."""
+    eos_token: Text | None = None
+    """The token that ends a text. Default: the tokenizer's own."""
+    add_tokens: tuple[Text, ...] = ()
+    """New tokens. Their rows in the embedding and the head are trained, also under an adapter."""
+    train_tokens: tuple[Text, ...] | Literal["auto"] = "auto"
+    """Other tokens whose rows an adapter trains. auto: labelled special tokens that the base model never trained."""
