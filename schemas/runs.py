@@ -31,6 +31,8 @@ class RunRecord(Versioned):
     """Other settings that a resumed run must keep. Format 1 did not record them."""
     tokens: str | None = None
     """The digest of the tokenised data, once it is known."""
+    encoding: int = 1
+    """The revision of the rules by which rows became tokens."""
 
 
 class PreparedData(Versioned):
@@ -42,3 +44,14 @@ class PreparedData(Versioned):
     examples: int
     truncated: int
     unlabelled: int
+    """Examples with no label, which are left out."""
+    rows: int = 0
+    tokens: int = 0
+    labels: int = 0
+    split: int = 0
+    dropped: int = 0
+    """Like `truncated` and `split`, it counts examples that were longer than `max_length`."""
+    truncated_tokens: int = 0
+    dropped_tokens: int = 0
+    labelled_ids: tuple[int, ...] = ()
+    """The stop tokens and untrained tokens among the labels."""

@@ -13,6 +13,7 @@ from shardplan.files.paths import way_between
 from shardplan.files.specs import parse_spec
 from shardplan.files.text import read_text
 from shardplan.models.locks import load_lock
+from shardplan.models.tokenizer.untrained import with_untrained_ids
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
 from shardplan.schemas.graph import ModelLock
@@ -96,7 +97,10 @@ def load_plan(file: Path | str) -> Plan:
 def inspect_model(model: Model, lock_file: Path | None = None) -> ModelLock:
     """Inspects the model afresh, and updates the cache. A relative source starts at the working folder."""
     lock = load_lock(model, Path(), refresh=True)
+    if lock.tokenizer and lock.tokenizer.untrained_ids is None:
+        tokenizer = with_untrained_ids(lock.tokenizer, lock.source, Path(), lock.graph)
+        lock = ModelLock(**lock.fields_except("tokenizer"), tokenizer=tokenizer)
     if lock_file is not None:
         source = source_seen_from(way_between(lock_file.parent, Path()), lock.source)
-        write_record(lock_file, ModelLock(source=source, graph=lock.graph))
+        write_record(lock_file, ModelLock(**lock.fields_except("source"), source=source))
     return lock

@@ -1,6 +1,5 @@
 """Sharded checkpoints of what training changes. They load on any layout."""
 
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 
 from shardplan.files.durable import cause_of, unwritable, writing
 from shardplan.files.formats import parse_record, to_json
+from shardplan.files.step_folders import step_folders
 from shardplan.runtime.parallel.control import on_first_rank
 from shardplan.runtime.saving.atomic_folders import written_whole
 from shardplan.runtime.sharded import ShardedModel
@@ -37,12 +37,6 @@ def _state(sharded: ShardedModel[Any]) -> dict[str, torch.Tensor]:
     state = {f"buffer/{name}": buffer for name, buffer in persistent_buffers(sharded.module).items()}
     state |= {f"weight/{name}": parameter.detach() for name, parameter in sharded.trainable.items()}
     return state | dict(sharded.optimizer.named_state())
-
-
-def step_folders(folder: Path) -> list[Path]:
-    """The checkpoint folders, complete or not, latest first."""
-    found = (each for each in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", each.name))
-    return sorted(found, key=lambda each: -int(each.name.removeprefix("step-")))
 
 
 def _record_if_complete(checkpoint: Path) -> CheckpointRecord | None:

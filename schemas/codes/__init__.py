@@ -89,7 +89,14 @@ WORLD_SIZE = Code("world-size", "error", "The job was started on other processes
 BAD_WEIGHTS = Code("bad-weights", "error", "The weight files do not contain what the model needs.")
 BAD_DATA = Code("bad-data", "error", "The data file is missing, or a row cannot be used.")
 DATA_NOT_FOUND = Code("data-not-found", "warning", "The data is not on this machine, so it was not checked.")
-NO_TOKENIZER = Code("no-tokenizer", "error", "Text rows need a tokenizer or chat template that the source lacks.")
+ROW_TOO_LONG = Code("row-too-long", "error", "An example is past the default `max_length`, and would lose tokens.")
+NO_TOKENIZER = Code("no-tokenizer", "error", "The rows need a tokenizer, chat template or end token that is missing.")
+TOKENIZER_NOT_FOUND = Code(
+    "tokenizer-not-found", "warning", "The tokenizer is not on this machine, so the rows were not encoded."
+)
+UNTRAINED_TOKEN = Code(
+    "untrained-token", "error", "A labelled token was never trained, and the adapter leaves its row frozen."
+)
 OUTPUT_IN_USE = Code("output-in-use", "error", "The output folder holds another job's results.")
 OUTPUT_NOT_SHARED = Code("output-not-shared", "error", "Not every node sees the same output folder.")
 BAD_CHECKPOINT = Code("bad-checkpoint", "error", "A checkpoint cannot be read, or does not match the model.")

@@ -10,7 +10,7 @@ from shardplan.schemas.graph.families import ModelOfFamily
 from shardplan.schemas.graph.modules import Experts, Module, Parameter
 from shardplan.schemas.graph.probe import FailedProbe, Probe
 from shardplan.schemas.graph.sources import Source
-from shardplan.schemas.tokenizer import TokenizerRecord
+from shardplan.schemas.graph.tokenizer import TokenizerRecord
 
 
 class DeclaredPlans(Frozen):

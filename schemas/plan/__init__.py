@@ -7,6 +7,7 @@ from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.graph import Quantization
 from shardplan.schemas.graph.families import ModelOfFamily
 from shardplan.schemas.graph.sources import Source
+from shardplan.schemas.graph.tokenizer import PlannedTokenizer, TokenizerRequest
 from shardplan.schemas.objectives import Objective
 from shardplan.schemas.optimizers import ParameterGroup
 from shardplan.schemas.plan.adapters import ResolvedAdapter
@@ -17,7 +18,6 @@ from shardplan.schemas.plan.training import PlannedData, Training
 from shardplan.schemas.precision import Precision, PrecisionPolicy
 from shardplan.schemas.serving import Capacity, Labelled, ServingNeeds
 from shardplan.schemas.serving.shape import ServingShape
-from shardplan.schemas.tokenizer import PlannedTokenizer, TokenizerRequest
 
 
 class Summary(Frozen):

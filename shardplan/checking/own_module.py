@@ -16,7 +16,7 @@ from shardplan.models.sources import find_weights
 from shardplan.runtime.building.own_module import ModuleOrFactory, build_skeleton
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph import ModelLock
-from shardplan.schemas.spec import Model
+from shardplan.schemas.spec import Spec
 
 # Without a `model` section, no weight file is read.
 _DEFAULT_MODEL = {"source": ".", "init": "random"}
@@ -45,8 +45,8 @@ def compile_module(module: ModuleOrFactory, spec: Mapping[str, object] | Path | 
     parsed = parse_spec(document)
     folder = document.file.parent
 
-    def lock_of_module(model: Model) -> ModelLock:
-        source = find_weights(model, folder)
+    def lock_of_module(valid: Spec) -> ModelLock:
+        source = find_weights(valid.model, folder)
         built = module if isinstance(module, nn.Module) else build_skeleton(module)
         return ModelLock(source=source, graph=record_module(built))
 

@@ -6,24 +6,23 @@ from pathlib import Path
 
 from returns.result import Failure, Result
 
+from shardplan.checking.data import data_diagnostics
 from shardplan.checking.report import Report
 from shardplan.compiler.compile import cluster_errors, compile_plan, resolve_job
 from shardplan.compiler.passes.data import resolve_data
 from shardplan.compiler.results import Checked, errors_of, unless
-from shardplan.data.check import check_data
 from shardplan.files.document import Document
 from shardplan.files.importers.adapters import with_adapter_read
 from shardplan.files.paths import way_between
 from shardplan.files.saved_adapters import init_from_errors
 from shardplan.files.specs import ParsedSpec, parse_spec
-from shardplan.models.locks import load_lock
+from shardplan.models.locks import load_job_lock
 from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
 from shardplan.schemas.graph import ModelLock
-from shardplan.schemas.objectives import Sft
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.spec import Model, Spec
+from shardplan.schemas.spec import Spec
 
-FindLock = Callable[[Model], ModelLock]
+FindLock = Callable[[Spec], ModelLock]
 
 
 def compile_training(spec: Spec, spec_folder: Path, plan_folder: Path | None, find_lock: FindLock) -> Checked[Plan]:
@@ -35,7 +34,7 @@ def compile_training(spec: Spec, spec_folder: Path, plan_folder: Path | None, fi
     except ShardplanError as error:
         spec, adapter_errors = Spec(**spec.fields_except("adapter")), error.diagnostics
     try:
-        lock = find_lock(spec.model)
+        lock = find_lock(spec)
     except ShardplanError as error:
         return Failure(adapter_errors + error.diagnostics + cluster_errors(spec))
     if adapter_errors:
@@ -49,7 +48,7 @@ def compile_training(spec: Spec, spec_folder: Path, plan_folder: Path | None, fi
 
 def compile_spec(spec: Spec, spec_folder: Path = Path(), plan_folder: Path | None = None) -> Result[Plan, Diagnostics]:
     """The spec's relative paths start at `spec_folder`, and the plan's at `plan_folder` (by default the same)."""
-    training = compile_training(spec, spec_folder, plan_folder, partial(load_lock, base=spec_folder))
+    training = compile_training(spec, spec_folder, plan_folder, partial(load_job_lock, base=spec_folder))
     if spec.serving is None:
         return training
     from shardplan.serving.plans import with_serving
@@ -69,11 +68,10 @@ def _compile_what_parsed(parsed: ParsedSpec, spec_folder: Path, plan_folder: Pat
     return Report.of(compile_spec(spec, spec_folder, plan_folder))
 
 
-def _data_diagnostics(parsed: ParsedSpec, spec_folder: Path, plan: Plan | None) -> Diagnostics:
-    """Kept out of the plan, so that the plan is the same whether or not the data is on this machine."""
+def _data_diagnostics(parsed: ParsedSpec, spec_folder: Path, plan: Plan | None, plan_folder: Path) -> Diagnostics:
     if parsed.spec.data is None or any(path.startswith("data") for path in parsed.dropped):
         return ()
-    return check_data(resolve_data(parsed.spec.data, "."), spec_folder, plan.objective if plan else Sft())
+    return data_diagnostics(resolve_data(parsed.spec.data, "."), spec_folder, plan, plan_folder)
 
 
 def check_spec(document: Document, plan_folder: Path | None, with_data: bool) -> Report:
@@ -87,6 +85,6 @@ def check_spec(document: Document, plan_folder: Path | None, with_data: bool) ->
         if not parsed.errors or (each.severity == "error" and not parsed.follows_from_errors(each)):
             found.append(each)
     if with_data:
-        found += _data_diagnostics(parsed, folder, report.plan)
+        found += _data_diagnostics(parsed, folder, report.plan, plan_folder or folder)
     located = sorted(map(document.locate, found), key=lambda each: (each.line or 0, each.column or 0))
     return Report((), report.compiled).adding(tuple(located))

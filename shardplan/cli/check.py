@@ -28,9 +28,9 @@ FormatOption = Annotated[
 
 
 def _passes(result: Report, strict: bool) -> bool:
-    """CI seldom has the training data, so its absence never fails a check."""
+    """CI seldom has the training data or the tokenizer, so their absence never fails a check."""
     warnings = {found.code for found in result.diagnostics if found.severity == "warning"}
-    return result.ok and not (strict and warnings - {codes.DATA_NOT_FOUND.slug})
+    return result.ok and not (strict and warnings - {codes.DATA_NOT_FOUND.slug, codes.TOKENIZER_NOT_FOUND.slug})
 
 
 def _show(diagnostics: Diagnostics, verdict: str | None, output_format: CheckFormat) -> None:

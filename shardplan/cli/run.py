@@ -1,5 +1,6 @@
 """`shardplan run`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -24,11 +25,14 @@ def run(file: Annotated[Path, typer.Argument(metavar="PLAN", help="A plan, or a 
     if not is_launched() and cluster.devices_per_node > 1:
         raise typer.Exit(launch(cluster.devices_per_node, ["run", "--", str(file)]))
     with as_rank():
+        from shardplan.checking.tokenizers import ready_to_encode
         from shardplan.launch.watch import ending_together
+        from shardplan.runtime.parallel.control import on_first_rank
         from shardplan.runtime.parallel.ranks import join_ranks
         from shardplan.training.loop import train
 
         join_ranks(plan)
         with ending_together():
+            plan = on_first_rank(partial(ready_to_encode, plan, file.parent))
             stopped_by = train(plan, file.parent)
     raise typer.Exit(128 + stopped_by if stopped_by else 0)

@@ -18,7 +18,7 @@ from shardplan.compiler.search.remedies import MOST_DEVICES_TRIED, fewest_device
 from shardplan.compiler.search.space import with_cluster, with_parallel
 from shardplan.compiler.wording import degrees_of, duration, gib
 from shardplan.files.importers.adapters import with_adapter_read
-from shardplan.models.locks import load_lock
+from shardplan.models.locks import load_job_lock
 from shardplan.reports.diagnostics import printable
 from shardplan.reports.tables import aligned
 from shardplan.schemas import codes
@@ -42,7 +42,7 @@ def _job(spec: Spec, lock: ModelLock) -> Job:
 
 def _search(file: Path, top: int, fewest: bool) -> tuple[Job, list[Candidate]]:
     spec, _ = with_adapter_read(read_spec(file), file.parent)
-    lock = load_lock(spec.model, file.parent)
+    lock = load_job_lock(spec, file.parent)
     job = _job(spec, lock)
     if fewest:
         if (cluster := fewest_devices(job, resolver(lock))) is None:

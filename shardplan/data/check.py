@@ -1,46 +1,113 @@
-"""What `check` can tell about the data from its first rows, without torch, a tokenizer or the network."""
+"""What `check` can tell about the data from its first rows. It needs no torch."""
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import assert_never
 
-from shardplan.data.forms import form_of, renamed
+from shardplan.data.chat.messages import Chat
+from shardplan.data.chunks import Chunk, encode_chunk, nothing_to_learn
+from shardplan.data.encoding import Encoder
+from shardplan.data.forms import form_of
+from shardplan.data.frozen_rows import require_learnable
 from shardplan.data.images import captioned_images
-from shardplan.data.readers import read_text_rows
-from shardplan.data.rows import BadRows, Row, bad_data
+from shardplan.data.rows import BadRows, Row, nothing_to_hold_out
 from shardplan.data.scores import score_of
-from shardplan.data.sources import DataSource, is_parquet, numbered, reading, sources_of
+from shardplan.data.settings import EncodingSettings
+from shardplan.data.sources import DataSource, sources_of
+from shardplan.files.cache import cache_entry, cached
+from shardplan.files.tokenizer_files import TokenizerFiles
 from shardplan.schemas import codes
+from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import Code, Diagnostic, Diagnostics, ShardplanError
+from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
+from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import PlannedData
 
 CHECKED_ROWS = 100
+_CHECKED_CHARACTERS = 2**20
 
 
-def _first_rows(file: Path, source: DataSource, bad: BadRows) -> Iterator[Row]:
-    if not is_parquet(file):
-        yield from read_text_rows(file, source.columns, bad)
-        return
-    from pyarrow.parquet import ParquetFile
-
-    with reading(file), ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
-        yield from numbered((row for rows in table.iter_batches(CHECKED_ROWS) for row in rows.to_pylist()), file)
+class _Passed(Frozen):
+    """Cached, so that a warm `check` does not load the tokenizer."""
 
 
-def _require_first_rows(file: Path, source: DataSource, objective: Objective) -> None:
+def first_rows(source: DataSource) -> list[Row] | None:
     """Raises for the first bad row only, since a wrong column name makes all of them bad."""
-    bad = BadRows(stop_at_first=True)
-    count = 0
-    for row in itertools.islice(_first_rows(file, source, bad), CHECKED_ROWS):
-        mapped = renamed(row, source.columns)
-        form_of(mapped)
-        score_of(mapped, objective)
-        count += 1
-    if not count:
-        raise bad_data(f"{file} has no rows", "a table's first line names its columns, and the rows follow")
+    rows = source.first_rows(BadRows(stop_at_first=True), CHECKED_ROWS)
+    if rows is None:
+        return None
+    taken: list[Row] = []
+    characters = 0
+    for row in rows:
+        taken.append(row)
+        if (characters := characters + len(repr(row.fields))) > _CHECKED_CHARACTERS:
+            break
+    return taken
+
+
+def encoded(rows: Sequence[Row], encoder: Encoder) -> Chunk:
+    chunk = encode_chunk(rows, encoder)
+    if chunk.errors:
+        raise chunk.errors[0]
+    return chunk
+
+
+def _require_encodable(rows: Sequence[Row], source: DataSource, plan: Plan, encoder: Encoder) -> None:
+    assert plan.data is not None
+    fraction = plan.data.eval and plan.data.eval.fraction
+
+    def encode() -> _Passed:
+        chunk = encoded(rows, encoder)
+        chunk.tally.require_no_refusal(plan.training.max_length)
+        if not source.is_evaluation:
+            require_learnable(plan, chunk.tally.labelled_ids, encoder)
+        if is_all_of_it and not chunk.examples:
+            raise nothing_to_learn(source, chunk.tally)
+        if is_all_of_it and fraction and is_only_source and len(chunk.examples) == 1:
+            raise nothing_to_hold_out()
+        return _Passed()
+
+    is_all_of_it = len(rows) < CHECKED_ROWS and len(repr(rows)) < _CHECKED_CHARACTERS
+    is_only_source = len(plan.data.training_sources) == 1
+    key = (repr(rows), encoder.settings.key, plan.fingerprint, str(source.is_evaluation))
+    cached(cache_entry("checked-rows", *key), _Passed, encode)
+
+
+def _is_absent(error: ShardplanError, files: TokenizerFiles) -> bool:
+    """Whether the error is only that the tokenizer is not on this machine: a model's config often comes alone."""
+    if error.diagnostics[0].code == codes.MODEL_NOT_FOUND.slug:
+        return True
+    if error.diagnostics[0].code != codes.NO_TOKENIZER.slug or not isinstance(files.source, FolderSource):
+        return False
+    return not files.exist and not any(files.folder.glob("*.safetensors"))
+
+
+def _row_problems(
+    source: DataSource, objective: Objective, plan: Plan | None, encoder: Encoder | None
+) -> Iterator[Diagnostic]:
+    if (rows := first_rows(source)) is None:
+        return
+    if not rows:
+        raise nothing_to_learn(source, Chunk().tally)
+    forms = [form_of(row, isinstance(objective, Scoring)) for row in rows]
+    for row in rows:
+        score_of(row, objective)
+    if plan is None or encoder is None:
+        return
+    try:
+        _require_encodable(rows, source, plan, encoder)
+    except ShardplanError as error:
+        if not _is_absent(error, encoder.settings.files):
+            raise
+        # A plan that was compiled from a lock file still has the template.
+        for row, form in zip(rows, forms, strict=True):
+            if plan.tokenizer and isinstance(form, Chat):
+                encoder.chat_renderer.passages(form, row.place)
+        message = f"the rows were not tokenised: {error.diagnostics[0].message}"
+        yield codes.TOKENIZER_NOT_FOUND.at("model.source", message, "check again where the tokenizer is")
 
 
 def _exists(path: Path) -> bool:
@@ -56,7 +123,9 @@ def absent_data(data: PlannedData, folder: Path, code: Code) -> Diagnostics:
     )
 
 
-def _problems(source: DataSource, objective: Objective) -> Iterator[Diagnostic]:
+def _problems(
+    source: DataSource, objective: Objective, plan: Plan | None, encoder: Encoder | None
+) -> Iterator[Diagnostic]:
     path = source.location
     if isinstance(path, Path) and not _exists(path):
         return
@@ -64,18 +133,22 @@ def _problems(source: DataSource, objective: Objective) -> Iterator[Diagnostic]:
         with source.blamed():
             match objective:
                 case Sft() | Scoring():
-                    if isinstance(path, Path) and not path.is_dir():
-                        source.require_plain_file(path)
-                        _require_first_rows(path, source, objective)
+                    yield from _row_problems(source, objective, plan, encoder)
                 case Diffusion():
-                    list(itertools.islice(captioned_images(path, BadRows(stop_at_first=True)), CHECKED_ROWS))
+                    images = captioned_images(path, BadRows(stop_at_first=True), source.left_out)
+                    list(itertools.islice(images, min(source.limit or CHECKED_ROWS, CHECKED_ROWS)))
                 case _:
                     assert_never(objective)
     except ShardplanError as error:
         yield from error.diagnostics
 
 
-def check_data(data: PlannedData, folder: Path, objective: Objective) -> Diagnostics:
-    """Absent data is only a warning, so that CI passes on a machine without it."""
-    absent = absent_data(data, folder, codes.DATA_NOT_FOUND)
-    return absent + tuple(found for source in sources_of(data, folder) for found in _problems(source, objective))
+def check_data(data: PlannedData, folder: Path, plan: Plan | None, plan_folder: Path) -> Diagnostics:
+    """Absent data is only a warning, so that CI passes on a machine without it.
+
+    The data's paths start at `folder`. Without a plan, only the form of the rows is checked.
+    """
+    objective = plan.objective if plan else Sft()
+    encoder = Encoder(EncodingSettings.of(plan, plan_folder)) if plan and not plan.model.own_module else None
+    found = (each for source in sources_of(data, folder) for each in _problems(source, objective, plan, encoder))
+    return absent_data(data, folder, codes.DATA_NOT_FOUND) + tuple(dict.fromkeys(found))

@@ -1,58 +1,148 @@
-"""Turns rows of the four data forms into examples."""
+"""Turns a row of any form into examples, before their length is limited."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, assert_never
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import assert_never
 
-from shardplan.data.chat import common_prefix_length, encode_chat
+from shardplan.data.chat.encoder import ChatRenderer, encode_passage
+from shardplan.data.chat.messages import Chat
 from shardplan.data.examples import IGNORED, Example
-from shardplan.data.forms import Chat, Ids, Texts, form_of
-from shardplan.data.rows import BadRows, Row
+from shardplan.data.forms import Document, Form, Ids, Texts
+from shardplan.data.rows import bad_data
+from shardplan.data.settings import EncodingSettings
+from shardplan.data.snapshot import snapshot_of
+from shardplan.data.vocabulary import Vocabulary
+from shardplan.files.tokenizer_files import no_tokenizer
+from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph.tokenizer import PlannedTokenizer
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]
+_SURROGATE = re.compile(r"\\ud[89a-f]")  # as `repr` writes one
 
 
-def _from_texts(
-    pairs: Sequence[tuple[str, str]], tokenizer: "PreTrainedTokenizerBase", with_end: bool
-) -> list[Example]:
-    """Prompt and completion are tokenised as one text. A token that straddles them belongs to the completion."""
-    prompts = tokenizer([prompt for prompt, _ in pairs], verbose=False)["input_ids"]
-    wholes = tokenizer([prompt + completion for prompt, completion in pairs], verbose=False)["input_ids"]
-    examples = []
-    for prompt, ids in zip(prompts, wholes, strict=True):
-        unlabelled = common_prefix_length(prompt, ids)
-        has_end = len(ids) > unlabelled and ids[-1] == tokenizer.eos_token_id
-        if with_end and tokenizer.eos_token_id is not None and not has_end:
-            ids = [*ids, tokenizer.eos_token_id]
-        examples.append(Example(ids, [IGNORED] * unlabelled + ids[unlabelled:]))
-    return examples
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    if second[: len(first)] == first:
+        return len(first)
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, len(second))
 
 
-def encode_rows(
-    rows: Iterable[Row], get_tokenizer: GetTokenizer, bad: BadRows, with_end: bool = True
-) -> list[tuple[Row, Example]]:
-    """The good rows in order, each with its example. Errors go to `bad`. Rows of token ids need no tokenizer.
+class Encoder:
+    """Loads the vocabulary when a row first needs it. Rows of token ids need none."""
 
-    `with_end` closes a text with the end-of-text token.
-    """
-    good: list[tuple[Row, Example | Texts]] = []
-    for row in rows:
+    def __init__(self, settings: EncodingSettings) -> None:
+        self.settings = settings
+
+    @property
+    def _tokenizer(self) -> PlannedTokenizer:
+        if self.settings.tokenizer is None:
+            snapshot_of(self.settings.files, self.settings.files.digest)  # raises with the cause, if it does not load
+            raise no_tokenizer("the plan was compiled without it")
+        return self.settings.tokenizer
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        tokenizer, files = self._tokenizer, self.settings.files
+        vocabulary = Vocabulary(snapshot_of(files, tokenizer.digest), files, tokenizer.new_tokens)
+        for token in tokenizer.new_tokens:
+            if vocabulary.id_of(token.text) != token.id:
+                message = (
+                    f"the tokenizer gives {token.text} the id {vocabulary.id_of(token.text)}, and the plan {token.id}"
+                )
+                hint = "compile the plan on a machine that has the tokenizer's files"
+                raise ShardplanError(codes.PLAN_MISMATCH.at("tokenizer.add_tokens", message, hint))
+        return vocabulary
+
+    @cached_property
+    def chat_renderer(self) -> ChatRenderer:
+        return ChatRenderer(self._tokenizer)
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return self.vocabulary.encode([""], True)[0][:1] == [self._tokenizer.bos_id]
+
+    def _encoded(self, *texts: str) -> list[list[int]]:
+        """With the tokenizer's own special tokens, but with one BOS even if the text starts with it."""
+        twice = [self._tokenizer.bos_id] * 2
+        found = self.vocabulary.encode(list(texts), True)
+        return [ids[1:] if ids[:2] == twice and self._adds_bos else ids for ids in found]
+
+    def _ended(self, ids: list[int], unlabelled: int) -> Example:
+        eos = self._tokenizer.eos_id
+        # At inference, a classifier gets text as the tokenizer encodes it, with no end token added.
+        if not self.settings.is_scored and not (len(ids) > unlabelled and ids[-1] == eos):
+            if eos is None:
+                message = "the tokenizer has no end token, so the model could not learn to stop"
+                raise ShardplanError(codes.NO_TOKENIZER.at("tokenizer.eos_token", message, "set tokenizer.eos_token"))
+            ids.append(eos)
+        return Example(ids, [IGNORED] * unlabelled + ids[unlabelled:])
+
+    @cached_property
+    def _base_stop(self) -> list[int]:
+        """peft and the serving engines stop an adapter where they stop its base model, whatever its folder says."""
+        tokenizer = self._tokenizer
+        if not self.settings.has_adapter or self.settings.is_scored:
+            return []
+        return [each for each in tokenizer.base_stop_ids if each in tokenizer.labelled_ids][:1]
+
+    def _conversation(self, chat: Chat, place: str) -> list[Example]:
+        passages = self.chat_renderer.passages(chat, place)
+        examples = [example for passage in passages for example in encode_passage(passage, self.vocabulary)]
+        for index, example in enumerate(examples):
+            if self._base_stop and example.input_ids[-1] not in self._tokenizer.base_stop_ids:
+                examples[index] = Example([*example.input_ids, *self._base_stop], [*example.labels, *self._base_stop])
+        if self.settings.is_scored or self.settings.as_in_format_1:
+            return self._in_one_piece(chat, place, examples)
+        return examples
+
+    def _in_one_piece(self, chat: Chat, place: str, examples: list[Example]) -> list[Example]:
+        """A score is for the whole conversation. Format 1 also kept what the template writes after the last stop."""
+        (ids,) = self.vocabulary.encode([self.chat_renderer.whole(chat, place)], False)
+        labels = [IGNORED] * len(ids)
+        if self.settings.is_scored:
+            # Format 1's labels are part of its digest, though a score takes their place.
+            examples = examples[-1:]
+        if len(examples) == 1 and ids[: len(examples[0].input_ids)] == examples[0].input_ids:
+            labels[: len(examples[0].labels)] = examples[0].labels
+        elif examples and not self.settings.is_scored:
+            return examples
+        return [Example(ids, labels)]
+
+    def _examples(self, form: Form, place: str) -> list[Example]:
+        match form:
+            case Ids():
+                return [Example(form.input_ids, form.labels)]
+            case Document():
+                (ids,) = self._encoded(form.text)
+                return [Example(ids, ids) if form.continues else self._ended(ids, int(self._adds_bos))]
+            case Texts():
+                # They are tokenised as one text. A token that straddles them belongs to the completion.
+                prompt, ids = self._encoded(form.prompt, form.prompt + form.completion)
+                return [self._ended(ids, _common_length(prompt, ids))]
+            case Chat():
+                return self._conversation(form, place)
+            case _:
+                assert_never(form)
+
+    def encode(self, form: Form, place: str) -> list[Example]:
         try:
-            match form := form_of(row):
-                case Ids():
-                    good.append((row, Example(form.input_ids, form.labels)))
-                case Chat():
-                    good.append((row, encode_chat(row, form, get_tokenizer())))
-                case Texts():
-                    good.append((row, form))
-                case _:
-                    assert_never(form)
-        except ShardplanError as error:
-            bad.add(error)
-    # All texts in one call, which the tokenizer spreads over its threads.
-    texts = [(each.prompt, each.completion) for _, each in good if isinstance(each, Texts)]
-    encoded = iter(_from_texts(texts, get_tokenizer(), with_end) if texts else ())
-    return [(row, next(encoded) if isinstance(each, Texts) else each) for row, each in good]
+            examples = self._examples(form, place)
+        except (TypeError, UnicodeEncodeError):
+            if not _SURROGATE.search(repr(form)):
+                raise
+            raise bad_data(f"{place} holds half of a surrogate pair", "remove the broken character") from None
+        vocab_size = self.settings.vocab_size
+        for example in examples:
+            if not example.input_ids:
+                raise bad_data(f"{place} has no tokens", "remove the row")
+            ids = [*form.input_ids, *set(form.labels) - {IGNORED}] if isinstance(form, Ids) else example.input_ids
+            if min(ids) < 0 or max(ids) >= vocab_size:
+                outside = next(token for token in ids if not 0 <= token < vocab_size)
+                message = f"{place}: token {outside} is outside the model's vocabulary of {vocab_size}"
+                if isinstance(form, Ids):
+                    raise bad_data(message, "tokenise with this model's tokenizer")
+                raise bad_data(
+                    message, f"list {self.vocabulary.decode([outside])} in tokenizer.add_tokens, which grows the model"
+                )
+        return examples

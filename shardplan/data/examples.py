@@ -19,7 +19,8 @@ class Example:
     def label_count(self) -> int:
         if self.score is not None:
             return 1
-        return sum(label != IGNORED for label in self.labels[1:])
+        predicted = self.labels[1:]
+        return len(predicted) - predicted.count(IGNORED)
 
 
 AnyExample = TypeVar("AnyExample")

@@ -1,17 +1,33 @@
 """The forms that a row of text data can take, and how its columns choose one."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
+from shardplan.data.chat.messages import Chat, chat_of, from_json_text
+from shardplan.data.examples import IGNORED
 from shardplan.data.rows import Row, bad_data, column_name, listed
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.spec.data import Columns
 
 # A row that has the columns of several forms takes the first.
-_FORMS = (("input_ids", "labels", "attention_mask"), ("messages", "tools"), ("prompt", "completion"), ("text",))
-_FORMS_HINT = "rows need text, prompt and completion, messages, or input_ids; map other names with data.columns"
-Message = dict[str, Any]
+_FORMS = (
+    ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
+    ("messages", "tools"),
+    ("prompt", "completion"),
+    ("text",),
+)
+_FORMS_HINT = (
+    "rows need text, prompt and completion, messages, instruction and output, or input_ids; "
+    "map other names with data.columns"
+)
+_CONVERSATION_COLUMNS = ("conversations", "conversation")
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+_PREFERENCE_COLUMNS = ("chosen", "rejected", "rejected_response", "kto_tag")
+_UNHONOURED = {
+    **dict.fromkeys(_MEDIA_COLUMNS, "only text can be trained"),
+    **dict.fromkeys(_PREFERENCE_COLUMNS, "it marks a preference, and this job learns every answer"),
+    "chat_template_kwargs": "tokenizer.template_options sets them for all rows",
+}
 
 
 @dataclass(frozen=True)
@@ -27,14 +43,13 @@ class Texts:
 
 
 @dataclass(frozen=True)
-class Chat:
-    messages: list[Message]
-    tools: Any = None
-    first_labelled: int = 0
-    """Assistant turns before this index are only context, and have no loss."""
+class Document:
+    text: str
+    continues: bool = False
+    """The next row goes on with it, so it gets no end token."""
 
 
-Form = Ids | Texts | Chat
+Form = Ids | Texts | Document | Chat
 
 
 def renamed(row: Row, columns: Columns) -> Row:
@@ -47,16 +62,15 @@ def renamed(row: Row, columns: Columns) -> Row:
         raise ShardplanError(codes.BAD_DATA.at(f"data.columns.{missing[0]}", message, "check the column's name"))
     unchosen = [form for form in _FORMS if mapped.keys().isdisjoint(form)]
     dropped = {name for form in unchosen for name in form} if len(unchosen) < len(_FORMS) else set()
-    kept = {name: field for name, field in row.fields.items() if name not in dropped}
-    return Row(kept | {ours: row.fields[theirs] for ours, theirs in mapped.items()}, row.place)
-
-
-def _valid_unicode(text: str, row: Row, column: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise bad_data(f"{row.place}: {column} holds half of a surrogate pair", "remove the broken character") from None
-    return text
+    if not set(mapped.values()).isdisjoint(_PREFERENCE_COLUMNS):  # the user has picked the side to learn
+        dropped.update(_PREFERENCE_COLUMNS)
+    if "label" in mapped.values():
+        dropped.add("label")
+    fields = {name: field for name, field in row.fields.items() if name not in dropped}
+    fields |= {ours: row.fields[theirs] for ours, theirs in mapped.items()}
+    if mapped.get("prompt") == "instruction" and isinstance(fields["prompt"], str):
+        fields["prompt"] = _instruction(row)
+    return replace(row, fields=fields)
 
 
 def _text(row: Row, column: str) -> str:
@@ -65,11 +79,11 @@ def _text(row: Row, column: str) -> str:
         raise bad_data(f"{row.place} has no {column}, only {listed(row.fields)}", _FORMS_HINT)
     if not isinstance(value, str):
         raise bad_data(f"{row.place}: {column} must be text, not {type(value).__name__}", "write it in quotes")
-    return _valid_unicode(value, row, column)
+    return value
 
 
 def _numbers(row: Row, column: str) -> list[int]:
-    value = row.fields[column]
+    value = from_json_text(row.fields[column])
     if not isinstance(value, list) or set(map(type, value)) != {int}:
         raise bad_data(f"{row.place}: {column} must be a list of whole numbers, and not empty", "write it as [1, 2, 3]")
     return value
@@ -78,6 +92,11 @@ def _numbers(row: Row, column: str) -> list[int]:
 def _ids(row: Row) -> Ids:
     ids = _numbers(row, "input_ids")
     labels = _numbers(row, "labels") if "labels" in row.fields else ids
+    for column in ("completion_mask", "assistant_masks"):
+        if column in row.fields:
+            if len(is_learnt := _numbers(row, column)) != len(labels):
+                raise bad_data(f"{row.place}: {column} must have an entry for each of the input_ids", "fix the row")
+            labels = [label if learnt else IGNORED for label, learnt in zip(labels, is_learnt, strict=True)]
     mask = _numbers(row, "attention_mask") if "attention_mask" in row.fields else [1] * len(ids)
     if not len(ids) == len(labels) == len(mask) or not any(mask):
         message = f"{row.place}: labels and attention_mask must have an entry for each of the {len(ids)} input_ids"
@@ -88,33 +107,72 @@ def _ids(row: Row) -> Ids:
     return Ids([ids[index] for index in kept], [labels[index] for index in kept])
 
 
-def _messages(row: Row, column: str) -> list[Message]:
-    value = row.fields.get(column)
-    hint = 'write it as [{"role": "user", "content": "..."}, ...]'
-    if not (isinstance(value, list) and value and all(isinstance(each, dict) for each in value)):
-        raise bad_data(f"{row.place}: {column} must be a list of objects with role and content", hint)
-    # Parquet gives each message the keys of all the others, as nulls.
-    messages = [{column_name(key): field for key, field in each.items() if field is not None} for each in value]
-    for number, message in enumerate(messages, start=1):
-        content = message.setdefault("content", "" if "tool_calls" in message else None)
-        if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
-            raise bad_data(f"{row.place}: message {number} needs a role and a content, both text", hint)
-        _valid_unicode(str(content), row, column)
-        message["role"] = column_name(message["role"])
-    return messages
+def _instruction(row: Row) -> str:
+    """Alpaca's instruction, with its input on the next line."""
+    columns = (column for column in ("instruction", "input", "context") if row.fields.get(column) not in (None, ""))
+    return "\n".join(_text(row, column) for column in columns)
 
 
-def form_of(row: Row) -> Form:
+def _alpaca(row: Row) -> Chat:
+    history = from_json_text(row.fields.get("history")) or []
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise bad_data(f"{row.place}: history must be a list of pairs", 'write it as [["question", "answer"], ...]')
+    answer = _text(row, "response" if "response" in row.fields and "output" not in row.fields else "output")
+    turns = [
+        {"role": role, "content": text}
+        for pair in (*history, (_instruction(row), answer))
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    chat = chat_of(replace(row, fields={**row.fields, "history": turns}), (), "history")
+    return replace(chat, is_instruction=True)
+
+
+def _unhonoured(row: Row, column: str, reason: str) -> ShardplanError:
+    hint = f"remove such rows, or to train without the column, set data.ignore_columns: [{column}]"
+    return bad_data(f"{row.place} has the column {column}, which would be ignored: {reason}", hint)
+
+
+def _prompt_and_completion(row: Row) -> Texts | Chat:
+    prompt, completion = row.fields.get("prompt"), row.fields.get("completion")
+    if isinstance(prompt, list) or isinstance(completion, list):
+        # One of the two may be plain text beside the other's messages.
+        turns = {
+            column: [{"role": role, "content": text}]
+            for column, role, text in (("prompt", "user", prompt), ("completion", "assistant", completion))
+            if isinstance(text, str)
+        }
+        return chat_of(replace(row, fields={**row.fields, **turns}), ("prompt",), "completion")
+    for column in ("system", "history", "tools"):
+        if from_json_text(row.fields.get(column)):
+            raise _unhonoured(row, column, "a plain prompt has no place for it, as messages and Alpaca rows do")
+    return Texts(_text(row, "prompt"), _text(row, "completion"))
+
+
+def _require_honoured(row: Row, is_scored: bool) -> None:
+    for column in sorted(_UNHONOURED.keys() & row.fields.keys()):
+        if from_json_text(row.fields[column]) not in ("", [], {}):
+            raise _unhonoured(row, column, _UNHONOURED[column])
+    if not is_scored and "label" in row.fields and str(row.fields["label"]).lower() in ("true", "false"):
+        raise _unhonoured(row, "label", "it marks answers as good or bad, and this job learns every answer")
+
+
+def form_of(row: Row, is_scored: bool = False) -> Form:
+    """`is_scored`: the job learns the row's `label`."""
+    _require_honoured(row, is_scored)
     fields = row.fields
     if "input_ids" in fields:
         return _ids(row)
     if "messages" in fields:
-        return Chat(_messages(row, "messages"), fields.get("tools"))
-    if isinstance(fields.get("prompt"), list) and isinstance(fields.get("completion"), list):
-        prompt = _messages(row, "prompt")
-        return Chat(prompt + _messages(row, "completion"), fields.get("tools"), len(prompt))
-    if "completion" in fields or ("prompt" in fields and "text" not in fields):
-        return Texts(_text(row, "prompt"), _text(row, "completion"))
+        return chat_of(row, (), "messages")
+    if "completion" in fields:
+        return _prompt_and_completion(row)
     if "text" in fields:
-        return Texts("", _text(row, "text"))
+        return Document(_text(row, "text"), row.continues)
+    for column in _CONVERSATION_COLUMNS:
+        if column in fields:
+            return chat_of(row, (), column)
+    if "instruction" in fields or ("input" in fields and "output" in fields):
+        return _alpaca(row)
+    if "prompt" in fields:
+        return _prompt_and_completion(row)
     raise bad_data(f"{row.place} has only the columns {listed(fields)}", _FORMS_HINT)

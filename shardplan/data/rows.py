@@ -15,6 +15,7 @@ class Row:
     """By lower-case column name, without those that are null."""
     place: str
     """Such as `train.jsonl, line 7`."""
+    continues: bool = False
 
 
 def bad_data(message: str, hint: str) -> ShardplanError:
@@ -63,3 +64,8 @@ def make_row(value: object, place: str) -> Row:
     if len(fields) < sum(field is not None for field in value.values()):
         raise bad_data(f"{place} has two columns that differ only in case: {listed(value)}", "rename one")
     return Row(fields, place)
+
+
+def nothing_to_hold_out() -> ShardplanError:
+    message = "the data has one example, so none can be held out"
+    return ShardplanError(codes.BAD_DATA.at("data.eval.fraction", message, "remove data.eval"))

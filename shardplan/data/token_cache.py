@@ -1,177 +1,87 @@
-"""The tokenised data: written once for a job, by its first rank, and memory-mapped by every rank."""
+"""Tokenises each source into a file, once. A later run finds the file by a hash of all that decides its tokens."""
 
 import hashlib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-from datasets import Dataset, Features, List, Value
-from datasets.arrow_writer import ArrowWriter
-from numpy.typing import NDArray
 
-from shardplan.data.encoding import encode_rows
-from shardplan.data.examples import IGNORED, Example, StepBatch
-from shardplan.data.order import split_off
-from shardplan.data.rows import BadRows, Row, bad_data
-from shardplan.data.scores import score_of
-from shardplan.data.sources import DataSource, hash_files, sources_of
-from shardplan.data.tokenizer import load_tokenizer
+from shardplan.data.chunks import Tally, nothing_to_learn
+from shardplan.data.encoding import Encoder
+from shardplan.data.progress import show_rows
+from shardplan.data.rows import BadRows
+from shardplan.data.settings import EncodingSettings
+from shardplan.data.sources import DataSource, sources_of
+from shardplan.data.token_files import SCHEMA, numbers_in
+from shardplan.data.workers import encode_source
 from shardplan.files.durable import sync, writing
 from shardplan.files.formats import parse_record, to_json
-from shardplan.files.model_files import companion_files
-from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.objectives import Scoring
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData
 
-# Raise it whenever the same rows would give other tokens.
-_ENCODING_REVISION = 1
-_ROWS_AT_ONCE = 1000
-_FEATURES = Features(
-    input_ids=List(Value("int32")),
-    labels=List(Value("int32")),
-    score=Value("float32"),
-    length=Value("int32"),
-    label_count=Value("int32"),
-    was_truncated=Value("bool"),
-)
 
-
-@dataclass(frozen=True)
-class TokenizedData:
-    table: Dataset
-    lengths: NDArray[np.int32]
-    label_counts: NDArray[np.int32]
-    rows: NDArray[np.int64] | None = None
-    """The rows of the table that this split uses. None means all of them."""
-
-    @classmethod
-    def from_file(cls, file: Path) -> "TokenizedData":
-        table = Dataset.from_file(str(file))
-        return cls(table, table.data.column("length").to_numpy(), table.data.column("label_count").to_numpy())
-
-    def __len__(self) -> int:
-        return len(self.lengths if self.rows is None else self.rows)
-
-    def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Example]:
-        rows = np.asarray(examples) if self.rows is None else self.rows[np.asarray(examples)]
-
-        def fetch(indices: Sequence[int]) -> list[Example]:
-            found = self.table[[int(rows[index]) for index in indices]]
-            return list(map(Example, found["input_ids"], found["labels"], found["score"]))
-
-        return StepBatch(self.lengths[rows].tolist(), int(self.label_counts[rows].sum()), fetch)
-
-
-def _checked_and_truncated(row: Row, example: Example, plan: Plan) -> Example:
-    vocab_size, max_length = plan.model.vocab_size, plan.training.max_length
-    if not example.input_ids:
-        raise bad_data(f"{row.place} has no tokens", "remove the row")
-    ids = [*example.input_ids, *(label for label in example.labels if label != IGNORED)]
-    if min(ids) < 0 or max(ids) >= vocab_size:
-        outside = next(token for token in ids if not 0 <= token < vocab_size)
-        message = f"{row.place}: token {outside} is outside the model's vocabulary of {vocab_size}"
-        raise bad_data(message, "tokenise with this model's tokenizer")
-    score = score_of(row, plan.objective)
-    return Example(example.input_ids[:max_length], example.labels[:max_length], score)
-
-
-def _table(encoded: Sequence[tuple[Row, Example]], plan: Plan, bad: BadRows) -> pa.Table:
-    examples, was_truncated = [], []
-    for row, whole in encoded:
-        try:
-            examples.append(_checked_and_truncated(row, whole, plan))
-            was_truncated.append(len(whole.input_ids) > plan.training.max_length)
-        except ShardplanError as error:
-            bad.add(error)
-    columns = {
-        "input_ids": [example.input_ids for example in examples],
-        "labels": [example.labels for example in examples],
-        "score": [example.score for example in examples],
-        "length": [len(example.input_ids) for example in examples],
-        "label_count": [example.label_count for example in examples],
-        "was_truncated": was_truncated,
-    }
-    return pa.table(columns, schema=_FEATURES.arrow_schema)
-
-
-def _tables(plan: Plan, source: DataSource, companions: Sequence[Path]) -> Iterator[pa.Table]:
-    get_tokenizer = cache(partial(load_tokenizer, plan, companions))
-    bad = BadRows()
-    rows = source.rows(bad)
-    # At inference, a classifier gets text as the tokenizer encodes it, with no end-of-text token added.
-    with_end = not isinstance(plan.objective, Scoring)
-    try:
-        for first in rows:
-            chunk = itertools.chain([first], itertools.islice(rows, _ROWS_AT_ONCE - 1))
-            table = _table(encode_rows(chunk, get_tokenizer, bad, with_end), plan, bad)
-            if not bad:
-                yield table
-    except ShardplanError as error:  # the rest of the file cannot be read
-        bad.add(error)
+def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
+    # A hash for each column, so that the digest does not depend on how the rows came in chunks.
+    hashes = {name: hashlib.sha256() for name in SCHEMA.names}
+    tally, bad = Tally(), BadRows()
+    with file.open("wb") as output, pa.ipc.new_stream(output, SCHEMA) as writer, show_rows(source) as advance:
+        for batch, chunk_tally, errors in encode_source(source, encoder):
+            for error in errors:
+                bad.add(error)
+            tally.add(chunk_tally)
+            advance(chunk_tally.counts["rows"])
+            if len(batch) and not (bad or tally.refused):
+                writer.write_batch(batch)
+                for name, column_hash in hashes.items():
+                    column_hash.update(numbers_in(batch[name]))
+                tokens, labels = (int(numbers_in(batch[name]).sum()) for name in ("length", "label_count"))
+                tally.counts.update(examples=len(batch), tokens=tokens, labels=labels)
     bad.stop_if_any()
-
-
-def _tokenize(plan: Plan, source: DataSource, companions: Sequence[Path], file: Path) -> PreparedData:
-    digest = hashlib.sha256()
-    examples = truncated = unlabelled = 0
-    with ArrowWriter(features=_FEATURES, path=str(file)) as writer:
-        for table in _tables(plan, source, companions):
-            writer.write_table(table)
-            for column in (each.combine_chunks() for each in table.drop_columns("was_truncated").columns):
-                values = column.flatten() if isinstance(column, pa.ListArray) else column
-                digest.update(values.to_numpy(zero_copy_only=False).tobytes())
-            examples += len(table)
-            truncated += int(table["was_truncated"].to_numpy().sum())
-            unlabelled += int((table["label_count"].to_numpy() == 0).sum())
-        writer.finalize()
+    tally.require_no_refusal(encoder.settings.max_length)
     sync(file)
-    if unlabelled == examples:
-        problem = "no example has a labelled token within max_length" if examples else "it has no rows"
-        raise bad_data(f"there is nothing to learn from {source.location}: {problem}", "check it and data.max_length")
+    if not tally.counts["labels"]:
+        raise nothing_to_learn(source, tally)
     return PreparedData(
-        file_name=file.name, digest=digest.hexdigest(), examples=examples, truncated=truncated, unlabelled=unlabelled
+        file_name=file.name,
+        digest=hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest(),
+        labelled_ids=tuple(sorted(tally.labelled_ids)),
+        **{"truncated": 0, "unlabelled": 0, **tally.counts},
     )
 
 
-def _tokens_of(plan: Plan, source: DataSource, companions: Sequence[Path], folder: Path) -> PreparedData:
-    inputs = (source.digest(), source.columns, hash_files(companions), plan.job_id, version("transformers"))
-    name = hashlib.sha256(repr((_ENCODING_REVISION, *inputs)).encode()).hexdigest()[:32]
-    record, file = folder / f"{name}.json", folder / f"{name}.arrow"
+def stored_record(record: Path) -> PreparedData | None:
+    """None unless the record and its file are there."""
     with suppress(OSError):
-        if file.exists() and (cached := parse_record(record, record.read_bytes(), PreparedData)):
-            return cached
-    with writing(folder):
-        record.unlink(missing_ok=True)
-        tokens = _tokenize(plan, source, companions, file)
-        record.write_text(to_json(tokens))  # written last, so that it marks the file as complete
-    return tokens
+        found = parse_record(record, record.read_bytes(), PreparedData)
+        if found and record.with_suffix(".arrow").exists():
+            return found
+    return None
+
+
+def tokens_of(source: DataSource, encoder: Encoder, folder: Path) -> PreparedData:
+    with source.blamed():
+        name = hashlib.sha256(f"{source.digest()} {source.columns!r} {encoder.settings.key}".encode()).hexdigest()[:32]
+        record = folder / f"{name}.json"
+        if found := stored_record(record):
+            return found
+        with writing(folder):
+            record.unlink(missing_ok=True)
+            tokens = _tokenize(source, encoder, record.with_suffix(".arrow"))
+            record.write_text(to_json(tokens))  # written last, so that it marks the file as complete
+        return tokens
 
 
 def tokenize(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
-    """Tokenises each of the plan's sources into `folder`. Results that are there are reused, and stale ones removed."""
+    """Tokenises each of the plan's sources into `folder`. Results that are there are reused."""
     assert plan.data is not None
-    companions = companion_files(plan, plan_folder)
-    found = []
-    for source in sources_of(plan.data, plan_folder):
-        with source.blamed():
-            found.append(_tokens_of(plan, source, companions, folder))
-    for file in folder.iterdir():
-        if not any(tokens.file_name.startswith(file.stem) for tokens in found):
-            file.unlink()
-    return found
+    encoder = Encoder(EncodingSettings.of(plan, plan_folder))
+    return [tokens_of(source, encoder, folder) for source in sources_of(plan.data, plan_folder)]
 
 
-def open_data(plan: Plan, tokens: Sequence[PreparedData], folder: Path) -> tuple[TokenizedData, TokenizedData | None]:
-    """The examples to train on, and those to evaluate on."""
-    data, *others = (TokenizedData.from_file(folder / each.file_name) for each in tokens)
-    if (rows := split_off(plan, len(data))) is None:
-        return data, next(iter(others), None)
-    training_rows, evaluation_rows = rows
-    return replace(data, rows=training_rows), replace(data, rows=evaluation_rows)
+def remove_all_but(kept: Sequence[PreparedData], folder: Path) -> None:
+    stems = {Path(each.file_name).stem for each in kept}
+    with writing(folder):
+        for file in folder.iterdir():
+            if file.stem not in stems and file.is_file():
+                file.unlink()

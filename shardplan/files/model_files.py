@@ -1,6 +1,5 @@
 """Fetches the files of a model's source."""
 
-import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -15,8 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-# The files of a model folder besides its config and weights.
-COMPANION_FILES = (
+TOKENIZER_FILES = (
     "tokenizer*",
     "*.model",
     "*.tiktoken",
@@ -25,9 +23,10 @@ COMPANION_FILES = (
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
-    "generation_config.json",
-    "*processor_config.json",
 )
+GENERATION_CONFIG = "generation_config.json"
+# The files of a model folder besides its config and weights.
+COMPANION_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, "*processor_config.json")
 
 
 def fetch_files(source: Source, base: Path, patterns: tuple[str, ...]) -> Path:
@@ -45,13 +44,15 @@ def fetch_files(source: Source, base: Path, patterns: tuple[str, ...]) -> Path:
         raise ShardplanError(codes.MODEL_NOT_FOUND.at("model.source", message, hint)) from None
 
 
+def files_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+
+
 def companion_files(plan: Plan, base: Path) -> list[Path]:
     if plan.model.own_module and plan.model.init == "random":
         return []
     patterns = (*COMPANION_FILES, "*.py") if plan.model.remote_code else COMPANION_FILES
-    folder = fetch_files(plan.model.source, base, patterns)
-    files = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [file for file in files if file.is_file() and any(fnmatch.fnmatch(file.name, each) for each in patterns)]
+    return files_in(fetch_files(plan.model.source, base, patterns), patterns)
 
 
 def load_config(text: str) -> "PreTrainedConfig":

@@ -1,22 +1,19 @@
-"""Where graphs are kept between commands."""
+"""The cache keys of what inspection records."""
 
-import hashlib
-import os
 from importlib.metadata import version
 from pathlib import Path
 
-from platformdirs import user_cache_path
+from shardplan.files.cache import cache_entry
 
-# Raise it whenever the same config would give a different graph.
+# Raise one whenever the same files would give a different record.
 _GRAPH_REVISION = 13
-
-
-def cache_folder() -> Path:
-    override = os.environ.get("SHARDPLAN_CACHE")
-    return Path(override) if override else user_cache_path("shardplan")
+_TOKENIZER_REVISION = 1
 
 
 def graph_entry(*contents: str) -> Path:
     """The cache file for a model's files, under the installed transformers."""
-    key = "\0".join((str(_GRAPH_REVISION), version("transformers"), *contents))
-    return cache_folder() / "graphs" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    return cache_entry("graphs", str(_GRAPH_REVISION), version("transformers"), *contents)
+
+
+def tokenizer_entry(*contents: str) -> Path:
+    return cache_entry("tokenizers", str(_TOKENIZER_REVISION), *contents)

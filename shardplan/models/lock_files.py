@@ -17,4 +17,4 @@ def lock_in(files: ModelFiles, file: Path) -> ModelLock | None:
     if content is None or not is_lock(content):
         return None
     lock = parse_lock(file, content)
-    return ModelLock(source=source_seen_from(files.source.path, lock.source), graph=lock.graph)
+    return ModelLock(**lock.fields_except("source"), source=source_seen_from(files.source.path, lock.source))

@@ -1,34 +1,34 @@
-"""A model's graph: from a lock file, from the cache, or by inspecting it."""
+"""A model's graph and tokenizer: from a lock file, from the cache, or by inspecting them."""
 
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from shardplan.files.cache import cached
 from shardplan.files.paths import under
-from shardplan.files.text import read_text, write_text
+from shardplan.files.tokenizer_files import TokenizerFiles
 from shardplan.models.cache import graph_entry
 from shardplan.models.lock_files import lock_in
 from shardplan.models.sources import ModelFiles, find_model_files
+from shardplan.models.tokenizer.record import inspect_tokenizer
+from shardplan.models.tokenizer.settings import with_settings
+from shardplan.models.tokenizer.untrained import with_untrained_ids
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph import ModelGraph, ModelLock
+from shardplan.schemas.graph.families import LanguageModel
 from shardplan.schemas.graph.sources import FolderSource
-from shardplan.schemas.spec import Model
+from shardplan.schemas.spec import Model, Spec
 
 
-def _graph_of(files: ModelFiles, base: Path, trust_remote_code: bool, refresh: bool) -> ModelGraph:
+def graph_of(files: ModelFiles, base: Path, trust_remote_code: bool, refresh: bool = False) -> ModelGraph:
+    def inspect() -> ModelGraph:
+        from shardplan.models.inspect import inspect_files
+
+        return inspect_files(files, base, trust_remote_code)
+
     entry = graph_entry(files.config, files.quantization_config or "")
-    if not refresh:
-        with suppress(ShardplanError, ValidationError):
-            return ModelGraph.model_validate_json(read_text(entry))
-    from shardplan.models.inspect import inspect_files
-
-    graph = inspect_files(files, base, trust_remote_code)
-    if not graph.remote_code:  # the repository's code is not part of the key
-        with suppress(ShardplanError):
-            write_text(entry, graph.model_dump_json())
-    return graph
+    # The repository's code is not part of the key.
+    return cached(entry, ModelGraph, inspect, refresh, keep_if=lambda graph: not graph.remote_code)
 
 
 def load_lock(model: Model, base: Path, refresh: bool = False) -> ModelLock:
@@ -39,4 +39,26 @@ def load_lock(model: Model, base: Path, refresh: bool = False) -> ModelLock:
         raise ShardplanError(codes.INVALID_VALUE.at("model.revision", message, "remove it"))
     if lock := lock_in(files, under(base, model.source)):
         return lock
-    return ModelLock(source=files.source, graph=_graph_of(files, base, model.trust_remote_code, refresh))
+    graph = graph_of(files, base, model.trust_remote_code, refresh)
+    tokenizer = None
+    if isinstance(graph.family, LanguageModel):
+        with suppress(ShardplanError):  # rows of token ids need none, and for other rows the data's check says why
+            tokenizer = inspect_tokenizer(TokenizerFiles(files.source, base, graph.config, graph.remote_code), refresh)
+    return ModelLock(source=files.source, graph=graph, tokenizer=tokenizer)
+
+
+def load_job_lock(spec: Spec, base: Path) -> ModelLock:
+    """The model's lock, with the tokenizer as the spec sets it up."""
+    lock = load_lock(spec.model, base)
+    graph = lock.graph
+    if not isinstance(graph.family, LanguageModel):
+        return lock
+    files = TokenizerFiles(lock.source, base, graph.config, graph.remote_code)
+    tokenizer = with_settings(lock.tokenizer, spec.tokenizer, files)
+    # A lock file stands in for the model's files, so they are not opened on its behalf.
+    written = under(base, spec.model.source)
+    is_from_lock_file = lock_in(find_model_files(spec.model.source, base, spec.model.revision), written) is not None
+    wants_rows = spec.adapters and spec.model.init == "pretrained"
+    if tokenizer and tokenizer.untrained_ids is None and wants_rows and not is_from_lock_file:
+        tokenizer = with_untrained_ids(tokenizer, lock.source, base, graph)
+    return ModelLock(source=lock.source, graph=graph, tokenizer=tokenizer)

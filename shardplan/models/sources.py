@@ -4,22 +4,21 @@ import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from shardplan.compiler.identity import digest
+from shardplan.files.cache import cache_folder, cached
 from shardplan.files.model_files import INDEX_FILE, SINGLE_FILE
 from shardplan.files.paths import under
-from shardplan.files.text import read_text, write_text
-from shardplan.models.cache import cache_folder
+from shardplan.files.text import read_text
 from shardplan.schemas import codes
 from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.sources import PIPELINE_INDEX, UNET_CONFIG, UNET_WEIGHTS, FolderSource, HubSource, Source
 from shardplan.schemas.spec import Model
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, UNET_WEIGHTS, f"{UNET_WEIGHTS}.index.json")
 # NVIDIA's ModelOpt describes its quantisation here, and not always in config.json.
 _QUANTIZATION_FILE = "hf_quant_config.json"
@@ -111,14 +110,9 @@ def _from_hub(repository: str, revision: str | None) -> ModelFiles:
 
 def _from_hub_or_cache(repository: str, revision: str | None, refresh: bool) -> ModelFiles:
     entry = cache_folder() / "hub" / f"{digest([repository, revision])}.json"
-    if not refresh:
-        with suppress(ShardplanError, ValidationError):
-            return ModelFiles.model_validate_json(read_text(entry))
-    files = _from_hub(repository, revision)
-    if files.source.has_weights:  # offline, weights that exist look absent; ask again next time
-        with suppress(ShardplanError):
-            write_text(entry, files.model_dump_json())
-    return files
+    download = partial(_from_hub, repository, revision)
+    # Offline, weights that exist look absent, so that answer is not kept.
+    return cached(entry, ModelFiles, download, refresh, keep_if=lambda files: files.source.has_weights)
 
 
 def find_model_files(source: str, base: Path, revision: str | None = None, refresh: bool = False) -> ModelFiles:
@@ -130,7 +124,7 @@ def find_model_files(source: str, base: Path, revision: str | None = None, refre
     with suppress(OSError):
         if (base / written).exists():
             return _from_disk(written, base)
-    if source.endswith(".json") or not _HUB_ID.fullmatch(source):
+    if source.endswith(".json") or not HUB_ID.fullmatch(source):
         raise _not_found(f"{base / written} does not exist", "a relative path starts at the spec's folder")
     return _from_hub_or_cache(source, revision, refresh)
 

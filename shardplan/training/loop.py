@@ -15,11 +15,12 @@ from shardplan.data.examples import ExampleSource
 from shardplan.data.order import end_of_run, is_past_the_end, rows_at
 from shardplan.files.durable import sync
 from shardplan.files.paths import under
+from shardplan.files.step_folders import step_folders
 from shardplan.runtime.apply import apply_plan
 from shardplan.runtime.cpu.malloc import keep_freed_memory
 from shardplan.runtime.parallel.control import largest, on_first_rank
 from shardplan.runtime.parallel.ranks import join_ranks
-from shardplan.runtime.saving.checkpoints import load_checkpoint, save_checkpoint, saved_progress, step_folders
+from shardplan.runtime.saving.checkpoints import load_checkpoint, save_checkpoint, saved_progress
 from shardplan.runtime.saving.export import export_model
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas import codes
@@ -28,9 +29,10 @@ from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData, Progress, RunRecord
 from shardplan.training.evaluation import evaluate
 from shardplan.training.job_record import job_of
-from shardplan.training.objectives import objective_for, open_prepared, prepare_data
+from shardplan.training.objectives import objective_for, open_prepared
 from shardplan.training.objectives.interface import TrainingObjective
 from shardplan.training.output import Output, in_use
+from shardplan.training.preparation import prepare_data
 from shardplan.training.step import accumulate_gradients
 from shardplan.training.stop import stop_requests
 from shardplan.training.trackers.metrics import Metrics, log_metrics

@@ -1,7 +1,5 @@
 """A run's output folder: its files, its lock, and the job that it belongs to."""
 
-import time
-import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -11,8 +9,7 @@ from filelock import FileLock, Timeout
 
 from shardplan.files.durable import replace_text, writing
 from shardplan.files.formats import parse_record, to_json
-from shardplan.runtime.parallel.control import on_first_rank, rank_where
-from shardplan.runtime.saving.checkpoints import step_folders
+from shardplan.files.step_folders import step_folders
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.runs import RunRecord
@@ -50,20 +47,10 @@ class Output:
     def tokens(self) -> Path:
         return self.folder / ".tokens"
 
-    def _sees_mark(self, mark: str) -> bool:
-        deadline = time.monotonic() + SECONDS_TO_SETTLE
-        while time.monotonic() < deadline:
-            with suppress(OSError):
-                if (self.folder / ".started").read_text() == mark:
-                    return True
-            time.sleep(0.1)
-        return False
-
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """A collective. Keeps other runs out, and makes sure that every rank sees the same folder."""
-
-        def take() -> str:
+        """Keeps other runs out. One process of a job takes it."""
+        with ExitStack() as stack:
             with writing(self.folder):
                 self.tokens.mkdir(parents=True, exist_ok=True)
                 try:
@@ -71,16 +58,6 @@ class Output:
                         stack.enter_context(FileLock(self.folder / ".lock", timeout=SECONDS_TO_SETTLE))
                 except Timeout:
                     raise in_use(f"another run is writing to {self.folder}", "wait for it, or stop it") from None
-            mark = uuid.uuid4().hex
-            replace_text(self.folder / ".started", mark)
-            return mark
-
-        with ExitStack() as stack:
-            mark = on_first_rank(take)
-            if (rank := rank_where(not self._sees_mark(mark))) is not None:
-                message = f"rank {rank} does not see what rank 0 wrote to {self.folder}"
-                hint = "put output on a file system that all nodes share"
-                raise ShardplanError(codes.OUTPUT_NOT_SHARED.at("output", message, hint))
             yield
 
     def _job(self) -> RunRecord | None:
@@ -92,18 +69,25 @@ class Output:
     def _has_results(self) -> bool:
         return self.model.exists() or bool(step_folders(self.checkpoints))
 
-    def require_free_for(self, current: RunRecord) -> None:
-        """Refuses a folder with the results of another job. A folder in which nothing was saved can be reused."""
+    def require_same_settings(self, current: RunRecord) -> RunRecord | None:
+        """Refuses a folder with the results of another job id. Returns the record of its results, if it has any."""
         recorded = self._job()
         has_results = self._has_results()
         if recorded is None and (has_results or self.metrics.exists() or (self.folder / "job.json").exists()):
             raise in_use(f"{self.folder} holds results, and no job.json that says they are this job's")
-        if recorded and has_results and (difference := describe_difference(recorded, current)):
+        if recorded and has_results and recorded.job_id != current.job_id:
+            self._require_no_difference(recorded, current)
+        return recorded if has_results else None
+
+    def _require_no_difference(self, recorded: RunRecord, current: RunRecord) -> None:
+        if difference := describe_difference(recorded, current):
             raise in_use(f"{self.folder} holds the results of another job: {difference}")
 
     def claim(self, current: RunRecord) -> None:
-        self.require_free_for(current)
-        if not self._has_results():  # or else the folder has this job's record already
+        """A folder in which nothing was saved can be reused by another job."""
+        if recorded := self.require_same_settings(current):
+            self._require_no_difference(recorded, current)
+        else:
             replace_text(self.folder / "job.json", to_json(current))
 
     def exported_step(self) -> int:

@@ -8,7 +8,8 @@ import torch
 
 from shardplan.data.examples import ExampleSource
 from shardplan.data.image_list import list_images
-from shardplan.data.token_cache import open_data, tokenize
+from shardplan.data.token_cache import tokenize
+from shardplan.data.token_files import open_data
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.objectives import Diffusion, Scoring, Sft
@@ -19,17 +20,6 @@ from shardplan.training.objectives.interface import TrainingObjective
 from shardplan.training.objectives.noising import Noiser, open_images
 from shardplan.training.objectives.scoring import ScoringObjective
 from shardplan.training.objectives.sft import SftObjective
-
-
-def prepare_data(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
-    """Runs on the first rank alone, and writes the examples into `folder`."""
-    match plan.objective:
-        case Sft() | Scoring():
-            return tokenize(plan, plan_folder, folder)
-        case Diffusion():
-            return list_images(plan, plan_folder, folder)
-        case _:
-            assert_never(plan.objective)
 
 
 def open_prepared(

@@ -54,6 +54,8 @@ class ChatTemplate(Frozen):
     text: str
     probe: TemplateProbe | None
     """None: it renders no conversation."""
+    problem: Annotated[str | None, Unhashed.COMMENTARY] = None
+    """Why not."""
 
 
 class PlannedTokenizer(Frozen):

@@ -1,0 +1,43 @@
+"""Writes the tokenizer beside an export, as the job set it up, with the tokens at which the model was taught to stop."""
+
+import json
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from shardplan.files.model_files import GENERATION_CONFIG, TOKENIZER_FILES, companion_files
+from shardplan.files.tokenizer_files import TokenizerFiles
+from shardplan.schemas.graph.tokenizer import PlannedTokenizer
+from shardplan.schemas.plan import Plan
+
+
+def _save_changed(plan: Plan, tokenizer: PlannedTokenizer, plan_folder: Path, folder: Path) -> None:
+    loaded = TokenizerFiles.of(plan, plan_folder).load(tokenizer.new_tokens)
+    templates = {each.name: each.text for each in tokenizer.templates}
+    loaded.chat_template = templates["default"] if templates.keys() == {"default"} else templates or None
+    loaded.eos_token = dict(tokenizer.special_tokens).get("eos_token")
+    loaded.save_pretrained(folder)
+
+
+def _write_stops(plan: Plan, tokenizer: PlannedTokenizer, folder: Path) -> None:
+    """`generate` and the engines read them from the generation config."""
+    config = json.loads(plan.model.config)
+    settings = {key: config[key] for key in ("bos_token_id", "pad_token_id") if config.get(key) is not None}
+    with suppress(OSError, ValueError):
+        settings = json.loads((folder / GENERATION_CONFIG).read_bytes())
+    settings.pop("_from_model_config", None)  # or transformers may take the config's stops again
+    settings["eos_token_id"] = list(tokenizer.stop_ids)
+    (folder / GENERATION_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def write_companions(plan: Plan, plan_folder: Path, folder: Path) -> None:
+    """The files of the model's folder besides its config and weights."""
+    tokenizer, request = plan.tokenizer, plan.tokenizer_request
+    is_changed = tokenizer is not None and request is not None
+    for file in companion_files(plan, plan_folder):
+        if not (is_changed and any(map(file.match, TOKENIZER_FILES))):
+            shutil.copyfile(file, folder / file.name)
+    if tokenizer and is_changed:
+        _save_changed(plan, tokenizer, plan_folder, folder)
+    if tokenizer and set(tokenizer.stop_ids) != set(tokenizer.base_stop_ids):
+        _write_stops(plan, tokenizer, folder)

@@ -1,0 +1,75 @@
+"""A job's data as it will be trained: its first examples, and counts over all of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from shardplan.checking.runnable import require_data
+from shardplan.checking.sample import decoder_of
+from shardplan.checking.tokenizers import with_tokenizer
+from shardplan.data.encoding import Encoder
+from shardplan.data.examples import Example
+from shardplan.data.settings import EncodingSettings
+from shardplan.data.token_files import TokenizedData, open_data
+from shardplan.reports.examples import marked
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.objectives import Diffusion
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.runs import PreparedData
+from shardplan.training.preparation import prepare_data
+
+_LOSSES = ("truncated", "truncated_tokens", "dropped", "dropped_tokens", "unlabelled")
+
+
+@dataclass(frozen=True)
+class Preview:
+    examples: list[Example]
+    texts: list[str]
+    counts: dict[str, Any]
+
+
+def _counts(
+    plan: Plan, sources: Sequence[PreparedData], data: TokenizedData, held_out: TokenizedData | None
+) -> dict[str, Any]:
+    assert plan.data is not None
+    tokens, labels = int(data.lengths.sum(dtype=np.int64)), int(data.label_counts.sum(dtype=np.int64))
+    quantiles = np.quantile(data.lengths, [0, 0.5, 0.95, 1], method="higher").tolist()
+    weights = plan.data.weights or data.source_sizes
+    return {
+        "rows": sum(each.rows for each in sources),
+        "examples": len(data),
+        "tokens": tokens,
+        "labelled_tokens": labels,
+        "labelled_share": labels / tokens,
+        "lengths": dict(zip(("min", "median", "p95", "max"), quantiles, strict=True)),
+        "max_length": plan.training.max_length,
+        **{name: sum(getattr(each, name) for each in sources) for name in ("split", *_LOSSES)},
+        "evaluation_examples": len(held_out) if held_out else 0,
+        "steps": Order(plan, data).total_steps(),
+        "sources": [
+            {"path": source.path, "examples": size, "share": weight / sum(weights)}
+            for source, size, weight in zip(plan.data.training_sources, data.source_sizes, weights, strict=True)
+        ],
+    }
+
+
+def preview_plan(plan: Plan, plan_folder: Path, count: int) -> Preview:
+    """Tokenises all the data into a temporary folder. It needs no weights, and leaves the output folder alone."""
+    require_data(plan, plan_folder)
+    if isinstance(plan.objective, Diffusion):
+        raise ShardplanError(
+            codes.INVALID_VALUE.at("data", "preview shows tokens, and this job has images", "use check")
+        )
+    plan = with_tokenizer(plan, plan_folder)
+    with TemporaryDirectory() as name:
+        sources = prepare_data(plan, plan_folder, Path(name)).data
+        data, held_out = open_data(plan, sources, Path(name))
+        examples = list(map(data.example, Order(plan, data).examples_at(range(min(count, len(data))))))
+        counts = _counts(plan, sources[: len(data.source_sizes)], data, held_out)
+    decode = decoder_of(Encoder(EncodingSettings.of(plan, plan_folder)))
+    return Preview(examples, [marked(each, decode) for each in examples], counts)

@@ -1,0 +1,37 @@
+"""One example of a job's data, for `explain`."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from shardplan.checking.tokenizers import with_tokenizer
+from shardplan.data.check import encoded, first_rows
+from shardplan.data.encoding import Encoder
+from shardplan.data.settings import EncodingSettings
+from shardplan.data.sources import sources_of
+from shardplan.reports.examples import LEGEND, Decode, marked, shortened
+from shardplan.reports.tables import Table
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph.families import LanguageModel
+from shardplan.schemas.plan import Plan, ServingPlan
+
+_MOST_CHARACTERS = 600
+
+
+def decoder_of(encoder: Encoder) -> Decode | None:
+    with suppress(ShardplanError):  # rows of token ids need no tokenizer
+        return encoder.vocabulary.decode
+    return None
+
+
+def sample_tables(plan: Plan | ServingPlan, plan_folder: Path) -> list[Table]:
+    """Empty if the data or the tokenizer is not on this machine."""
+    if not isinstance(plan, Plan) or plan.data is None or not isinstance(plan.model.family, LanguageModel):
+        return []
+    rows = []
+    with suppress(ShardplanError):  # `check` has reported what is wrong
+        encoder = Encoder(EncodingSettings.of(with_tokenizer(plan, plan_folder), plan_folder))
+        for source in sources_of(plan.data, plan_folder)[: len(plan.data.training_sources)]:
+            for row in (first_rows(source) or [])[:1]:
+                for example in encoded([row], encoder).examples[:1]:
+                    rows.append((row.place, shortened(marked(example, decoder_of(encoder)), _MOST_CHARACTERS)))
+    return [Table("Sample", (), rows, f"{LEGEND} `shardplan preview` shows more.")] if rows else []

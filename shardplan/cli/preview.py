@@ -1,0 +1,65 @@
+"""`shardplan preview`."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardplan.api import load_plan, located
+from shardplan.cli.output import Format, FormatOption
+from shardplan.reports.diagnostics import printable
+from shardplan.schemas.diagnostic import ShardplanError
+
+_SHOWN = {Format.TEXT: 5, Format.JSON: 100}
+_MOST_CHARACTERS = 4000
+
+
+def _count_rows(counts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "rows", f"{counts['rows']:,}"
+    yield "examples", f"{counts['examples']:,}, and {counts['evaluation_examples']:,} to evaluate on"
+    yield "tokens", f"{counts['tokens']:,}"
+    yield "labelled", f"{counts['labelled_tokens']:,} ({counts['labelled_share']:.0%})"
+    yield "lengths", ", ".join(f"{name} {length:,}" for name, length in counts["lengths"].items())
+    yield "split", f"{counts['split']:,} longer than {counts['max_length']:,} tokens"
+    yield "truncated", f"{counts['truncated']:,}, which lose {counts['truncated_tokens']:,} tokens"
+    yield "dropped", f"{counts['dropped']:,}, with {counts['dropped_tokens']:,} tokens"
+    yield "with no label", f"{counts['unlabelled']:,}, which are left out"
+    yield "steps", f"{counts['steps']:,}"
+    if len(counts["sources"]) > 1:
+        for source in counts["sources"]:
+            passes = source["share"] * counts["examples"] / source["examples"]
+            yield (
+                source["path"],
+                f"{source['examples']:,} examples, {source['share']:.0%} of the mix, {passes:.2f} passes an epoch",
+            )
+
+
+def preview(
+    file: Annotated[Path, typer.Argument(metavar="SPEC", help="A spec or a plan.")],
+    count: Annotated[int | None, typer.Option("--count", "-n", min=0, help="Default: 5, or 100 as JSON.")] = None,
+    output_format: FormatOption = Format.TEXT,
+) -> None:
+    """Show the first examples as they will be trained, with their labels marked, and count all the data."""
+    from shardplan.checking.preview import preview_plan
+    from shardplan.reports.examples import LEGEND, shortened
+    from shardplan.reports.tables import Table, as_text
+
+    plan = load_plan(file)
+    try:
+        found = preview_plan(plan, file.parent, _SHOWN[output_format] if count is None else count)
+    except ShardplanError as error:
+        raise ShardplanError(*located(file, error.diagnostics)) from None
+    if output_format == Format.JSON:
+        examples = [
+            {"input_ids": each.input_ids, "labels": each.labels, "text": text}
+            | ({} if each.score is None else {"label": each.score})
+            for each, text in zip(found.examples, found.texts, strict=True)
+        ]
+        print(json.dumps({"examples": examples, "counts": found.counts}))
+        return
+    for number, (example, text) in enumerate(zip(found.examples, found.texts, strict=True), start=1):
+        print(f"Example {number}: {len(example.input_ids):,} tokens, {example.label_count:,} labelled")
+        print(*(f"  {printable(line)}" for line in shortened(text, _MOST_CHARACTERS).split("\n")), "", sep="\n")
+    print(as_text([Table("Counts", (), list(_count_rows(found.counts)), LEGEND)]))

@@ -1,0 +1,1 @@
+"""Turns conversations into text with a chat template. `turns.py` has the rule."""

@@ -1,0 +1,113 @@
+"""Encodes a chunk of rows: the unit of work of `check` and of each tokenising process."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from shardplan.data.encoding import Encoder
+from shardplan.data.examples import Example
+from shardplan.data.forms import Document, form_of
+from shardplan.data.overflow import split, truncate
+from shardplan.data.rows import Row, bad_data
+from shardplan.data.scores import score_of
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+
+
+@dataclass
+class Tally:
+    """What happened to the rows."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    """By the name of a field of `PreparedData`."""
+    refused: int = 0
+    """Examples that are too long, where nothing says what to do with them."""
+    longest_refused: tuple[int, str] = (0, "")
+    """Its length, and its place."""
+    labelled_ids: set[int] = field(default_factory=set)
+    """The stop tokens and untrained tokens among the labels."""
+
+    def add(self, other: "Tally") -> None:
+        self.counts.update(other.counts)
+        self.refused += other.refused
+        self.longest_refused = max(self.longest_refused, other.longest_refused, key=lambda each: each[0])
+        self.labelled_ids |= other.labelled_ids
+
+    def require_no_refusal(self, max_length: int) -> None:
+        if self.refused:
+            length, place = self.longest_refused
+            others = f", and so do {self.refused - 1:,} shorter examples" if self.refused > 1 else ""
+            message = f"{place} has {length:,} tokens, which passes the default max_length of {max_length:,}{others}"
+            hint = f"set data.max_length: {length} to keep them, or data.overflow to split, truncate or drop"
+            raise ShardplanError(codes.ROW_TOO_LONG.at("data.max_length", message, hint))
+
+
+@dataclass
+class Chunk:
+    examples: list[Example] = field(default_factory=list)
+    starts_row: list[bool] = field(default_factory=list)
+    """For each example, whether it is the first of its row."""
+    errors: list[ShardplanError] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+
+
+def _fitted(example: Example, is_document: bool, place: str, encoder: Encoder, tally: Tally) -> Iterator[Example]:
+    settings = encoder.settings
+    length, max_length = len(example.input_ids), settings.max_length
+    overflow = settings.overflow or ("split" if is_document and not settings.is_scored else None)
+    if length <= max_length:
+        yield example
+    elif overflow == "split":
+        tally.counts["split"] += 1
+        pieces = split(example, max_length, settings.tokenizer.bos_id if settings.tokenizer else None)
+        yield from (piece for piece in pieces if piece.label_count)
+    elif overflow == "drop":
+        tally.counts.update(dropped=1, dropped_tokens=length)
+    elif overflow is None and settings.refuses_truncation:
+        tally.add(Tally(refused=1, longest_refused=(length, place)))
+    else:
+        tally.counts.update(truncated=1, truncated_tokens=length - max_length)
+        yield truncate(example, max_length)
+
+
+def _examples_of(row: Row, encoder: Encoder, tally: Tally) -> Iterator[Example]:
+    settings = encoder.settings
+    form, score = form_of(row, settings.is_scored), score_of(row, settings.objective)
+    wholes = encoder.encode(form, row.place)
+    tally.counts["unlabelled"] += not wholes
+    for whole in wholes:
+        scored = whole if score is None else replace(whole, score=score)
+        for example in _fitted(scored, isinstance(form, Document), row.place, encoder, tally):
+            tally.counts["unlabelled"] += not example.label_count
+            if example.label_count or settings.as_in_format_1:
+                yield example
+
+
+def encode_chunk(rows: Iterable[Row | ShardplanError], encoder: Encoder) -> Chunk:
+    """An error in place of a row is passed on, so that errors stay in the order of their rows."""
+    chunk, tokenizer = Chunk(), encoder.settings.tokenizer
+    for row in rows:
+        try:
+            if isinstance(row, ShardplanError):
+                raise row
+            examples = list(_examples_of(row, encoder, chunk.tally))
+        except ShardplanError as error:
+            chunk.errors.append(error)
+            if error.diagnostics[0].code != codes.BAD_DATA.slug:  # every row would have it
+                break
+        else:
+            chunk.tally.counts["rows"] += 1
+            chunk.examples += examples
+            chunk.starts_row += [index == 0 for index in range(len(examples))]
+    if tokenizer and not encoder.settings.is_scored:
+        watched = {*tokenizer.stop_ids, *tokenizer.labelled_ids, *(tokenizer.untrained_ids or ())}
+        for example in chunk.examples:
+            chunk.tally.labelled_ids |= watched.intersection(example.labels[1:])
+    return chunk
+
+
+def nothing_to_learn(source: object, tally: Tally) -> ShardplanError:
+    if not tally.counts["rows"]:
+        return bad_data(f"{source} has no rows", "a table's first line names its columns, and the rows follow")
+    message = f"there is nothing to learn from {source}: no example has a labelled token within max_length"
+    return bad_data(message, "check data.max_length, and that conversations have assistant turns")

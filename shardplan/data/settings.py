@@ -1,0 +1,62 @@
+"""The part of a plan that decides a row's tokens. It is small, so that it can be sent to other processes."""
+
+import hashlib
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from shardplan.files.tokenizer_files import TokenizerFiles
+from shardplan.schemas.graph.tokenizer import PlannedTokenizer
+from shardplan.schemas.objectives import Objective, Scoring
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.spec.data import Overflow
+
+ENCODING_REVISION = 2
+"""Raise it whenever the same rows would give other tokens."""
+
+
+@dataclass(frozen=True)
+class EncodingSettings:
+    tokenizer: PlannedTokenizer | None
+    files: TokenizerFiles
+    vocab_size: int
+    objective: Objective
+    has_adapter: bool
+    max_length: int
+    overflow: Overflow | None
+    refuses_truncation: bool
+    as_in_format_1: bool = False
+    """Keeps the unlabelled tokens and examples that format 1 kept, so that its runs get their tokens back."""
+
+    @classmethod
+    def of(cls, plan: Plan, plan_folder: Path) -> "EncodingSettings":
+        assert plan.data is not None
+        return cls(
+            tokenizer=plan.tokenizer,
+            files=TokenizerFiles.of(plan, plan_folder),
+            vocab_size=plan.model.vocab_size,
+            objective=plan.objective,
+            has_adapter=bool(plan.adapters),
+            max_length=plan.training.max_length,
+            overflow=plan.data.overflow,
+            refuses_truncation=plan.data.refuses_truncation,
+        )
+
+    @property
+    def is_scored(self) -> bool:
+        return isinstance(self.objective, Scoring)
+
+    @property
+    def key(self) -> str:
+        """A hash of the settings, for caches. It leaves out where the files are."""
+        tokenizer = self.tokenizer and self.tokenizer.model_dump_json(exclude={"source"})
+        others = [repr(each) for name, each in vars(self).items() if name not in ("tokenizer", "files")]
+        parts = (
+            ENCODING_REVISION,
+            version("transformers"),
+            version("tokenizers"),
+            tokenizer,
+            self.files.config,
+            others,
+        )
+        return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""Inspects a tokenizer and its chat templates. Nothing here imports torch."""

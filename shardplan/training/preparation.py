@@ -1,0 +1,118 @@
+"""Gets a run's data ready in its output folder, and claims the folder. Nothing here imports torch."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import assert_never
+
+from shardplan.data.encoding import Encoder
+from shardplan.data.format_1_tokens import format_1_tokens
+from shardplan.data.frozen_rows import require_learnable
+from shardplan.data.image_list import list_images
+from shardplan.data.settings import ENCODING_REVISION, EncodingSettings
+from shardplan.data.token_cache import remove_all_but, tokenize
+from shardplan.schemas.graph.tokenizer import PlannedTokenizer
+from shardplan.schemas.objectives import Diffusion, Scoring, Sft
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.runs import PreparedData, RunRecord
+from shardplan.training.job_record import job_of
+from shardplan.training.output import Output, in_use
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    """Without the token rows and the stop tokens that the data does not use."""
+    data: list[PreparedData]
+    """For each training source, and then for the evaluation source."""
+    remark: str | None = None
+
+
+def _training_part(plan: Plan, data: Sequence[PreparedData]) -> Sequence[PreparedData]:
+    assert plan.data is not None
+    return data[: len(plan.data.training_sources)]
+
+
+def _with_taught_stops(plan: Plan, labelled: set[int]) -> Plan:
+    tokenizer, request = plan.tokenizer, plan.tokenizer_request
+    if tokenizer is None:
+        return plan
+    kept = {*tokenizer.base_stop_ids, *labelled, tokenizer.eos_id if request and request.settings.eos_token else None}
+    stop_ids = tuple(each for each in tokenizer.stop_ids if each in kept)
+    return Plan(
+        **plan.fields_except("tokenizer"),
+        tokenizer=PlannedTokenizer(**tokenizer.fields_except("stop_ids"), stop_ids=stop_ids),
+    )
+
+
+def _labelled_ids(plan: Plan, data: Sequence[PreparedData]) -> set[int]:
+    return {token for each in _training_part(plan, data) for token in each.labelled_ids}
+
+
+def prepare_data(plan: Plan, plan_folder: Path, folder: Path) -> Prepared:
+    """Writes the examples into `folder`, unless they are there."""
+    match plan.objective:
+        case Sft() | Scoring():
+            data = tokenize(plan, plan_folder, folder)
+        case Diffusion():
+            data = list_images(plan, plan_folder, folder)
+        case _:
+            assert_never(plan.objective)
+    labelled = _labelled_ids(plan, data)
+    require_learnable(plan, labelled, Encoder(EncodingSettings.of(plan, plan_folder)))
+    rows = token_rows_in(plan.adapters)
+    if rows and rows.only_if_labelled and labelled.isdisjoint(rows.ids):
+        plan = without_token_rows(plan)
+    return Prepared(_with_taught_stops(plan, labelled), data)
+
+
+def _as_it_began(plan: Plan, plan_folder: Path, output: Output, digest: str) -> Prepared:
+    """A run of format 1 goes on with the tokens and the trained weights that it began with."""
+    data, differ_today = format_1_tokens(plan, plan_folder, output.tokens, digest)
+    if not data and differ_today:
+        message = (
+            f"{output.folder} cannot go on: shardplan 0.1.0 began it, its stored tokens were deleted, "
+            "and today the rows give other tokens or labels"
+        )
+        raise in_use(message, "`shardplan export PLAN -o FOLDER` saves its last checkpoint; train in a new folder")
+    if not data:
+        raise in_use(f"{output.folder} holds the results of another job: the data's rows or the tokenizer have changed")
+    remark = "this run goes on from the tokens that shardplan 0.1.0 stored; a new run's tokens or labels would differ"
+    plan = _with_taught_stops(without_token_rows(plan), _labelled_ids(plan, data))
+    return Prepared(plan, data, remark if differ_today else None)
+
+
+def prepare_run(plan: Plan, plan_folder: Path, output: Output) -> Prepared:
+    """The caller holds the folder's lock."""
+    # Which token rows are trained depends on the data, so they are compared afterwards.
+    recorded = output.require_same_settings(job_of(plan, plan_folder, output.folder))
+    has_tokens = not isinstance(plan.objective, Diffusion)
+    if recorded and recorded.tokens and recorded.encoding < ENCODING_REVISION and has_tokens:
+        return _as_it_began(plan, plan_folder, output, recorded.tokens)
+
+    prepared = prepare_data(plan, plan_folder, output.tokens)
+    first, *others = (each.digest for each in _training_part(plan, prepared.data))
+    digest = hashlib.sha256(" ".join((first, *others)).encode()).hexdigest() if others else first
+    job = job_of(prepared.plan, plan_folder, output.folder)
+    output.claim(RunRecord(**job.fields_except("tokens", "encoding"), tokens=digest, encoding=ENCODING_REVISION))
+    remove_all_but(prepared.data, output.tokens)
+    return prepared
+
+
+def describe(prepared: Prepared) -> Iterator[str]:
+    """A line for each source."""
+    plan = prepared.plan
+    count = len(_training_part(plan, prepared.data))
+    for index, each in enumerate(prepared.data):
+        line = f"{each.examples:,} {'examples' if index < count else 'evaluation examples'}"
+        line += f" in source {index}" if index < count and count > 1 else ""
+        if plan.model.vocab_size:
+            line += f", {each.truncated:,} truncated to {plan.training.max_length} tokens"
+            line += f" ({each.truncated_tokens:,} tokens lost)" if each.truncated_tokens else ""
+            line += f", {each.split:,} split" if each.split else ""
+            line += f", {each.dropped:,} dropped ({each.dropped_tokens:,} tokens)" if each.dropped else ""
+            line += f", {each.unlabelled:,} with no label"
+        yield line
+    if prepared.remark:
+        yield prepared.remark
