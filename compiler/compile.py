@@ -16,7 +16,7 @@ from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.passes.kernels import choose_kernels
 from shardplan.compiler.passes.model import model_advice, model_errors
 from shardplan.compiler.passes.objective import resolve_objective
-from shardplan.compiler.passes.training import length_advice, resolve_training
+from shardplan.compiler.passes.training import length_advice, resolve_training, unbounded_padding
 from shardplan.compiler.results import Checked, errors_of, unless
 from shardplan.compiler.search.choices import choose_layout
 from shardplan.compiler.search.remedies import Resolve, fit_diagnostics
@@ -39,7 +39,8 @@ def _job(
 ) -> Checked[Job]:
     kernels = choose_kernels(objective, placing, training, cluster)
     job = Job(spec, cluster, objective, training, placing, kernels)
-    return unless(unevenly_split(placing.network, placing.tensor), job)
+    errors = (*unevenly_split(placing.network, placing.tensor), *unbounded_padding(training, job.forward))
+    return unless(errors, job)
 
 
 def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:

@@ -58,17 +58,18 @@ class MicroBatches:
 
 
 def examples_per_rank(job: Job, mesh: Mesh) -> int:
-    return ceil_div(job.training.batch_size, mesh.data_ranks)
+    """How many examples of the greatest length make up a rank's share of a step."""
+    return ceil_div(job.training.step_tokens, job.training.max_length * mesh.data_ranks)
 
 
-def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
-    training = job.training
-    length = training.max_length
-    if router := training.router_loss:
+def _sized_in_examples(job: Job, mesh: Mesh, budget: int, batch_size: int) -> MicroBatches:
+    length = job.training.max_length
+    if router := job.training.router_loss:
         # The router loss balances its whole batch at once, so each such batch is one micro-batch.
-        examples_at_once = ceil_div(router.batch_size, mesh.data_ranks)
+        balanced = router.batch_size or batch_size
+        examples_at_once = ceil_div(balanced, mesh.data_ranks)
         tokens = examples_at_once * length
-        count = ceil_div(training.batch_size, router.batch_size)
+        count = ceil_div(batch_size, balanced)
         examples = examples_at_once * count
         may_accumulate = count > 1
     else:
@@ -77,11 +78,39 @@ def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
         count = ceil_div(examples, tokens // length)
         # Examples of different lengths are not padded into one batch.
         may_accumulate = count > 1 or (job.forward.batching == "padded" and examples > 1)
-    prompted_length = length + job.forward.virtual_tokens
+    return MicroBatches(length, tokens, examples * length, count, may_accumulate)
+
+
+def _sized_in_tokens(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
+    """Short examples can fill what long ones leave free, so `tokens` is the most that any lengths give."""
+    training, batching = job.training, job.forward.batching
+    length, router = training.max_length, training.router_loss
+    most = training.largest_share(mesh.data_ranks)
+    full_examples = ceil_div(training.step_tokens // length, mesh.data_ranks)
+    usual = max(ceil_div(training.step_tokens, mesh.data_ranks), full_examples * length)
+    if router and router.batch_size is None:
+        return MicroBatches(length, most, usual, count=1, may_accumulate=False)
+
+    # Padding and virtual tokens come on top of the step's tokens.
+    is_exact = batching == "packed" and not job.forward.virtual_tokens
+    if router and router.batch_size:
+        tokens = ceil_div(router.batch_size, mesh.data_ranks) * length
+        count = ceil_div(training.step_tokens, router.batch_size * length)
+    else:
+        tokens = length if batching == "single" else max(budget, length)
+        count = max(ceil_div(usual, tokens), ceil_div(full_examples, tokens // length))
+    may_accumulate = router is not None or not is_exact or tokens < most
+    return MicroBatches(length, min(tokens, most) if is_exact else tokens, usual, count, may_accumulate)
+
+
+def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
+    batch_size = job.training.batch_size
+    plain = _sized_in_examples(job, mesh, budget, batch_size) if batch_size else _sized_in_tokens(job, mesh, budget)
+    prompted_length = plain.length + job.forward.virtual_tokens
     return MicroBatches(
         length=prompted_length,
-        tokens=tokens * prompted_length // length,
-        step_tokens=examples * prompted_length,
-        count=count,
-        may_accumulate=may_accumulate,
+        tokens=plain.tokens * prompted_length // plain.length,
+        step_tokens=plain.step_tokens * prompted_length // plain.length,
+        count=plain.count,
+        may_accumulate=plain.may_accumulate,
     )

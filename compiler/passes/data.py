@@ -2,7 +2,7 @@
 
 from shardplan.compiler.paths import seen_from
 from shardplan.schemas.plan.training import PlannedData
-from shardplan.schemas.spec.data import HUB_PREFIX, Data, Evaluation
+from shardplan.schemas.spec.data import HUB_PREFIX, Data, Evaluation, RowSource
 
 
 def resolve_data(data: Data, spec_folder: str) -> PlannedData:
@@ -12,11 +12,15 @@ def resolve_data(data: Data, spec_folder: str) -> PlannedData:
     evaluation = data.eval
     if evaluation and evaluation.path:
         evaluation = Evaluation(**evaluation.fields_except("path"), path=rebased(evaluation.path))
+    sources = (RowSource(**each.fields_except("path"), path=rebased(each.path)) for each in data.sources or ())
     return PlannedData(
-        path=rebased(data.path),
+        path=rebased(data.path) if data.path else None,
+        sources=tuple(sources),
         subset=data.subset,
         split=data.split,
+        limit=data.limit,
         columns=data.columns,
+        ignore_columns=data.ignore_columns,
         eval=evaluation,
         shuffle=data.shuffle,
         overflow=data.overflow,

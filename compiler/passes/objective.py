@@ -10,18 +10,31 @@ from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
 from shardplan.schemas.spec import Spec
 from shardplan.schemas.spec.adapters import MlpHead, SdLora
-from shardplan.schemas.spec.data import Columns, Data
+from shardplan.schemas.spec.data import Columns
+from shardplan.schemas.spec.tokenizer import TokenizerSettings
 
 
-def _text_only_keys(data: Data) -> Iterator[str]:
+def _text_only_keys(spec: Spec) -> Iterator[str]:
     """The keys that the spec sets and that apply only to rows of text."""
-    given = {
-        "subset": data.subset,
-        "split": data.split,
-        "columns": data.columns != Columns(),
-        "max_length": data.max_length,
-        "eval.split": data.eval and data.eval.split,
+    given: dict[str, object] = {
+        "tokenizer": spec.tokenizer != TokenizerSettings(),
+        "train.batch_tokens": spec.train.batch_tokens,
     }
+    if data := spec.data:
+        given |= {
+            "data.subset": data.subset,
+            "data.split": data.split,
+            "data.columns": data.columns != Columns(),
+            "data.ignore_columns": data.ignore_columns,
+            "data.max_length": data.max_length,
+            "data.overflow": data.overflow,
+            "data.eval.split": data.eval and data.eval.split,
+            "data.eval.columns": data.eval and data.eval.columns,
+        }
+        for index, source in enumerate(data.sources or ()):
+            given[f"data.sources.{index}.subset"] = source.subset
+            given[f"data.sources.{index}.split"] = source.split
+            given[f"data.sources.{index}.columns"] = source.columns
     yield from (key for key, value in given.items() if value)
 
 
@@ -30,10 +43,8 @@ def _diffusion_errors(spec: Spec, model: str) -> Iterator[Diagnostic]:
         yield codes.ADAPTER_CONFLICT.at("adapter", f"{model} is trained with sdlora alone", "use scheme: sdlora")
     if spec.model.init == "random":
         yield codes.INVALID_VALUE.at("model.init", "sdlora needs the pipeline's weights", "use pretrained")
-    if spec.data is None:
-        return
-    for key in _text_only_keys(spec.data):
-        yield codes.INVALID_VALUE.at(f"data.{key}", f"data.{key} does not apply to a folder of images", "remove it")
+    for key in _text_only_keys(spec):
+        yield codes.INVALID_VALUE.at(key, f"{key} does not apply to a folder of images", "remove it")
 
 
 def _text_errors(spec: Spec, model: str) -> Iterator[Diagnostic]:
@@ -41,6 +52,9 @@ def _text_errors(spec: Spec, model: str) -> Iterator[Diagnostic]:
         if isinstance(adapter, SdLora):
             message = f"sdlora is for a diffusers pipeline, and {model} is not one"
             yield codes.ADAPTER_CONFLICT.at(f"{path}.scheme", message, "use scheme: lora")
+        if isinstance(adapter, MlpHead) and spec.data and spec.data.overflow == "split":
+            message = "mlp_head learns one label for a whole row, so a row cannot be split"
+            yield codes.INVALID_VALUE.at("data.overflow", message, "use truncate or drop")
     if spec.data and spec.data.resolution:
         yield codes.INVALID_VALUE.at("data.resolution", f"{model} does not train on images", "remove it")
 

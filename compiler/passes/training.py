@@ -10,11 +10,13 @@ from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.graph.probe import Probe
+from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.plan.training import Epochs, PlannedRouterLoss, Steps, Training
 from shardplan.schemas.spec import Spec
 from shardplan.schemas.spec.train import Train
 
 DEFAULT_MAX_LENGTH = 2048
+DEFAULT_BATCH_SIZE = 32
 
 
 def _position_table(graph: ModelGraph) -> int | None:
@@ -23,14 +25,14 @@ def _position_table(graph: ModelGraph) -> int | None:
     return None if reserved is None or graph.max_positions is None else graph.max_positions - reserved
 
 
-def _router_loss(train: Train, graph: ModelGraph) -> PlannedRouterLoss | None:
+def _router_loss(train: Train, batch_size: int | None, graph: ModelGraph) -> PlannedRouterLoss | None:
     routing = graph.probe.routing if isinstance(graph.probe, Probe) else None
     if train.router_loss is None or routing is None:
         return None
     return PlannedRouterLoss(
         coefficient=train.router_loss.coefficient or routing.coefficient,
         top_k=routing.top_k,
-        batch_size=min(train.router_loss.batch_size or train.batch_size, train.batch_size),
+        batch_size=min(filter(None, (train.router_loss.batch_size, batch_size)), default=None),
     )
 
 
@@ -40,6 +42,10 @@ def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagn
         length = f"max_length={training.max_length}" + (f", after {prompt} virtual tokens," if prompt else "")
         message = f"{length} is past the {table} positions of {graph.architecture}"
         yield codes.TOO_LONG.at("data.max_length", message, f"use at most {max(table - prompt, 0)}")
+    if training.batch_tokens and training.max_length > training.batch_tokens:
+        message = f"an example of max_length={training.max_length} does not fit in batch_tokens={training.batch_tokens}"
+        hint = f"raise it to at least {training.max_length}, or lower data.max_length"
+        yield codes.INVALID_VALUE.at("train.batch_tokens", message, hint)
     if training.eval_every and spec.data and spec.data.eval is None:
         hint = "add data.eval, as in {path: valid.jsonl} or {fraction: 0.05}"
         yield codes.MISSING_KEY.at("train.eval_every", "eval_every is set, and there is no data to evaluate on", hint)
@@ -56,23 +62,33 @@ def resolve_training(spec: Spec, graph: ModelGraph) -> Checked[Training]:
     train = spec.train
     positions = _position_table(graph) or graph.max_positions
     limit = positions - virtual_tokens(spec) if positions else DEFAULT_MAX_LENGTH
-    default_length = min(DEFAULT_MAX_LENGTH, max(limit, 1))
+    default_length = min(DEFAULT_MAX_LENGTH, max(limit, 1), train.batch_tokens or DEFAULT_MAX_LENGTH)
+    batch_size = None if train.batch_tokens else train.batch_size or DEFAULT_BATCH_SIZE
     asked_length = spec.data.max_length if spec.data else None
     training = Training(
         max_length=asked_length or default_length,
-        batch_size=train.batch_size,
+        batch_size=batch_size,
+        batch_tokens=train.batch_tokens,
         length=Steps(steps=train.steps) if train.steps else Epochs(epochs=train.epochs or 1),
         seed=train.seed,
         optimizer=resolve_optimizer(spec),
         schedule=train.schedule,
         clip=train.clip,
-        router_loss=_router_loss(train, graph),
+        router_loss=_router_loss(train, batch_size, graph),
         checkpoint_every=train.checkpoint_every,
         keep_checkpoints=train.keep_checkpoints,
         eval_every=train.eval_every,
         tensorboard=train.tensorboard,
     )
     return unless(_errors(spec, training, graph), training)
+
+
+def unbounded_padding(training: Training, forward: Forward) -> Iterator[Diagnostic]:
+    """The router's batch runs at once. Padded to its longest example, a number of tokens can grow without limit."""
+    if training.router_loss and training.router_loss.batch_size is None and forward.batching != "packed":
+        message = "this model's examples are padded, so batch_tokens does not limit the memory of the router's batch"
+        hint = "set router_loss.batch_size, or use train.batch_size"
+        yield codes.MISSING_KEY.at("train.router_loss", message, hint)
 
 
 def length_advice(training: Training, graph: ModelGraph) -> Iterator[Diagnostic]:

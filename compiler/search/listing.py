@@ -18,8 +18,10 @@ def _reason(speed: Speed, option: Option) -> str:
     costs = []
     if checkpointed := option.settings.checkpointed_blocks:
         costs.append(f"recomputes {checkpointed} of {option.estimator.footprint.blocks} blocks")
-    if data_ranks > job.training.batch_size:
-        costs.append(f"{1 - job.training.batch_size / data_ranks:.0%} of the ranks get no example")
+    examples = job.training.step_tokens // job.training.max_length
+    if data_ranks > examples:
+        when = " if all are of full length" if job.training.batch_tokens else ""
+        costs.append(f"{1 - examples / data_ranks:.0%} of the ranks get no example{when}")
     if slowest := max(speed.traffic, key=lambda each: each.seconds, default=None):
         where = "between nodes" if slowest.crosses_nodes else "inside a node"
         costs.append(f"most traffic is {slowest.collective} over {slowest.axis}, {duration(slowest.seconds)} {where}")

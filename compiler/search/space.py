@@ -57,7 +57,7 @@ def meshes(job: Job, replicas: bool = True) -> Iterator[tuple[Parallel, Job]]:
 
 
 def token_budgets(job: Job, mesh: Mesh) -> list[int]:
-    """The micro-batch sizes to try, largest first. Each is a whole number of full-length examples."""
+    """The micro-batch sizes to try, largest first. The last is one full-length example."""
     if job.spec.train.micro_batch_tokens != "auto":
         return [job.spec.train.micro_batch_tokens]
     length = job.training.max_length
@@ -72,8 +72,11 @@ def token_budgets(job: Job, mesh: Mesh) -> list[int]:
     for limit in limits:
         # Spreading the examples evenly saves memory, and needs no more gradient accumulation steps.
         micro_batches = ceil_div(local_examples, limit)
-        budgets.append(length * ceil_div(local_examples, micro_batches))
-    return list(dict.fromkeys(budgets))
+        if job.training.batch_tokens:
+            budgets.append(job.training.largest_share(mesh.data_ranks * micro_batches))
+        else:
+            budgets.append(length * ceil_div(local_examples, micro_batches))
+    return list(dict.fromkeys((*budgets, length)))
 
 
 def leaves_gathering_open(spec: Spec) -> bool:

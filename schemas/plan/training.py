@@ -4,12 +4,13 @@ from typing import Annotated
 
 from shardplan.schemas.base import Count, Frozen, Natural, Positive, Unhashed
 from shardplan.schemas.optimizers import Optimizer
-from shardplan.schemas.spec.data import Columns, Evaluation, Overflow
-from shardplan.schemas.spec.train import Clip, Schedule
+from shardplan.schemas.spec.data import Columns, Evaluation, Overflow, RowSource
+from shardplan.schemas.spec.train import Clip, Interval, Schedule
 
 
 class PlannedData(Frozen):
-    path: str
+    path: str | None
+    """None if `sources` lists the data."""
     subset: str | None
     split: str | None
     columns: Columns
@@ -20,6 +21,23 @@ class PlannedData(Frozen):
     """None: plain text is split, and other rows are truncated unless `refuses_truncation`."""
     refuses_truncation: Annotated[bool, Unhashed.GUARD] = False
     """The spec sets neither max_length nor overflow, so nothing says that tokens may be lost."""
+    sources: tuple[RowSource, ...] = ()
+    limit: Count | None = None
+    ignore_columns: tuple[str, ...] = ()
+
+    @property
+    def training_sources(self) -> tuple[RowSource, ...]:
+        """The sources, whether the spec lists them or gives one `path`."""
+        if self.path is None:
+            return self.sources
+        return (RowSource(path=self.path, subset=self.subset, split=self.split, limit=self.limit),)
+
+    @property
+    def weights(self) -> tuple[float, ...] | None:
+        """The weight of each source. None if the sources are joined."""
+        if len(self.sources) < 2 or not any(source.weight for source in self.sources):
+            return None
+        return tuple(source.weight or 1.0 for source in self.sources)
 
 
 class Steps(Frozen):
@@ -33,7 +51,8 @@ class Epochs(Frozen):
 class PlannedRouterLoss(Frozen):
     coefficient: float
     top_k: Count
-    batch_size: Count
+    batch_size: Count | None
+    """None: the whole of a step that is sized in tokens."""
 
 
 class Training(Frozen):
@@ -41,19 +60,36 @@ class Training(Frozen):
 
     max_length: Count
     """In tokens. For images, it is the latent positions of an example that the estimates assume."""
-    batch_size: Count
+    batch_size: Count | None
+    """None if `batch_tokens` sizes the step."""
+    batch_tokens: Count | None = None
     length: Annotated[Steps | Epochs, Unhashed.RESUMABLE]
     seed: Natural
     optimizer: Optimizer
     schedule: Schedule
     clip: Clip
     router_loss: PlannedRouterLoss | None
-    checkpoint_every: Annotated[Count | None, Unhashed.RESUMABLE]
+    checkpoint_every: Annotated[Interval | None, Unhashed.RESUMABLE]
     keep_checkpoints: Annotated[Count, Unhashed.RESUMABLE]
-    eval_every: Annotated[Count | None, Unhashed.RESUMABLE]
+    eval_every: Annotated[Interval | None, Unhashed.RESUMABLE]
     tensorboard: Annotated[bool, Unhashed.RESUMABLE]
 
     @property
     def learning_rate(self) -> float:
         assert self.optimizer.lr is not None  # the compiler fills it in
         return self.optimizer.lr
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in a step, over all ranks."""
+        if self.batch_size is not None:
+            return self.batch_size * self.max_length
+        assert self.batch_tokens is not None  # the compiler sets one of the two
+        return self.batch_tokens
+
+    def largest_share(self, shares: int) -> int:
+        """The most tokens in one of a step's `shares`, if each example goes to the share that has the fewest.
+
+        Before it takes its last example, a share has at most an even part of the other examples' tokens.
+        """
+        return (self.step_tokens - self.max_length) // shares + self.max_length

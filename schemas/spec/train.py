@@ -8,6 +8,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from shardplan.schemas.base import Count, Fraction, Frozen, Natural, NonNegative, Positive
 from shardplan.schemas.optimizers import AdamW, Optimizer
 
+Interval = Count | Literal["epoch"]
+"""A number of steps, or the step that completes each epoch."""
+
 
 def _spell_infinity(value: object) -> object:
     return "inf" if value == math.inf else value
@@ -40,8 +43,10 @@ class RouterLoss(Frozen):
 
 
 class Train(Frozen):
-    batch_size: Annotated[Count, Field(le=2**24)] = 32
-    """Examples per optimizer step, over all ranks."""
+    batch_size: Annotated[Count, Field(le=2**24)] | None = None
+    """Examples per optimizer step, over all ranks. Default: 32, unless `batch_tokens` is given."""
+    batch_tokens: Annotated[Count, Field(ge=2, le=2**32)] | None = None
+    """The most tokens in an optimizer step, over all ranks. A step takes as many whole examples as fit."""
     steps: Annotated[Count, Field(le=2**32)] | None = None
     epochs: Annotated[Positive, Field(le=2**20)] | None = None
     """Default: one epoch, unless `steps` is given."""
@@ -56,10 +61,10 @@ class Train(Frozen):
     """Run the blocks through `torch.compile`. auto: where that is dependable, and the run is long enough to gain."""
     router_loss: RouterLoss | None = None
     """Adds a mixture of experts' load-balancing loss."""
-    checkpoint_every: Count | None = None
+    checkpoint_every: Interval | None = None
     """A run also saves at its end, and when it is asked to stop."""
     keep_checkpoints: Count = 2
-    eval_every: Count | None = None
+    eval_every: Interval | None = None
     """With `data.eval`, a run also evaluates at its end."""
     tensorboard: bool = False
     """Also write the metrics to OUTPUT/tensorboard."""
@@ -68,4 +73,10 @@ class Train(Frozen):
     def _has_one_length(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("should have steps or epochs, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_batch_measure(self) -> Self:
+        if self.batch_size is not None and self.batch_tokens is not None:
+            raise ValueError("should have batch_size or batch_tokens, not both")
         return self

@@ -85,6 +85,8 @@ def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
     limit = f" of {gib(cluster.memory_bytes)}" if cluster.memory_bytes else ""
     devices = f"{cluster.nodes} x {cluster.devices_per_node} {cluster.device}{limit}"
     step = f"{job.training.batch_size} examples of {job.training.max_length} tokens a step"
+    if job.training.batch_tokens:
+        step = f"{job.training.batch_tokens} tokens a step, in examples of {job.training.max_length}"
     print(printable(f"{job.placing.graph.architecture} on {devices}, {step}"))
     print(*aligned([_COLUMNS, *(_row(place, each) for place, each in enumerate(found, start=1))]), sep="\n")
     gathering = f"keep_gathered: {best.keep_gathered}, defer_reduction: {best.defer_reduction}".lower()

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import assert_never
 
-from shardplan.data.forms import form_of, renamed
+from shardplan.data.forms import form_of
 from shardplan.data.images import captioned_images
-from shardplan.data.readers import read_text_rows
-from shardplan.data.rows import BadRows, Row, bad_data
+from shardplan.data.rows import BadRows, bad_data
 from shardplan.data.scores import score_of
-from shardplan.data.sources import DataSource, is_parquet, numbered, reading, sources_of
+from shardplan.data.sources import DataSource, sources_of
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Code, Diagnostic, Diagnostics, ShardplanError
 from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
@@ -20,27 +19,17 @@ from shardplan.schemas.plan.training import PlannedData
 CHECKED_ROWS = 100
 
 
-def _first_rows(file: Path, source: DataSource, bad: BadRows) -> Iterator[Row]:
-    if not is_parquet(file):
-        yield from read_text_rows(file, source.columns, bad)
-        return
-    from pyarrow.parquet import ParquetFile
-
-    with reading(file), ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
-        yield from numbered((row for rows in table.iter_batches(CHECKED_ROWS) for row in rows.to_pylist()), file)
-
-
-def _require_first_rows(file: Path, source: DataSource, objective: Objective) -> None:
+def _require_first_rows(source: DataSource, objective: Objective) -> None:
     """Raises for the first bad row only, since a wrong column name makes all of them bad."""
-    bad = BadRows(stop_at_first=True)
+    if (rows := source.first_rows(BadRows(stop_at_first=True), CHECKED_ROWS)) is None:
+        return
     count = 0
-    for row in itertools.islice(_first_rows(file, source, bad), CHECKED_ROWS):
-        mapped = renamed(row, source.columns)
-        form_of(mapped)
-        score_of(mapped, objective)
+    for row in rows:
+        form_of(row)
+        score_of(row, objective)
         count += 1
     if not count:
-        raise bad_data(f"{file} has no rows", "a table's first line names its columns, and the rows follow")
+        raise bad_data(f"{source.location} has no rows", "a table's first line names its columns, and the rows follow")
 
 
 def _exists(path: Path) -> bool:
@@ -64,11 +53,10 @@ def _problems(source: DataSource, objective: Objective) -> Iterator[Diagnostic]:
         with source.blamed():
             match objective:
                 case Sft() | Scoring():
-                    if isinstance(path, Path) and not path.is_dir():
-                        source.require_plain_file(path)
-                        _require_first_rows(path, source, objective)
+                    _require_first_rows(source, objective)
                 case Diffusion():
-                    list(itertools.islice(captioned_images(path, BadRows(stop_at_first=True)), CHECKED_ROWS))
+                    images = captioned_images(path, BadRows(stop_at_first=True), source.left_out)
+                    list(itertools.islice(images, min(source.limit or CHECKED_ROWS, CHECKED_ROWS)))
                 case _:
                     assert_never(objective)
     except ShardplanError as error:

@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+if TYPE_CHECKING:  # `check` does not wait for numpy
+    import numpy as np
+    from numpy.typing import NDArray
 
 IGNORED = -100
 
@@ -43,6 +47,16 @@ class StepBatch(Generic[AnyExample]):
 
 
 class ExampleSource(Protocol):
+    """The examples of one or more sources, numbered one source after another."""
+
+    @property
+    def source_sizes(self) -> Sequence[int]:
+        """How many of the examples each source has."""
+
+    @property
+    def lengths(self) -> "NDArray[np.integer[Any]]":
+        """The tokens of each example."""
+
     def __len__(self) -> int: ...
 
     def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Any]:

@@ -1,6 +1,7 @@
 """The captioned images of a job: decoded and listed once by its first rank."""
 
 import hashlib
+import itertools
 import json
 from pathlib import Path
 
@@ -42,7 +43,9 @@ def list_images(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedDat
         images = []
         bad = BadRows()
         with source.blamed():
-            for file, caption in captioned_images(source.location, bad):
+            for file, caption in itertools.islice(
+                captioned_images(source.location, bad, source.left_out), source.limit
+            ):
                 try:
                     read_square(file, 1)
                     digest.update(hashlib.sha256(file.read_bytes()).digest() + json.dumps(caption).encode())

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardplan.data.readers import read_text_rows
-from shardplan.data.rows import BadRows, Row, bad_data, listed
+from shardplan.data.readers import read_entries
+from shardplan.data.rows import BadRows, ReadOptions, Row, bad_data, listed
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.spec.data import Columns
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 _TABLES = ("metadata.jsonl", "metadata.csv")
@@ -42,14 +41,27 @@ def _images_in(folder: Path) -> list[Path]:
     return sorted(file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts))
 
 
-def captioned_images(folder: Path | str, bad: BadRows) -> Iterator[Captioned]:
-    """Each image with its caption. The error for an image with no caption goes to `bad`."""
+def _evaluated(evaluation_folder: Path | None, folder: Path) -> set[Path]:
+    if evaluation_folder is None or folder.resolve().is_relative_to(evaluation_folder.resolve()):
+        return set()
+    return {image.resolve() for image in _images_in(evaluation_folder)}
+
+
+def captioned_images(folder: Path | str, bad: BadRows, left_out: Path | None = None) -> Iterator[Captioned]:
+    """Each image with its caption. The error for an image with no caption goes to `bad`.
+
+    `left_out` is the folder of the evaluation images, which may lie inside `folder`.
+    """
     if isinstance(folder, str) or not folder.is_dir():
         raise bad_data(f"{folder} is not a folder of images on this machine", _HINT)
     table = next((folder / name for name in _TABLES if (folder / name).is_file()), None)
+    evaluated = _evaluated(left_out, folder)
     found = 0
-    entries = read_text_rows(table, Columns(), bad) if table else _images_in(folder)
+    entries = bad.passing(read_entries(table, ReadOptions())) if table else _images_in(folder)
     for entry in entries:
+        image = folder / str(entry.fields.get("file_name")) if isinstance(entry, Row) else entry
+        if image.resolve() in evaluated:
+            continue
         found += 1
         try:
             yield _from_row(entry, folder) if isinstance(entry, Row) else _from_file_beside(entry)

@@ -1,21 +1,21 @@
 """Which examples each step takes. It depends on the seed and the data alone, never on the layout."""
 
-import math
+import itertools
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.data.examples import ExampleSource
+from shardplan.data.mixture import interleave, whole_weights
 from shardplan.data.rows import bad_data
+from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.training import Steps, Training
+from shardplan.schemas.plan.training import Epochs, Steps
 from shardplan.schemas.runs import Progress
 
-
-@lru_cache(maxsize=2)
-def _shuffled(examples: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    # RandomState, unlike Generator, gives the same stream in every numpy release.
-    return np.random.RandomState([seed % 2**32, seed >> 32, epoch]).permutation(examples)
+_SCANNED_AT_ONCE = 2**18
 
 
 def held_out(examples: int, fraction: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -25,30 +25,120 @@ def held_out(examples: int, fraction: float) -> tuple[NDArray[np.int64], NDArray
     return np.sort(order[count:]), np.sort(order[:count])
 
 
-def end_of_run(training: Training, examples: int, done: Progress) -> Progress:
-    """Where the run ends if it continues from `done`. Only the last step can have a short batch."""
-    if isinstance(training.length, Steps):
-        steps = max(training.length.steps - done.step, 0)
-        return Progress(step=done.step + steps, examples=done.examples + steps * training.batch_size)
-    total = max(round(training.length.epochs * examples), 1)
-    left = max(total - done.examples, 0)
-    return Progress(step=done.step + math.ceil(left / training.batch_size), examples=done.examples + left)
-
-
-def is_past_the_end(training: Training, examples: int, done: Progress) -> bool:
-    asked = end_of_run(training, examples, Progress())
-    return done.step > asked.step if isinstance(training.length, Steps) else done.examples > asked.examples
-
-
-def rows_at(positions: range, examples: int, seed: int, shuffle: bool) -> list[int]:
-    """The data row at each position of the run. With `shuffle`, each epoch has its own order."""
-    places = (divmod(position, examples) for position in positions)
-    return [int(_shuffled(examples, seed, epoch)[row]) if shuffle else row for epoch, row in places]
-
-
 def split_off(plan: Plan, examples: int) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
     """The rows to train on and to evaluate on, if the plan has a held-out fraction."""
     fraction = plan.data and plan.data.eval and plan.data.eval.fraction
     if fraction and examples < 2:
         raise bad_data("the data has one row, so none can be held out", "remove data.eval")
     return held_out(examples, fraction) if fraction else None
+
+
+class _Cycle:
+    """Endless passes over some examples. With a seed, each pass has an order of its own."""
+
+    def __init__(self, examples: range, seed: int | None, source: int | None) -> None:
+        self.examples = examples
+        self._seed, self._source = seed, source
+        # RandomState, unlike Generator, gives the same stream in every numpy release.
+        self._random = np.random.RandomState()
+        self._pass = lru_cache(maxsize=2)(self._shuffled)
+
+    def _shuffled(self, seed: int, number: int) -> NDArray[np.int64]:
+        self._random.seed([seed % 2**32, seed >> 32, number] + ([] if self._source is None else [self._source]))
+        return self._random.permutation(len(self.examples))
+
+    def take(self, turns: range) -> NDArray[np.int64]:
+        size = len(self.examples)
+        if self._seed is None or not turns:
+            return self.examples.start + np.arange(turns.start, turns.stop) % size
+        pieces = [
+            self._pass(self._seed, number)[max(turns.start - number * size, 0) : turns.stop - number * size]
+            for number in range(turns.start // size, ceil_div(turns.stop, size))
+        ]
+        return self.examples.start + np.concatenate(pieces)
+
+
+class Order:
+    """A run as one stream of examples. A position counts the examples before it, and a cursor starts a step."""
+
+    def __init__(self, plan: Plan, data: ExampleSource) -> None:
+        assert plan.data is not None
+        self._training = training = plan.training
+        self._lengths = data.lengths
+        self._epoch = len(data)
+        seed = training.seed if plan.data.shuffle else None
+        if weights := plan.data.weights:
+            spans = itertools.pairwise(itertools.accumulate(data.source_sizes, initial=0))
+            self._cycles = [_Cycle(range(*span), seed, source) for source, span in enumerate(spans)]
+        else:
+            self._cycles = [_Cycle(range(len(data)), seed, source=None)]
+        self._weights = whole_weights(weights or [1])
+        means = [self._lengths[cycle.examples.start : cycle.examples.stop].mean() for cycle in self._cycles]
+        self._mean_length = float(np.average(means, weights=self._weights))
+
+    def _end(self, length: Epochs) -> int:
+        return max(round(length.epochs * self._epoch), 1)
+
+    def _examples_at(self, positions: range) -> NDArray[np.int64]:
+        examples = np.empty(len(positions), dtype=np.int64)
+        for cycle, (indices, turns) in zip(self._cycles, interleave(positions, self._weights), strict=True):
+            examples[indices] = cycle.take(turns)
+        return examples
+
+    def examples_at(self, positions: range) -> list[int]:
+        """The example at each of these consecutive positions."""
+        examples: list[int] = self._examples_at(positions).tolist()
+        return examples
+
+    def _cursors_after(self, cursor: int, at_once: int) -> Iterator[int]:
+        """Where each step of `batch_tokens` ends, from `cursor` on. Reads the lengths of `at_once` examples a time."""
+        tokens = self._training.step_tokens
+        while True:
+            lengths = self._lengths[self._examples_at(range(cursor, cursor + at_once))]
+            before = np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
+            taken = 0
+            while before[-1] - before[taken] > tokens:
+                fitting = int(before.searchsorted(before[taken] + tokens, side="right")) - 1
+                taken = max(fitting, taken + 1)
+                yield cursor + taken
+            cursor += taken
+            if not taken:
+                at_once *= 2
+
+    def step_at(self, cursor: int) -> range:
+        """The positions of the step that starts at `cursor`. Only the end of the last epoch shortens a step."""
+        training = self._training
+        if training.batch_size:
+            stop = cursor + training.batch_size
+        else:
+            expected = int(training.step_tokens / self._mean_length)
+            stop = next(self._cursors_after(cursor, at_once=2 * expected + 2))
+        return range(cursor, min(stop, self._end(training.length)) if isinstance(training.length, Epochs) else stop)
+
+    def total_steps(self, done: Progress | None = None) -> int:
+        """The number of the last step, if the run goes on from `done`, or by default from its start."""
+        training, done = self._training, done or Progress()
+        if isinstance(training.length, Steps):
+            return max(training.length.steps, done.step)
+        end = self._end(training.length)
+        if done.examples >= end:
+            return done.step
+        if training.batch_size:
+            return done.step + ceil_div(end - done.examples, training.batch_size)
+        cursors = self._cursors_after(done.examples, at_once=min(end - done.examples, _SCANNED_AT_ONCE))
+        return next(step for step, cursor in enumerate(cursors, start=done.step + 1) if cursor >= end)
+
+    def is_past_the_end(self, done: Progress) -> bool:
+        length = self._training.length
+        return done.step > length.steps if isinstance(length, Steps) else done.examples > self._end(length)
+
+    def completes_an_epoch(self, positions: range) -> bool:
+        return positions.stop // self._epoch > positions.start // self._epoch
+
+    def estimated_tokens(self) -> int:
+        """Of the whole run, so that a resumed run makes the same choice about `torch.compile`."""
+        training = self._training
+        if isinstance(training.length, Epochs):
+            return round(self._end(training.length) * self._mean_length)
+        each_step = training.batch_size * self._mean_length if training.batch_size else training.step_tokens
+        return round(training.length.steps * each_step)

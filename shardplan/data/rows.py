@@ -1,20 +1,35 @@
 """A row of data, and the collecting of errors in rows. Nothing here imports torch."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
+from shardplan.schemas.spec.data import Columns
 
 _MOST_BAD_ROWS_SHOWN = 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     fields: Mapping[str, object]
     """By lower-case column name, without those that are null."""
     place: str
     """Such as `train.jsonl, line 7`."""
+    continues: bool = False
+    """The row is a block of a large document, whose text goes on in the next row."""
+
+
+Entry = Row | ShardplanError | None
+"""What a reader makes of one row: the row, the reason that it is bad, or None if it was asked to skip it."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    columns: Columns = field(default_factory=Columns)
+    """Tells a table's reader which line is the header, and which cells are JSON."""
+    ignored: frozenset[str] = frozenset()
+    """The lower-case names of columns to leave out."""
 
 
 def bad_data(message: str, hint: str) -> ShardplanError:
@@ -40,6 +55,14 @@ class BadRows:
         if self._count <= _MOST_BAD_ROWS_SHOWN:
             self._shown += error.diagnostics
 
+    def passing(self, entries: Iterable[Entry]) -> Iterator[Row]:
+        """The good rows. The errors of the others are recorded."""
+        for entry in entries:
+            if isinstance(entry, Row):
+                yield entry
+            elif entry is not None:
+                self.add(entry)
+
     def stop_if_any(self) -> None:
         if (more := self._count - _MOST_BAD_ROWS_SHOWN) > 0:
             raise ShardplanError(*self._shown, *bad_data(f"{more:,} more rows are bad", "fix these first").diagnostics)
@@ -56,10 +79,11 @@ def listed(names: Iterable[str]) -> str:
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def make_row(value: object, place: str) -> Row:
+def make_entry(value: object, place: str, ignored: frozenset[str]) -> Row | ShardplanError:
     if not isinstance(value, dict):
-        raise bad_data(f"{place}: a row must be an object", 'write each row as in {"text": "..."}')
-    fields = {column_name(key): field for key, field in value.items() if field is not None}
-    if len(fields) < sum(field is not None for field in value.values()):
-        raise bad_data(f"{place} has two columns that differ only in case: {listed(value)}", "rename one")
+        return bad_data(f"{place}: a row must be an object", 'write each row as in {"text": "..."}')
+    named = ((column_name(key), cell) for key, cell in value.items() if cell is not None)
+    kept = [(name, cell) for name, cell in named if name not in ignored]
+    if len(fields := dict(kept)) < len(kept):
+        return bad_data(f"{place} has two columns that differ only in case: {listed(value)}", "rename one")
     return Row(fields, place)

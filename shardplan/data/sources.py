@@ -1,64 +1,34 @@
-"""Where rows come from: a file, a dataset's folder, or the hub. Only the last two, and Parquet, import `datasets`."""
+"""The sources of a job's rows, each with its slice, its limit and its columns, and kept apart from the evaluation."""
 
-import glob
-import hashlib
+import itertools
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from shardplan.data.folders import FileId, file_id
 from shardplan.data.forms import renamed
-from shardplan.data.readers import read_text_rows
-from shardplan.data.rows import BadRows, Row, bad_data, listed, make_row
+from shardplan.data.rows import BadRows, Entry, ReadOptions, Row, bad_data, column_name
+from shardplan.data.slices import UNCOUNTED, Slice, parse_slices
+from shardplan.data.splits import FileSplit, Span, Split, needs_datasets, open_split
 from shardplan.files.paths import under
-from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
 from shardplan.schemas.plan.training import PlannedData
 from shardplan.schemas.spec.data import HUB_PREFIX, Columns
 
-
-def hash_files(files: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for file in files:
-        try:
-            with file.open("rb") as content:
-                digest.update(hashlib.file_digest(content, "sha256").digest())
-        except OSError as error:
-            raise bad_data(f"cannot read {file}: {error.strerror}", "check the path") from None
-    return digest.hexdigest()
+# `first_rows` counts the rows of files up to this size, and passes over up to this many rows of larger ones.
+_SMALL_BYTES = 2**22
+_FEW_ROWS = 10_000
 
 
-def is_parquet(file: Path) -> bool:
-    return file.suffix.lower() in (".parquet", ".pq")
-
-
-@contextmanager
-def reading(name: object) -> Iterator[None]:
-    try:
-        yield
-    except ShardplanError:
-        raise
-    except Exception as error:  # Arrow, datasets and the hub's HTTP client each have an exception tree
-        cause = " ".join(str(error.__cause__ or error).split())[:300]
-        hint = "check the name, data.subset and data.split; a private or gated dataset needs `hf auth login`"
-        raise bad_data(f"cannot read {name}: {cause}", "check the file" if isinstance(name, Path) else hint) from None
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    import datasets
-
-    with ExitStack() as undo:
-        if not datasets.are_progress_bars_disabled():
-            datasets.disable_progress_bars()
-            undo.callback(datasets.enable_progress_bars)
-        yield
-
-
-def numbered(values: Iterable[object], name: object) -> Iterator[Row]:
-    for number, value in enumerate(values, start=1):
-        yield make_row(value, f"{name}, row {number}")
+def _up_to_a_block(rows: Iterable[Row]) -> Iterator[Row]:
+    for row in rows:
+        yield replace(row, continues=False)
+        if row.continues:
+            return
 
 
 @dataclass(frozen=True)
@@ -70,97 +40,229 @@ class DataSource:
     subset: str | None
     split: str | None
     columns: Columns
+    columns_key: str = "data.columns"
+    limit: int | None = None
+    ignored_columns: frozenset[str] = frozenset()
+    is_evaluation: bool = False
+    evaluation: "DataSource | None" = None
+    """For a training source, the job's evaluation source, whose rows it must not have."""
 
-    def require_plain_file(self, file: Path) -> None:
-        if not file.is_file():
-            raise bad_data(f"{file} is not a regular file", "save the data to a file")
-        if self.subset or self.split:
-            raise bad_data(f"{file} is one file, with no subsets or splits", "name a file for each, or their folder")
+    def __str__(self) -> str:
+        return f"{self.split} of {self.location}" if self.split else str(self.location)
+
+    @property
+    def left_out(self) -> Path | None:
+        """The file or folder of the evaluation data, if it is on this machine."""
+        location = self.evaluation.location if self.evaluation else None
+        return location if isinstance(location, Path) and os.path.exists(location) else None  # noqa: PTH110
 
     @cached_property
-    def _content(self) -> Any:
-        """A list of files that are read one by one, or else a `Dataset`."""
-        location = self.location
-        split = self.split or "train"
-        if isinstance(location, Path) and not location.is_dir():
-            self.require_plain_file(location)
-            return [location]
-        import datasets
+    def slices(self) -> list[Slice]:
+        return parse_slices(self.split)
 
-        if isinstance(location, str):
-            name, _, revision = location.partition("@")
-        else:
-            name, revision = str(location.resolve()), ""
-        with reading(name), _without_progress_bars():
-            if isinstance(location, str):
-                return datasets.load_dataset(name, self.subset, split=split, revision=revision or None)
-            if (location / "state.json").exists():
-                if self.split:
-                    raise bad_data(f"{location} was saved without splits", "remove the split")
-                return datasets.load_from_disk(name)
-            if (location / "dataset_dict.json").exists():
-                return _one_of(datasets.load_from_disk(name), split, name)
-            builder = datasets.load_dataset_builder(name, self.subset)
-            if builder.name in ("json", "csv"):
-                return [Path(file) for file in _one_of(builder.config.data_files, split, name)]
-            return datasets.load_dataset(name, self.subset, split=split)
+    @cached_property
+    def origin(self) -> tuple[FileId | str, str | None]:
+        """Equal for two sources that take their splits from the same data."""
+        return self.location if isinstance(self.location, str) else file_id(self.location), self.subset
+
+    def _evaluation_files(self, split: str) -> set[FileId]:
+        """The files that a split of a folder leaves out. Slices of one split share their files."""
+        other, left_out, folder = self.evaluation, self.left_out, self.location
+        if other is None or left_out is None or isinstance(folder, str) or not folder.is_dir():
+            return set()
+        if needs_datasets(left_out) and not needs_datasets(folder):
+            is_around = folder.resolve().is_relative_to(left_out.resolve())
+            return set() if is_around else set(map(file_id, left_out.rglob("*")))
+        with other.blamed():
+            apart = [stored for part, stored in other.parts if (other.origin, part.split) != (self.origin, split)]
+        return {file_id(file) for stored in apart for file in stored.files}
+
+    @cached_property
+    def parts(self) -> list[tuple[Slice, Split]]:
+        """Each slice that `split` names, with the split that it is taken from."""
+        options = ReadOptions(self.columns, self.ignored_columns)
+        takes_only_split = self.is_evaluation and self.split is None
+        splits = {
+            name: open_split(self.location, self.subset, name, options, self._evaluation_files(name), takes_only_split)
+            for name in dict.fromkeys(part.split for part in self.slices)
+        }
+        return [(part, splits[part.split]) for part in self.slices]
 
     def digest(self) -> str:
         """Changes whenever the rows might."""
-        if isinstance(self._content, list):
-            return hash_files(self._content)
-        return f"{hash_files(Path(each['filename']) for each in self._content.cache_files)} {self.split}"
+        return repr(
+            ([stored.digest() for _, stored in self.parts], self.split, self.limit, sorted(self.ignored_columns))
+        )
 
-    def _written_rows(self, bad: BadRows) -> Iterator[Row]:
-        if not isinstance(self._content, list):
-            with reading(str(self.location)):
-                yield from numbered(self._content.with_format(None), self.location)
+    def _mapped(self, entries: Iterable[Entry], bad: BadRows) -> Iterator[Row]:
+        if self.columns == Columns():
+            yield from bad.passing(entries)
             return
-        for file in self._content:
-            if is_parquet(file):
-                from datasets import IterableDataset
-
-                with reading(file):
-                    yield from numbered(IterableDataset.from_parquet(glob.escape(str(file.resolve()))), file)
+        for row in bad.passing(entries):
+            try:
+                mapped = renamed(row, self.columns)
+            except ShardplanError as error:
+                bad.add(error)
             else:
-                yield from read_text_rows(file, self.columns, bad)
+                yield replace(mapped, continues=True) if row.continues else mapped
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        """The rows that the slices and the limit select. Files are counted only if that depends on it."""
+        spans = []
+        left = self.limit
+        for number, (part, stored) in enumerate(self.parts, start=1):
+            needs_count = part.needs_count or (left is not None and number < len(self.parts))
+            rows = part.rows_among(stored.count() if needs_count else UNCOUNTED)[:left]
+            spans.append(Span(stored, rows, part.is_whole))
+            left = None if left is None else left - len(rows)
+        return spans
+
+    def _overlap_error(self, other: "DataSource") -> ShardplanError:
+        message = f"the evaluation rows ({other}) overlap the training rows ({self})"
+        hint = "take slices that do not meet, such as train[:90%] and train[90%:], or use eval: {fraction: 0.1}"
+        return ShardplanError(codes.BAD_DATA.at("data.eval.split" if other.split else other.key, message, hint))
+
+    def _require_no_overlap(self) -> None:
+        other = self.evaluation
+        if other is None or isinstance(other.location, str) != isinstance(self.location, str):
+            return
+        if isinstance(other.location, Path) and self.left_out is None:
+            return
+        with other.blamed():
+            evaluated = other.spans
+        if any(ours.overlaps(theirs) for ours in self.spans for theirs in evaluated):
+            raise self._overlap_error(other)
+
+    def _require_no_plain_overlap(self) -> None:
+        """Finds the overlaps that show in the slices themselves, without reading the data."""
+        other = self.evaluation
+        if other is None or other.origin != self.origin or (self.limit and len(self.slices) > 1):
+            return
+        if any(ours.plainly_overlaps(theirs, self.limit) for ours in self.slices for theirs in other.slices):
+            raise self._overlap_error(other)
+
+    def _entries(self) -> Iterator[Entry]:
+        self._require_no_overlap()
+        entries = itertools.chain.from_iterable(span.stored.entries(span.rows) for span in self.spans)
+        if first := next(entries, None):
+            yield first
+            yield from entries
+        elif not all(part.is_whole for part in self.slices):
+            count = sum(span.stored.count() for span in self.spans)
+            raise bad_data(f"{self} selects none of its {count:,} rows", "widen the slice; a .txt file is one row")
 
     def rows(self, bad: BadRows) -> Iterator[Row]:
         """The rows with their columns renamed. The error for one that is unreadable or lacks a column goes to `bad`."""
-        for row in self._written_rows(bad):
+        return self._mapped(self._entries(), bad)
+
+    @property
+    def is_quick_to_count(self) -> bool:
+        if needs_datasets(self.location):
+            return False
+        if not (self.limit and len(self.slices) > 1) and not any(part.needs_count for part in self.slices):
+            return True
+        return sum(stored.size() for _, stored in self.parts) <= _SMALL_BYTES
+
+    def _first_entries(self, count: int) -> Iterator[Entry] | None:
+        part, stored = self.parts[0]
+        assert isinstance(stored, FileSplit)
+        if (part.start or 0) > _FEW_ROWS and stored.size() > _SMALL_BYTES:
+            return None
+        if self.is_quick_to_count and (
+            self.left_out is None or (self.evaluation and self.evaluation.is_quick_to_count)
+        ):
+            return self._entries()
+        if stored.size() <= _SMALL_BYTES:
+            return stored.entries(part.rows_among(stored.count())[: self.limit])
+        if part.start_needs_count:
+            return None
+        # A slice from a fixed start only grows with the file, so its rows among the first few are surely in it.
+        for at_most in (count, 10 * count, _FEW_ROWS):
+            rows = part.rows_among(stored.count(at_most) if part.needs_count else UNCOUNTED)
+            if len(rows) >= count:
+                break
+        return stored.entries(rows[: self.limit]) if rows else None
+
+    def first_rows(self, bad: BadRows, count: int) -> Iterator[Row] | None:
+        """Up to `count` of the rows, quickly and without `datasets`. None if they cannot be had that way.
+
+        They end at the first block of a large document, which is given as a whole row.
+        """
+        if self.evaluation:
             try:
-                yield renamed(row, self.columns)
-            except ShardplanError as error:
-                bad.add(error)
+                self.evaluation.open_quickly()
+            except ShardplanError:  # reported for that source, and it decides which files are left for this one
+                return None
+        self._require_no_plain_overlap()
+        if not self.open_quickly() or (entries := self._first_entries(count)) is None:
+            return None
+        return _up_to_a_block(self._mapped(itertools.islice(entries, count), bad))
+
+    def open_quickly(self) -> bool:
+        """Reads the `split` key and finds its files, if they are plain files on this machine."""
+        is_plain = not needs_datasets(self.location) and os.path.exists(self.location)  # noqa: PTH110
+        return bool(self.slices and is_plain and self.parts)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Points errors about the data at this source's place in the spec."""
+
+        def moved(found: Diagnostic) -> Diagnostic:
+            if found.path == "data.path":
+                return found.with_path(self.key)
+            if found.path.startswith("data.columns"):
+                return found.with_path(found.path.replace("data.columns", self.columns_key, 1))
+            return found
+
         try:
             yield
         except ShardplanError as error:
-            moved = (found.with_path(self.key) if found.path == "data.path" else found for found in error.diagnostics)
-            raise ShardplanError(*moved) from None
+            raise ShardplanError(*map(moved, error.diagnostics)) from None
 
 
-def _one_of(splits: Any, split: str, name: str) -> Any:
-    if split not in splits:
-        raise bad_data(f"{name} has no split {split}, only {listed(map(str, splits))}", "name one of those")
-    return splits[split]
+def _located(path: str, plan_folder: Path) -> Path | str:
+    if path.startswith(HUB_PREFIX):
+        return path.removeprefix(HUB_PREFIX).removeprefix("datasets/")
+    return under(plan_folder, path)
+
+
+def _evaluation_source(data: PlannedData, plan_folder: Path, training: list[DataSource]) -> DataSource | None:
+    if data.eval is None or data.eval.fraction:
+        return None
+    location = _located(data.eval.path, plan_folder) if data.eval.path else training[0].location
+    # Another split of the training data is in the same subset, and has the same columns.
+    same = next((source for source in training if source.location == location), None)
+    columns, columns_key = (same.columns, same.columns_key) if same else (data.columns, "data.columns")
+    return DataSource(
+        key="data.eval.path" if data.eval.path else "data.eval.split",
+        location=location,
+        subset=same.subset if same else None,
+        split=data.eval.split,
+        columns=data.eval.columns or columns,
+        columns_key="data.eval.columns" if data.eval.columns else columns_key,
+        ignored_columns=training[0].ignored_columns,
+        is_evaluation=True,
+    )
 
 
 def sources_of(data: PlannedData, plan_folder: Path) -> list[DataSource]:
-    """The data to train on, then the data to evaluate on if that is not held out from the first."""
-
-    def located(path: str) -> Path | str:
-        if path.startswith(HUB_PREFIX):
-            return path.removeprefix(HUB_PREFIX).removeprefix("datasets/")
-        return under(plan_folder, path)
-
-    sources = [DataSource("data.path", located(data.path), data.subset, data.split, data.columns)]
-    if data.eval and data.eval.path:
-        subset = data.subset if data.eval.path == data.path else None
-        sources.append(DataSource("data.eval.path", located(data.eval.path), subset, data.eval.split, data.columns))
-    elif data.eval and data.eval.split:
-        sources.append(DataSource("data.eval.split", located(data.path), data.subset, data.eval.split, data.columns))
-    return sources
+    """The sources to train on, then the source to evaluate on if that is not held out from them."""
+    training = []
+    for index, source in enumerate(data.training_sources):
+        section = f"data.sources.{index}" if data.sources else "data"
+        training.append(
+            DataSource(
+                key=f"{section}.path",
+                location=_located(source.path, plan_folder),
+                subset=source.subset,
+                split=source.split,
+                columns=source.columns or data.columns,
+                columns_key=f"{section}.columns" if source.columns else "data.columns",
+                limit=source.limit,
+                ignored_columns=frozenset(map(column_name, data.ignore_columns)),
+            )
+        )
+    if evaluation := _evaluation_source(data, plan_folder, training):
+        return [*(replace(source, evaluation=evaluation) for source in training), evaluation]
+    return training

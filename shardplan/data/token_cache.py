@@ -4,14 +4,14 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, Features, List, Value
+from datasets import Dataset, Features, List, Value, concatenate_datasets
 from datasets.arrow_writer import ArrowWriter
 from numpy.typing import NDArray
 
@@ -20,7 +20,8 @@ from shardplan.data.examples import IGNORED, Example, StepBatch
 from shardplan.data.order import split_off
 from shardplan.data.rows import BadRows, Row, bad_data
 from shardplan.data.scores import score_of
-from shardplan.data.sources import DataSource, hash_files, sources_of
+from shardplan.data.sources import DataSource, sources_of
+from shardplan.data.splits import hash_files
 from shardplan.data.tokenizer import load_tokenizer
 from shardplan.files.durable import sync, writing
 from shardplan.files.formats import parse_record, to_json
@@ -46,27 +47,29 @@ _FEATURES = Features(
 @dataclass(frozen=True)
 class TokenizedData:
     table: Dataset
+    rows: NDArray[np.int64]
+    """The rows of the table that this split uses."""
+    source_sizes: Sequence[int]
     lengths: NDArray[np.int32]
     label_counts: NDArray[np.int32]
-    rows: NDArray[np.int64] | None = None
-    """The rows of the table that this split uses. None means all of them."""
 
     @classmethod
-    def from_file(cls, file: Path) -> "TokenizedData":
-        table = Dataset.from_file(str(file))
-        return cls(table, table.data.column("length").to_numpy(), table.data.column("label_count").to_numpy())
+    def of(cls, table: Dataset, rows_by_source: Sequence[NDArray[np.int64]]) -> "TokenizedData":
+        rows = np.concatenate(rows_by_source)
+        lengths, label_counts = (table.data.column(name).to_numpy()[rows] for name in ("length", "label_count"))
+        return cls(table, rows, list(map(len, rows_by_source)), lengths, label_counts)
 
     def __len__(self) -> int:
-        return len(self.lengths if self.rows is None else self.rows)
+        return len(self.rows)
 
     def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Example]:
-        rows = np.asarray(examples) if self.rows is None else self.rows[np.asarray(examples)]
+        chosen = np.asarray(examples)
 
         def fetch(indices: Sequence[int]) -> list[Example]:
-            found = self.table[[int(rows[index]) for index in indices]]
+            found = self.table[[int(self.rows[chosen[index]]) for index in indices]]
             return list(map(Example, found["input_ids"], found["labels"], found["score"]))
 
-        return StepBatch(self.lengths[rows].tolist(), int(self.label_counts[rows].sum()), fetch)
+        return StepBatch(self.lengths[chosen].tolist(), int(self.label_counts[chosen].sum()), fetch)
 
 
 def _checked_and_truncated(row: Row, example: Example, plan: Plan) -> Example:
@@ -170,8 +173,13 @@ def tokenize(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
 
 def open_data(plan: Plan, tokens: Sequence[PreparedData], folder: Path) -> tuple[TokenizedData, TokenizedData | None]:
     """The examples to train on, and those to evaluate on."""
-    data, *others = (TokenizedData.from_file(folder / each.file_name) for each in tokens)
-    if (rows := split_off(plan, len(data))) is None:
-        return data, next(iter(others), None)
-    training_rows, evaluation_rows = rows
-    return replace(data, rows=training_rows), replace(data, rows=evaluation_rows)
+    assert plan.data is not None
+    table = concatenate_datasets([Dataset.from_file(str(folder / each.file_name)) for each in tokens])
+    rows = np.split(np.arange(len(table)), np.cumsum([each.examples for each in tokens[:-1]], dtype=int))
+    count = len(plan.data.training_sources)
+    trained, evaluated = rows[:count], rows[count:]
+    for index, whole in enumerate(rows[:count]):
+        if parts := split_off(plan, len(whole)):
+            trained[index] = whole[parts[0]]
+            evaluated.append(whole[parts[1]])
+    return TokenizedData.of(table, trained), TokenizedData.of(table, evaluated) if evaluated else None

@@ -10,6 +10,7 @@ from shardplan.schemas.graph.sources import HubSource, Source
 from shardplan.schemas.names import generalize, lineage, parent_of
 from shardplan.schemas.plan import Plan, PlannedCluster, PlannedPhase, PlannedServing, ServingPlan
 from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
+from shardplan.schemas.plan.training import PlannedData
 from shardplan.schemas.precision import DTYPE_BYTES
 
 MESH, MEMORY = "Mesh", "Peak memory per device"
@@ -33,9 +34,16 @@ def _flattened(prefix: str, value: object) -> Iterator[tuple[str, str]]:
         yield prefix, str(value)
 
 
+def _data(data: PlannedData) -> Iterator[tuple[str, str]]:
+    named = data.path or ("sources mixed by weight" if data.weights else "sources joined")
+    yield "data", f"{named}, {'shuffled' if data.shuffle else 'in order'}"
+    options = data.model_dump(mode="json", exclude={"path", "shuffle"}, exclude_defaults=True)
+    options["sources"] = {str(index): source for index, source in enumerate(options.get("sources", ()))}
+    yield from _flattened("data", options)
+
+
 def _job(plan: Plan) -> Table:
-    summary, data = plan.summary, plan.data
-    data_options = data.model_dump(mode="json", exclude={"path", "shuffle"}, exclude_defaults=True) if data else None
+    summary = plan.summary
     rows = [
         ("model", f"{plan.model.architecture}, {plan.model.init}, from {_source(plan.model.source)}"),
         ("parameters", f"{summary.base_parameters:,}"),
@@ -43,8 +51,7 @@ def _job(plan: Plan) -> Table:
         ("cluster", _cluster(plan.cluster)),
         ("precision", plan.precision),
         *_flattened("objective", plan.objective.model_dump()),
-        ("data", f"{data.path}, {'shuffled' if data.shuffle else 'in order'}" if data else "none"),
-        *_flattened("data", data_options),
+        *(_data(plan.data) if plan.data else [("data", "none")]),
         ("output", plan.output or "none"),
         ("job id", plan.job_id[:12]),
     ]

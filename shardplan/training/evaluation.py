@@ -5,10 +5,10 @@ import math
 import torch
 
 from shardplan.data.examples import ExampleSource
-from shardplan.data.packing import assign_examples
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas.mesh import LOSS_AXES
 from shardplan.training.objectives.interface import TrainingObjective
+from shardplan.training.step import assign_within_budget
 
 # Assigned to the ranks together, so that few ranks are left without work.
 _EXAMPLES_AT_ONCE = 1024
@@ -20,13 +20,12 @@ def evaluate(sharded: ShardedModel, objective: TrainingObjective, data: ExampleS
     total = torch.zeros((), dtype=torch.float64, device=ranks.device)
     labels = 0
     examples = range(len(data))
-    at_once = max(_EXAMPLES_AT_ONCE, plan.training.batch_size)
+    at_once = max(_EXAMPLES_AT_ONCE, plan.training.step_tokens // plan.training.max_length)
     with sharded.evaluating():
         for start in examples[::at_once]:
             batch = data.batch(examples[start : start + at_once])
             labels += batch.label_count
-            rounds = assign_examples(batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching)
-            for bins in rounds:
+            for bins in assign_within_budget(plan, batch.lengths):
                 local_examples = batch.fetch(bins[ranks.data_rank])
                 with objective(objective.collate(local_examples, ranks.device)) as losses:
                     total += losses.summed

@@ -42,7 +42,9 @@ def job_of(plan: Plan, plan_folder: Path, output: Path) -> RunRecord:
     settings["adapter"] = adapters[0] if len(adapters) == 1 else dict(enumerate(adapters))
     settings["train"] = settings.pop("training")
     data = settings["data"]
-    data["path"] = from_output(data["path"])
+    for each in data.get("sources", [data]):
+        each["path"] = from_output(each["path"])
+    data["sources"] = dict(enumerate(data.get("sources", ())))
     data["max_length"] = settings["train"].pop("max_length")
     data["eval"] = {"fraction": data.pop("held_out")}
     return RunRecord(

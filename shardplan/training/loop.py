@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
 import torch.distributed as dist
 
-from shardplan.data.examples import ExampleSource
-from shardplan.data.order import end_of_run, is_past_the_end, rows_at
+from shardplan.data.examples import ExampleSource, StepBatch
+from shardplan.data.order import Order
 from shardplan.files.durable import sync
 from shardplan.files.paths import under
 from shardplan.runtime.apply import apply_plan
@@ -26,6 +26,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData, Progress, RunRecord
+from shardplan.schemas.spec.train import Interval
 from shardplan.training.evaluation import evaluate
 from shardplan.training.job_record import job_of
 from shardplan.training.objectives import objective_for, open_prepared, prepare_data
@@ -61,17 +62,12 @@ def _reporting(plan: Plan, output: Output, done: int, total: int) -> Iterator[Ca
         yield report
 
 
-def _take_step(
-    sharded: ShardedModel, objective: TrainingObjective, data: ExampleSource, positions: range
-) -> dict[str, float]:
-    plan = sharded.plan
-    assert plan.data is not None
-    batch = data.batch(rows_at(positions, len(data), plan.training.seed, plan.data.shuffle), positions.start)
+def _take_step(sharded: ShardedModel, objective: TrainingObjective, batch: StepBatch[Any]) -> dict[str, float]:
     losses = accumulate_gradients(sharded, objective, batch)
     norm = sharded.step()
     objective_loss, router_loss = losses.tolist()
     metrics = {"loss": objective_loss + router_loss, "grad_norm": norm, "tokens": sum(batch.lengths)}
-    return metrics | ({"router_loss": router_loss} if plan.training.router_loss else {})
+    return metrics | ({"router_loss": router_loss} if sharded.plan.training.router_loss else {})
 
 
 def _count_skipped(skipped: int, metrics: Metrics, total: int) -> int:
@@ -88,10 +84,11 @@ def _count_skipped(skipped: int, metrics: Metrics, total: int) -> int:
 def _train(
     sharded: ShardedModel,
     data: ExampleSource,
+    order: Order,
     held_out: ExampleSource | None,
     output: Output,
     done: Progress,
-    end: Progress,
+    last_step: int,
 ) -> int:
     """Returns the signal that stopped it early, or 0."""
     training = sharded.plan.training
@@ -99,22 +96,25 @@ def _train(
     cursor = done.examples
     skipped = 0
 
-    def is_due(every: int | None) -> bool:
-        return step == end.step or (every is not None and step % every == 0)
+    def is_due(every: Interval | None) -> bool:
+        if every == "epoch":
+            return step == last_step or order.completes_an_epoch(positions)
+        return step == last_step or (every is not None and step % every == 0)
 
-    with stop_requests() as requested, _reporting(sharded.plan, output, done.step, end.step) as report:
-        for step in range(done.step + 1, end.step + 1):
+    with stop_requests() as requested, _reporting(sharded.plan, output, done.step, last_step) as report:
+        for step in range(done.step + 1, last_step + 1):
             started = time.perf_counter()
-            rate = sharded.begin_step(step, end.step)
-            positions = range(cursor, min(cursor + training.batch_size, end.examples))
-            metrics = {"step": step, **_take_step(sharded, objective, data, positions)}
+            rate = sharded.begin_step(step, last_step)
+            positions = order.step_at(cursor)
+            batch = data.batch(order.examples_at(positions), positions.start)
+            metrics = {"step": step, **_take_step(sharded, objective, batch)}
             cursor = positions.stop
             stopped_by = largest(requested())
             metrics |= {"seconds": time.perf_counter() - started, "lr": rate, "epoch": cursor / len(data)}
             if held_out is not None and is_due(training.eval_every):
                 metrics["eval_loss"] = evaluate(sharded, objective, held_out)
             report(metrics)
-            skipped = _count_skipped(skipped, metrics, end.step)
+            skipped = _count_skipped(skipped, metrics, last_step)
             # Also at the end, so that the run can be extended.
             if stopped_by or is_due(training.checkpoint_every):
                 on_first_rank(lambda: sync(output.metrics))
@@ -143,12 +143,6 @@ def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[Prepar
     return prepared, done, output.exported_step()
 
 
-def _tokens_in(data: ExampleSource, examples: int) -> int:
-    """Estimates the tokens of the whole run, so that a resumed run makes the same choice about `torch.compile`."""
-    sample = range(0, len(data), len(data) // 1000 + 1)
-    return round(examples * fmean(data.batch(sample).lengths))
-
-
 def train(plan: Plan, plan_folder: Path) -> int:
     """Every rank calls it. It resumes from the last checkpoint. Returns the signal that stopped it early, or 0."""
     assert plan.output is not None
@@ -157,28 +151,29 @@ def train(plan: Plan, plan_folder: Path) -> int:
     with output.locked():
         prepared, done, exported = on_first_rank(lambda: _prepare(plan, plan_folder, output))
         data, held_out = open_prepared(plan, plan_folder, prepared, output.tokens, device)
-        if held_out is not None and len(prepared) == 1:
+        if held_out is not None and plan.data and plan.data.eval and plan.data.eval.fraction:
             _say(f"{len(held_out):,} of them are held out for evaluation")
-        end = end_of_run(plan.training, len(data), done)
-        if exported >= end.step:
+        order = Order(plan, data)
+        last_step = order.total_steps(done)
+        if exported >= last_step:
             _say(f"{output.folder} is already finished at step {exported}; compile with more steps to extend it")
             return 0
-        if is_past_the_end(plan.training, len(data), done):
+        if order.is_past_the_end(done):
             message = f"{output.folder} has a checkpoint at step {done.step}, past the end of this plan"
             raise in_use(message, "lengthen the run, or choose another folder")
         if exported > done.step:
             raise in_use(f"{output.folder} holds a finished model but no longer its checkpoint, so it cannot go on")
 
         before_model = peak_so_far(device)
-        sharded = apply_plan(plan, plan_folder, run_tokens=_tokens_in(data, end.examples))
+        sharded = apply_plan(plan, plan_folder, run_tokens=order.estimated_tokens())
         if load_checkpoint(sharded, output.checkpoints).step:
             _say(f"resuming after step {done.step}")
         if plan.backend.keeps_freed_memory:
             keep_freed_memory()
-        if stopped_by := _train(sharded, data, held_out, output, done, end):
+        if stopped_by := _train(sharded, data, order, held_out, output, done, last_step):
             return stopped_by
         _say(describe_peak(plan, device, before_model))
         export_model(sharded, output.model, plan_folder)
-        on_first_rank(lambda: output.record_export(end.step))
+        on_first_rank(lambda: output.record_export(last_step))
     _say(f"saved {output.model}")
     return 0

@@ -1,16 +1,26 @@
 """Gradient accumulation over the micro-batches of one optimizer step."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from shardplan.data.examples import StepBatch
-from shardplan.data.packing import assign_examples, assign_in_groups
+from shardplan.data.packing import Round, assign_examples, assign_in_groups
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas.mesh import LOSS_AXES
+from shardplan.schemas.plan import Plan
 from shardplan.training.objectives.interface import TrainingObjective
 from shardplan.training.router_loss import balancing_loss
+
+
+def assign_within_budget(plan: Plan, lengths: Sequence[int]) -> list[Round]:
+    """Counts each example's virtual tokens, since many short examples have more of them than a few long ones."""
+    virtual, max_length = plan.forward.virtual_tokens, plan.training.max_length
+    budget = plan.micro_batch_tokens * (max_length + virtual) // max_length
+    prompted = [length + virtual for length in lengths]
+    return assign_examples(prompted, plan.layout.mesh.data_ranks, budget, plan.forward.batching)
 
 
 def accumulate_gradients(
@@ -20,9 +30,9 @@ def accumulate_gradients(
     plan, ranks = sharded.plan, sharded.ranks
     router = plan.training.router_loss
     if router:
-        rounds = assign_in_groups(batch.lengths, ranks.data_ranks, router.batch_size)
+        rounds = assign_in_groups(batch.lengths, ranks.data_ranks, router.batch_size or len(batch.lengths))
     else:
-        rounds = assign_examples(batch.lengths, ranks.data_ranks, plan.micro_batch_tokens, plan.forward.batching)
+        rounds = assign_within_budget(plan, batch.lengths)
     sum_over_ranks = partial(ranks.sum_over, axes=LOSS_AXES)
     totals = torch.zeros(2, device=ranks.device)
     for bins in rounds:

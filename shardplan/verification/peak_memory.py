@@ -14,6 +14,7 @@ from shardplan.runtime.compat.torch import fake_ranks, local
 from shardplan.runtime.parallel.ranks import ranks_on
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.weights.loading import fill_parameters
+from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.objectives import Scoring
 from shardplan.schemas.plan import Backend, Plan, PlannedModel
 from shardplan.schemas.plan.layout import Layout, PlannedParameter
@@ -24,20 +25,43 @@ from shardplan.training.step import accumulate_gradients
 _MOST_MICRO_BATCHES = 3
 
 
-def largest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> StepBatch[Example]:
-    """The batch that needs the most memory: every example has `max_length` tokens, and every token a label."""
+def _longest_examples(plan: Plan, most_micro_batches: int) -> list[int]:
     training = plan.training
     data_ranks = plan.layout.mesh.data_ranks
+    in_step = ceil_div(training.step_tokens, training.max_length)
     if training.router_loss:
-        each_round = training.router_loss.batch_size
+        each_round = training.router_loss.batch_size or in_step
     elif plan.forward.batching == "single":
         each_round = data_ranks
     else:
         each_round = data_ranks * max(plan.micro_batch_tokens // training.max_length, 1)
-    count = min(training.batch_size, each_round * most_micro_batches)
+    return [training.max_length] * min(in_step, each_round * most_micro_batches)
+
+
+def _filled_micro_batches(plan: Plan, most_micro_batches: int) -> list[int]:
+    """Gives every rank the most tokens that `batch_tokens` can give to one, with a shorter example to fill up."""
+    training = plan.training
+    data_ranks = plan.layout.mesh.data_ranks
+    share = training.largest_share(data_ranks)
+    at_once = share if training.router_loss else min(max(plan.micro_batch_tokens, training.max_length), share)
+    whole, rest = divmod(at_once, training.max_length)
+    lengths = [training.max_length] * whole + ([rest] if rest else [])
+    return lengths * data_ranks * min(ceil_div(share, at_once), most_micro_batches)
+
+
+def largest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> StepBatch[Example]:
+    """The batch that needs the most memory: the examples are as long as they can be, and every token has a label."""
+    training = plan.training
+    is_counted_in_examples = training.batch_size or (training.router_loss and training.router_loss.batch_size)
+    if is_counted_in_examples or plan.forward.batching != "packed":
+        lengths = _longest_examples(plan, most_micro_batches)
+    else:
+        lengths = _filled_micro_batches(plan, most_micro_batches)
     tokens = [(7 * place + 4) % plan.model.vocab_size for place in range(training.max_length)]
-    example = Example(tokens, tokens, score=0.0 if isinstance(plan.objective, Scoring) else None)
-    return StepBatch([len(tokens)] * count, example.label_count * count, lambda indices: [example] * len(indices))
+    score = 0.0 if isinstance(plan.objective, Scoring) else None
+    examples = {length: Example(tokens[:length], tokens[:length], score) for length in set(lengths)}
+    label_count = sum(example.label_count * lengths.count(length) for length, example in examples.items())
+    return StepBatch(lengths, label_count, lambda indices: [examples[lengths[index]] for index in indices])
 
 
 def peak_of_two_steps(sharded: ShardedModel) -> int:

@@ -44,8 +44,9 @@ def _load(plan: Plan, folder: Path, adapter_weights: Tensors) -> Any:
 
 def _router_loss(model: PreTrainedModel, examples: Sequence[Example], settings: PlannedRouterLoss) -> torch.Tensor:
     terms = []
-    for start in range(0, len(examples), settings.batch_size):
-        rows = [torch.tensor(example.input_ids) for example in examples[start : start + settings.batch_size]]
+    size = settings.batch_size or len(examples)
+    for start in range(0, len(examples), size):
+        rows = [torch.tensor(example.input_ids) for example in examples[start : start + size]]
         ids = pad_sequence(rows, batch_first=True)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         terms.append(model(input_ids=ids, attention_mask=mask, use_cache=False, output_router_logits=True).aux_loss)

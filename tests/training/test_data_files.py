@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardplan import ShardplanError
-from shardplan.data import readers as data_files
+from shardplan.data import json_rows, lines
 from shardplan.data.forms import Ids, Texts, form_of
 from shardplan.data.rows import BadRows
 from shardplan.data.sources import DataSource
@@ -43,6 +43,12 @@ FILES = {
     "QUOTED.CSV": table(quoting=csv.QUOTE_ALL),
     "semicolons.csv": table(delimiter=";"),
     "tabs.csv": table(delimiter="\t"),
+    "declared.csv": "sep=|\n" + table(delimiter="|"),
+    "declared-and-titled.csv": "sep=;\nSales, 2024\n" + table(delimiter=";"),
+    "titled.csv": 'The 5" data\n\nExported today\n' + table(delimiter=";"),
+    "padded-title.csv": '"Sales, 2024",\n,\n' + table(),
+    "lines.txt": JSONL,
+    "list.txt": json.dumps(ROWS, indent=1),
     "a.tsv": table(delimiter="\t"),
     "index.csv": table([(index, *pair, "") for index, pair in enumerate(PAIRS)], ("", "prompt", "completion", "")),
 }
@@ -71,6 +77,7 @@ def test_the_way_of_saving_changes_nothing(tmp_path, name, save):
         ("spaced.csv", 'prompt, completion\na, "b, c"\n,\n', [Texts("a", "b, c")]),
         ("ids.csv", 'input_ids,labels\n"[1, 2]","[-100, 2]"\n', [Ids([1, 2], [-100, 2])]),
         ("brackets.csv", "text,labels\n[1],spam\n", [Texts("", "[1]")]),
+        ("titled.csv", "My data\ntext\na\n", [Texts("", "a")]),
         ("long.csv", "text\n" + "a" * 200_000, [Texts("", "a" * 200_000)]),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",
@@ -107,7 +114,10 @@ def test_a_conversation_in_a_table_is_one_as_in_jsonl(tmp_path):
         ("open.csv", 'text\n"a\nb\n', "line 2 has a stray or unclosed quote"),
         ("raw.tsv", 'prompt\tcompletion\n"Hi" he said\tb\n', "line 2 has a stray or unclosed quote"),
         ("inches.tsv", 'prompt\tcompletion\na\t"Stop\nb\tc\nd\tit is 5"\n', "line 2 opens a quote"),
-        ("title.csv", "My data\nprompt,completion\na,b\n", "the header has 1: my data"),
+        ("title.csv", "My data\nquestion,answer\na,b\n", "line 1 looks like a title"),
+        ("padded-title.csv", "My data,\nquestion,answer\na,b\n", "line 1 looks like a title"),
+        ("two-cell-title.csv", "Sales, 2024\nprompt,completion\na,b\n", "line 1 looks like a title: line 2 names"),
+        ("late.csv", "sep=;\nMy data\nprompt;completion\na;b;c\n", "line 4 has 3 cells"),
         ("headless.csv", "a,b\nc,d\n", "has only the columns a, b"),
         ("twice.csv", "text,Text\na,b\n", "names a column twice"),
         ("joined.csv", "text\na\ntext\nb\n", "line 3 repeats the header"),
@@ -124,7 +134,8 @@ def test_what_cannot_be_read_names_the_cause(tmp_path, name, content, cause):
 
 @pytest.mark.parametrize("content", ['{"text": "%s"}', '[{"text": "%s"}]'])
 def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, content):
-    monkeypatch.setattr(data_files, "MAX_ROW_CHARACTERS", 1000)
+    for module in (lines, json_rows):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
     with pytest.raises(ShardplanError, match="past the limit"):
         read(tmp_path / "a.json", content % ("a" * 300_000))
 
@@ -132,6 +143,6 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, content):
 @given(st.lists(st.text(st.characters(codec="utf-8")), max_size=6), st.sampled_from([None, 1]), st.integers(2, 40))
 def test_a_json_list_is_read_the_same_in_pieces_of_any_size(tmp_path_factory, texts, indent, piece):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(data_files, "_PIECE", piece)
+        patch.setattr(json_rows, "_PIECE", piece)
         content = json.dumps([{"text": text, "n": 1.5e10} for text in texts], indent=indent)
         assert read(tmp_path_factory.getbasetemp() / "a.json", content) == [Texts("", text) for text in texts]

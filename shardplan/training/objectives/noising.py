@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardplan.data.examples import StepBatch
 from shardplan.data.image_list import read_square
@@ -79,11 +81,16 @@ class Noiser:
 @dataclass(frozen=True)
 class ImageData:
     images: Sequence[Sequence[str]]
+    source_sizes: Sequence[int]
     noiser: Noiser
     seed: int
 
     def __len__(self) -> int:
         return len(self.images)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.full(len(self), self.noiser.positions)
 
     def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Noised]:
         """An example's noise is seeded by its position in the run, so it does not depend on the rank."""
@@ -99,10 +106,17 @@ def open_images(
     plan: Plan, lists: Sequence[PreparedData], folder: Path, noiser: Noiser
 ) -> tuple[ImageData, ImageData | None]:
     """The images to train on, and those to evaluate on."""
-    data, *others = (
-        ImageData(json.loads((folder / each.file_name).read_bytes()), noiser, plan.training.seed) for each in lists
-    )
-    if (rows := split_off(plan, len(data))) is None:
-        return data, next(iter(others), None)
-    trained, evaluated = (replace(data, images=[data.images[row] for row in each]) for each in rows)
-    return trained, evaluated
+    assert plan.data is not None
+    listed = [json.loads((folder / each.file_name).read_bytes()) for each in lists]
+    count = len(plan.data.training_sources)
+    trained, evaluated = listed[:count], listed[count:]
+    for index, images in enumerate(listed[:count]):
+        if rows := split_off(plan, len(images)):
+            trained[index] = [images[row] for row in rows[0]]
+            evaluated.append([images[row] for row in rows[1]])
+
+    def joined(sources: list[list[Sequence[str]]]) -> ImageData:
+        images = [image for source in sources for image in source]
+        return ImageData(images, [len(source) for source in sources], noiser, plan.training.seed)
+
+    return joined(trained), joined(evaluated) if evaluated else None
