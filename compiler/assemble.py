@@ -8,6 +8,7 @@ from shardplan.compiler.passes.data import resolve_data
 from shardplan.compiler.passes.kernels import choose_backend
 from shardplan.compiler.passes.model import plan_model
 from shardplan.compiler.passes.optimizer import parameter_groups
+from shardplan.compiler.passes.tokenizer import plan_tokenizer, tokenizer_request
 from shardplan.compiler.paths import seen_from
 from shardplan.compiler.search.choices import Choice
 from shardplan.schemas.diagnostic import Diagnostic
@@ -28,6 +29,7 @@ def _job_id(job: Job, lock: ModelLock) -> str:
         adapters=job.placing.network.adapters,
         data=resolve_data(spec.data, ".") if spec.data else None,
         training=job.training,
+        tokenizer=spec.tokenizer,
     ).job_id()
 
 
@@ -39,12 +41,12 @@ def _adapter_seen_from(folder: str, adapter: ResolvedAdapter) -> ResolvedAdapter
 
 def assemble(choice: Choice, lock: ModelLock, spec_folder: str, diagnostics: Iterable[Diagnostic]) -> Plan:
     job = choice.job
-    spec, network = job.spec, job.placing.network
+    spec, graph, network = job.spec, job.placing.graph, job.placing.network
     plan = Plan(
         fingerprint="",
         job_id=_job_id(job, lock),
         summary=Summary(
-            base_parameters=sum(parameter.elements for parameter in lock.graph.parameters),
+            base_parameters=sum(parameter.elements for parameter in graph.parameters),
             trainable_parameters=sum(weight.elements for weight in network.weights if weight.trainable),
         ),
         memory=choice.memory,
@@ -62,8 +64,10 @@ def assemble(choice: Choice, lock: ModelLock, spec_folder: str, diagnostics: Ite
         parameter_groups=parameter_groups(job.training.optimizer, network),
         micro_batch_tokens=choice.micro_batch_tokens,
         forward=job.forward,
-        model=plan_model(spec.model, lock, spec_folder),
+        model=plan_model(spec.model, lock.source, graph, spec_folder),
         adapters=tuple(_adapter_seen_from(spec_folder, adapter) for adapter in network.adapters),
         layout=choice.layout,
+        tokenizer_request=tokenizer_request(spec, spec_folder),
+        tokenizer=plan_tokenizer(spec, lock, spec_folder),
     )
     return sealed(plan)

@@ -4,8 +4,10 @@ from returns.result import Failure, Result, Success
 
 from shardplan.compiler.adapters import attach_adapters
 from shardplan.compiler.adapters.combinations import unadapted_experts, unevenly_split
+from shardplan.compiler.adapters.token_rows import attach_token_rows
 from shardplan.compiler.assemble import assemble
 from shardplan.compiler.job import Job
+from shardplan.compiler.network import Network
 from shardplan.compiler.parallel.experts import resolve_experts
 from shardplan.compiler.parallel.fsdp_rules import resolve_unit_rules
 from shardplan.compiler.parallel.mesh import mesh_errors, node_crossings
@@ -16,12 +18,14 @@ from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.passes.kernels import choose_kernels
 from shardplan.compiler.passes.model import model_advice, model_errors
 from shardplan.compiler.passes.objective import resolve_objective
+from shardplan.compiler.passes.tokenizer import inspected_tokenizer, tokenizer_errors
 from shardplan.compiler.passes.training import length_advice, resolve_training
+from shardplan.compiler.passes.vocabulary import extended_graph, vocabulary_errors, with_extended_origins
 from shardplan.compiler.results import Checked, errors_of, unless
 from shardplan.compiler.search.choices import choose_layout
 from shardplan.compiler.search.remedies import Resolve, fit_diagnostics
 from shardplan.schemas.diagnostic import Diagnostics, has_errors
-from shardplan.schemas.graph import ModelLock
+from shardplan.schemas.graph import ModelGraph, ModelLock
 from shardplan.schemas.objectives import Objective
 from shardplan.schemas.plan import Plan, PlannedCluster
 from shardplan.schemas.plan.training import Training
@@ -42,11 +46,18 @@ def _job(
     return unless(unevenly_split(placing.network, placing.tensor), job)
 
 
+def _network(spec: Spec, lock: ModelLock, graph: ModelGraph) -> Checked[Network]:
+    """`graph` is the lock's, with the vocabulary extended."""
+    record, stored_size = inspected_tokenizer(spec, lock), lock.graph.vocab_size
+    adapted = attach_adapters(spec, graph).map(lambda network: with_extended_origins(network, graph, stored_size))
+    return adapted.bind(lambda network: attach_token_rows(network, spec, record, graph, stored_size))
+
+
 def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:
     """Runs the passes that come before the search. They are independent, so all of their errors are reported."""
-    graph = lock.graph
+    graph = extended_graph(spec, lock)
     objective = resolve_objective(spec, graph)
-    network = attach_adapters(spec, graph)
+    network = _network(spec, lock, graph)
     rules = resolve_unit_rules(spec.sharding, graph)
     tensor = resolve_tensor_plan(spec, graph)
     experts = resolve_experts(spec, graph)
@@ -55,6 +66,8 @@ def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:
     errors = (
         *cluster_errors(spec),
         *model_errors(spec.model, graph),
+        *tokenizer_errors(spec, lock),
+        *vocabulary_errors(spec, lock),
         *errors_of(objective, network, rules, tensor, experts, dims, training),
     )
     if errors:
@@ -95,7 +108,7 @@ def resolver(lock: ModelLock) -> Resolve:
 
 def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -> Checked[Plan]:
     choice = choose_layout(job, resolver(lock))
-    spec, graph = job.spec, lock.graph
+    spec, graph = job.spec, job.placing.graph
     network = choice.job.placing.network
     mesh_advice: Diagnostics = ()
     if spec.parallel != "auto":

@@ -18,10 +18,18 @@ from shardplan.schemas.graph.sources import Source
 from shardplan.schemas.objectives import Diffusion, Objective
 from shardplan.schemas.optimizers import AdamW, Sgd
 from shardplan.schemas.plan import Plan, ServingPlan
-from shardplan.schemas.plan.adapters import Resolved, ResolvedAdapter, ResolvedLora, Scaled
+from shardplan.schemas.plan.adapters import (
+    Resolved,
+    ResolvedAdapter,
+    ResolvedLora,
+    Scaled,
+    spec_adapters,
+    token_rows_in,
+)
 from shardplan.schemas.plan.training import PlannedData, Training
 from shardplan.schemas.precision import Precision
 from shardplan.schemas.spec.data import Columns
+from shardplan.schemas.spec.tokenizer import TokenizerSettings
 from shardplan.schemas.spec.train import Clip, Schedule
 
 AnyPlan = TypeVar("AnyPlan", Plan, ServingPlan)
@@ -43,6 +51,8 @@ _ALWAYS_IN_JOB_ID: Mapping[type[Frozen], tuple[str, ...]] = {
 _NEVER_IN_JOB_ID = {"sft": {"name"}, "scoring": {"name", "outputs"}, "diffusion": {"name", "resolution"}}
 
 _ALWAYS_HASHED = object()
+TOKEN_ROWS_SETTING = "the set of trained token rows"
+_MOST_IDS_SHOWN = 16
 
 
 def _is_tag(field: FieldInfo) -> bool:
@@ -102,8 +112,11 @@ class JobSettings:
     precision: Precision
     objective: Objective
     adapters: tuple[ResolvedAdapter, ...]
+    """The token rows are not hashed: they depend on whether the model's weights could be read."""
     data: PlannedData | None
     training: Training
+    tokenizer: TokenizerSettings
+    """The spec's section, and not what inspection found."""
 
     @classmethod
     def of(cls, plan: Plan) -> "JobSettings":
@@ -117,18 +130,21 @@ class JobSettings:
             adapters=plan.adapters,
             data=plan.data,
             training=plan.training,
+            tokenizer=plan.tokenizer_request.settings if plan.tokenizer_request else TokenizerSettings(),
         )
 
     def content(self) -> dict[str, Any]:
         """The JSON that the job id hashes, with each record's keys in the order of its fields."""
-        sections = {
+        sections: dict[str, object] = {
             "model": [self.source, self.config, self.init],
             "precision": self.precision,
             "objective": self.objective,
-            "adapters": self.adapters,
+            "adapters": spec_adapters(self.adapters),
             "data": self.data,
             "training": self.training,
         }
+        if self.tokenizer != TokenizerSettings():
+            sections["tokenizer"] = self.tokenizer
         content: dict[str, Any] = json.loads(_hashed_json(sections, for_job_id=True, sort_keys=False))
         if self.data is not None:
             content["data"]["held_out"] = self.data.eval.fraction if self.data.eval else None
@@ -141,12 +157,16 @@ class JobSettings:
 
 
 def settings_outside_job_id(plan: Plan) -> dict[str, str]:
-    """Settings that change the result, and that the job ids of format 1 left out. Runs compare them separately."""
+    """Settings that change the result, and that the job id leaves out. Runs compare them separately."""
     settings = {}
     if isinstance(plan.objective, Diffusion):
         settings["data.resolution"] = str(plan.objective.resolution or "not set")
-    initialized = {name for adapter in plan.adapters if adapter.init_from is None for name in adapter.weights}
+    adapters = spec_adapters(plan.adapters)
+    initialized = {name for adapter in adapters if adapter.init_from is None for name in adapter.weights}
     if initialized:
         origins = {each.name: each.origin for each in plan.layout.parameters if each.name in initialized}
         settings["the adapter's initialisation"] = f"#{digest(origins)[:12]}"
+    if rows := token_rows_in(plan.adapters):
+        is_short = len(rows.ids) <= _MOST_IDS_SHOWN
+        settings[TOKEN_ROWS_SETTING] = str(list(rows.ids)) if is_short else f"#{digest(rows.ids)[:12]}"
     return settings

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from shardplan.schemas.base import Frozen
+from shardplan.schemas.base import Count, Frozen, Natural
 
 
 class _NewWeight(Frozen):
@@ -59,4 +59,23 @@ class InitializedByModel(Frozen):
 
 
 BaseOrigin = Stored | InitializedByModel
-Origin = Annotated[BaseOrigin | Normal | Uniform | Constant | Computed, Field(discriminator="kind")]
+
+
+class Extended(Frozen):
+    """A stored weight with rows for new tokens after its own. Each new row is the mean of the stored ones."""
+
+    kind: Literal["extended"] = "extended"
+    base_name: str
+    stored_rows: Count
+
+
+class RowsOf(_NewWeight):
+    """A copy of some rows of a matrix of the base model."""
+
+    kind: Literal["rows"] = "rows"
+    matrix: Annotated[BaseOrigin | Extended, Field(discriminator="kind")]
+    matrix_rows: Count
+    ids: tuple[Natural, ...]
+
+
+Origin = Annotated[BaseOrigin | Extended | RowsOf | Normal | Uniform | Constant | Computed, Field(discriminator="kind")]

@@ -1,6 +1,6 @@
 """Under which name, and in which shape, a peft folder stores each weight of an adapter."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -13,10 +13,14 @@ from shardplan.schemas.plan.adapters import (
     ResolvedMlpHead,
     ResolvedPTuning,
     ResolvedSelective,
+    ResolvedTokenRows,
     Scaled,
+    token_rows_in,
 )
 
 Shape = tuple[int, ...]
+TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
+"""Follows the layer's name. Despite that name, peft stores the rows themselves."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,26 @@ def peft_tensors(adapter: ResolvedAdapter) -> Iterator[PeftTensor]:
                 yield PeftTensor(f"{layer.name}.ia3.weight", f"{layer.name}.ia3_l", Ia3Vector(layer))
         case ResolvedMlpHead() | ResolvedSelective():  # peft's `modules_to_save` and biases
             yield from (PeftTensor(name, name) for name in adapter.weights)
+        case ResolvedTokenRows():
+            yield from (PeftTensor(each.rows, each.module + TOKEN_ROWS_SUFFIX) for each in adapter.untied_matrices)
         case ResolvedPTuning() | ResolvedBottleneck():
             return
         case _:
             assert_never(adapter)
+
+
+def whole_matrices_for_peft(adapters: Sequence[ResolvedAdapter]) -> list[str]:
+    """The base names of the matrices that the peft folder must hold whole.
+
+    peft trains single rows only beside LoRA, and not in a layer that LoRA adapts. With any method, it loads a whole
+    embedding and head from the adapter's file.
+    """
+    rows = token_rows_in(adapters)
+    if rows is None:
+        return []
+    modules = {matrix.module for matrix in rows.matrices}
+    for adapter in adapters:
+        adapts_them = isinstance(adapter, ResolvedLora) and not modules.isdisjoint(adapter.modules)
+        if adapts_them or isinstance(adapter, ResolvedIa3 | ResolvedPTuning):
+            return [matrix.base_name for matrix in rows.untied_matrices]
+    return []

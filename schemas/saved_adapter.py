@@ -1,6 +1,6 @@
 """The files of an exported adapter."""
 
-from shardplan.schemas.base import Versioned
+from shardplan.schemas.base import Count, Versioned
 from shardplan.schemas.graph.sources import HubSource, Source
 from shardplan.schemas.plan.adapters import ResolvedAdapter
 from shardplan.schemas.precision import DType
@@ -21,6 +21,8 @@ class SavedAdapter(Versioned):
     precision: DType
     """The dtype that the base model computed in."""
     adapters: tuple[ResolvedAdapter, ...]
+    vocab_size: Count | None = None
+    """What the base model's vocabulary was extended to. None: it was left as it is."""
 
     @property
     def base_model(self) -> str:

@@ -13,6 +13,7 @@ from shardplan.compiler.memory.sizes import FP32
 from shardplan.compiler.memory.stage_bytes import stage_bytes
 from shardplan.schemas.base import GIB
 from shardplan.schemas.names import enclosing
+from shardplan.schemas.peft_layout import whole_matrices_for_peft
 from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.plan.estimates import HostMemory, Memory, PeakMoment
 from shardplan.schemas.plan.layout import EXPORT_FILE_BYTES, GATHER_PIECE_BYTES
@@ -69,10 +70,11 @@ class Estimator:
     @cached_property
     def _exported(self) -> list[_ExportedTensor]:
         exported = []
+        for_peft = whole_matrices_for_peft(self.job.placing.network.adapters)
         for local, count in self.footprint.parameter_counts:
             parameter = local.parameter
-            if self._exports_whole_model or parameter.trainable:
-                dtype = parameter.compute_dtype if self._exports_whole_model else self.job.dtypes.storage
+            if self._exports_whole_model or parameter.trainable or parameter.origin.base_name in for_peft:
+                dtype = parameter.compute_dtype if self._exports_whole_model else parameter.dtype
                 size = parameter.elements * DTYPE_BYTES[dtype]
                 exported.append(_ExportedTensor(parameter.name, size, is_sharded=bool(parameter.splits), blocks=count))
         return exported

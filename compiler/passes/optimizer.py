@@ -5,6 +5,7 @@ from collections import defaultdict
 from shardplan.compiler.adapters import is_full_fine_tuning
 from shardplan.compiler.network import Network
 from shardplan.schemas.optimizers import Optimizer, ParameterGroup
+from shardplan.schemas.origins import RowsOf
 from shardplan.schemas.spec import Spec
 
 FULL_LR = 2e-5
@@ -21,10 +22,11 @@ def resolve_optimizer(spec: Spec) -> Optimizer:
 
 
 def parameter_groups(optimizer: Optimizer, network: Network) -> tuple[ParameterGroup, ...]:
-    """Weight decay applies to matrices. Vectors, such as norms and biases, do not decay."""
+    """Weight decay applies to matrices. Vectors, such as norms and biases, do not decay, and nor do token rows."""
     by_decay: dict[float, list[str]] = defaultdict(list)
     for weight in network.weights:
         if weight.trainable:
-            decay = optimizer.weight_decay if len(weight.shape) > 1 else 0.0
+            decays = len(weight.shape) > 1 and not isinstance(weight.origin, RowsOf)
+            decay = optimizer.weight_decay if decays else 0.0
             by_decay[decay].append(weight.name)
     return tuple(ParameterGroup(weight_decay=decay, parameters=tuple(names)) for decay, names in by_decay.items())

@@ -7,7 +7,7 @@ from shardplan.compiler.network import called_blocks
 from shardplan.compiler.search.ranking import Option
 from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.plan import Decision
-from shardplan.schemas.plan.adapters import ResolvedLora
+from shardplan.schemas.plan.adapters import ResolvedLora, spec_adapters
 
 # Compiling took about a minute on a CPU, with no cache. A run must save twice that.
 _SECONDS_TO_REPAY = 120
@@ -23,7 +23,7 @@ class Compiling(NamedTuple):
 
 def _obstacle(job: Job, option: Option) -> str | None:
     """Why compiling is not dependable here: graph breaks that vary with the data, or blocks that are recomputed."""
-    adapters = job.placing.network.adapters
+    adapters = spec_adapters(job.placing.network.adapters)
     if job.forward.batching != "packed" or job.placing.graph.own_module:
         return "the model does not run packed"
     if option.parallel.tensor > 1:

@@ -1,5 +1,6 @@
 """Adapter schemes, as a plan resolves them against a model."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -114,7 +115,52 @@ class ResolvedSelective(Resolved):
     scheme: Literal["selective"] = "selective"
 
 
+TOKEN_ROWS = "token_rows"
+"""The module, directly below the root, that holds the trained rows."""
+
+
+class TokenMatrix(Frozen):
+    """A layer with a row for each token. A tied head has the embedding's `base_name` and `rows`."""
+
+    role: Literal["embedding", "head"]
+    module: str
+    base_name: str
+    rows: str
+    """The trained weight that stands in for the tokens' rows."""
+
+
+class ResolvedTokenRows(Resolved):
+    """Trains the rows of a few tokens beside the spec's adapters. It follows from the tokenizer, and comes last."""
+
+    scheme: Literal["token_rows"] = "token_rows"
+    ids: tuple[Natural, ...]
+    """In ascending order."""
+    matrices: tuple[TokenMatrix, ...]
+    only_if_labelled: bool = False
+    """The spec asked for none of these tokens, so a run whose data labels none of them goes without the rows."""
+
+    @property
+    def untied_matrices(self) -> tuple[TokenMatrix, ...]:
+        """The matrices, without a head that shares the embedding's rows."""
+        return self.matrices[: len(self.weights)]
+
+
 ResolvedAdapter = Annotated[
-    ResolvedLora | ResolvedIa3 | ResolvedPTuning | ResolvedBottleneck | ResolvedMlpHead | ResolvedSelective,
+    ResolvedLora
+    | ResolvedIa3
+    | ResolvedPTuning
+    | ResolvedBottleneck
+    | ResolvedMlpHead
+    | ResolvedSelective
+    | ResolvedTokenRows,
     Field(discriminator="scheme"),
 ]
+
+
+def token_rows_in(adapters: Iterable[ResolvedAdapter]) -> ResolvedTokenRows | None:
+    return next((adapter for adapter in adapters if isinstance(adapter, ResolvedTokenRows)), None)
+
+
+def spec_adapters(adapters: Iterable[ResolvedAdapter]) -> tuple[ResolvedAdapter, ...]:
+    """The adapters that the spec lists, which are all but the token rows."""
+    return tuple(adapter for adapter in adapters if not isinstance(adapter, ResolvedTokenRows))

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from shardplan.files.formats import parse_record
 from shardplan.files.paths import under
+from shardplan.files.saved_token_rows import SavedRows, lost_rows, saved_rows
 from shardplan.files.text import MAX_FILE_BYTES, read_text
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
 from shardplan.schemas.peft_layout import PeftTensor, peft_tensors
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedLora
+from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedLora, spec_adapters, token_rows_in
 from shardplan.schemas.saved_adapter import (
     OWN_CONFIG,
     OWN_WEIGHTS,
@@ -27,6 +28,7 @@ from shardplan.schemas.saved_adapter import (
 Shapes = Mapping[str, tuple[int, ...]]
 
 _SETTINGS = {"alpha", "rslora", "dora", "norm_position", "position_strategy"}
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,14 @@ def _read_header(file: Path) -> _SafetensorsFile:
         shapes[key] = tuple(entry["shape"])
         spans[key] = (data_start + start, data_start + end)
     return _SafetensorsFile(file, shapes, spans)
+
+
+def token_rows_saved_in(folder: Path) -> list[SavedRows]:
+    """Empty if the adapter has none, or cannot be read."""
+    try:
+        return saved_rows(folder, _read_header(adapter_weights_file(folder)).shapes.keys())
+    except _UNREADABLE:
+        return []
 
 
 def _other_scale(adapter: ResolvedLora, folder: Path) -> Iterator[str]:
@@ -98,14 +108,15 @@ def _problems(adapter: ResolvedAdapter, plan: Plan, folder: Path) -> Iterator[st
     file = adapter_weights_file(folder)
     try:
         stored = _read_header(file)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except _UNREADABLE:
         yield f"has no readable {file.name}"
         return
     shapes = stored.shapes
     for name, shape in _wanted(adapter, plan, stored).items():
         if shapes.get(name) != shape:
             yield f"has {name} as {shapes[name]}, not {shape}" if name in shapes else f"lacks {name}"
-    placed = {key for each in plan.adapters for key in _wanted(each, plan, stored)}
+    placed = {key for each in spec_adapters(plan.adapters) for key in _wanted(each, plan, stored)}
+    placed |= {each.key for each in saved_rows(folder, shapes.keys())}
     for tie in plan.layout.ties:
         keys = [key for name in tie for key in {name, name.replace(".default.", ".")} if key in shapes]
         if placed.intersection(keys):
@@ -120,11 +131,23 @@ def _problems(adapter: ResolvedAdapter, plan: Plan, folder: Path) -> Iterator[st
         yield from _other_scale(adapter, folder)
 
 
+def lost_rows_error(plan: Plan, init_from: str, folder: Path) -> Diagnostic | None:
+    """An error if the adapter in `folder`, which the plan calls `init_from`, has token rows that the plan drops."""
+    rows = token_rows_in(plan.adapters)
+    continued = rows if rows and rows.init_from == init_from else None
+    if problem := lost_rows(token_rows_saved_in(folder), continued):
+        hint = "repeat the tokenizer section that it was trained with, or list those tokens in tokenizer.train_tokens"
+        return codes.BAD_ADAPTER.at("adapter.init_from", f"the adapter in {folder} {problem}", hint)
+    return None
+
+
 def init_from_errors(plan: Plan, plan_folder: Path) -> Iterator[Diagnostic]:
-    for adapter in plan.adapters:
+    for adapter in spec_adapters(plan.adapters):
         if adapter.init_from is not None:
             # Not through the plan's folder itself, which may not exist yet.
             folder = Path(os.path.normpath(under(plan_folder, adapter.init_from)))
-            if problem := next(_problems(adapter, plan, folder), None):
+            if error := lost_rows_error(plan, adapter.init_from, folder):
+                yield error
+            elif problem := next(_problems(adapter, plan, folder), None):
                 hint = "repeat the adapter section that it was trained with; for peft's, adapter.file can read it"
                 yield codes.BAD_ADAPTER.at("adapter.init_from", f"the adapter in {folder} {problem}", hint)

@@ -9,6 +9,7 @@ from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.sources import HubSource, Source
 from shardplan.schemas.names import generalize, lineage, parent_of
 from shardplan.schemas.plan import Plan, PlannedCluster, PlannedPhase, PlannedServing, ServingPlan
+from shardplan.schemas.plan.adapters import token_rows_in
 from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
 from shardplan.schemas.precision import DTYPE_BYTES
 
@@ -170,6 +171,8 @@ def _coverage(plan: Plan) -> Table:
     names = {each.name for each in new}
     names |= {alias for tie in plan.layout.ties if tie[0] in names for alias in tie}
     adapted = {ancestor for name in names for ancestor in lineage(name)}
+    token_rows = token_rows_in(plan.adapters)
+    with_token_rows = {generalize(matrix.base_name) for matrix in token_rows.matrices} if token_rows else set()
     alike: dict[str, list[PlannedParameter]] = defaultdict(list)
     for parameter in plan.layout.parameters:
         is_matrix = len(parameter.unpacked or parameter.shape) > 1
@@ -179,7 +182,8 @@ def _coverage(plan: Plan) -> Table:
     for name, parameters in alike.items():
         covered = sum(each.trainable or parent_of(str(each.origin.base_name)) in adapted for each in parameters)
         dtypes = {"nf4" if each.unpacked else each.dtype for each in parameters}
-        rows.append((name, f"{covered} of {len(parameters)}", "/".join(sorted(dtypes))))
+        extent = "token rows" if name in with_token_rows and not covered else f"{covered} of {len(parameters)}"
+        rows.append((name, extent, "/".join(sorted(dtypes))))
     return Table("Adapter coverage", ("base weight", "adapted", "stored as"), rows)
 
 

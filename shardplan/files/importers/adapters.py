@@ -14,14 +14,14 @@ from shardplan.files.text import read_text
 from shardplan.files.validation import describe_errors
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
-from shardplan.schemas.saved_adapter import PEFT_CONFIG
+from shardplan.schemas.saved_adapter import OWN_CONFIG, PEFT_CONFIG
 from shardplan.schemas.spec import Spec
 from shardplan.schemas.spec.adapters import Adapter, AdapterFile, Mergeable
 
 
-def _entries(content: object, diagnostics: list[Diagnostic]) -> list[Entry]:
+def _entries(content: object, diagnostics: list[Diagnostic], spec_sets_rows: bool) -> list[Entry]:
     if isinstance(content, Mapping) and "peft_type" in content:
-        return from_peft(content, diagnostics)
+        return from_peft(content, diagnostics, spec_sets_rows)
     if isinstance(content, Mapping) and (path := peft_section(content)):
         return from_nemo(content, path, diagnostics)
     message = "the file has neither peft's peft_type nor NeMo's model.peft"
@@ -59,7 +59,10 @@ def with_adapter_read(spec: Spec, spec_folder: Path) -> tuple[Spec, Diagnostics]
         raise ShardplanError(codes.FILE_UNREADABLE.at("adapter.file", f"{file} is not a file", hint))
     document = parse_document(file, read_text(file))
     found: list[Diagnostic] = []
-    adapters = tuple(_adapters(_entries(document.content, found), asked, found))
+    names_tokens = bool(spec.tokenizer.add_tokens) or spec.tokenizer.train_tokens != "auto"
+    # The token rows of our own export followed from a spec's tokenizer, as they will again.
+    spec_sets_rows = names_tokens or file.with_name(OWN_CONFIG).exists()
+    adapters = tuple(_adapters(_entries(document.content, found, spec_sets_rows), asked, found))
     if errors := [document.locate(each) for each in found if each.severity == "error"]:
         raise ShardplanError(*errors)
     if asked.merge and not all(isinstance(adapter, Mergeable) for adapter in adapters):

@@ -80,7 +80,15 @@ def _base_weights(config: Section) -> list[Entry]:
     return [entry] if entry.options["targets"] else []
 
 
-def from_peft(content: Mapping[str, object], diagnostics: list[Diagnostic]) -> list[Entry]:
+def _token_rows(config: Section, spec_sets_rows: bool) -> None:
+    key, why = "trainable_token_indices", "the spec's tokenizer section says which tokens' rows are trained"
+    if spec_sets_rows:
+        config.note_if_set(key, why)
+    elif config.take(key):
+        config.refuse(key, why, "list the tokens in tokenizer.train_tokens or tokenizer.add_tokens")
+
+
+def from_peft(content: Mapping[str, object], diagnostics: list[Diagnostic], spec_sets_rows: bool) -> list[Entry]:
     config = Section("", {key: value for key, value in content.items() if key not in _IGNORED_KEYS}, diagnostics)
     method, task = config.take("peft_type"), config.take("task_type")
     if method not in ("LORA", "IA3"):
@@ -95,5 +103,6 @@ def from_peft(content: Mapping[str, object], diagnostics: list[Diagnostic]) -> l
         hint = "write lora and mlp_head, with its out_features, in the spec" if task == "SEQ_CLS" else "use CAUSAL_LM"
         config.refuse("task_type", f"the file does not say enough to train {task}", hint)
     entries = [_lora(config) if method == "LORA" else _ia3(config), *_base_weights(config)]
+    _token_rows(config, spec_sets_rows)
     config.refuse_the_rest()
     return entries
