@@ -32,7 +32,8 @@ from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Unit
 
 
-def _planned_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
+def planned_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
+    """The base model on the meta device, and a reader of its weights."""
     match plan.model.family:
         case LanguageModel():
             return planned_language_model(plan, plan_folder)
@@ -45,13 +46,18 @@ def _planned_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
             assert_never(plan.model.family)
 
 
+def adapt(model: Any, plan: Plan) -> None:
+    """Gives a model on the meta device the modules and the weights that the plan lists."""
+    group_experts(model, plan.layout.grouped_experts, plan.forward.expert_rows)
+    attach_adapters(model, plan.adapters)
+    require_structure(model, plan.layout)
+
+
 def parallelize(model: Any, plan: Plan, ranks: Ranks, run_tokens: int) -> dict[Unit, FSDPModule]:
     """Adapts and shards a model whose weights are on the meta device. Returns the units that reduce gradients."""
     layout = plan.layout
-    group_experts(model, layout.grouped_experts, plan.forward.expert_rows)
     # Adapters are attached before FSDP wraps the model, or nothing would reduce their gradients.
-    attach_adapters(model, plan.adapters)
-    require_structure(model, layout)
+    adapt(model, plan)
 
     prepare_parameters(model, layout)
     apply_tensor_styles(model, layout, ranks)
@@ -79,7 +85,7 @@ def apply_plan(plan: Plan, plan_folder: Path = Path(), *, module: Any = None, ru
     """
     ranks = join_ranks(plan)
     if module is None:
-        model, read_base = _planned_model(plan, plan_folder)
+        model, read_base = planned_model(plan, plan_folder)
     else:
         model, read_base = take_module(module, plan, plan_folder, ranks)
     units = parallelize(model, plan, ranks, run_tokens)

@@ -16,6 +16,7 @@ from shardplan.runtime.adapters.qlora import QLoraScheme
 from shardplan.runtime.adapters.scheme import RuntimeScheme, Weights, bad_adapter
 from shardplan.runtime.adapters.sdlora import SdLoraScheme
 from shardplan.runtime.adapters.selective import SelectiveScheme
+from shardplan.runtime.adapters.token_rows import TokenRowsScheme
 from shardplan.runtime.tensors import names_by_parameter, set_tensor
 from shardplan.schemas.names import lineage, parent_of
 from shardplan.schemas.plan.adapters import Resolved, ResolvedAdapter
@@ -29,6 +30,7 @@ _SCHEMES: dict[str, Callable[[Any], RuntimeScheme[Resolved]]] = {
     "mlp_head": MlpHeadScheme,
     "selective": SelectiveScheme,
     "sdlora": SdLoraScheme,
+    "token_rows": TokenRowsScheme,
 }
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -38,6 +39,17 @@ def _base_model(saved: SavedAdapter, place: Path | str | None, options: dict[str
     return loader.from_pretrained(place or saved.base_model, **defaults | options)
 
 
+@torch.no_grad()
+def _extend_vocabulary(model: Any, size: int) -> None:
+    """The adapter replaces the new rows, but not the new entries of a bias, which are the mean of the others."""
+    stored = model.get_input_embeddings().weight.shape[0]
+    if stored >= size:
+        return
+    model.resize_token_embeddings(size, mean_resizing=False)
+    if (bias := getattr(model.get_output_embeddings(), "bias", None)) is not None:
+        bias[stored:] = bias[:stored].cpu().double().mean().float()
+
+
 def load_adapted(folder: Path | str, base: nn.Module | Path | str | None = None, **options: Any) -> Any:
     """The base model with the saved adapter on it, ready for inference.
 
@@ -50,5 +62,7 @@ def load_adapted(folder: Path | str, base: nn.Module | Path | str | None = None,
     for adapter in saved.adapters:
         weights |= read_adapter_weights(folder, adapter)
     model = base if isinstance(base, nn.Module) else _base_model(saved, base, options)
+    if saved.vocab_size is not None:
+        _extend_vocabulary(model, saved.vocab_size)
     attach_trained(model, saved.adapters, weights)
     return model.eval()

@@ -16,8 +16,9 @@ from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.mlp_head import SCORE
 from shardplan.runtime.adapters.peft_tensors import from_peft_tensors
 from shardplan.runtime.adapters.scheme import PeftForm, Tensors, Weights, bad_adapter, save_tensors
+from shardplan.runtime.adapters.token_rows_peft import with_token_rows
 from shardplan.schemas.graph.sources import HubSource
-from shardplan.schemas.plan.adapters import ResolvedAdapter
+from shardplan.schemas.plan.adapters import ResolvedAdapter, spec_adapters, token_rows_in
 from shardplan.schemas.saved_adapter import OWN_CONFIG, OWN_WEIGHTS, PEFT_PREFIX, PEFT_WEIGHTS, SavedAdapter
 
 
@@ -55,10 +56,13 @@ def _name_the_class(config: PeftConfig, model: nn.Module, architecture: str) -> 
         config.auto_mapping = {"base_model_class": architecture, "parent_library": "transformers"}
 
 
-def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folder: Path) -> None:
+def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, matrices: Weights, folder: Path) -> None:
+    """`matrices` are the base weights that `whole_matrices_for_peft` names."""
     (folder / OWN_CONFIG).write_text(to_json(saved), encoding="utf-8")
     recoverable: set[str] = set()
-    if form := _peft_form(model, saved.adapters, under_every_name(saved.adapters, weights)):
+    if form := _peft_form(model, spec_adapters(saved.adapters), under_every_name(saved.adapters, weights)):
+        if rows := token_rows_in(saved.adapters):
+            form = with_token_rows(form, rows, weights, matrices)
         assert form.config is not None
         form.config.base_model_name_or_path = saved.base_model
         form.config.revision = saved.source.revision if isinstance(saved.source, HubSource) else None
@@ -76,12 +80,17 @@ def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, folde
         save_tensors(weights, folder / OWN_WEIGHTS)
 
 
-def read_adapter_weights(folder: Path, adapter: ResolvedAdapter) -> Tensors:
-    file = adapter_weights_file(folder)
+def read_tensors(file: Path) -> Tensors:
+    """In fp32, and without peft's prefix."""
     try:
-        stored = {name.removeprefix(PEFT_PREFIX): tensor.float() for name, tensor in load_file(file).items()}
+        return {name.removeprefix(PEFT_PREFIX): tensor.float() for name, tensor in load_file(file).items()}
     except (OSError, SafetensorError) as error:
         raise bad_adapter(f"cannot read {file}: {error}", "name the folder of a saved adapter") from None
+
+
+def read_adapter_weights(folder: Path, adapter: ResolvedAdapter) -> Tensors:
+    file = adapter_weights_file(folder)
+    stored = read_tensors(file)
     found = stored if file.name == OWN_WEIGHTS else from_peft_tensors(adapter, stored)
     if missing := [name for name in adapter.weights if name not in found]:
         raise bad_adapter(f"{file} has nothing that suits {len(missing)} of the adapter's weights, first {missing[0]}")

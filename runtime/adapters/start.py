@@ -8,34 +8,75 @@ import torch
 from torch import nn
 
 from shardplan.files.paths import under
+from shardplan.files.saved_adapters import adapter_weights_file, lost_rows_error, token_rows_saved_in
 from shardplan.runtime.adapters import scheme_of
-from shardplan.runtime.adapters.saved import read_adapter_weights
-from shardplan.runtime.adapters.scheme import bad_adapter
+from shardplan.runtime.adapters.saved import read_adapter_weights, read_tensors
+from shardplan.runtime.adapters.scheme import Tensors, bad_adapter
 from shardplan.runtime.tensors import TORCH_DTYPES
-from shardplan.runtime.weights.loading import ReadBase, initial_values
+from shardplan.runtime.weights.loading import ReadBase, whole_initial_values
+from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.adapters import ResolvedTokenRows
+from shardplan.schemas.plan.layout import PlannedParameter
+
+Starts = dict[str, Callable[[], torch.Tensor]]
+"""A function for each weight, which returns it unsharded. Called one at a time, they need little memory."""
+
+
+def _by_every_name(plan: Plan) -> dict[str, PlannedParameter]:
+    planned = {parameter.name: parameter for parameter in plan.layout.parameters}
+    return planned | {alias: planned[tie[0]] for tie in plan.layout.ties for alias in tie}
+
+
+def computed_starts(model: nn.Module, plan: Plan, read_base: ReadBase, device: torch.device) -> Starts:
+    """The weights that adapters compute from others, such as quantised layers."""
+    planned = _by_every_name(plan)
+
+    def read(name: str) -> torch.Tensor:
+        parameter = planned[name]
+        values = whole_initial_values(parameter, read_base, plan.training.seed)
+        return values.to(device, TORCH_DTYPES[plan.dtypes.compute]) if parameter.origin.base_name else values
+
+    computed = (scheme_of(adapter).computed(model) for adapter in plan.adapters)
+    return {name: partial(compute, read) for each in computed for name, compute in each.items()}
+
+
+def _continued_rows(rows: ResolvedTokenRows, folder: Path, plan: Plan, read_base: ReadBase) -> Tensors:
+    """The tables for which the folder has rows. Tokens that it lacks keep the base model's."""
+    saved = {each.module: each for each in token_rows_saved_in(folder)}
+    stored = read_tensors(adapter_weights_file(folder)) if saved else {}
+    planned = _by_every_name(plan)
+    places = {token: place for place, token in enumerate(rows.ids)}
+    tables = {}
+    for matrix in rows.untied_matrices:
+        if found := saved.get(matrix.module):
+            table = whole_initial_values(planned[matrix.rows], read_base, plan.training.seed)
+            shape, wanted = tuple(stored[found.key].shape), (len(found.ids), table.shape[1])
+            if shape != wanted:
+                raise bad_adapter(f"{found.key} has the shape {shape} in {folder} and {wanted} here")
+            table[[places[token] for token in found.ids]] = stored[found.key]
+            tables[matrix.rows] = table
+    return tables
 
 
 def adapter_starts(
     model: nn.Module, plan: Plan, plan_folder: Path, read_base: ReadBase, device: torch.device
-) -> dict[str, Callable[[], torch.Tensor]]:
-    """A function for each such weight, which returns it unsharded. Called one at a time, they need little memory."""
-    planned = {parameter.name: parameter for parameter in plan.layout.parameters}
-    planned |= {alias: planned[tie[0]] for tie in plan.layout.ties for alias in tie}
-
-    def read(name: str) -> torch.Tensor:
-        parameter = planned[name]
-        whole_box = tuple(map(range, parameter.unpacked or parameter.shape))
-        values = initial_values(parameter, whole_box, read_base, plan.training.seed)
-        return values.to(device, TORCH_DTYPES[plan.dtypes.compute]) if parameter.origin.base_name else values
-
-    starts: dict[str, Callable[[], torch.Tensor]] = {}
+) -> Starts:
+    """The computed weights, and those that `init_from` names."""
+    planned = _by_every_name(plan)
+    starts = computed_starts(model, plan, read_base, device)
     for adapter in plan.adapters:
-        starts |= {name: partial(compute, read) for name, compute in scheme_of(adapter).computed(model).items()}
-        if adapter.init_from is not None:
-            folder = under(plan_folder, adapter.init_from)
-            for name, weight in read_adapter_weights(folder, adapter).items():
-                if (shape := tuple(weight.shape)) != planned[name].shape:
-                    raise bad_adapter(f"{name} has the shape {shape} in {folder} and {planned[name].shape} here")
-                starts[name] = weight.detach
+        if adapter.init_from is None:
+            continue
+        folder = under(plan_folder, adapter.init_from)
+        if error := lost_rows_error(plan, adapter.init_from, folder):
+            raise ShardplanError(error)
+        if isinstance(adapter, ResolvedTokenRows):
+            weights = _continued_rows(adapter, folder, plan, read_base)
+        else:
+            weights = read_adapter_weights(folder, adapter)
+        for name, weight in weights.items():
+            if (shape := tuple(weight.shape)) != planned[name].shape:
+                raise bad_adapter(f"{name} has the shape {shape} in {folder} and {planned[name].shape} here")
+            starts[name] = weight.detach
     return starts

@@ -7,7 +7,7 @@ import accelerate
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from shardplan.files.model_files import fetch_files, load_config
 from shardplan.runtime.compat.transformers import build_on_meta, keep_every_layer
@@ -19,9 +19,18 @@ from shardplan.schemas.graph.sources import Source
 from shardplan.schemas.plan import Plan
 
 
-def build_remote(source: Source, base: Path, dtype: torch.dtype) -> PreTrainedModel:
+def _with_vocabulary(config: PreTrainedConfig, vocab_size: int) -> PreTrainedConfig:
+    """Extends the config's vocabulary in place, if it is smaller."""
+    text_config = config.get_text_config()
+    if getattr(text_config, "vocab_size", vocab_size) < vocab_size:
+        text_config.vocab_size = vocab_size
+    return config
+
+
+def build_remote(source: Source, base: Path, dtype: torch.dtype, vocab_size: int = 0) -> PreTrainedModel:
     """Runs the repository's code. Buffers are built for real, since such code seldom says how to refill them."""
     config = AutoConfig.from_pretrained(fetch_files(source, base, ("config.json", "*.py")), trust_remote_code=True)
+    config = _with_vocabulary(config, vocab_size)
     with accelerate.init_empty_weights(include_buffers=False):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=True, dtype=dtype)
     model.tie_weights()
@@ -32,9 +41,10 @@ def build_language_model(plan: Plan, plan_folder: Path) -> tuple[PreTrainedModel
     """The model with real buffers and its weights on the meta device. Under `init: random`, also their initialisers."""
     dtype = TORCH_DTYPES[plan.dtypes.compute]
     if plan.model.remote_code:
-        model = build_remote(plan.model.source, plan_folder, dtype)
+        model = build_remote(plan.model.source, plan_folder, dtype, plan.model.vocab_size)
     else:
-        model = build_on_meta(getattr(transformers, plan.model.architecture), load_config(plan.model.config), dtype)
+        config = _with_vocabulary(load_config(plan.model.config), plan.model.vocab_size)
+        model = build_on_meta(getattr(transformers, plan.model.architecture), config, dtype)
     keep_every_layer(model)
     return model, initialize_on_meta(model, plan.training.seed, random_weights=plan.model.init == "random")
 

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint import Metadata
 
 from shardplan.files.durable import cause_of, unwritable, writing
 from shardplan.files.formats import parse_record, to_json
 from shardplan.runtime.parallel.control import on_first_rank
 from shardplan.runtime.saving.atomic_folders import written_whole
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.runtime.tensors import persistent_buffers
+from shardplan.runtime.tensors import TORCH_DTYPES, persistent_buffers
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.plan.layout import PlannedParameter
 from shardplan.schemas.runs import CheckpointRecord, Progress
 
 _RECORD = "checkpoint.json"
@@ -132,3 +135,57 @@ def load_checkpoint(sharded: ShardedModel[Any], folder: Path | str) -> Progress:
     if unused := sorted(reader.read_metadata().state_dict_metadata.keys() - state.keys()):
         raise _unusable(f"{checkpoint} holds {unused[0]}, which this model does not train", hint)
     return record.progress
+
+
+def kept_checkpoints(folder: Path) -> dict[int, Path]:
+    """The complete checkpoints by step, latest first."""
+    records = ((checkpoint, _record_if_complete(checkpoint)) for checkpoint in step_folders(folder))
+    return {record.progress.step: checkpoint for checkpoint, record in records if record}
+
+
+class _ReaderWithIndex(dcp.FileSystemReader):
+    """Reads the checkpoint's index once, where torch would read it again for each load."""
+
+    _index: Metadata | None = None
+
+    def read_metadata(self, *arguments: Any, **options: Any) -> Metadata:
+        if self._index is None:
+            self._index = super().read_metadata(*arguments, **options)
+        return self._index
+
+
+class SavedWeights:
+    """Reads the weights and buffers of a complete checkpoint whole, one at a time, with no other rank."""
+
+    def __init__(self, checkpoint: Path, job_id: str) -> None:
+        record = _record_if_complete(checkpoint)
+        if record is None:
+            raise _unusable(f"{checkpoint} is incomplete", "use another step")
+        if record.job_id != job_id:
+            message = f"{checkpoint} was saved by a job with another model, data or training settings"
+            raise _unusable(message, "name the plan or the spec that it was trained with")
+        self.checkpoint, self._reader = checkpoint, _ReaderWithIndex(checkpoint)
+        try:
+            keys = self._reader.read_metadata().state_dict_metadata
+        except Exception as error:  # unpickling a damaged index may raise anything
+            raise self._unreadable(error) from None
+        self.names = {key.removeprefix("weight/") for key in keys if key.startswith("weight/")}
+        """Of the trained weights."""
+
+    def _unreadable(self, error: BaseException) -> ShardplanError:
+        return _unusable(f"cannot load {self.checkpoint}: {cause_of(error)}", "use another step")
+
+    def _load(self, state: dict[str, torch.Tensor]) -> None:
+        try:
+            dcp.load(state, storage_reader=self._reader)
+        except dcp.CheckpointException as error:
+            raise self._unreadable(_first_failure(error)) from None
+
+    def weight(self, planned: PlannedParameter) -> torch.Tensor:
+        weight = torch.empty(planned.shape, dtype=TORCH_DTYPES[planned.dtype])
+        self._load({f"weight/{planned.name}": weight})
+        return weight
+
+    def fill_buffers(self, module: nn.Module) -> None:
+        if buffers := persistent_buffers(module):
+            self._load({f"buffer/{name}": buffer for name, buffer in buffers.items()})

@@ -4,12 +4,14 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch import nn
 from transformers import PreTrainedModel
 
 from shardplan.files.model_files import INDEX_FILE, SINGLE_FILE, companion_files
@@ -27,12 +29,26 @@ from shardplan.runtime.tensors import TORCH_DTYPES, persistent_buffers
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.sources import FolderSource
+from shardplan.schemas.origins import Extended
+from shardplan.schemas.peft_layout import whole_matrices_for_peft
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.layout import EXPORT_FILE_BYTES
+from shardplan.schemas.plan.layout import EXPORT_FILE_BYTES, PlannedParameter
 from shardplan.schemas.saved_adapter import SavedAdapter
 
 _MARKER = ".shardplan-export"
 _ADAPTER_BESIDE_MERGED = "adapter"
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What an export is made from."""
+
+    module: nn.Module
+    """It gives the structure and the buffers. Its weights are not read."""
+    plan: Plan
+    is_first_rank: bool
+    gather: Callable[[PlannedParameter], torch.Tensor | None]
+    """A collective. The first rank gets the whole weight, in host memory, and the others None."""
 
 
 def _layer_of(name: str) -> str:
@@ -41,27 +57,27 @@ def _layer_of(name: str) -> str:
     return found[0] if found else ""
 
 
-def _merged(sharded: ShardedModel, name: str, weight: torch.Tensor, adapter_weights: Tensors) -> torch.Tensor:
-    for adapter in sharded.plan.adapters:
-        weight = scheme_of(adapter).merged(sharded.module, name, weight, adapter_weights)
+def _merged(trained: Trained, name: str, weight: torch.Tensor, adapter_weights: Tensors) -> torch.Tensor:
+    for adapter in trained.plan.adapters:
+        weight = scheme_of(adapter).merged(trained.module, name, weight, adapter_weights)
     return weight
 
 
-def _layers(sharded: ShardedModel, adapter_weights: Tensors) -> Iterator[Tensors]:
+def _layers(trained: Trained, adapter_weights: Tensors) -> Iterator[Tensors]:
     """The model's tensors as they are stored, a layer at a time. All ranks gather, and only the first yields."""
-    plan, buffers = sharded.plan, persistent_buffers(sharded.module)
+    plan, buffers = trained.plan, persistent_buffers(trained.module)
     base = {name: each for each in plan.layout.parameters if (name := each.origin.base_name)}
     for _, names in itertools.groupby(sorted((*buffers, *base), key=_layer_of), key=_layer_of):
         layer: Tensors = {}
         for name in names:
             if (planned := base.get(name)) is None:
-                if sharded.ranks.rank == 0:
+                if trained.is_first_rank:
                     layer[name] = buffers[name].detach().cpu()
-            elif (weight := gather_on_first(sharded.parameters[planned.name], planned, sharded.ranks)) is not None:
+            elif (weight := trained.gather(planned)) is not None:
                 dtype = TORCH_DTYPES[plan.dtypes.compute if planned.unpacked else planned.compute_dtype]
-                layer[name] = _merged(sharded, name, weight, adapter_weights).to(dtype)
+                layer[name] = _merged(trained, name, weight, adapter_weights).to(dtype)
         if layer:
-            yield to_disk_layout(sharded.module, layer)
+            yield to_disk_layout(trained.module, layer)
 
 
 def _in_files(layers: Iterable[Tensors]) -> Iterator[Tensors]:
@@ -92,8 +108,24 @@ def _write_weights(files: Iterable[Tensors], folder: Path) -> None:
         (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}))
 
 
-def _write_config(plan: Plan, folder: Path) -> None:
+def _set_vocab_size(config: dict[str, Any], model: PreTrainedModel) -> None:
+    """Writes the model's vocabulary size into the section of `config` that describes its text model."""
+    text_config = model.config.get_text_config()
+    section = next((config[key] for key in config if getattr(model.config, key, None) is text_config), None) or config
+    section["vocab_size"] = text_config.vocab_size
+
+
+def _is_extended(plan: Plan) -> bool:
+    """Whether the plan's vocabulary may be larger than its config's. A random model's origins do not tell."""
+    if plan.model.init == "random":
+        return plan.tokenizer_request is not None
+    return any(isinstance(each.origin, Extended) for each in plan.layout.parameters)
+
+
+def _write_config(plan: Plan, model: PreTrainedModel, folder: Path) -> None:
     config = json.loads(plan.model.config)
+    if _is_extended(plan):
+        _set_vocab_size(config, model)
     dtype = str(TORCH_DTYPES[plan.dtypes.compute]).removeprefix("torch.")
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section.pop("quantization_config", None)
@@ -115,6 +147,7 @@ def _describe_adapter(plan: Plan, plan_folder: Path) -> SavedAdapter:
         own_module=plan.model.own_module,
         precision=plan.dtypes.compute,
         adapters=plan.adapters,
+        vocab_size=plan.model.vocab_size if _is_extended(plan) else None,
     )
 
 
@@ -124,29 +157,47 @@ def _require_replaceable(folder: Path) -> None:
         raise ShardplanError(codes.OUTPUT_IN_USE.at("output", message, "name a new or empty folder"))
 
 
-def export_model(sharded: ShardedModel[Any], folder: Path | str, plan_folder: Path = Path()) -> None:
-    """A collective. The model is saved in the precision that it computed in; an adapter, in fp32."""
-    plan, is_first = sharded.plan, sharded.ranks.rank == 0
+def _gathered(trained: Trained, wanted: dict[str, PlannedParameter]) -> Tensors:
+    """A collective. Empty on all ranks but the first."""
+    return {name: weight for name, planned in wanted.items() if (weight := trained.gather(planned)) is not None}
+
+
+def write_export(trained: Trained, folder: Path | str, plan_folder: Path) -> None:
+    """A collective."""
+    plan, is_first = trained.plan, trained.is_first_rank
+    by_name = {each.name: each for each in plan.layout.parameters}
+    by_base_name = {each.origin.base_name: each for each in plan.layout.parameters}
     merges = any(adapter.merge for adapter in plan.adapters)
     target = Path(folder).resolve()
     on_first_rank(lambda: _require_replaceable(target))
     with written_whole(target) as partial:
         if is_first:
             (partial / _MARKER).touch()
-        weights: Tensors = {}
-        for name in (name for adapter in plan.adapters for name in adapter.weights):
-            gathered = whole(sharded.parameters[name], sharded.ranks.device)
-            if is_first:
-                weights[name] = gathered.cpu()
+        weights = _gathered(trained, {name: by_name[name] for adapter in plan.adapters for name in adapter.weights})
+        matrices = _gathered(trained, {name: by_base_name[name] for name in whole_matrices_for_peft(plan.adapters)})
         if plan.adapters and is_first:
             adapter_folder = partial / _ADAPTER_BESIDE_MERGED if merges else partial
             adapter_folder.mkdir(exist_ok=True)
-            save_adapters(sharded.module, _describe_adapter(plan, plan_folder), weights, adapter_folder)
+            save_adapters(trained.module, _describe_adapter(plan, plan_folder), weights, matrices, adapter_folder)
         if merges or not plan.adapters:
-            layers = _layers(sharded, under_every_name(plan.adapters, weights) if is_first else {})
+            layers = _layers(trained, under_every_name(plan.adapters, weights) if is_first else {})
             _write_weights(_in_files(layers), partial)
-            if is_first and isinstance(sharded.module, PreTrainedModel):
-                _write_config(plan, partial)
+            if is_first and isinstance(trained.module, PreTrainedModel):
+                _write_config(plan, trained.module, partial)
         if is_first:
             for file in companion_files(plan, plan_folder):
                 shutil.copyfile(file, partial / file.name)
+
+
+def export_model(sharded: ShardedModel[Any], folder: Path | str, plan_folder: Path = Path()) -> None:
+    """A collective. The model is saved in the precision that it computed in; an adapter, in fp32."""
+    ranks = sharded.ranks
+
+    def gather(planned: PlannedParameter) -> torch.Tensor | None:
+        parameter = sharded.parameters[planned.name]
+        if planned.origin.base_name:
+            return gather_on_first(parameter, planned, ranks)
+        gathered = whole(parameter, ranks.device)
+        return gathered.cpu() if ranks.rank == 0 else None
+
+    write_export(Trained(sharded.module, sharded.plan, ranks.rank == 0, gather), folder, plan_folder)

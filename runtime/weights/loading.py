@@ -1,6 +1,7 @@
 """Gives each sharded parameter its initial values. A rank reads or samples only its own shard."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import assert_never
 
 import torch
@@ -13,7 +14,18 @@ from shardplan.runtime.precision import cast_unmanaged_on_use
 from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name, set_tensor, slices
 from shardplan.runtime.weights.model_init import Initial
 from shardplan.runtime.weights.random_init import random_shard
-from shardplan.schemas.origins import BaseOrigin, Computed, Constant, InitializedByModel, Normal, Stored, Uniform
+from shardplan.runtime.weights.vocabulary import chosen_rows, extended_part
+from shardplan.schemas.origins import (
+    BaseOrigin,
+    Computed,
+    Constant,
+    Extended,
+    InitializedByModel,
+    Normal,
+    RowsOf,
+    Stored,
+    Uniform,
+)
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Box, Layout, PlannedParameter
 
@@ -35,18 +47,32 @@ def random_base(initial: Mapping[str, Initial | None], seed: int) -> ReadBase:
     return read
 
 
+def _base_values(read_base: ReadBase, origin: BaseOrigin | Extended, shape: tuple[int, ...], box: Box) -> torch.Tensor:
+    if not isinstance(origin, Extended):
+        return read_base(origin, shape, box)
+    stored_shape = (origin.stored_rows, *shape[1:])
+    return extended_part(partial(read_base, Stored(base_name=origin.base_name), stored_shape), stored_shape, box)
+
+
 def initial_values(planned: PlannedParameter, box: Box, read_base: ReadBase, seed: int) -> torch.Tensor:
     """The part `box` of a weight's initial values, before any quantisation."""
     origin, shape = planned.origin, planned.unpacked or planned.shape
     match origin:
-        case Stored() | InitializedByModel():
-            return read_base(origin, shape, box)
+        case Stored() | InitializedByModel() | Extended():
+            return _base_values(read_base, origin, shape, box)
+        case RowsOf():
+            matrix_shape = (origin.matrix_rows, *shape[1:])
+            return chosen_rows(partial(_base_values, read_base, origin.matrix, matrix_shape), origin.ids, box)
         case Normal() | Uniform() | Constant():
             return random_shard(origin, planned.name, shape, box, seed)
         case Computed():
             raise plan_mismatch(f"no adapter computes {planned.name}")
         case _:
             assert_never(origin)
+
+
+def whole_initial_values(planned: PlannedParameter, read_base: ReadBase, seed: int) -> torch.Tensor:
+    return initial_values(planned, tuple(map(range, planned.unpacked or planned.shape)), read_base, seed)
 
 
 def starting_shards(plan: Plan, ranks: Ranks, read_base: ReadBase, starts: Starts) -> ReadShard:

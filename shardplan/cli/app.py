@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shardplan.cli import check, deploy, explain, init, inspect, launch, mappings, run, schema, search, verify
+from shardplan.cli import check, deploy, explain, export, init, inspect, launch, mappings, run, schema, search, verify
 from shardplan.cli.output import report
 from shardplan.schemas.diagnostic import ShardplanError
 
@@ -18,6 +18,7 @@ app.command()(init.init)
 app.command()(check.compile)
 app.command()(check.check)
 app.command()(run.run)
+app.command()(export.export)
 app.command()(launch.launch)
 app.command()(inspect.inspect)
 app.command()(verify.verify)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from shardplan.runtime.adapters.token_rows import head_rows_of
 from shardplan.runtime.compat.transformers import forget_longest_example, swap_attention
 from shardplan.runtime.conformance import plan_mismatch
 from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ModelLoss
@@ -50,13 +51,14 @@ class _LossInHead:
         self._checks_transform = checks_transform
 
     def install(self, model: PreTrainedModel, undo: ExitStack) -> None:
+        self._model = model
         self._head = cast(nn.Linear, model.get_submodule(self._settings.head))
         undo.enter_context(_forward_replaced(self._head, self._logits_and_loss))
         undo.enter_context(self._head.register_forward_hook(self._keep_loss))
 
     def _logits_and_loss(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss is among the results so that FSDP gathers the weight again when the backward pass reaches it."""
-        head = ChunkedHead.of(self._head, self._settings)
+        head = ChunkedHead.of(self._head, self._settings, head_rows_of(self._model))
         with torch.no_grad():
             last_logits = head.logits(hidden.flatten(0, -2)[None, -1:])
         return last_logits, self._loss_of(ChunkedOutputs(self._batch, hidden, head))

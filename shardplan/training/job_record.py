@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from shardplan.compiler.identity import JobSettings, settings_outside_job_id
+from shardplan.compiler.identity import TOKEN_ROWS_SETTING, JobSettings, settings_outside_job_id
 from shardplan.schemas.graph.sources import HubSource
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import RunRecord
@@ -58,6 +58,11 @@ def _changes(before: Mapping[str, str], after: Mapping[str, str], keys: Iterable
     ]
     more = len(found) - _MOST_DIFFERENCES_SHOWN
     return "; ".join(found[:_MOST_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+
+
+def token_rows_difference(recorded: RunRecord, plan: Plan) -> str | None:
+    """None if the plan trains the rows of the same tokens as the recorded job did."""
+    return _changes(recorded.outside_job_id, settings_outside_job_id(plan), keys=[TOKEN_ROWS_SETTING]) or None
 
 
 def describe_difference(recorded: RunRecord, current: RunRecord) -> str | None:

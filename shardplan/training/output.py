@@ -83,7 +83,7 @@ class Output:
                 raise ShardplanError(codes.OUTPUT_NOT_SHARED.at("output", message, hint))
             yield
 
-    def _job(self) -> RunRecord | None:
+    def job(self) -> RunRecord | None:
         file = self.folder / "job.json"
         with suppress(OSError):
             return parse_record(file, file.read_bytes(), RunRecord)
@@ -94,7 +94,7 @@ class Output:
 
     def require_free_for(self, current: RunRecord) -> None:
         """Refuses a folder with the results of another job. A folder in which nothing was saved can be reused."""
-        recorded = self._job()
+        recorded = self.job()
         has_results = self._has_results()
         if recorded is None and (has_results or self.metrics.exists() or (self.folder / "job.json").exists()):
             raise in_use(f"{self.folder} holds results, and no job.json that says they are this job's")

@@ -10,34 +10,39 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardplan.checking.report import Report
-from shardplan.checking.specs import compile_spec
+from shardplan.compiler.compile import compile_plan
 from shardplan.compiler.parallel.patterns import Names
 from shardplan.files.importers.adapters import with_adapter_read
 from shardplan.files.model_files import SINGLE_FILE
 from shardplan.models.inspect import build_for_inspection
 from shardplan.models.inspection.miniature import build_miniature
-from shardplan.models.inspection.shrink import Size
+from shardplan.models.inspection.shrink import TOKENS, Size
 from shardplan.models.inspection.structure import find_blocks
+from shardplan.models.locks import load_lock
 from shardplan.models.sources import ModelFiles
 from shardplan.runtime.compat.transformers import to_disk_layout
 from shardplan.runtime.quiet import quietly
 from shardplan.runtime.tensors import persistent_buffers
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.mesh import Parallel
 from shardplan.schemas.optimizers import Sgd
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.adapters import token_rows_in
 from shardplan.schemas.plan.layout import ShardedUnit
 from shardplan.schemas.spec import Cluster, Model, Spec
 from shardplan.schemas.spec.data import Data
 from shardplan.schemas.spec.sharding import Sharding
 from shardplan.schemas.spec.train import Clip, RouterLoss, Train
+from shardplan.schemas.tokenizer import TokenizerRecord
 from shardplan.verification.adapters import for_miniature
 from shardplan.verification.diffusion_case import save_miniature_unet
 
 MAX_LENGTH = 24
 _MICRO_BATCH_TOKENS = 32
+_TOKENS_PER_ROW = 8
 _LOGIT_CAP = re.compile(r".*soft_?cap(ping)?")
 
 
@@ -81,6 +86,14 @@ def _as_chosen(sharding: Sharding, plan: Plan) -> Sharding:
     return Sharding(**others, keep_gathered=keeps, defer_reduction=defers)
 
 
+def _with_token_rows_of(plan: Plan, lock: ModelLock) -> ModelLock:
+    """A miniature has no tokenizer. If the plan trains token rows, it gets some for tokens all over its examples."""
+    if token_rows_in(plan.adapters) is None:
+        return lock
+    record = TokenizerRecord(digest="", size=lock.graph.vocab_size, trained_ids=tuple(TOKENS[::_TOKENS_PER_ROW]))
+    return ModelLock(**lock.fields_except("tokenizer"), tokenizer=record)
+
+
 def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, cluster: Cluster, folder: Path) -> Plan:
     """Writes the miniature into `folder`, where the returned plan's paths start. `plan` was compiled from `spec`."""
     is_unet = isinstance(plan.model.family, DiffusionUNet)
@@ -109,4 +122,5 @@ def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, 
             router_loss=RouterLoss(coefficient=0.5, batch_size=5) if plan.training.router_loss else None,
         ),
     )
-    return Report.of(compile_spec(case, folder)).unwrap()
+    lock = _with_token_rows_of(plan, load_lock(case.model, folder))
+    return Report.of(compile_plan(case, lock)).unwrap()

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import linear
 
+from shardplan.runtime.adapters.token_rows import HeadRows
 from shardplan.schemas.graph.probe import LogitTransform
 from shardplan.schemas.plan.forward import ChunkedLoss
 
@@ -46,6 +47,16 @@ def _loss_and_gradient(
 
 
 @dataclass(frozen=True)
+class _TrainedRows:
+    """Token rows that stand in for some of the head's. Every rank has all of them, and uses those of its shard."""
+
+    weight: torch.Tensor
+    own: slice
+    columns: torch.Tensor
+    """The places of the own rows in this rank's logits."""
+
+
+@dataclass(frozen=True)
 class ChunkedHead:
     """A linear head, as plain tensors. Under tensor parallelism they are this rank's shard of the vocabulary."""
 
@@ -54,9 +65,10 @@ class ChunkedHead:
     settings: ChunkedLoss
     group: dist.ProcessGroup | None
     """The ranks that the vocabulary is sharded over. They have the same rows, so they see the same chunks."""
+    trained: _TrainedRows | None = None
 
     @classmethod
-    def of(cls, head: nn.Linear, settings: ChunkedLoss) -> "ChunkedHead":
+    def of(cls, head: nn.Linear, settings: ChunkedLoss, token_rows: HeadRows | None = None) -> "ChunkedHead":
         weight: torch.Tensor = head.weight
         group = None
         if isinstance(weight, DTensor) and weight.placements == (Shard(0),):
@@ -69,12 +81,23 @@ class ChunkedHead:
                 return tensor
             return tensor.to_local() if group else tensor.full_tensor()
 
+        weight = plain(weight)
+        trained = None
+        if token_rows is not None:
+            first = group.rank() * len(weight) if group else 0
+            own, columns = token_rows.within(range(first, first + len(weight)))
+            trained = _TrainedRows(plain(token_rows.weight).to(weight.dtype), own, columns)
         bias: torch.Tensor | None = head.bias
-        return cls(plain(weight), None if bias is None else plain(bias), settings, group)
+        return cls(weight, None if bias is None else plain(bias), settings, group, trained)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """In fp32, before the model's scale and cap."""
-        return linear(hidden.to(self.weight.dtype), self.weight, self.bias).float()
+        hidden = hidden.to(self.weight.dtype)
+        logits = linear(hidden, self.weight, self.bias)
+        if trained := self.trained:
+            bias = None if self.bias is None else self.bias[trained.columns]
+            logits.index_copy_(-1, trained.columns, linear(hidden, trained.weight[trained.own], bias))
+        return logits.float()
 
     def chunks(self, rows: int) -> list[slice]:
         size = self.settings.chunk_tokens
@@ -86,8 +109,9 @@ class ChunkedHead:
         return _loss_and_gradient(self.logits(hidden[rows]), targets[rows], self.settings.transform, self.group)
 
     def _apply(self, function: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        # The weight and the bias are arguments of their own, so that autograd sees them.
-        result: torch.Tensor = function.apply(hidden.to(self.weight.dtype), self.weight, self.bias, targets, self)
+        # The weights are arguments of their own, so that autograd sees them.
+        weights = (self.weight, self.bias, self.trained.weight if self.trained else None)
+        result: torch.Tensor = function.apply(hidden.to(self.weight.dtype), *weights, targets, self)
         return result
 
     def cross_entropy(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -100,27 +124,37 @@ class ChunkedHead:
 
 
 class _Gradients:
-    """The gradients of the hidden states, the weight and the bias, accumulated over the chunks."""
+    """The gradients of the hidden states, the weight, the bias and the token rows, accumulated over the chunks."""
 
     def __init__(self, hidden: torch.Tensor, head: ChunkedHead, needed: Sequence[bool]) -> None:
         self._hidden, self._head = hidden, head
-        needs_hidden, needs_weight, needs_bias = needed[:3]
+        needs_hidden, needs_weight, needs_bias, needs_token_rows = needed[:4]
         self._grad_hidden = torch.zeros_like(hidden) if needs_hidden else None
         self._grad_weight = torch.zeros_like(head.weight) if needs_weight else None
         self._grad_bias = torch.zeros_like(head.bias) if head.bias is not None and needs_bias else None
+        self._grad_token_rows = torch.zeros_like(head.trained.weight) if head.trained and needs_token_rows else None
 
     def add(self, rows: slice, grad_logits: torch.Tensor) -> None:
-        if self._grad_hidden is not None:
-            torch.mm(grad_logits, self._head.weight, out=self._grad_hidden[rows])
-        if self._grad_weight is not None:
-            self._grad_weight.addmm_(grad_logits.T, self._hidden[rows])
+        """Changes `grad_logits`."""
         if self._grad_bias is not None:
             self._grad_bias += grad_logits.sum(dim=0)
+        if trained := self._head.trained:
+            grad_columns = grad_logits[:, trained.columns]
+            grad_logits.index_fill_(1, trained.columns, 0)  # the head's own rows had no part in these logits
+        if self._grad_hidden is not None:
+            torch.mm(grad_logits, self._head.weight, out=self._grad_hidden[rows])
+            if trained:
+                self._grad_hidden[rows].addmm_(grad_columns, trained.weight[trained.own])
+        if self._grad_weight is not None:
+            self._grad_weight.addmm_(grad_logits.T, self._hidden[rows])
+        if trained and self._grad_token_rows is not None:
+            self._grad_token_rows[trained.own].addmm_(grad_columns.T, self._hidden[rows])
 
     def totals(self) -> tuple[torch.Tensor | None, ...]:
-        if self._head.group and self._grad_hidden is not None:
-            dist.all_reduce(self._grad_hidden, group=self._head.group)
-        return self._grad_hidden, self._grad_weight, self._grad_bias
+        for partial_sum in (self._grad_hidden, self._grad_token_rows):
+            if self._head.group and partial_sum is not None:
+                dist.all_reduce(partial_sum, group=self._head.group)
+        return self._grad_hidden, self._grad_weight, self._grad_bias, self._grad_token_rows
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -128,7 +162,13 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: object, bias: object, targets: torch.Tensor, head: ChunkedHead
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: object,
+        bias: object,
+        token_rows: object,
+        targets: torch.Tensor,
+        head: ChunkedHead,
     ) -> torch.Tensor:
         gradients = _Gradients(hidden, head, ctx.needs_input_grad)
         total = hidden.new_zeros((), dtype=torch.float32)
@@ -153,7 +193,13 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: object, bias: object, targets: torch.Tensor, head: ChunkedHead
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: object,
+        bias: object,
+        token_rows: object,
+        targets: torch.Tensor,
+        head: ChunkedHead,
     ) -> torch.Tensor:
         ctx.save_for_backward(hidden, targets)
         ctx.head = head

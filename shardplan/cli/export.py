@@ -1,0 +1,25 @@
+"""`shardplan export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardplan.api import load_plan
+from shardplan.launch.local import as_rank
+from shardplan.reports.diagnostics import printable
+
+
+def export(
+    file: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan or the spec that was run.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write: new, empty or an export.")],
+    step: Annotated[int | None, typer.Option(min=0, help="The checkpoint's step. Default: the latest.")] = None,
+) -> None:
+    """Export a kept checkpoint as a run exports its last. It takes one CPU process, and needs no data."""
+    plan = load_plan(file)
+    with as_rank():
+        from shardplan.training.export import export_checkpoint
+
+        exported = export_checkpoint(plan, file.parent, output, step)
+    print(printable(f"saved step {exported} to {output}"), file=sys.stderr)
