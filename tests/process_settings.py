@@ -40,7 +40,7 @@ def settings():
 
 def use_the_library(folder):
     import shardplan
-    from shardplan.training.objectives import prepare_data
+    from shardplan.training.preparation import prepare_data
     from tests.adapters.pipelines import write_unet_config
     from tests.jobs import LORA, spec_for, write_config
 

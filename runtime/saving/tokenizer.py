@@ -1,4 +1,4 @@
-"""Writes the tokenizer beside an export, as the job set it up, with the tokens at which the model was taught to stop."""
+"""Writes the tokenizer beside an export, as the job set it up, with the stop tokens that it taught."""
 
 import json
 import shutil

@@ -13,6 +13,7 @@ from shardplan.checking.sample import decoder_of
 from shardplan.checking.tokenizers import with_tokenizer
 from shardplan.data.encoding import Encoder
 from shardplan.data.examples import Example
+from shardplan.data.order import Order
 from shardplan.data.settings import EncodingSettings
 from shardplan.data.token_files import TokenizedData, open_data
 from shardplan.reports.examples import marked

@@ -33,5 +33,6 @@ def sample_tables(plan: Plan | ServingPlan, plan_folder: Path) -> list[Table]:
         for source in sources_of(plan.data, plan_folder)[: len(plan.data.training_sources)]:
             for row in (first_rows(source) or [])[:1]:
                 for example in encoded([row], encoder).examples[:1]:
-                    rows.append((row.place, shortened(marked(example, decoder_of(encoder)), _MOST_CHARACTERS)))
+                    text = marked(example, decoder_of(encoder)).replace("\n", "\\n")
+                    rows.append((row.place, shortened(text, _MOST_CHARACTERS)))
     return [Table("Sample", (), rows, f"{LEGEND} `shardplan preview` shows more.")] if rows else []

@@ -1,9 +1,10 @@
-"""Holds a plan's tokenizer against this machine's files, and inspects what could not be inspected when it was compiled."""
+"""Holds a plan's tokenizer against this machine's files, and inspects what the compiler could not."""
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from shardplan.compiler.passes.tokenizer import as_planned
 from shardplan.data.frozen_rows import leaves_rows_frozen
 from shardplan.data.snapshot import changed_tokenizer, snapshot_of
 from shardplan.files.tokenizer_files import TokenizerFiles
@@ -38,7 +39,7 @@ def _inspected_now(plan: Plan, plan_folder: Path) -> Plan:
     source = FolderSource(path=str(files.folder.resolve()), has_weights=False)
     record = with_settings(own, request.settings, replace(files, source=source, base=plan_folder / request.folder))
     assert record is not None
-    is_larger = record.size > plan.model.vocab_size and (record.new_tokens or record.source)
+    is_larger = record.size > plan.model.vocab_size and (record.trained_ids or record.source)
     if is_larger or (plan.adapters and record.trained_ids):
         message = "the tokenizer section adds or trains tokens, and the plan was compiled without the tokenizer"
         hint = "compile on a machine that has the tokenizer's files, or from a lock file that was written there"

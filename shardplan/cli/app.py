@@ -4,7 +4,22 @@ import sys
 
 import typer
 
-from shardplan.cli import check, deploy, explain, init, inspect, launch, mappings, run, schema, search, verify
+from shardplan.cli import (
+    check,
+    deploy,
+    explain,
+    export,
+    init,
+    inspect,
+    launch,
+    mappings,
+    prepare,
+    preview,
+    run,
+    schema,
+    search,
+    verify,
+)
 from shardplan.cli.output import report
 from shardplan.schemas.diagnostic import ShardplanError
 
@@ -17,7 +32,10 @@ app = typer.Typer(
 app.command()(init.init)
 app.command()(check.compile)
 app.command()(check.check)
+app.command()(preview.preview)
+app.command()(prepare.prepare)
 app.command()(run.run)
+app.command()(export.export)
 app.command()(launch.launch)
 app.command()(inspect.inspect)
 app.command()(verify.verify)

@@ -38,18 +38,21 @@ def explain(
     html: Annotated[Path | None, typer.Option(metavar="PAGE", help="Write one offline HTML page instead.")] = None,
 ) -> None:
     """Show a plan: its mesh, memory, units, traffic, adapters, serving and choices. Or say what a code means."""
+    from shardplan.checking.sample import sample_tables
     from shardplan.reports.facts import tables_of
     from shardplan.reports.tables import as_text
 
     if html is None and str(subject) == subject.stem and not os.path.isfile(subject):  # noqa: PTH113 (it may be too long for a path)
         _explain_code(subject.name)
     elif html is None:
-        print(as_text(tables_of(_compiled(subject))))
+        plan = _compiled(subject)
+        print(as_text([*tables_of(plan), *sample_tables(plan, subject.parent)]))
     else:
         from shardplan.reports.page import as_html
 
         refuse_to_overwrite(html, subject, option="--html")
-        write_text(html, as_html(_compiled(subject), subject.name))
+        plan = _compiled(subject)
+        write_text(html, as_html(plan, subject.name, sample_tables(plan, subject.parent)))
         print(html)
 
 

@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from shardplan.data.encoding import Encoder
 from shardplan.data.settings import EncodingSettings
-from shardplan.data.sources import DataSource, hash_files, sources_of
+from shardplan.data.sources import DataSource, sources_of
+from shardplan.data.splits import hash_files
 from shardplan.data.token_cache import stored_record, tokens_of
 from shardplan.data.token_files import SCHEMA, numbers_in, read_table
 from shardplan.files.model_files import companion_files
@@ -34,7 +33,7 @@ def _digest(file: Path) -> str:
     for start in range(0, len(table), _ROWS_AT_ONCE):
         for name in SCHEMA.names[:5]:
             for chunk in table[name].slice(start, _ROWS_AT_ONCE).chunks:
-                digest.update(np.ascontiguousarray(numbers_in(chunk)))
+                digest.update(numbers_in(chunk).data)
     return digest.hexdigest()
 
 
@@ -52,7 +51,7 @@ def _is_made_from(stored: PreparedData, source: DataSource, plan: Plan, plan_fol
 
 
 def format_1_tokens(plan: Plan, plan_folder: Path, folder: Path, digest: str) -> FoundTokens:
-    """`digest` is that of the run's tokens. They are made again if today's rules give them, or else are the stored ones."""
+    """`digest` is that of the run's tokens. If today's rules give others, the stored ones are used."""
     assert plan.data is not None
     source, *evaluation = sources_of(plan.data, plan_folder)
     encoder = Encoder(replace(EncodingSettings.of(plan, plan_folder), refuses_truncation=False, as_in_format_1=True))

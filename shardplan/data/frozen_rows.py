@@ -8,6 +8,7 @@ from shardplan.data.rows import listed
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.adapters import token_rows_in
 
 
 def leaves_rows_frozen(plan: Plan) -> bool:

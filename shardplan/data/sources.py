@@ -104,7 +104,7 @@ class DataSource:
             except ShardplanError as error:
                 bad.add(error)
             else:
-                yield replace(mapped, continues=True) if row.continues else mapped
+                yield mapped
 
     @cached_property
     def spans(self) -> list[Span]:
@@ -151,6 +151,10 @@ class DataSource:
         elif not all(part.is_whole for part in self.slices):
             count = sum(span.stored.count() for span in self.spans)
             raise bad_data(f"{self} selects none of its {count:,} rows", "widen the slice; a .txt file is one row")
+
+    def count(self) -> int:
+        """How many rows it selects. Files are read to their end."""
+        return sum(len(range(span.stored.count())[span.rows.start : span.rows.stop]) for span in self.spans)
 
     def rows(self, bad: BadRows) -> Iterator[Row]:
         """The rows with their columns renamed. The error for one that is unreadable or lacks a column goes to `bad`."""

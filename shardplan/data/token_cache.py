@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -34,7 +35,7 @@ def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
             if len(batch) and not (bad or tally.refused):
                 writer.write_batch(batch)
                 for name, column_hash in hashes.items():
-                    column_hash.update(numbers_in(batch[name]))
+                    column_hash.update(numbers_in(batch[name]).data)
                 tokens, labels = (int(numbers_in(batch[name]).sum()) for name in ("length", "label_count"))
                 tally.counts.update(examples=len(batch), tokens=tokens, labels=labels)
     bad.stop_if_any()
@@ -42,11 +43,12 @@ def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
     sync(file)
     if not tally.counts["labels"]:
         raise nothing_to_learn(source, tally)
+    counts: dict[str, Any] = {"truncated": 0, "unlabelled": 0, **tally.counts}
     return PreparedData(
         file_name=file.name,
         digest=hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest(),
         labelled_ids=tuple(sorted(tally.labelled_ids)),
-        **{"truncated": 0, "unlabelled": 0, **tally.counts},
+        **counts,
     )
 
 

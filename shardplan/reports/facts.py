@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from shardplan.compiler.identity import digest
 from shardplan.compiler.wording import duration, gib
 from shardplan.reports.tables import Table
 from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.sources import HubSource, Source
 from shardplan.schemas.names import generalize, lineage, parent_of
 from shardplan.schemas.plan import Plan, PlannedCluster, PlannedPhase, PlannedServing, ServingPlan
+from shardplan.schemas.plan.adapters import token_rows_in
 from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
 from shardplan.schemas.plan.training import PlannedData
 from shardplan.schemas.precision import DTYPE_BYTES
@@ -56,6 +58,19 @@ def _job(plan: Plan) -> Table:
         ("job id", plan.job_id[:12]),
     ]
     return Table("Job", (), rows)
+
+
+def _tokenizer(plan: Plan) -> Table:
+    tokenizer, request = plan.tokenizer, plan.tokenizer_request
+    rows = list(_flattened("", request.settings.model_dump(mode="json", exclude_defaults=True))) if request else []
+    if tokenizer:
+        rows.append(("tokens", f"{tokenizer.size:,}"))
+        rows.append(("stop ids", ", ".join(map(str, tokenizer.stop_ids)) or "none"))
+        for template in tokenizer.templates:
+            ending = f"a turn ends with {template.probe.text_ending.stop}" if template.probe else template.problem
+            rows.append((f"{template.name} chat template", f"#{digest(template.text)[:12]}; {ending}"))
+        rows += [("date", tokenizer.date)] if tokenizer.date else []
+    return Table("Tokenizer", (), rows)
 
 
 def _span(values: Sequence[int]) -> str:
@@ -177,6 +192,8 @@ def _coverage(plan: Plan) -> Table:
     names = {each.name for each in new}
     names |= {alias for tie in plan.layout.ties if tie[0] in names for alias in tie}
     adapted = {ancestor for name in names for ancestor in lineage(name)}
+    token_rows = token_rows_in(plan.adapters)
+    with_token_rows = {generalize(matrix.base_name) for matrix in token_rows.matrices} if token_rows else set()
     alike: dict[str, list[PlannedParameter]] = defaultdict(list)
     for parameter in plan.layout.parameters:
         is_matrix = len(parameter.unpacked or parameter.shape) > 1
@@ -186,7 +203,8 @@ def _coverage(plan: Plan) -> Table:
     for name, parameters in alike.items():
         covered = sum(each.trainable or parent_of(str(each.origin.base_name)) in adapted for each in parameters)
         dtypes = {"nf4" if each.unpacked else each.dtype for each in parameters}
-        rows.append((name, f"{covered} of {len(parameters)}", "/".join(sorted(dtypes))))
+        extent = "token rows" if name in with_token_rows and not covered else f"{covered} of {len(parameters)}"
+        rows.append((name, extent, "/".join(sorted(dtypes))))
     return Table("Adapter coverage", ("base weight", "adapted", "stored as"), rows)
 
 
@@ -212,7 +230,10 @@ def tables_of(plan: Plan | ServingPlan) -> list[Table]:
     else:
         decisions = [(each.subject, each.choice, each.reason) for each in plan.decisions]
         tables = [
-            *(build(plan) for build in (_job, _mesh, _memory, _units, _step, _traffic, _adapters, _coverage)),
+            *(
+                build(plan)
+                for build in (_job, _tokenizer, _mesh, _memory, _units, _step, _traffic, _adapters, _coverage)
+            ),
             Table("Automatic choices", ("subject", "choice", "reason"), decisions),
             Table("Training", (), list(_flattened("", plan.training.model_dump(mode="json")))),
         ]

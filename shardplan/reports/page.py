@@ -1,5 +1,6 @@
 """A plan as one HTML page, with no script and nothing to fetch."""
 
+from collections.abc import Sequence
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
@@ -7,6 +8,7 @@ from jinja2 import Environment, StrictUndefined
 from shardplan.compiler.wording import gib
 from shardplan.reports.facts import MEMORY, MESH, NODES_SHOWN, peak_parts, tables_of
 from shardplan.reports.summary import summary_of
+from shardplan.reports.tables import Table
 from shardplan.schemas.mesh import AXES, LAYER_AXES, REGROUPED_AXES
 from shardplan.schemas.plan import Plan, ServingPlan
 
@@ -40,10 +42,15 @@ def _chart(plan: Plan) -> dict[str, object]:
     return {"bars": bars, "limit": limit and gib(limit), "limit_percent": 100 * (limit or 0) / full}
 
 
-def as_html(plan: Plan | ServingPlan, title: str) -> str:
+def as_html(plan: Plan | ServingPlan, title: str, more_tables: Sequence[Table] = ()) -> str:
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     pictures = {"nodes": _nodes(plan), "chart": _chart(plan)} if isinstance(plan, Plan) else {}
     return environment.from_string(template).render(
-        title=title, summary=summary_of(plan), tables=tables_of(plan), mesh_title=MESH, memory_title=MEMORY, **pictures
+        title=title,
+        summary=summary_of(plan),
+        tables=[*tables_of(plan), *more_tables],
+        mesh_title=MESH,
+        memory_title=MEMORY,
+        **pictures,
     )

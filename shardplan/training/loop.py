@@ -26,14 +26,14 @@ from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.runs import PreparedData, Progress, RunRecord
+from shardplan.schemas.runs import Progress
 from shardplan.schemas.spec.train import Interval
 from shardplan.training.evaluation import evaluate
-from shardplan.training.job_record import job_of
 from shardplan.training.objectives import objective_for, open_prepared
 from shardplan.training.objectives.interface import TrainingObjective
 from shardplan.training.output import Output, in_use
-from shardplan.training.preparation import prepare_data
+from shardplan.training.preparation import Prepared, describe, prepare_run
+from shardplan.training.shared_output import locked_for_all
 from shardplan.training.step import accumulate_gradients
 from shardplan.training.stop import stop_requests
 from shardplan.training.trackers.metrics import Metrics, log_metrics
@@ -127,16 +127,11 @@ def _train(
     return 0
 
 
-def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[list[PreparedData], Progress, int]:
+def _prepare(plan: Plan, plan_folder: Path, output: Output) -> tuple[Prepared, Progress, int]:
     """Runs on the first rank before any weight loads. Returns the data, the saved progress and the exported step."""
-    job = job_of(plan, plan_folder, output.folder)
-    output.require_free_for(job)
-    prepared = prepare_data(plan, plan_folder, output.tokens)
-    output.claim(RunRecord(**job.fields_except("tokens"), tokens=prepared[0].digest))
-    for each, kind in zip(prepared, ("examples", "evaluation examples"), strict=False):
-        of_tokens = f", {each.truncated:,} truncated to {plan.training.max_length} tokens"
-        of_tokens += f", {each.unlabelled:,} with no label"
-        _say(f"{each.examples:,} {kind}{of_tokens if plan.model.vocab_size else ''}")
+    prepared = prepare_run(plan, plan_folder, output)
+    for line in describe(prepared):
+        _say(line)
     done = saved_progress(output.checkpoints)
     for folder in step_folders(output.checkpoints):
         if folder.name == f"step-{done.step}":
@@ -150,9 +145,10 @@ def train(plan: Plan, plan_folder: Path) -> int:
     assert plan.output is not None
     device = join_ranks(plan).device
     output = Output(under(plan_folder, plan.output))
-    with output.locked():
+    with locked_for_all(output):
         prepared, done, exported = on_first_rank(lambda: _prepare(plan, plan_folder, output))
-        data, held_out = open_prepared(plan, plan_folder, prepared, output.tokens, device)
+        plan = prepared.plan
+        data, held_out = open_prepared(plan, plan_folder, prepared.data, output.tokens, device)
         if held_out is not None and plan.data and plan.data.eval and plan.data.eval.fraction:
             _say(f"{len(held_out):,} of them are held out for evaluation")
         order = Order(plan, data)

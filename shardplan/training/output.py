@@ -60,7 +60,7 @@ class Output:
                     raise in_use(f"another run is writing to {self.folder}", "wait for it, or stop it") from None
             yield
 
-    def _job(self) -> RunRecord | None:
+    def job(self) -> RunRecord | None:
         file = self.folder / "job.json"
         with suppress(OSError):
             return parse_record(file, file.read_bytes(), RunRecord)
@@ -71,7 +71,7 @@ class Output:
 
     def require_same_settings(self, current: RunRecord) -> RunRecord | None:
         """Refuses a folder with the results of another job id. Returns the record of its results, if it has any."""
-        recorded = self._job()
+        recorded = self.job()
         has_results = self._has_results()
         if recorded is None and (has_results or self.metrics.exists() or (self.folder / "job.json").exists()):
             raise in_use(f"{self.folder} holds results, and no job.json that says they are this job's")

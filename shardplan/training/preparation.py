@@ -18,6 +18,7 @@ from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData, RunRecord
 from shardplan.training.job_record import job_of
 from shardplan.training.output import Output, in_use
+from shardplan.training.token_rows import optional_token_ids, without_token_rows
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ def prepare_data(plan: Plan, plan_folder: Path, folder: Path) -> Prepared:
             assert_never(plan.objective)
     labelled = _labelled_ids(plan, data)
     require_learnable(plan, labelled, Encoder(EncodingSettings.of(plan, plan_folder)))
-    rows = token_rows_in(plan.adapters)
-    if rows and rows.only_if_labelled and labelled.isdisjoint(rows.ids):
+    optional_ids = optional_token_ids(plan, plan_folder)
+    if optional_ids and labelled.isdisjoint(optional_ids):
         plan = without_token_rows(plan)
     return Prepared(_with_taught_stops(plan, labelled), data)
 

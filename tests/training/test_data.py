@@ -5,7 +5,8 @@ import pytest
 
 from shardplan import ShardplanError
 from shardplan.data import token_cache as dataset
-from shardplan.data.token_cache import open_data, tokenize
+from shardplan.data.token_cache import tokenize
+from shardplan.data.token_files import open_data
 from tests.jobs import write_rows
 from tests.runs import run_plan, save_tokenizer, write_project
 

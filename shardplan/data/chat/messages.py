@@ -116,9 +116,8 @@ def _message(written: object) -> tuple[Message, bool]:
 
     if content is None and (calls or "reasoning" in message):
         content = ""
-    elif role == "tool" and content is not None and not isinstance(content, str):
-        if not (content and _is_in_parts(content)):
-            content = json.dumps(content, ensure_ascii=False)
+    elif role == "tool" and not isinstance(content, str | None) and not (content and _is_in_parts(content)):
+        content = json.dumps(content, ensure_ascii=False)
     if not isinstance(content, str | list):
         raise _BadMessage("needs a content, as text")
     message["content"] = content if isinstance(content, str) else _read_parts(content, message)

@@ -1,4 +1,4 @@
-"""Applies the spec's `tokenizer` section to a tokenizer's record. It reads the files and models that the section names."""
+"""Applies the spec's `tokenizer` section to a tokenizer's record. It reads the files that the section names."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress

@@ -23,7 +23,7 @@ from shardplan.schemas.names import leaf_of, parent_of
 if TYPE_CHECKING:
     from shardplan.files.safetensors_rows import StoredMatrix
 
-# As a share of an ordinary row's distance from the mean. In SmolLM2, `<|im_end|>` is at 2% in the base and 20% once tuned.
+# As a share of an ordinary row's distance from the mean. SmolLM2's `<|im_end|>` is at 2%, and 20% once tuned.
 _TWIN_DISTANCE = 0.07
 _ORDINARY_ROWS = 256
 _LAST_ROWS = 256

@@ -1,4 +1,4 @@
-"""Maps the plan's objective to the code that prepares its data and computes its loss."""
+"""Maps the plan's objective to the code that opens its data and computes its loss."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,8 +7,6 @@ from typing import Any, assert_never
 import torch
 
 from shardplan.data.examples import ExampleSource
-from shardplan.data.image_list import list_images
-from shardplan.data.token_cache import tokenize
 from shardplan.data.token_files import open_data
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import TORCH_DTYPES
