@@ -1,7 +1,7 @@
 """Token rows: under an adapter, the rows of new and untrained tokens in the embedding and the head are trained too."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from returns.result import Failure, Success
 
@@ -10,7 +10,7 @@ from shardplan.compiler.results import Checked
 from shardplan.schemas import codes
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Linear
-from shardplan.schemas.origins import Extended, InitializedByModel, RowsOf, Stored
+from shardplan.schemas.origins import BaseOrigin, Extended, RowsOf
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.plan.adapters import TOKEN_ROWS, ResolvedMlpHead, ResolvedTokenRows, TokenMatrix
 from shardplan.schemas.spec import Spec
@@ -18,6 +18,12 @@ from shardplan.schemas.tokenizer import TokenizerRecord
 
 _Role = Literal["embedding", "head"]
 _MOST_TOKENS_NAMED = 8
+
+
+class _Matrix(NamedTuple):
+    module: str
+    weight: Weight
+    origin: BaseOrigin | Extended
 
 
 def _predicts_tokens(network: Network) -> bool:
@@ -31,27 +37,30 @@ def _automatic_ids(spec: Spec, record: TokenizerRecord, network: Network) -> set
     return set(record.labelled_ids).intersection(record.untrained_ids or ())
 
 
-def _matrix_of(module: str, network: Network, graph: ModelGraph) -> Weight | None:
+def _matrix_of(module: str, network: Network, graph: ModelGraph) -> _Matrix | None:
     """The weight of a plain embedding or linear layer that the model calls. None for any other module."""
     layer = next((each for each in graph.modules if each.name == module), None)
     is_plain = layer is not None and (layer.kind == "embedding" or (isinstance(layer, Linear) and not layer.transposed))
     if not is_plain or not is_called(module, graph):
         return None
     names = {f"{module}.weight", f"{module}.base_layer.weight"}
-    return next((weight for weight in network.weights if names.intersection(weight.names)), None)
+    for weight in network.weights:
+        if names.intersection(weight.names) and isinstance(weight.origin, BaseOrigin | Extended):
+            return _Matrix(module, weight, weight.origin)
+    return None
 
 
-def _frozen_matrices(network: Network, graph: ModelGraph) -> dict[_Role, tuple[str, Weight]] | None:
-    """The module and the weight of each matrix that no adapter trains whole. None: one of them is not plain."""
+def _frozen_matrices(network: Network, graph: ModelGraph) -> dict[_Role, _Matrix] | None:
+    """The matrices that no adapter trains whole. None: one of them is not plain."""
     modules: dict[_Role, str | None] = {"embedding": graph.embedding}
     if _predicts_tokens(network):
         modules["head"] = graph.head
     frozen = {}
     for role, module in modules.items():
-        if module is None or (weight := _matrix_of(module, network, graph)) is None:
+        if module is None or (matrix := _matrix_of(module, network, graph)) is None:
             return None
-        if not weight.trainable:
-            frozen[role] = (module, weight)
+        if not matrix.weight.trainable:
+            frozen[role] = matrix
     return frozen
 
 
@@ -69,16 +78,14 @@ def _decision(rows: ResolvedTokenRows, record: TokenizerRecord, elements: int) -
 
 def _with_rows(
     network: Network,
-    frozen: dict[_Role, tuple[str, Weight]],
+    frozen: dict[_Role, _Matrix],
     ids: tuple[int, ...],
     record: TokenizerRecord,
     only_if_labelled: bool,
 ) -> Network:
     copies: dict[str, Weight] = {}
     matrices = []
-    for role, (module, weight) in frozen.items():
-        base = weight.origin
-        assert isinstance(base, Stored | Extended | InitializedByModel)
+    for role, (module, weight, base) in frozen.items():
         if base.base_name not in copies:
             origin = RowsOf(matrix=base, matrix_rows=weight.shape[0], ids=ids)
             shape = (len(ids), weight.shape[1])
