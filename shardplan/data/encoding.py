@@ -89,6 +89,7 @@ class Encoder:
     def _conversation(self, chat: Chat, place: str) -> list[Example]:
         passages = self.chat_renderer.passages(chat, place)
         examples = [example for passage in passages for example in encode_passage(passage, self.vocabulary)]
+        examples.reverse()  # so that a sample, or a run in order, starts with the whole conversation
         for index, example in enumerate(examples):
             if self._base_stop and example.input_ids[-1] not in self._tokenizer.base_stop_ids:
                 examples[index] = Example([*example.input_ids, *self._base_stop], [*example.labels, *self._base_stop])
@@ -102,7 +103,7 @@ class Encoder:
         labels = [IGNORED] * len(ids)
         if self.settings.is_scored:
             # Format 1's labels are part of its digest, though a score takes their place.
-            examples = examples[-1:]
+            examples = examples[:1]
         if len(examples) == 1 and ids[: len(examples[0].input_ids)] == examples[0].input_ids:
             labels[: len(examples[0].labels)] = examples[0].labels
         elif examples and not self.settings.is_scored:

@@ -121,7 +121,7 @@ def held_against_the_rule(project, row):
     except ShardplanError as error:
         assert _loses_something(render, messages), error
         return 0
-    runs = [run for example in examples for run in _labelled_runs(example)]
+    runs = [run for example in reversed(examples) for run in _labelled_runs(example)]
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     assert len(runs) == len(turns)
     expected_count, so_far = 0, None

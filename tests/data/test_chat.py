@@ -57,7 +57,7 @@ def test_every_kind_of_template_follows_the_rule_applied_naively(project, name):
     ],
 )
 def test_each_turn_is_trained_as_it_is_served(project, template, messages, expected):
-    assert project.with_tokenizer(TEMPLATES[template]).texts(chat(*messages)) == expected
+    assert project.with_tokenizer(TEMPLATES[template]).texts(chat(*messages)) == expected[::-1]
 
 
 def test_the_next_role_is_the_stop_where_nothing_else_ends_a_turn(project):
@@ -146,7 +146,7 @@ def test_a_turn_of_weight_0_is_only_context(project):
 
 def test_no_token_spans_a_prompt_and_its_reply(project):
     project.with_tokenizer(TEMPLATES["no markers"].replace("\n\n", "</s>"), merges=[(":", "Ġ")])
-    first, second = project.preview([chat(*TWO_TURNS)]).examples
+    second, first = project.preview([chat(*TWO_TURNS)]).examples
     encode = project.tokenizer.encode
     assert first.input_ids == encode("user: a</s>assistant:") + encode(" b</s>")
     assert second.input_ids == encode("user: a</s>assistant: b</s>user: c</s>assistant:") + encode(" d</s>")
