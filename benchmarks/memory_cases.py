@@ -70,6 +70,8 @@ class Case:
     def write(self, folder: Path) -> Spec:
         (folder / "config.json").write_text(json.dumps(self.config))
         train = {"batch_size": self.batch, "activation_checkpointing": False} | self.sections.get("train", {})
+        if train.pop("in_tokens", False):
+            train["batch_tokens"] = train.pop("batch_size") * self.length
         job = {
             "model": {"source": ".", "init": "random"},
             "cluster": {"devices_per_node": self.ranks, "device": "cpu"},
@@ -86,6 +88,7 @@ _OPTIONS = {
     "fp32": {"precision": "fp32"},
     "checkpointed": {"train": {"activation_checkpointing": True}},
     "accumulated": {"train": {"micro_batch_tokens": 1}},
+    "in tokens": {"train": {"in_tokens": True}},
     "sgd": {"train": {"optimizer": {"name": "sgd"}}},
     "kept": {"sharding": {"keep_gathered": True}},
     "deferred": {"sharding": {"defer_reduction": True}, "train": {"micro_batch_tokens": 1}},

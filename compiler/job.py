@@ -91,16 +91,16 @@ def _sized_in_tokens(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
     if router and router.batch_size is None:
         return MicroBatches(length, most, usual, count=1, may_accumulate=False)
 
-    # Padding and virtual tokens come on top of the step's tokens.
-    is_exact = batching == "packed" and not job.forward.virtual_tokens
     if router and router.batch_size:
         tokens = ceil_div(router.batch_size, mesh.data_ranks) * length
         count = ceil_div(training.step_tokens, router.batch_size * length)
     else:
         tokens = length if batching == "single" else max(budget, length)
         count = max(ceil_div(usual, tokens), ceil_div(full_examples, tokens // length))
-    may_accumulate = router is not None or not is_exact or tokens < most
-    return MicroBatches(length, min(tokens, most) if is_exact else tokens, usual, count, may_accumulate)
+    # Padding and virtual tokens come on top of the step's tokens, so then only the budget limits a micro-batch.
+    if batching != "packed" or job.forward.virtual_tokens:
+        return MicroBatches(length, tokens, usual, count, may_accumulate=True)
+    return MicroBatches(length, min(tokens, most), usual, count, may_accumulate=router is not None or budget < most)
 
 
 def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:

@@ -35,7 +35,8 @@ def write_project(folder, model="llama", rows=None, **changes):
 
 def run_plan(folder, parallel=None, output="out", data=(), init="random", adapter=None, **train):
     length = {} if "epochs" in train else {"steps": 4}
-    train = {"batch_size": 5, "optimizer": {"lr": 0.01}, **length, **train}
+    size = {} if "batch_tokens" in train else {"batch_size": 5}
+    train = {**size, "optimizer": {"lr": 0.01}, **length, **train}
     data = {"path": "train.jsonl", **dict(data)}
     return plan_for(folder, parallel, init=init, adapter=adapter, data=data, train=train, output=output)
 

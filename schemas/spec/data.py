@@ -57,7 +57,7 @@ class RowSource(Frozen):
 
 
 class Data(Frozen):
-    sources: Annotated[tuple[RowSource, ...], Field(min_length=1)] | None = None
+    sources: tuple[RowSource, ...] | None = None
     """Several sources, in place of `path`."""
     path: Annotated[Text | None, Field(validate_default=True)] = None
     """A JSONL, JSON, CSV, TSV, Parquet, Arrow or text file, a folder, or hf://datasets/OWNER/NAME."""
@@ -91,6 +91,8 @@ class Data(Frozen):
     def _has_path_or_sources(self) -> Self:
         if self.sources is None:
             return self
+        if not self.sources:
+            raise ValueError("should have at least one entry in sources")
         if self.path:
             raise ValueError("should have path or sources, not both")
         for key in ("subset", "split", "limit"):

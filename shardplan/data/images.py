@@ -60,7 +60,7 @@ def captioned_images(folder: Path | str, bad: BadRows, left_out: Path | None = N
     entries = bad.passing(read_entries(table, ReadOptions())) if table else _images_in(folder)
     for entry in entries:
         image = folder / str(entry.fields.get("file_name")) if isinstance(entry, Row) else entry
-        if image.resolve() in evaluated:
+        if evaluated and image.resolve() in evaluated:
             continue
         found += 1
         try:

@@ -14,7 +14,7 @@ from shardplan.data.image_list import list_images
 from shardplan.runtime.adapters import attach_trained
 from shardplan.runtime.saving.checkpoints import load_checkpoint
 from shardplan.training.loop import train
-from shardplan.training.objectives.noising import Noiser
+from shardplan.training.objectives.noising import Noiser, open_images
 from shardplan.verification.case import prepare_case
 from shardplan.verification.compare import compare_case
 from tests.adapters.pipelines import UNET, XL, save_pipeline, write_images, write_unet_config
@@ -127,6 +127,10 @@ def test_the_target_is_what_the_scheduler_predicts(tmp_path, xl, prediction_type
         ({}, "adapter"),
         ({"adapter": {"scheme": "lora"}}, "adapter"),
         ({"adapter": SDLORA, "data": {"path": "a", "max_length": 8}}, "data.max_length"),
+        ({"adapter": SDLORA, "data": {"path": "a", "overflow": "drop"}}, "data.overflow"),
+        ({"adapter": SDLORA, "data": {"sources": [{"path": "a", "split": "test"}]}}, "data.sources.0.split"),
+        ({"adapter": SDLORA, "train": {"batch_tokens": 4096}}, "train.batch_tokens"),
+        ({"adapter": SDLORA, "tokenizer": {"chat_template": "chatml"}}, "tokenizer"),
         ({"adapter": SDLORA, "parallel": {"tensor": 2}}, "parallel.tensor"),
         ({"adapter": SDLORA, "source": "llama"}, "adapter.scheme"),
         ({"adapter": SDLORA, "source": "inpainting"}, "model.source"),
@@ -137,6 +141,21 @@ def test_errors(tmp_path, sections, path):
     write_unet_config(tmp_path / "inpainting", in_channels=9)
     write_config(tmp_path / "llama", "llama")
     assert [each.path for each in compile_spec(spec_for(**sections), tmp_path).failure()] == [path]
+
+
+def test_folders_of_images_are_limited_joined_and_kept_from_the_evaluation(tmp_path):
+    write_unet_config(tmp_path / "model")
+    write_images(write_images(tmp_path / "photos") / "valid")
+    write_images(tmp_path / "more")
+
+    def sizes(evaluation):
+        data = {"sources": [{"path": "photos"}, {"path": "more", "limit": 3}], "eval": evaluation}
+        plan = plan_for(tmp_path, adapter=SDLORA, data=data)
+        opened = open_images(plan, list_images(plan, tmp_path, tmp_path), tmp_path, noiser=None)
+        return [each.source_sizes for each in opened]
+
+    assert sizes({"path": "photos/valid"}) == [[5, 3], [5]]
+    assert sizes({"fraction": 0.3}) == [[7, 2], [3, 1]]
 
 
 def test_bad_images_and_captions_are_named(tmp_path):

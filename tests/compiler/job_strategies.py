@@ -101,6 +101,10 @@ def _maths(draw, graph):
     has_router = isinstance(graph.probe, Probe) and graph.probe.routing
     if has_router and all(each["scheme"] != "ptuning" for each in adapters) and draw(st.booleans()):
         train["router_loss"] = draw(_ROUTER_LOSS)
+    if not is_unet and "batch_size" not in train and draw(st.booleans()):
+        train["batch_tokens"] = draw(st.sampled_from([48, 5000, 100_000]))
+        if "router_loss" in train:  # a model that pads needs its batch_size
+            train["router_loss"] = {"batch_size": 4} | train["router_loss"]
     sections = {
         "model": {"source": "model", "init": "pretrained" if is_unet else draw(_INIT)},
         "precision": draw(st.sampled_from(["fp32", "bf16", "bf16"])),
@@ -121,7 +125,7 @@ _NODES = some_of(host_memory_gib=[512], network_gbps=[10, 400])
 _SWITCH = [True, False, "auto"]
 _MEMORY_SWITCHES = some_of(cpu_offload=[True], keep_gathered=_SWITCH, defer_reduction=_SWITCH)
 _SPEED_SWITCHES = some_of(activation_checkpointing=_SWITCH, micro_batch_tokens=[1, 100, 4096], compile=_SWITCH)
-_RESUMABLE = some_of(checkpoint_every=[5], keep_checkpoints=[1], tensorboard=[True])
+_RESUMABLE = some_of(checkpoint_every=[5, "epoch"], keep_checkpoints=[1], tensorboard=[True])
 _LENGTHS = st.sampled_from([{}, {"steps": 3}, {"steps": 1000}, {"epochs": 2.5}])
 _DEGREES = st.sampled_from([1, 1, 2, 3, 4])
 

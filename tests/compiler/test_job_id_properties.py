@@ -24,7 +24,14 @@ def _with_other_maths(job):
     yield job.changed(data={"path": "other"})
     for data in ({}, {"max_length": 9}, {"subset": "a"}, {"columns": {"text": "a"}}, {"eval": {"fraction": 0.3}}):
         yield job.changed(data={"path": "another"} | data)
-    for train in ({"seed": 9}, {"batch_size": 9}, {"clip": {"max_norm": 9}}, {"schedule": {"warmup_steps": 9}}):
+    for data in ({"limit": 9}, {"ignore_columns": ["a"]}):
+        yield job.changed(data={"path": "another"} | data)
+    for weight in (None, 2, 3):
+        yield DrawnJob(
+            job.model, job.sections | {"data": {"sources": [{"path": "a", "weight": weight}, {"path": "b"}]}}
+        )
+    size = {"batch_tokens": 999} if spec.train.batch_tokens else {"batch_size": 9}
+    for train in ({"seed": 9}, size, {"clip": {"max_norm": 9}}, {"schedule": {"warmup_steps": 9}}):
         yield job.changed(train=train)
     own = {"adamw": [{"betas": (0.1, 0.2)}, {"eps": 0.1}], "sgd": [{"momentum": 0.1}]}[optimizer["name"]]
     for setting in ({"lr": 9}, {"weight_decay": 9}, *own):

@@ -4,7 +4,7 @@ from shardplan import compile_plan
 from shardplan.files.formats import to_json
 from shardplan.schemas.base import Rule
 from shardplan.schemas.graph import DeclaredPlans, Quantization
-from shardplan.schemas.graph.probe import FailedProbe, LogitTransform, Probe
+from shardplan.schemas.graph.probe import FailedProbe, LogitTransform, Probe, Routing
 from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.mesh import Axis
 from tests.compiler.graphs import FREE, HEAD_TIE, KEEP, decoder, job
@@ -235,6 +235,30 @@ UP = "model.layers.*.mlp.up_proj"
             "data.max_length",
             "4096",
         ),
+        (
+            {},
+            {},
+            {"data": {"path": "a", "max_length": 600}, "train": {"batch_tokens": 500}},
+            "invalid-value",
+            "train.batch_tokens",
+            "at least 600",
+        ),
+        (
+            {},
+            {},
+            {"data": {"path": "a", "overflow": "split"}, "adapter": {"scheme": "mlp_head"}},
+            "invalid-value",
+            "data.overflow",
+            "truncate",
+        ),
+        (
+            {"experts": 8, "probe": Probe(batching="padded", routing=Routing(top_k=2, coefficient=0.1))},
+            {},
+            {"train": {"batch_tokens": 500, "router_loss": {}}},
+            "missing-key",
+            "train.router_loss",
+            "router_loss.batch_size",
+        ),
         ({}, {}, {"train": {"router_loss": {}}}, "no-router-loss", "train.router_loss", "remove"),
         ({"vocab": 2**28}, {}, {"cluster": {"device": "l4"}}, "does-not-fit", "cluster", "shard"),
     ],
@@ -243,6 +267,17 @@ def test_an_error_has_a_place_and_a_fix(fields, parallel, sections, code, path, 
     (found,) = compile_plan(job(parallel, **sections), decoder(**fields)).failure()
     assert (found.code, found.severity, found.path) == (code, "error", path)
     assert hint in found.hint
+
+
+def test_batch_tokens_lowers_the_default_length_and_a_step_that_fits_runs_at_once():
+    assert plan_of(decoder(), train={"batch_tokens": 500}).training.max_length == 500
+    train = {"batch_tokens": 30_000}
+    plan = plan_of(decoder(), {"shard": 8}, cluster=GPU, data={"path": "a", "max_length": 1000}, train=train)
+    assert (plan.training.batch_size, plan.micro_batch_tokens, plan.speed.micro_batches) == (
+        None,
+        29_000 // 8 + 1000,
+        1,
+    )
 
 
 def test_each_unmatched_target_is_its_own_error():

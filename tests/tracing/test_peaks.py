@@ -33,6 +33,7 @@ _CASES = dict(
         case("qwen2", SHARD, 256, 4, "accumulated", num_hidden_layers=7),
         case("qwen2", TENSOR, 256, 2, "lora", "checkpointed", num_hidden_layers=7),
         case("wordy tied gemma", {"replicate": 2}, 64, 2, "fp32"),
+        case("qwen2", SHARD, 256, 4, "in tokens", num_hidden_layers=2),
         case("granitemoe", EXPERT, 128, 4, "deferred", num_hidden_layers=2),
     ]
 )

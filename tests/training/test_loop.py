@@ -113,6 +113,23 @@ def test_evaluation_reports_the_loss_of_that_step_and_leaves_training_as_it_was(
     assert_same_run(out, run(project, output="plain"))
 
 
+def test_saving_and_evaluating_follow_the_step_that_completes_each_epoch(project):
+    write_rows(project / "valid.jsonl", id_rows(2))
+    every = {"eval_every": "epoch", "checkpoint_every": "epoch", "keep_checkpoints": 9}
+    out = run(project, data={"eval": {"path": "valid.jsonl"}}, epochs=2.75, **every)  # 12 rows, 5 a step
+    assert [line["step"] for line in metrics_in(out) if "eval_loss" in line] == [3, 5, 7]
+    assert sorted(folder.name for folder in out.glob("checkpoints/*")) == ["step-3", "step-5", "step-7"]
+
+
+def test_another_weight_is_another_job(project):
+    def mixed(weight):
+        return {"path": None, "sources": [{"path": "train.jsonl", "weight": weight}, {"path": "train.jsonl"}]}
+
+    run(project, data=mixed(2), steps=1)
+    with pytest.raises(ShardplanError, match=r"data\.sources\.0\.weight was 2\.0 and is 3\.0"):
+        run(project, data=mixed(3), steps=2)
+
+
 def test_a_held_out_fraction_is_never_trained_on(tmp_path):
     rows = [{"input_ids": [5] * (1 + 2**row)} for row in range(6)]  # the token count shows which rows were taken
     out = run(write_project(tmp_path, rows=rows), data={"eval": {"fraction": 0.34}}, epochs=1)

@@ -1,6 +1,9 @@
 """Runs on several ranks: resuming on any layout, failed writes, and ranks with uneven work."""
 
+import os
 import resource
+import subprocess
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -19,6 +22,7 @@ from tests.runs import assert_same_run, column, run_plan, write_project
 
 # With Adam's usual eps, the rounding in a gradient that is zero becomes a whole step.
 ADAM = {"lr": 0.01, "eps": 1e-4}
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "GROUP_", "ROLE_", "TORCHELASTIC_")
 
 
 def shared_project(folder, model="llama"):
@@ -53,6 +57,32 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, model, before, afte
     run(tmp_path, before, adapter=adapter, steps=2)
     resumed, whole = run(tmp_path, after, adapter=adapter), run(tmp_path, before, adapter=adapter, output="whole")
     assert_same_run(resumed, whole, exactly=before == after)
+
+
+ALONE = """
+import pathlib, sys
+from shardplan.training.loop import train
+from tests.training.test_resume import ADAM, MIXED, run_plan
+folder = pathlib.Path(sys.argv[1])
+train(run_plan(folder, output="alone", optimizer=ADAM, epochs=2, **MIXED), folder)
+"""
+SOURCES = [{"path": "train.jsonl", "split": "train[:75%]", "weight": 1}, {"path": "short.jsonl", "weight": 2}]
+MIXED = {"data": {"path": None, "sources": SOURCES, "max_length": 20}, "batch_tokens": 45}
+
+
+@pytest.mark.ranks(2)
+def test_a_mixture_in_steps_of_tokens_equals_one_process_and_resumes(tmp_path):
+    def train_alone():
+        write_rows(write_project(tmp_path) / "short.jsonl", [{"input_ids": [row, 5, row]} for row in range(6, 12)])
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
+        subprocess.run([sys.executable, "-c", ALONE, tmp_path], env=environment, check=True, timeout=170)
+
+    on_first_rank(train_alone)
+    whole = run(tmp_path, {"shard": 2}, output="whole", epochs=2, **MIXED)
+    run(tmp_path, {"shard": 2}, steps=2, **MIXED)
+    assert_same_run(run(tmp_path, {"shard": 2}, epochs=2, **MIXED), whole)
+    assert_same_run(tmp_path / "alone", whole, exactly=False)
+    assert len(column(whole, "tokens")) > 3 and all(25 < tokens <= 45 for tokens in column(whole, "tokens")[:-1])
 
 
 @pytest.mark.ranks(4)
