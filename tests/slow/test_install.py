@@ -38,4 +38,5 @@ def test_the_demo_runs_from_an_install(tmp_path, route):
         python(site / "bin" / "shardplan", *arguments)
     losses = [json.loads(line)["loss"] for line in (folder / "runs/lora/metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < losses[0] / 2
-    assert '{"title": "chess match"' in python("try_adapter.py", "runs/lora/model")
+    answer = python("try_adapter.py", "runs/lora/model").splitlines()[-1]
+    assert json.loads(answer) == {"title": "chess match", "day": "fri", "time": "18:30", "place": "school"}
