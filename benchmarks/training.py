@@ -15,13 +15,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.measure import header, row, seconds_of, source_of, torchrun, write_spec
-from shardplan import compile_file
+from shardplan import compile_file, load_plan
+from shardplan.checking.preview import preview_plan
 from shardplan.compiler.devices import GPUS
-from shardplan.data.encoding import encode_rows
-from shardplan.data.rows import BadRows
-from shardplan.data.sources import DataSource
 from shardplan.schemas.base import GIB
-from shardplan.schemas.spec.data import Columns
 
 PEERS = ("default", "tuned-ddp", "tuned-fsdp", "tuned-tensor", "tuned-expert")
 WARM_UP_STEPS = 2
@@ -90,9 +87,13 @@ def jobs(settings: Namespace) -> dict[str, Job]:
 
 def write_examples(file: Path, data: Path, model: str, count: int, length: int, plain: bool = False, **extra) -> Path:
     """Tokenised once for all contenders."""
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    source, bad = DataSource("data.path", data, None, None, Columns()), BadRows(stop_at_first=True)
-    examples = [example for _, example in encode_rows(source.rows(bad), lambda: tokenizer, bad)]
+    spec = write_spec(
+        file.with_name("examples-spec.json"),
+        model={"source": source_of(model), "init": "random"},
+        cluster={"device": "cpu"},
+        data={"path": data.resolve(), "shuffle": False, "overflow": "truncate"},
+    )
+    examples = preview_plan(load_plan(spec), file.parent, count=2**31).examples
     rows = [{"input_ids": each.input_ids[:length], "labels": each.labels[:length]} for each in examples]
     if plain:
         stream = [token for each in examples for token in each.input_ids]

@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import os
+import sys
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
 
@@ -16,6 +17,8 @@ def main() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # peft imports bitsandbytes if it is installed, which then reports an inference kernel that nothing here uses.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     from shardplan.cli.app import run_command
 

@@ -74,4 +74,5 @@ def describe_difference(recorded: RunRecord, current: RunRecord) -> str | None:
         return changes or "the spec writes the path of the model or the data in another way"
     if current.tokens is not None and recorded.tokens != current.tokens:
         return "the data's rows or the tokenizer have changed"
-    return _changes(recorded.outside_job_id, current.outside_job_id, keys=recorded.outside_job_id) or None
+    keys = dict.fromkeys((*recorded.outside_job_id, TOKEN_ROWS_SETTING))
+    return _changes(recorded.outside_job_id, current.outside_job_id, keys) or None

@@ -10,13 +10,14 @@ from shardplan import ShardplanError, check_file, compile_file, load_plan
 from shardplan.checking.runnable import require_runnable
 from tests.jobs import write_config, write_rows
 from tests.ranks import run
+from tests.runs import save_tokenizer
 
 ROWS = [{"question": "a", "answer": "b"}]
 MAPPED = "columns: {prompt: question, completion: answer}"
 
 
 def spec_with(folder, data, more=""):
-    write_config(folder / "model", "llama")
+    save_tokenizer(write_config(folder / "model", "llama"))
     text = f"model: {{source: model, init: random}}\ncluster: {{device: cpu}}\ndata: {{{data}}}\noutput: out\n{more}"
     (folder / "job.yaml").write_text(text)
     return folder / "job.yaml"

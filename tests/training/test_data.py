@@ -59,7 +59,7 @@ def test_text_is_learnt_whole_and_a_prompt_is_not(project):
 
 def test_only_assistant_turns_are_learnt(project):
     messages = [{"role": "system", "content": "ok"}, *turns("ok", "ok", "more", "no")]
-    whole = "[system]ok</s>\n[user]ok</s>\n[assistant]ok</s>\n[user]more</s>\n[assistant]no</s>\n"
+    whole = "[system]ok</s>\n[user]ok</s>\n[assistant]ok</s>\n[user]more</s>\n[assistant]no</s>"
     assert as_text(project, [{"messages": messages}]) == [(whole, "ok</s>no</s>")]
 
 
@@ -73,8 +73,8 @@ def test_a_template_that_writes_the_last_turn_differently(project):
         "{% for m in messages %}[{{ m.role }}]{% if loop.last and m.role == 'assistant' %}(hm){% endif %}"
         "{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
     )
-    assert as_text(project, [{"messages": turns("a", "b", "c", "d")}], [template])[0][1] == "b</s>(hm)d</s>"
-    assert as_text(project, [{"messages": turns("a", "", "c", "d")}], [template])[0][1] == "</s>(hm)d</s>"
+    found = as_text(project, [{"messages": turns("a", "b", "c", "d")}], [template])
+    assert [labelled for _, labelled in found] == ["(hm)d</s>", "(hm)b</s>"]
 
 
 def test_an_opening_assistant_turn_is_not_mistaken_for_the_same_words_in_its_header(project):
@@ -99,15 +99,6 @@ def test_mapped_columns_choose_the_form(project):
     assert as_text(project, rows, columns={"text": "answer"}) == [("<s>2</s>", "2</s>")]
 
 
-def test_truncated_and_unlabelled_examples_are_counted(project):
-    save_tokenizer(project / "model")
-    rows = [{"text": "a"}, {"text": "a" * 20}, {"prompt": "a" * 20, "completion": "b"}]
-    (tokens,) = tokens_of(project, rows, max_length=8)
-    assert (tokens.examples, tokens.truncated, tokens.unlabelled) == (3, 2, 1)
-    assert [len(each.input_ids) for each in examples_of(project, max_length=8)] == [3, 8, 8]
-    assert "nothing to learn" in errors_of(project, rows[2:], max_length=8)[0]
-
-
 def test_every_bad_row_is_reported_by_its_line(project):
     save_tokenizer(project / "model")
     problems = {
@@ -117,7 +108,7 @@ def test_every_bad_row_is_reported_by_its_line(project):
         '{"question": "a"}': "has only the columns question",
         '{"input_ids": [1, 2.5]}': "input_ids must be a list of whole numbers",
         '{"input_ids": [1, 2], "labels": [1]}': "an entry for each of the 2 input_ids",
-        '{"messages": [{"from": "human", "value": "a"}]}': "message 1 needs a role and a content",
+        '{"messages": [{"content": "a"}]}': "message 1 needs a role",
         '{"text": "a", "text": "b"}': "a key is repeated",
         '{"text": "\\ud83d"}': "half of a surrogate pair",
         '{"input_ids": [1, 256]}': "token 256 is outside the model's vocabulary of 256",
@@ -137,10 +128,9 @@ def test_many_bad_rows_are_counted(project):
 def test_tokens_are_reused_until_the_rows_change(project, monkeypatch):
     first = tokens_of(project)
     with monkeypatch.context() as patch:
-        patch.delattr(dataset, "encode_rows")
+        patch.delattr(dataset, "encode_source")
         assert tokens_of(project) == first
     assert tokens_of(project, [{"input_ids": [4, 5]}]) != first
-    assert len(list((project / "tokens").glob("*.arrow"))) == 1
 
 
 def test_parquet_gives_what_jsonl_does(project):

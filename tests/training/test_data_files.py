@@ -72,13 +72,13 @@ def test_the_way_of_saving_changes_nothing(tmp_path, name, save):
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n', mtime=0), [Texts("", "a")]),
-        ("joined.jsonl", '\ufeff{"text": "a"}\n\ufeff{"text": "b"}\n', [Texts("", "a"), Texts("", "b")]),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n', mtime=0), [Document("a")]),
+        ("joined.jsonl", '\ufeff{"text": "a"}\n\ufeff{"text": "b"}\n', [Document("a"), Document("b")]),
         ("spaced.csv", 'prompt, completion\na, "b, c"\n,\n', [Texts("a", "b, c")]),
         ("ids.csv", 'input_ids,labels\n"[1, 2]","[-100, 2]"\n', [Ids([1, 2], [-100, 2])]),
-        ("brackets.csv", "text,labels\n[1],spam\n", [Texts("", "[1]")]),
-        ("titled.csv", "My data\ntext\na\n", [Texts("", "a")]),
-        ("long.csv", "text\n" + "a" * 200_000, [Texts("", "a" * 200_000)]),
+        ("brackets.csv", "text,labels\n[1],spam\n", [Document("[1]")]),
+        ("titled.csv", "My data\ntext\na\n", [Document("a")]),
+        ("long.csv", "text\n" + "a" * 200_000, [Document("a" * 200_000)]),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",
 )
@@ -145,4 +145,4 @@ def test_a_json_list_is_read_the_same_in_pieces_of_any_size(tmp_path_factory, te
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_PIECE", piece)
         content = json.dumps([{"text": text, "n": 1.5e10} for text in texts], indent=indent)
-        assert read(tmp_path_factory.getbasetemp() / "a.json", content) == [Texts("", text) for text in texts]
+        assert read(tmp_path_factory.getbasetemp() / "a.json", content) == [Document(text) for text in texts]
