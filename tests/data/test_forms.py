@@ -19,7 +19,8 @@ ALPACA = {"instruction": "Do", "input": "this", "output": "Done", "system": "S",
 
 def test_alpaca_rows_keep_their_input_system_and_history(project):
     assert project.texts(ALPACA, {"instruction": "Do", "input": "", "output": "Done"}) == [
-        "<|system|>S<|end|>\n<|user|>a<|end|>\n<|assistant|>«b<|end|>»\n<|user|>Do\nthis<|end|>\n<|assistant|>«Done<|end|>»",
+        "<|system|>S<|end|>\n<|user|>a<|end|>\n<|assistant|>«b<|end|>»\n"
+        "<|user|>Do\nthis<|end|>\n<|assistant|>«Done<|end|>»",
         "<|user|>Do<|end|>\n<|assistant|>«Done<|end|>»",
     ]
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from shardplan import ShardplanError
 from shardplan.data import json_rows, lines
-from shardplan.data.forms import Ids, Texts, form_of
+from shardplan.data.forms import Document, Ids, Texts, form_of
 from shardplan.data.rows import BadRows
 from shardplan.data.sources import DataSource
 from shardplan.schemas.spec.data import Columns

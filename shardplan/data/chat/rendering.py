@@ -10,6 +10,7 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -20,6 +21,7 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 DEFAULT_DATE = "2026-01-01"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
 
 
 class CannotRender(Exception):
@@ -58,9 +60,13 @@ def _namespace(*mappings: Any, **values: object) -> Namespace:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # The same result as the general path, which raises and catches an exception for each `message.role`.
+        # Templates spend most of their time on these three, which the general path would allow after slow checks.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
+        if type(obj) is _PublicNamespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
