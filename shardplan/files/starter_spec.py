@@ -31,8 +31,12 @@ adapter:
   scheme: lora
   rank: 16
 
+# For chat rows on a base model that has no template:
+# tokenizer: {{chat_template: chatml}}
+
 data:
-  # Rows of text, prompt and completion, messages, or input_ids: JSONL, JSON, CSV, TSV or Parquet.
+  # Rows of text, prompt and completion, messages, Alpaca or ShareGPT: JSONL, JSON, CSV, TSV, Parquet or .txt.
+  # `shardplan preview` shows them as they will be trained.
   # For a hub dataset, write hf://datasets/OWNER/NAME.
   path: {yaml_quoted(data)}
   # columns: {{prompt: question, completion: answer}}
