@@ -57,7 +57,8 @@ Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 def _pairs_from_mapping(value: object) -> object:
     if isinstance(value, Mapping):
-        return tuple(value.items())
+        # YAML reads an unquoted 2026-03-31 as a date.
+        return tuple((name, each.isoformat() if hasattr(each, "isoformat") else each) for name, each in value.items())
     if isinstance(value, tuple):
         return value
     raise ValueError("should map names to values")

@@ -21,6 +21,13 @@ class CheckpointRecord(Versioned):
     file_sizes: Mapping[str, int]
 
 
+class DataUse(Frozen):
+    """What the data turned out to need of the tokenizer, and so what an export must hold."""
+
+    labelled_ids: tuple[int, ...] = ()
+    has_instructions: bool = False
+
+
 class RunRecord(Versioned):
     """job.json, which says which job an output folder belongs to."""
 
@@ -33,6 +40,7 @@ class RunRecord(Versioned):
     """The digest of the tokenised data, once it is known."""
     encoding: int = 1
     """The revision of the rules by which rows became tokens."""
+    data_use: DataUse = DataUse()
 
 
 class PreparedData(Versioned):
@@ -45,7 +53,10 @@ class PreparedData(Versioned):
     truncated: int
     unlabelled: int
     """Examples with no label, which are left out."""
+    file_bytes: int | None = None
     rows: int = 0
+    instructions: int = 0
+    """The rows that are in Alpaca's form."""
     tokens: int = 0
     labels: int = 0
     split: int = 0

@@ -11,15 +11,11 @@ from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
 from shardplan.schemas.spec import Spec
 from shardplan.schemas.spec.adapters import MlpHead, SdLora
 from shardplan.schemas.spec.data import Columns
-from shardplan.schemas.spec.tokenizer import TokenizerSettings
 
 
 def _text_only_keys(spec: Spec) -> Iterator[str]:
     """The keys that the spec sets and that apply only to rows of text."""
-    given: dict[str, object] = {
-        "tokenizer": spec.tokenizer != TokenizerSettings(),
-        "train.batch_tokens": spec.train.batch_tokens,
-    }
+    given: dict[str, object] = {"train.batch_tokens": spec.train.batch_tokens}
     if data := spec.data:
         given |= {
             "data.subset": data.subset,

@@ -19,7 +19,8 @@ def export(
     """Export a kept checkpoint as a run exports its last. It takes one CPU process, and needs no data."""
     plan = load_plan(file)
     with as_rank():
+        from shardplan.checking.tokenizers import with_tokenizer
         from shardplan.training.export import export_checkpoint
 
-        exported = export_checkpoint(plan, file.parent, output, step)
+        exported = export_checkpoint(with_tokenizer(plan, file.parent), file.parent, output, step)
     print(printable(f"saved step {exported} to {output}"), file=sys.stderr)

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from shardplan.data.chat.messages import Chat
 from shardplan.data.encoding import Encoder
-from shardplan.data.examples import Example
-from shardplan.data.forms import Document, form_of
+from shardplan.data.examples import Boundary, Example
+from shardplan.data.forms import Document, Form, form_of
 from shardplan.data.overflow import split, truncate
 from shardplan.data.rows import Row, bad_data
 from shardplan.data.scores import score_of
@@ -45,8 +46,8 @@ class Tally:
 @dataclass
 class Chunk:
     examples: list[Example] = field(default_factory=list)
-    starts_row: list[bool] = field(default_factory=list)
-    """For each example, whether it is the first of its row."""
+    boundaries: list[Boundary] = field(default_factory=list)
+    """What ends with each example."""
     errors: list[ShardplanError] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
 
@@ -70,11 +71,13 @@ def _fitted(example: Example, is_document: bool, place: str, encoder: Encoder, t
         yield truncate(example, max_length)
 
 
-def _examples_of(row: Row, encoder: Encoder, tally: Tally) -> Iterator[Example]:
+def _examples_of(row: Row, form: Form, encoder: Encoder, tally: Tally) -> Iterator[Example]:
     settings = encoder.settings
-    form, score = form_of(row, settings.is_scored), score_of(row, settings.objective)
+    score = score_of(row, settings.objective)
     wholes = encoder.encode(form, row.place)
     tally.counts["unlabelled"] += not wholes
+    if isinstance(form, Chat) and form.is_instruction:
+        tally.counts["instructions"] += 1
     for whole in wholes:
         scored = whole if score is None else replace(whole, score=score)
         for example in _fitted(scored, isinstance(form, Document), row.place, encoder, tally):
@@ -90,15 +93,19 @@ def encode_chunk(rows: Iterable[Row | ShardplanError], encoder: Encoder) -> Chun
         try:
             if isinstance(row, ShardplanError):
                 raise row
-            examples = list(_examples_of(row, encoder, chunk.tally))
+            form = form_of(row, encoder.settings.is_scored)
+            examples = list(_examples_of(row, form, encoder, chunk.tally))
         except ShardplanError as error:
             chunk.errors.append(error)
             if error.diagnostics[0].code != codes.BAD_DATA.slug:  # every row would have it
                 break
         else:
-            chunk.tally.counts["rows"] += 1
+            chunk.tally.counts["rows"] += not row.continues
             chunk.examples += examples
-            chunk.starts_row += [index == 0 for index in range(len(examples))]
+            inner = Boundary.PIECE if isinstance(form, Document) else Boundary.NONE
+            chunk.boundaries += [inner] * len(examples)
+            if examples and not row.continues:
+                chunk.boundaries[-1] = Boundary.ROW
     if tokenizer and not encoder.settings.is_scored:
         watched = {*tokenizer.stop_ids, *tokenizer.labelled_ids, *(tokenizer.untrained_ids or ())}
         for example in chunk.examples:

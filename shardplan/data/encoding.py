@@ -13,7 +13,7 @@ from shardplan.data.rows import bad_data
 from shardplan.data.settings import EncodingSettings
 from shardplan.data.snapshot import snapshot_of
 from shardplan.data.vocabulary import Vocabulary
-from shardplan.files.tokenizer_files import no_tokenizer
+from shardplan.files.tokenizer_files import no_end_token, no_tokenizer
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.tokenizer import PlannedTokenizer
@@ -59,8 +59,13 @@ class Encoder:
         return ChatRenderer(self._tokenizer)
 
     @cached_property
+    def _own_specials(self) -> list[int]:
+        """What the tokenizer itself puts around every text."""
+        return self.vocabulary.encode([""], True)[0]
+
+    @property
     def _adds_bos(self) -> bool:
-        return self.vocabulary.encode([""], True)[0][:1] == [self._tokenizer.bos_id]
+        return self._own_specials[:1] == [self._tokenizer.bos_id]
 
     def _encoded(self, *texts: str) -> list[list[int]]:
         """With the tokenizer's own special tokens, but with one BOS even if the text starts with it."""
@@ -71,11 +76,17 @@ class Encoder:
     def _ended(self, ids: list[int], unlabelled: int) -> Example:
         eos = self._tokenizer.eos_id
         # At inference, a classifier gets text as the tokenizer encodes it, with no end token added.
-        if not self.settings.is_scored and not (len(ids) > unlabelled and ids[-1] == eos):
+        if not self.settings.is_scored:
             if eos is None:
-                message = "the tokenizer has no end token, so the model could not learn to stop"
-                raise ShardplanError(codes.NO_TOKENIZER.at("tokenizer.eos_token", message, "set tokenizer.eos_token"))
-            ids.append(eos)
+                raise no_end_token()
+            own_end = self._own_specials[self._adds_bos :][-1:]
+            if own_end and ids[-1:] == own_end and (own_end == [eos] or self.settings.sets_eos):
+                ids.pop()
+                unlabelled = min(unlabelled, len(ids))
+            if not (len(ids) > unlabelled and ids[-1] == eos):
+                ids.append(eos)
+            if self.settings.sets_eos and eos not in self._tokenizer.base_stop_ids:
+                ids += self._base_stop
         return Example(ids, [IGNORED] * unlabelled + ids[unlabelled:])
 
     @cached_property

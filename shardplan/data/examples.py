@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 if TYPE_CHECKING:  # `check` does not wait for numpy
@@ -25,6 +26,15 @@ class Example:
             return 1
         predicted = self.labels[1:]
         return len(predicted) - predicted.count(IGNORED)
+
+
+class Boundary(IntEnum):
+    """What ends with an example. It says where the held-out examples may be parted from the others."""
+
+    NONE = 0
+    PIECE = 1
+    """A piece of a document, which repeats nothing of the others."""
+    ROW = 2
 
 
 AnyExample = TypeVar("AnyExample")

@@ -43,6 +43,10 @@ def file_id(path: Path) -> FileId:
     return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
+def _is_a_runs_output(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in (".tokens", ".started"))  # noqa: PTH110 (Path.exists raises)
+
+
 def _walk(folder: Path, seen: set[FileId]) -> Iterator[Path]:
     """Follows links, except to the folders that it is inside, which are `seen`."""
     try:
@@ -57,7 +61,7 @@ def _walk(folder: Path, seen: set[FileId]) -> Iterator[Path]:
         if not entry.is_dir():
             if not _NOT_DATA.fullmatch(entry.name.lower()):
                 yield path
-        elif (identity := file_id(path)) not in seen:
+        elif (identity := file_id(path)) not in seen and not _is_a_runs_output(path):
             yield from _walk(path, seen | {identity})
 
 

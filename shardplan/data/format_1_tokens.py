@@ -37,17 +37,23 @@ def _digest(file: Path) -> str:
     return digest.hexdigest()
 
 
-def _is_made_from(stored: PreparedData, source: DataSource, plan: Plan, plan_folder: Path) -> bool:
-    """Whether the rows and the tokenizer are still those that the file's name hashes. Only a file's hash is known."""
+def _file_stems(source: DataSource, plan: Plan, plan_folder: Path) -> set[str] | None:
+    """The names that format 1 would give the source's tokens. None unless it is one file, whose hash alone is known."""
     if not (isinstance(source.location, Path) and source.location.is_file()):
-        return True
+        return None
     columns = ", ".join(f"{name}={getattr(source.columns, name)!r}" for name in _COLUMN_NAMES)
     rows, companions = hash_files([source.location]), hash_files(companion_files(plan, plan_folder))
-    keys = (
-        f"(1, {rows!r}, Columns({columns}), {companions!r}, {plan.job_id!r}, {each!r})"
-        for each in _TRANSFORMERS_VERSIONS
-    )
-    return any(stored.file_name.startswith(hashlib.sha256(key.encode()).hexdigest()[:32]) for key in keys)
+    start = f"(1, {rows!r}, Columns({columns}), {companions!r}, {plan.job_id!r}"
+    return {hashlib.sha256(f"{start}, {each!r})".encode()).hexdigest()[:32] for each in _TRANSFORMERS_VERSIONS}
+
+
+def _evaluation_tokens(
+    source: DataSource, plan: Plan, plan_folder: Path, encoder: Encoder, folder: Path
+) -> PreparedData:
+    """The stored ones keep `eval_loss` comparable over the run."""
+    stems = None if source.split else _file_stems(source, plan, plan_folder)
+    stored = (stored_record(folder / f"{stem}.json") for stem in stems or ())
+    return next(filter(None, stored), None) or tokens_of(source, encoder, folder)
 
 
 def format_1_tokens(plan: Plan, plan_folder: Path, folder: Path, digest: str) -> FoundTokens:
@@ -60,10 +66,12 @@ def format_1_tokens(plan: Plan, plan_folder: Path, folder: Path, digest: str) ->
         fresh = tokens_of(source, encoder, folder)
     except ShardplanError:  # today's rules refuse some rows that format 1 took
         fresh = None
+    stems = _file_stems(source, plan, plan_folder)
     if fresh and _digest(folder / fresh.file_name) == digest:
         trained, differ_today = fresh, False
-    elif stored and _is_made_from(stored, source, plan, plan_folder):
+    elif stored and (stems is None or Path(stored.file_name).stem in stems):
         trained, differ_today = stored, True
     else:
         return FoundTokens([], differ_today=stored is None)
-    return FoundTokens([trained, *(tokens_of(each, encoder, folder) for each in evaluation)], differ_today)
+    evaluated = [_evaluation_tokens(each, plan, plan_folder, encoder, folder) for each in evaluation]
+    return FoundTokens([trained, *evaluated], differ_today)

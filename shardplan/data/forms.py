@@ -1,8 +1,9 @@
 """The forms that a row of text data can take, and how its columns choose one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shardplan.data.chat.messages import Chat, chat_of, from_json_text
+from shardplan.data.chat.messages import MEDIA_KEYS, Chat, chat_of, from_json_text
 from shardplan.data.examples import IGNORED
 from shardplan.data.rows import Row, bad_data, column_name, listed
 from shardplan.schemas import codes
@@ -12,7 +13,7 @@ from shardplan.schemas.spec.data import Columns
 # A row that has the columns of several forms takes the first.
 _FORMS = (
     ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
-    ("messages", "tools"),
+    ("messages",),
     ("prompt", "completion"),
     ("text",),
 )
@@ -21,11 +22,12 @@ _FORMS_HINT = (
     "map other names with data.columns"
 )
 _CONVERSATION_COLUMNS = ("conversations", "conversation")
-_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+
 _PREFERENCE_COLUMNS = ("chosen", "rejected", "rejected_response", "kto_tag")
 _UNHONOURED = {
-    **dict.fromkeys(_MEDIA_COLUMNS, "only text can be trained"),
+    **dict.fromkeys(MEDIA_KEYS, "only text can be trained"),
     **dict.fromkeys(_PREFERENCE_COLUMNS, "it marks a preference, and this job learns every answer"),
+    "loss_mask": "tools differ in whether it is shifted; give labels or completion_mask",
     "chat_template_kwargs": "tokenizer.template_options sets them for all rows",
 }
 
@@ -69,7 +71,8 @@ def renamed(row: Row, columns: Columns) -> Row:
     fields = {name: field for name, field in row.fields.items() if name not in dropped}
     fields |= {ours: row.fields[theirs] for ours, theirs in mapped.items()}
     if mapped.get("prompt") == "instruction" and isinstance(fields["prompt"], str):
-        fields["prompt"] = _instruction(row)
+        unmapped = {name: field for name, field in row.fields.items() if name not in mapped.values()}
+        fields["prompt"] = _instruction(replace(row, fields=unmapped | {"instruction": fields["prompt"]}))
     return replace(row, fields=fields)
 
 
@@ -132,26 +135,48 @@ def _unhonoured(row: Row, column: str, reason: str) -> ShardplanError:
     return bad_data(f"{row.place} has the column {column}, which would be ignored: {reason}", hint)
 
 
+def _conversation(row: Row, context: Sequence[str], learnt: str) -> Chat:
+    for column in ("history", "documents"):
+        if from_json_text(row.fields.get(column)):
+            raise _unhonoured(row, column, "only the messages, the tools and the system prompt are rendered")
+    return chat_of(row, context, learnt)
+
+
+def _messages_in(value: object) -> list[dict[str, object]] | None:
+    found = from_json_text(value)
+    is_messages = isinstance(found, list) and all(isinstance(each, dict) and "role" in each for each in found)
+    return found if isinstance(found, list) and found and is_messages else None
+
+
 def _prompt_and_completion(row: Row) -> Texts | Chat:
     prompt, completion = row.fields.get("prompt"), row.fields.get("completion")
-    if isinstance(prompt, list) or isinstance(completion, list):
-        # One of the two may be plain text beside the other's messages.
-        turns = {
-            column: [{"role": role, "content": text}]
-            for column, role, text in (("prompt", "user", prompt), ("completion", "assistant", completion))
-            if isinstance(text, str)
-        }
-        return chat_of(replace(row, fields={**row.fields, **turns}), ("prompt",), "completion")
-    for column in ("system", "history", "tools"):
-        if from_json_text(row.fields.get(column)):
-            raise _unhonoured(row, column, "a plain prompt has no place for it, as messages and Alpaca rows do")
-    return Texts(_text(row, "prompt"), _text(row, "completion"))
+    if _messages_in(prompt) and _messages_in(completion):  # as JSON text, one alone may be meant as text
+        prompt, completion = _messages_in(prompt), _messages_in(completion)
+    if not (isinstance(prompt, list) or isinstance(completion, list)):
+        for column in ("system", "history", "tools"):
+            if from_json_text(row.fields.get(column)):
+                raise _unhonoured(row, column, "a plain prompt has no place for it, as messages and Alpaca rows do")
+        return Texts(_text(row, "prompt"), _text(row, "completion"))
+
+    if isinstance(completion, str):
+        completion = [{"role": "assistant", "content": completion}]
+    # In preference data, the answer is often the whole conversation, with the prompt in it again.
+    turns = _messages_in(completion) or []
+    if isinstance(prompt, str):
+        repeats = [at for at, each in enumerate(turns[:-1]) if (each["role"], each.get("content")) == ("user", prompt)]
+        prompt = turns[: repeats[0] + 1] if repeats else [{"role": "user", "content": prompt}]
+    if isinstance(prompt, list) and len(turns) > len(prompt) and turns[: len(prompt)] == prompt:
+        completion = turns[len(prompt) :]
+    fields = {**row.fields, "prompt": prompt, "completion": completion}
+    return _conversation(replace(row, fields=fields), ("prompt",), "completion")
 
 
 def _require_honoured(row: Row, is_scored: bool) -> None:
     for column in sorted(_UNHONOURED.keys() & row.fields.keys()):
         if from_json_text(row.fields[column]) not in ("", [], {}):
             raise _unhonoured(row, column, _UNHONOURED[column])
+    if row.fields.get("weight") in (0, "0"):
+        raise _unhonoured(row, "weight", "a row cannot be weighted, though a message can")
     if not is_scored and "label" in row.fields and str(row.fields["label"]).lower() in ("true", "false"):
         raise _unhonoured(row, "label", "it marks answers as good or bad, and this job learns every answer")
 
@@ -163,14 +188,14 @@ def form_of(row: Row, is_scored: bool = False) -> Form:
     if "input_ids" in fields:
         return _ids(row)
     if "messages" in fields:
-        return chat_of(row, (), "messages")
+        return _conversation(row, (), "messages")
     if "completion" in fields:
         return _prompt_and_completion(row)
     if "text" in fields:
         return Document(_text(row, "text"), row.continues)
     for column in _CONVERSATION_COLUMNS:
         if column in fields:
-            return chat_of(row, (), column)
+            return _conversation(row, (), column)
     if "instruction" in fields or ("input" in fields and "output" in fields):
         return _alpaca(row)
     if "prompt" in fields:

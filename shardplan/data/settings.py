@@ -22,6 +22,8 @@ class EncodingSettings:
     vocab_size: int
     objective: Objective
     has_adapter: bool
+    sets_eos: bool
+    """The spec names the end token."""
     max_length: int
     overflow: Overflow | None
     refuses_truncation: bool
@@ -37,6 +39,7 @@ class EncodingSettings:
             vocab_size=plan.model.vocab_size,
             objective=plan.objective,
             has_adapter=bool(plan.adapters),
+            sets_eos=bool(plan.tokenizer_request and plan.tokenizer_request.settings.eos_token),
             max_length=plan.training.max_length,
             overflow=plan.data.overflow,
             refuses_truncation=plan.data.refuses_truncation,

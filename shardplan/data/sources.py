@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -123,7 +123,8 @@ class DataSource:
         hint = "take slices that do not meet, such as train[:90%] and train[90%:], or use eval: {fraction: 0.1}"
         return ShardplanError(codes.BAD_DATA.at("data.eval.split" if other.split else other.key, message, hint))
 
-    def _require_no_overlap(self) -> None:
+    def require_no_overlap(self) -> None:
+        """Raises if it has rows of the evaluation data."""
         other = self.evaluation
         if other is None or isinstance(other.location, str) != isinstance(self.location, str):
             return
@@ -143,7 +144,7 @@ class DataSource:
             raise self._overlap_error(other)
 
     def _entries(self) -> Iterator[Entry]:
-        self._require_no_overlap()
+        self.require_no_overlap()
         entries = itertools.chain.from_iterable(span.stored.entries(span.rows) for span in self.spans)
         if first := next(entries, None):
             yield first
@@ -270,3 +271,15 @@ def sources_of(data: PlannedData, plan_folder: Path) -> list[DataSource]:
     if evaluation := _evaluation_source(data, plan_folder, training):
         return [*(replace(source, evaluation=evaluation) for source in training), evaluation]
     return training
+
+
+def require_one_side_each(sources: Sequence[DataSource]) -> None:
+    """Each source holds out a fraction of its own rows, so a row of two sources could be on both sides."""
+    for one, other in itertools.combinations(sources, 2):
+        with other.blamed():
+            pairs = itertools.product(one.spans, other.spans)
+            if any(ours.shares_some_rows(theirs) for ours, theirs in pairs):
+                message = (
+                    f"{other} repeats some rows of {one}, so a row that one holds out could be trained by the other"
+                )
+                raise bad_data(message, "take slices that do not meet, or give data.eval a path")

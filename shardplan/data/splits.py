@@ -100,12 +100,20 @@ class Span(NamedTuple):
     is_whole: bool
     """No slice was asked for."""
 
-    def overlaps(self, other: "Span") -> bool:
-        """To name the same whole data twice is to ask for the loss on the training rows, which is no mistake."""
+    def _has_rows_of(self, other: "Span", unless: bool) -> bool:
+        """`unless` excuses two spans of the very same files."""
         ours, theirs = list(map(file_id, self.stored.files)), list(map(file_id, other.stored.files))
         if ours != theirs:
             return not set(ours).isdisjoint(theirs)
-        return bool(ours) and not (self.is_whole and other.is_whole) and have_common_rows(self.rows, other.rows)
+        return bool(ours) and not unless and have_common_rows(self.rows, other.rows)
+
+    def shares_some_rows(self, other: "Span") -> bool:
+        """Whether they have rows in common, and are not the same rows."""
+        return self._has_rows_of(other, unless=self.rows == other.rows)
+
+    def overlaps(self, other: "Span") -> bool:
+        """To name the same whole data twice is to ask for the loss on the training rows, which is no mistake."""
+        return self._has_rows_of(other, unless=self.is_whole and other.is_whole)
 
 
 def _declares_subsets(folder: Path) -> bool:

@@ -13,7 +13,7 @@ from shardplan.data.encoding import Encoder
 from shardplan.data.progress import show_rows
 from shardplan.data.rows import BadRows
 from shardplan.data.settings import EncodingSettings
-from shardplan.data.sources import DataSource, sources_of
+from shardplan.data.sources import DataSource, require_one_side_each, sources_of
 from shardplan.data.token_files import SCHEMA, numbers_in
 from shardplan.data.workers import encode_source
 from shardplan.files.durable import sync, writing
@@ -46,6 +46,7 @@ def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
     counts: dict[str, Any] = {"truncated": 0, "unlabelled": 0, **tally.counts}
     return PreparedData(
         file_name=file.name,
+        file_bytes=file.stat().st_size,
         digest=hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest(),
         labelled_ids=tuple(sorted(tally.labelled_ids)),
         **counts,
@@ -53,16 +54,18 @@ def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
 
 
 def stored_record(record: Path) -> PreparedData | None:
-    """None unless the record and its file are there."""
+    """None unless the record and its file are there, and whole."""
     with suppress(OSError):
         found = parse_record(record, record.read_bytes(), PreparedData)
-        if found and record.with_suffix(".arrow").exists():
+        size = record.with_suffix(".arrow").stat().st_size
+        if found and found.file_bytes in (size, None):
             return found
     return None
 
 
 def tokens_of(source: DataSource, encoder: Encoder, folder: Path) -> PreparedData:
     with source.blamed():
+        source.require_no_overlap()  # the evaluation data is no part of the name
         name = hashlib.sha256(f"{source.digest()} {source.columns!r} {encoder.settings.key}".encode()).hexdigest()[:32]
         record = folder / f"{name}.json"
         if found := stored_record(record):
@@ -78,7 +81,11 @@ def tokenize(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
     """Tokenises each of the plan's sources into `folder`. Results that are there are reused."""
     assert plan.data is not None
     encoder = Encoder(EncodingSettings.of(plan, plan_folder))
-    return [tokens_of(source, encoder, folder) for source in sources_of(plan.data, plan_folder)]
+    sources = sources_of(plan.data, plan_folder)
+    prepared = [tokens_of(source, encoder, folder) for source in sources]
+    if plan.data.eval and plan.data.eval.fraction:
+        require_one_side_each(sources)
+    return prepared
 
 
 def remove_all_but(kept: Sequence[PreparedData], folder: Path) -> None:

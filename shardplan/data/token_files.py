@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardplan.data.examples import Example, StepBatch
+from shardplan.data.examples import Boundary, Example, StepBatch
 from shardplan.data.order import held_out
 from shardplan.data.rows import nothing_to_hold_out
 from shardplan.schemas.plan import Plan
@@ -24,7 +24,7 @@ SCHEMA = pa.schema(
         "score": pa.float32(),
         "length": pa.int32(),
         "label_count": pa.int32(),
-        "starts_row": pa.uint8(),
+        "boundary": pa.uint8(),
     }
 )
 
@@ -41,7 +41,7 @@ def numbers_in(column: pa.Array) -> NDArray[Any]:
     return np.frombuffer(flat.buffers()[1] or b"", dtype, len(flat), flat.offset * dtype.itemsize)
 
 
-def as_batch(examples: Sequence[Example], starts_row: Sequence[bool]) -> pa.RecordBatch:
+def as_batch(examples: Sequence[Example], boundaries: Sequence[Boundary]) -> pa.RecordBatch:
     lengths = np.array([len(each.input_ids) for each in examples], np.int32)
     offsets = _array(np.concatenate([[0], lengths]).cumsum(dtype=np.int32), pa.int32())
 
@@ -56,7 +56,7 @@ def as_batch(examples: Sequence[Example], starts_row: Sequence[bool]) -> pa.Reco
         _array(scores, pa.float32()),
         _array(lengths, pa.int32()),
         _array(np.array([each.label_count for each in examples], np.int32), pa.int32()),
-        _array(np.array(starts_row, np.uint8), pa.uint8()),
+        _array(np.array(boundaries, np.uint8), pa.uint8()),
     ]
     return pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
 
@@ -115,14 +115,18 @@ class TokenizedData:
 
 
 def _is_held_out(table: pa.Table, fraction: float) -> NDArray[np.bool_]:
-    """The examples of a row stay together, since they may repeat each other. A single row is divided all the same."""
+    """A row's examples stay together. Documents are divided only if they are too few for the fraction."""
     # Format 1 had one example a row.
-    starts = _column(table, "starts_row") if "starts_row" in table.column_names else np.ones(len(table), np.int8)
-    units = starts.cumsum(dtype=np.int64) - 1 if starts.sum() > 1 else np.arange(len(table))
+    boundaries = _column(table, "boundary") if "boundary" in table.column_names else np.full(len(table), Boundary.ROW)
+    is_last = boundaries == Boundary.ROW
+    if is_last.sum() < 2 or is_last.sum() * fraction < 0.5:
+        is_last = boundaries != Boundary.NONE
+    units = is_last.cumsum() - is_last
     count = int(units[-1]) + 1
     chosen = np.zeros(count, bool)
     chosen[held_out(count, fraction)[1]] = True
-    return chosen[units]
+    is_held_out: NDArray[np.bool_] = chosen[units]
+    return is_held_out
 
 
 def open_data(plan: Plan, tokens: Sequence[PreparedData], folder: Path) -> tuple[TokenizedData, TokenizedData | None]:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -70,7 +71,7 @@ def _chunks(source: DataSource) -> Iterator[Rows]:
 
 def _encode(rows: Rows, encoder: Encoder) -> Encoded:
     chunk = encode_chunk(rows, encoder)
-    return Encoded(as_batch(chunk.examples, chunk.starts_row), chunk.tally, chunk.errors)
+    return Encoded(as_batch(chunk.examples, chunk.boundaries), chunk.tally, chunk.errors)
 
 
 _workers_encoder: Encoder
@@ -80,7 +81,6 @@ def _start_worker(settings: EncodingSettings) -> None:
     global _workers_encoder
     _workers_encoder = Encoder(settings)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the other workers have the other cores
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
     gc.set_threshold(100_000)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
@@ -95,13 +95,24 @@ def _encode_in_worker(rows: Rows) -> Encoded:
     return _encode(rows, _workers_encoder)
 
 
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """A worker that starts meanwhile never sees Ctrl-C, which is its parent's to handle."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _in_workers(chunks: Iterator[Rows], settings: EncodingSettings, workers: int) -> Iterator[Encoded]:
     # Not forked: a rank has threads, and perhaps a GPU.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (settings,))
     pending: deque[Future[Encoded]] = deque()
     try:
         for rows in chunks:
-            pending.append(pool.submit(_encode_in_worker, rows))
+            with _interrupts_blocked():
+                pending.append(pool.submit(_encode_in_worker, rows))
             if len(pending) > 3 * workers:
                 yield pending.popleft().result()
         while pending:

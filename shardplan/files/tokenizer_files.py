@@ -86,3 +86,8 @@ class TokenizerFiles:
             raise no_tokenizer(f"{self.folder} lacks its vocabulary, such as tokenizer.json")
         tokenizer.add_tokens([AddedToken(each.text, special=each.special, normalized=False) for each in new_tokens])
         return tokenizer
+
+
+def no_end_token() -> ShardplanError:
+    message = "the tokenizer has no end token, so the model could not learn to stop"
+    return ShardplanError(codes.NO_TOKENIZER.at("tokenizer.eos_token", message, "set tokenizer.eos_token"))

@@ -12,10 +12,10 @@ from shardplan.data.frozen_rows import require_learnable
 from shardplan.data.image_list import list_images
 from shardplan.data.settings import ENCODING_REVISION, EncodingSettings
 from shardplan.data.token_cache import remove_all_but, tokenize
-from shardplan.schemas.graph.tokenizer import PlannedTokenizer
 from shardplan.schemas.objectives import Diffusion, Scoring, Sft
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData, RunRecord
+from shardplan.training.data_use import as_used, data_use_of
 from shardplan.training.job_record import job_of
 from shardplan.training.output import Output, in_use
 from shardplan.training.token_rows import optional_token_ids, without_token_rows
@@ -24,7 +24,7 @@ from shardplan.training.token_rows import optional_token_ids, without_token_rows
 @dataclass(frozen=True)
 class Prepared:
     plan: Plan
-    """Without the token rows and the stop tokens that the data does not use."""
+    """With only the token rows and stop tokens that the data uses, and any template that it fell back on."""
     data: list[PreparedData]
     """For each training source, and then for the evaluation source."""
     remark: str | None = None
@@ -33,22 +33,6 @@ class Prepared:
 def _training_part(plan: Plan, data: Sequence[PreparedData]) -> Sequence[PreparedData]:
     assert plan.data is not None
     return data[: len(plan.data.training_sources)]
-
-
-def _with_taught_stops(plan: Plan, labelled: set[int]) -> Plan:
-    tokenizer, request = plan.tokenizer, plan.tokenizer_request
-    if tokenizer is None:
-        return plan
-    kept = {*tokenizer.base_stop_ids, *labelled, tokenizer.eos_id if request and request.settings.eos_token else None}
-    stop_ids = tuple(each for each in tokenizer.stop_ids if each in kept)
-    return Plan(
-        **plan.fields_except("tokenizer"),
-        tokenizer=PlannedTokenizer(**tokenizer.fields_except("stop_ids"), stop_ids=stop_ids),
-    )
-
-
-def _labelled_ids(plan: Plan, data: Sequence[PreparedData]) -> set[int]:
-    return {token for each in _training_part(plan, data) for token in each.labelled_ids}
 
 
 def prepare_data(plan: Plan, plan_folder: Path, folder: Path) -> Prepared:
@@ -60,12 +44,13 @@ def prepare_data(plan: Plan, plan_folder: Path, folder: Path) -> Prepared:
             data = list_images(plan, plan_folder, folder)
         case _:
             assert_never(plan.objective)
-    labelled = _labelled_ids(plan, data)
+    use = data_use_of(_training_part(plan, data))
+    labelled = set(use.labelled_ids)
     require_learnable(plan, labelled, Encoder(EncodingSettings.of(plan, plan_folder)))
     optional_ids = optional_token_ids(plan, plan_folder)
     if optional_ids and labelled.isdisjoint(optional_ids):
         plan = without_token_rows(plan)
-    return Prepared(_with_taught_stops(plan, labelled), data)
+    return Prepared(as_used(plan, use), data)
 
 
 def _as_it_began(plan: Plan, plan_folder: Path, output: Output, digest: str) -> Prepared:
@@ -79,8 +64,9 @@ def _as_it_began(plan: Plan, plan_folder: Path, output: Output, digest: str) -> 
         raise in_use(message, "`shardplan export PLAN -o FOLDER` saves its last checkpoint; train in a new folder")
     if not data:
         raise in_use(f"{output.folder} holds the results of another job: the data's rows or the tokenizer have changed")
-    remark = "this run goes on from the tokens that shardplan 0.1.0 stored; a new run's tokens or labels would differ"
-    plan = _with_taught_stops(without_token_rows(plan), _labelled_ids(plan, data))
+    remark = "this run goes on from the tokens that shardplan 0.1.0 stored, not from the rows"
+    remark += "; a new run's tokens or labels would differ"
+    plan = as_used(without_token_rows(plan), data_use_of(data[:1]))
     return Prepared(plan, data, remark if differ_today else None)
 
 
@@ -93,10 +79,13 @@ def prepare_run(plan: Plan, plan_folder: Path, output: Output) -> Prepared:
         return _as_it_began(plan, plan_folder, output, recorded.tokens)
 
     prepared = prepare_data(plan, plan_folder, output.tokens)
-    first, *others = (each.digest for each in _training_part(plan, prepared.data))
+    sources = _training_part(plan, prepared.data)
+    first, *others = (each.digest for each in sources)
     digest = hashlib.sha256(" ".join((first, *others)).encode()).hexdigest() if others else first
     job = job_of(prepared.plan, plan_folder, output.folder)
-    output.claim(RunRecord(**job.fields_except("tokens", "encoding"), tokens=digest, encoding=ENCODING_REVISION))
+    output.claim(
+        RunRecord(**job.fields_except(), tokens=digest, encoding=ENCODING_REVISION, data_use=data_use_of(sources))
+    )
     remove_all_but(prepared.data, output.tokens)
     return prepared
 

@@ -196,3 +196,29 @@ def test_the_date_is_fixed_and_an_option_changes_it(project):
 def test_a_template_cannot_reach_python(text):
     with pytest.raises(CannotRender):
         Renderer(text, {"strftime_now": lambda form: form})([user("a")])
+
+
+@pytest.mark.parametrize("key", ["args", "input", "parameters"])
+def test_arguments_under_other_names_are_kept(project, key):
+    row = chat(user("a"), assistant("", tool_calls=[{"name": "tide", key: {"port": "Dover"}}]))
+    assert 'tide{"port": "Dover"}' in project.with_tokenizer(TEMPLATES["calls"]).texts(row)[0]
+
+
+@pytest.mark.parametrize(
+    ("message", "named"),
+    [
+        ({"role": "asistant", "content": "b"}, "under the unknown role asistant"),
+        (assistant("b", images=["a.png"]), "only text can be trained"),
+        (assistant("", tool_calls=[{"name": "tide", "kwargs": {"a": 1}}]), "with no arguments, but with kwargs"),
+        (assistant("<think>and then"), "opened and never closed"),
+    ],
+)
+def test_a_message_that_cannot_be_learnt_as_written_is_refused(project, message, named):
+    assert named in project.with_tokenizer(TEMPLATES["strips thoughts"]).refusal(chat(user("a"), message))
+
+
+def test_a_thought_in_the_usual_tags_gets_the_templates_own(project):
+    project.with_tokenizer(TEMPLATES["last thought"].replace("<think>", "<|why|>").replace("</think>", "<|so|>"))
+    assert project.texts(chat(user("a"), assistant("<think>\nx\n</think>\n\nb")))[0].endswith(
+        "«<|why|>x<|so|>b<|end|>»"
+    )

@@ -1,8 +1,11 @@
 """Rows as people have them, and what becomes of long ones."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, processors
 
 from shardplan import check_file, load_plan
 from shardplan.data import workers
@@ -11,7 +14,7 @@ from shardplan.data.overflow import split
 from shardplan.data.token_cache import tokenize
 from shardplan.data.token_files import open_data
 from shardplan.schemas.diagnostic import ShardplanError
-from tests.data.projects import Project, assistant, chat, user
+from tests.data.projects import Project, assistant, chat, schema, user
 from tests.data.templates import TEMPLATES
 
 ALPACA = {"instruction": "Do", "input": "this", "output": "Done", "system": "S", "history": [["a", "b"]]}
@@ -27,7 +30,8 @@ def test_alpaca_rows_keep_their_input_system_and_history(project):
 
 def test_alpaca_rows_need_no_chat_template(project):
     assert project.with_tokenizer(None).texts(ALPACA) == [
-        "<s>S\n\n### Instruction:\na\n\n### Response:\n«b</s>»\n\n### Instruction:\nDo\nthis\n\n### Response:\n«Done</s>»"
+        "<s>S\n\n### Instruction:\na\n\n### Response:\n«b</s>»\n\n"
+        "### Instruction:\nDo\nthis\n\n### Response:\n«Done</s>»"
     ]
     assert "chat_template: chatml" in project.refusal(chat(user("a"), assistant("b")))
 
@@ -48,7 +52,10 @@ def test_a_mask_beside_token_ids_is_honoured(project):
     assert example.labels == [-100, -100, 6]
 
 
-@pytest.mark.parametrize("extra", [{"images": ["a.png"]}, {"chosen": "b"}, {"label": False}, {"label": "True"}])
+@pytest.mark.parametrize(
+    "extra",
+    [{"images": ["a.png"]}, {"chosen": "b"}, {"label": False}, {"label": "True"}, {"weight": 0}, {"loss_mask": [1]}],
+)
 def test_a_column_that_changes_a_rows_meaning_is_an_error_until_it_is_ignored(project, extra):
     (column,), row = extra, {"prompt": "a", "completion": "b", **extra}
     assert f"data.ignore_columns: [{column}]" in project.refusal(row)
@@ -153,3 +160,69 @@ def test_worker_processes_give_the_same_examples_and_errors_in_order(project, mo
         "702",
         "1401",
     ]
+
+
+def test_a_prompt_and_a_completion_of_messages_in_every_shape(project):
+    question, answer = [user("q")], [assistant("a")]
+    rows = [
+        {"prompt": question, "completion": answer},
+        {"prompt": json.dumps(question), "completion": json.dumps(answer)},
+        {"prompt": "q", "completion": answer},
+        {"prompt": question, "completion": "a"},
+        {"prompt": "q", "completion": question + answer},
+        {"prompt": question, "completion": question + answer},
+    ]
+    assert project.texts(*rows) == ["<|user|>q<|end|>\n<|assistant|>«a<|end|>»"] * len(rows)
+
+
+def test_mapped_columns_keep_the_tools_and_are_used_once(project):
+    row = {"q": [user("q")], "a": [assistant("a")], "tools": [schema("tide")]}
+    project.with_tokenizer(TEMPLATES["calls"])
+    assert "tide" in project.texts(row, data={"columns": {"prompt": "q", "completion": "a"}})[0]
+    data = {"columns": {"prompt": "instruction", "completion": "input"}}
+    assert project.texts({"instruction": "q", "input": "a"}, data=data) == ["q«a</s>»"]
+
+
+def test_a_tokenizer_that_appends_its_end_token_gives_one(project):
+    file = project.model / "tokenizer.json"
+    inner = Tokenizer.from_file(str(file))
+    inner.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 257)])
+    inner.save(str(file))
+    rows = [{"text": "ab"}, {"text": "ab</s>"}, {"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": ""}]
+    assert project.texts(*rows) == ["a«b</s>»"] * 3 + ["a«</s>»"]
+    assert project.texts(rows[0], tokenizer={"eos_token": "<|end|>"}) == ["a«b<|end|>»"]
+
+
+def test_text_under_an_adapter_ends_with_the_bases_stop_too(project):
+    assert project.texts({"text": "ab"}, tokenizer={"eos_token": "<|end|>"}, adapter={}) == ["a«b<|end|></s>»"]
+
+
+def test_alpaca_rows_with_no_end_token_at_all_say_so(project):
+    assert "set tokenizer.eos_token" in project.with_tokenizer(None, eos_token=None, stops=["a"]).refusal(ALPACA)
+
+
+def test_a_large_text_file_is_one_row_whose_pieces_are_held_out_by_the_fraction(project, tmp_path):
+    (tmp_path / "book.txt").write_text(("word " * 20 + "\n") * 12_000)
+    counts = project.preview(data={"path": "book.txt", "max_length": 1000, "eval": {"fraction": 0.01}}).counts
+    assert (counts["rows"], counts["evaluation_examples"]) == (1, 12)
+
+
+def test_cached_tokens_do_not_hide_an_overlap_and_damaged_ones_are_made_again(project, tmp_path):
+    rows, folder = [{"text": f"row {n}"} for n in range(20)], tmp_path / "tokens"
+    folder.mkdir()
+    (tokens,) = tokenize(load_plan(project.spec(rows)), tmp_path, folder)
+    (folder / tokens.file_name).write_bytes(b"cut")
+    tokenize(load_plan(project.spec()), tmp_path, folder)
+    assert (folder / tokens.file_name).stat().st_size == tokens.file_bytes
+    with pytest.raises(ShardplanError, match="overlap the training rows"):
+        tokenize(load_plan(project.spec(data={"eval": {"split": "train[90%:]"}})), tmp_path, folder)
+    sources = [{"path": "rows.jsonl"}, {"path": "rows.jsonl", "limit": 10}]
+    with pytest.raises(ShardplanError, match="repeats some rows"):
+        project.preview(data={"path": None, "sources": sources, "eval": {"fraction": 0.2}})
+
+
+def test_a_runs_output_inside_the_data_folder_is_not_data(project, tmp_path):
+    (tmp_path / "set/out/.tokens").mkdir(parents=True)
+    (tmp_path / "set/out/job.json").write_text('{"job_id": "a"}')
+    (tmp_path / "set/a.txt").write_text("ab")
+    assert project.texts(data={"path": "set"}) == ["a«b</s>»"]

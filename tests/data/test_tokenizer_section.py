@@ -14,6 +14,7 @@ from shardplan import ShardplanError, check_file, compile_file, inspect_model, l
 from shardplan.checking.tokenizers import ready_to_encode
 from shardplan.schemas.plan.adapters import token_rows_in
 from shardplan.schemas.spec import Model
+from shardplan.training.export import export_checkpoint
 from shardplan.training.loop import train
 from tests.data.projects import PLAIN, Project, assistant, chat, save_byte_tokenizer, user
 from tests.jobs import save_model, shardplan
@@ -147,8 +148,22 @@ class TestRuns:
 
     def test_a_text_job_leaves_the_stops_and_the_tokenizer_as_they_were(self, project):
         folder = trained(with_weights(project), {"text": "Oak."}, train={"steps": 1})
+        export_checkpoint(load_plan(project.folder / "job.json"), project.folder, project.folder / "again")
         for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json"):
-            assert (folder / name).read_bytes() == (project.model / name).read_bytes()
+            assert len({(each / name).read_bytes() for each in (folder, project.folder / "again", project.model)}) == 1
+
+    def test_an_export_never_replaces_what_the_job_reads(self, project):
+        base = trained(with_weights(project), ROW, train={"steps": 1})
+        job = {"model": {"source": str(base)}, "adapter": LORA, "output": "second", "train": {"steps": 1}}
+        trained(project, ROW, **job)
+        with pytest.raises(ShardplanError, match="which this job reads"):
+            export_checkpoint(load_plan(project.folder / "job.json"), project.folder, base)
+        assert (base / "model.safetensors").exists()
+
+    def test_the_template_that_alpaca_rows_fell_back_on_is_exported(self, project):
+        with_weights(project.with_tokenizer(None))
+        folder = trained(project, {"instruction": "Tree?", "output": "Oak."}, train=LONG_ENOUGH)
+        assert answer_of(folder, AutoModelForCausalLM) == "Oak.</s>"
 
     def test_added_tokens_and_the_end_token_are_exported(self, project):
         settings = {"add_tokens": ["<tool>", "<stop>"], "eos_token": "<stop>"}
@@ -198,3 +213,10 @@ def test_preview_explain_and_prepare_from_the_command_line(project, tmp_path):
     (tokens,) = (tmp_path / "out" / ".tokens").glob("*.arrow")
     written = tokens.stat().st_mtime_ns
     assert shardplan("run", spec).returncode == 0 and tokens.stat().st_mtime_ns == written
+
+
+def test_an_unquoted_date_in_yaml_is_a_date(project, tmp_path):
+    project.with_tokenizer("{{ strftime_now('%Y') }}" + PLAIN)
+    text = "model: {source: model}\ncluster: {device: cpu}\ntokenizer: {template_options: {date: 2031-05-06}}\n"
+    (tmp_path / "job.yaml").write_text(text)
+    assert load_plan(tmp_path / "job.yaml").tokenizer.date == "2031-05-06"

@@ -14,6 +14,7 @@ from shardplan.data.chat.turns import TurnRenderer
 from shardplan.data.examples import IGNORED, Example
 from shardplan.data.rows import bad_data
 from shardplan.data.vocabulary import Vocabulary, tail_of
+from shardplan.files.tokenizer_files import no_end_token
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.tokenizer import PlannedTokenizer
@@ -38,7 +39,9 @@ class ChatRenderer:
     @cached_property
     def _alpaca(self) -> TurnRenderer:
         eos = [str(text) for name, text in self._tokenizer.special_tokens if name == "eos_token"]
-        probe = probe_template(ALPACA.text, self._variables, KnownTokens(eos, eos, next(iter(eos), None)))
+        if not eos:
+            raise no_end_token()
+        probe = probe_template(ALPACA.text, self._variables, KnownTokens(eos, eos, eos[0]))
         return TurnRenderer(ALPACA.text, probe, self._variables)
 
     def _renderer_for(self, chat: Chat, place: str) -> TurnRenderer:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardplan.data.rows import Row, bad_data, column_name
+from shardplan.data.rows import Row, bad_data, column_name, listed
 from shardplan.schemas.diagnostic import ShardplanError
 
 Message = dict[str, Any]
@@ -13,11 +13,15 @@ Message = dict[str, Any]
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "ai", "bard", "bing", "bot", "chatbot", "model"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _CALL_ROLES = ("function_call", "tool_call")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _HINT = 'write it as [{"role": "user", "content": "..."}, ...]'
@@ -52,7 +56,9 @@ def _call(written: object) -> dict[str, Any]:
     function = from_json_text(call.get("function") or call) if isinstance(call, dict) else None
     if not (isinstance(call, dict) and isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise _BadMessage("has a tool call with no name")
-    arguments = function.get("arguments", function.get("parameters")) or {}
+    arguments: object = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
+    if not arguments and (unknown := function.keys() - {"name", "id", "type", "index", *_ARGUMENT_KEYS}):
+        raise _BadMessage(f"calls {function['name']} with no arguments, but with {listed(sorted(unknown))}")
     if not isinstance(from_json_text(arguments), dict):
         raise _BadMessage(f"calls {function['name']} with arguments that are not a JSON object")
     identity = {"id": call["id"]} if call.get("id") else {}
@@ -94,13 +100,15 @@ def _is_learnt(message: Message) -> bool:
 
 
 def _message(written: object) -> tuple[Message, bool]:
-    """The message, and whether it is learnt."""
+    """The message, and whether its weight lets it be learnt."""
     if not isinstance(written, dict) and not isinstance(written := from_json_text(written), dict):
         raise _BadMessage("is not an object")
     message = {column_name(key): field for key, field in written.items() if field is not None}
     role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
     if not isinstance(role, str):
         raise _BadMessage("needs a role")
+    if not message.keys().isdisjoint(MEDIA_KEYS) and any(map(message.get, MEDIA_KEYS)):
+        raise _BadMessage("has images, video or audio, and only text can be trained")
     role = column_name(role)
     if role in _CALL_ROLES:
         message["tool_calls"], content = content, None
@@ -121,7 +129,7 @@ def _message(written: object) -> tuple[Message, bool]:
     if not isinstance(content, str | list):
         raise _BadMessage("needs a content, as text")
     message["content"] = content if isinstance(content, str) else _read_parts(content, message)
-    return message, _is_learnt(message) and role == "assistant"
+    return message, _is_learnt(message)
 
 
 def _without_nulls(schema: Any) -> Any:
@@ -161,10 +169,19 @@ def _bad_column(row: Row, column: str, problem: str) -> ShardplanError:
     return bad_data(f"{row.place}: {column} {problem}", _HINT)
 
 
+def _require_known_answers(row: Row, messages: Sequence[Message], weighted: Sequence[int]) -> None:
+    """Templates may have roles of their own. One that stands between two user turns is likely meant to be learnt."""
+    roles = [*(message["role"] for message in messages), "user"]
+    for index in weighted:
+        if roles[index] not in _USUAL_ROLES and index and roles[index - 1] == roles[index + 1] == "user":
+            message = f"{row.place}: message {index + 1} answers the user under the unknown role {roles[index]}"
+            raise bad_data(message, 'name the role assistant, or give the message "weight": 0 to keep it as context')
+
+
 def chat_of(row: Row, context: Sequence[str], learnt: str) -> Chat:
     """The conversation in the columns `context`, whose turns are never labelled, and then `learnt`."""
     messages: list[Message] = []
-    labelled = []
+    weighted = []
     for column in (*context, learnt):
         written = from_json_text(row.fields.get(column))
         if not (isinstance(written, list) and written):
@@ -175,8 +192,10 @@ def chat_of(row: Row, context: Sequence[str], learnt: str) -> Chat:
             except _BadMessage as problem:
                 raise _bad_column(row, f"message {number}", str(problem)) from None
             if is_learnt and column == learnt:
-                labelled.append(len(messages))
+                weighted.append(len(messages))
             messages.append(message)
+    _require_known_answers(row, messages, weighted)
+    labelled = [index for index in weighted if messages[index]["role"] == "assistant"]
     if tools := _tools(row):
         _remove_padded_arguments(messages, tools)
 

@@ -14,6 +14,7 @@ from shardplan.data.chat.messages import Message, from_json_text
 from shardplan.data.chat.rendering import CannotRender, Renderer, Tools
 from shardplan.schemas.graph.tokenizer import TemplateProbe, Thoughts
 
+_USUAL_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
@@ -62,6 +63,8 @@ class TurnRenderer:
         message = dict(message)
         if not isinstance(message["content"], str):
             message["content"] = probe.part_separator.join(message["content"])
+        if message["role"] == "assistant" and probe.thoughts:
+            _read_thought(message, probe.thoughts)
         if message["role"] == "developer" and not self._knows_developer:
             message["role"] = "system"
         if "reasoning" in message:
@@ -139,6 +142,8 @@ class TurnRenderer:
         """The prompt and the reply of the last message, which is the assistant's."""
         message, thoughts = messages[-1], self.probe.thoughts
         inline, answer = _split_thought(message["content"], thoughts)
+        if thoughts and answer.lstrip().startswith(("<think>", thoughts.opening.strip())):
+            raise CannotRender("a thought is opened and never closed", "close it, or remove the row if it was cut off")
         if thoughts and (inline or "reasoning" in message):
             turn = self._with_thought(thoughts, messages, tools, inline, answer)
         else:
@@ -161,3 +166,12 @@ def _split_thought(content: str, thoughts: Thoughts | None) -> tuple[str, str]:
     answer = rest.lstrip()
     is_blank = not thought.strip().removeprefix(thoughts.opening.strip()).strip()
     return "" if is_blank else content[: len(content) - len(answer)], answer
+
+
+def _read_thought(message: Message, thoughts: Thoughts) -> None:
+    """Rows mark reasoning with `<think>`. For a template with other marks, it moves into the field."""
+    has_other_marks = thoughts.renders_field and thoughts.closing.strip() != "</think>"
+    if has_other_marks and "reasoning" not in message and (thought := _USUAL_THOUGHT.match(message["content"])):
+        message["content"] = message["content"][thought.end() :]
+        if thought[1].strip():
+            message["reasoning"] = thought[1].strip("\n")
