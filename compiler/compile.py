@@ -18,7 +18,7 @@ from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.passes.kernels import choose_kernels
 from shardplan.compiler.passes.model import model_advice, model_errors
 from shardplan.compiler.passes.objective import resolve_objective
-from shardplan.compiler.passes.tokenizer import inspected_tokenizer, tokenizer_errors
+from shardplan.compiler.passes.tokenizer import inspected_tokenizer, tokenizer_errors, unread_options
 from shardplan.compiler.passes.training import length_advice, resolve_training, unbounded_padding
 from shardplan.compiler.passes.vocabulary import extended_graph, vocabulary_errors, with_extended_origins
 from shardplan.compiler.results import Checked, errors_of, unless
@@ -118,6 +118,7 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
         *uneven_shards(choice.layout),
         *fit_diagnostics(job, choice.memory, resolver(lock)),
         *model_advice(spec.model, lock),
+        *unread_options(spec, lock),
         *network.notes,
         *unadapted_experts(network, graph),
         *mesh_advice,

@@ -30,6 +30,13 @@ def inspected_tokenizer(spec: Spec, lock: ModelLock) -> TokenizerRecord | None:
     return record
 
 
+def unread_options(spec: Spec, lock: ModelLock) -> Iterator[Diagnostic]:
+    record = inspected_tokenizer(spec, lock)
+    for name in record.unread_options if record else ():
+        message = f"the chat template does not read {name}, so it changes nothing"
+        yield codes.OPTION_WITHOUT_EFFECT.at(f"tokenizer.template_options.{name}", message, "check its spelling")
+
+
 def as_planned(record: TokenizerRecord, spec_folder: str) -> PlannedTokenizer:
     only_in_lock = TokenizerRecord.model_fields.keys() - PlannedTokenizer.model_fields.keys()
     source = source_seen_from(spec_folder, record.source) if record.source else None

@@ -96,6 +96,8 @@ class TokenizerRecord(PlannedTokenizer):
     settings: TokenizerSettings = TokenizerSettings()
     added_tokens: tuple[Token, ...] = ()
     """The tokens that are matched as a whole, apart from the vocabulary. The special ones are among them."""
+    unread_options: tuple[str, ...] = ()
+    """The `template_options` that no template reads."""
 
 
 class TokenizerRequest(Frozen):

@@ -220,3 +220,11 @@ def test_an_unquoted_date_in_yaml_is_a_date(project, tmp_path):
     text = "model: {source: model}\ncluster: {device: cpu}\ntokenizer: {template_options: {date: 2031-05-06}}\n"
     (tmp_path / "job.yaml").write_text(text)
     assert load_plan(tmp_path / "job.yaml").tokenizer.date == "2031-05-06"
+
+
+def test_an_option_that_the_template_does_not_read_is_pointed_out(project):
+    project.with_tokenizer("{{ greeting }}" + PLAIN)
+    options = {"greeting": "Hi", "greting": "Ho", "date": "2026-03-31"}
+    found = check_file(project.spec([chat(user("a"), assistant("b"))], tokenizer={"template_options": options}))
+    noted = [each.path.rpartition(".")[2] for each in found.diagnostics if each.code == "option-without-effect"]
+    assert found.ok and sorted(noted) == ["date", "greting"]

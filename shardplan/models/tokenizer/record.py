@@ -49,7 +49,7 @@ def probed(
 ) -> TokenizerRecord:
     """The tokenizer with these templates and settings. Every token that the settings name must be known."""
     from shardplan.data.chat.probe import KnownTokens, probe_template
-    from shardplan.data.chat.rendering import DEFAULT_DATE, CannotRender, template_variables
+    from shardplan.data.chat.rendering import DEFAULT_DATE, CannotRender, template_variables, variable_names
 
     ids = {token.text: token.id for token in (*record.added_tokens, *new_tokens)}
     texts = {index: text for text, index in ids.items()}
@@ -76,6 +76,9 @@ def probed(
     eos_id = ids.get(eos or "")
     # An adapter is also taught the base model's stop: see `Encoder`.
     labelled = (eos, *base_stops[:1], *(token for each in probes for token in each.labelled_tokens))
+    writes_date = any(each.writes_date for each in probes)
+    read = {name for each in chat_templates if each.probe for name in variable_names(each.text)} - {DATE_OPTION}
+    read |= {DATE_OPTION} if writes_date else set()
     return TokenizerRecord(
         source=record.source,
         digest=record.digest,
@@ -90,9 +93,10 @@ def probed(
         untrained_ids=record.untrained_ids,
         templates=chat_templates,
         template_options=tuple(options.items()),
-        date=date if any(each.writes_date for each in probes) else None,
+        date=date if writes_date else None,
         settings=settings,
         added_tokens=record.added_tokens,
+        unread_options=tuple(name for name, _ in settings.template_options if name not in read),
     )
 
 
