@@ -13,6 +13,16 @@ class Progress(Frozen):
     """The examples consumed by all ranks together, which is the position in the data."""
 
 
+class Results(Frozen):
+    """What a run had measured by a step. A loop of the user's own records none of it."""
+
+    step: Natural = 0
+    first_loss: float | None = None
+    loss: float | None = None
+    eval_loss: float | None = None
+    """None unless the step itself was evaluated."""
+
+
 class CheckpointRecord(Versioned):
     """checkpoint.json, which is written last and lists the files that make the checkpoint complete."""
 

@@ -46,9 +46,10 @@ def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagn
         message = f"an example of max_length={training.max_length} does not fit in batch_tokens={training.batch_tokens}"
         hint = f"raise it to at least {training.max_length}, or lower data.max_length"
         yield codes.INVALID_VALUE.at("train.batch_tokens", message, hint)
-    if training.eval_every and spec.data and spec.data.eval is None:
-        hint = "add data.eval, as in {path: valid.jsonl} or {fraction: 0.05}"
-        yield codes.MISSING_KEY.at("train.eval_every", "eval_every is set, and there is no data to evaluate on", hint)
+    for key, is_set in (("eval_every", training.eval_every), ("keep_best", training.keep_best)):
+        if is_set and spec.data and spec.data.eval is None:
+            hint = "add data.eval, as in {path: valid.jsonl} or {fraction: 0.05}"
+            yield codes.MISSING_KEY.at(f"train.{key}", f"{key} is set, and there is no data to evaluate on", hint)
     if spec.train.router_loss and training.router_loss is None:
         has_experts = any(isinstance(module, Experts) for module in graph.modules)
         lack = "does not use the usual load-balancing loss" if has_experts else "has no routed experts"
@@ -79,6 +80,11 @@ def resolve_training(spec: Spec, graph: ModelGraph) -> Checked[Training]:
         keep_checkpoints=train.keep_checkpoints,
         eval_every=train.eval_every,
         tensorboard=train.tensorboard,
+        wandb=train.wandb,
+        mlflow=train.mlflow,
+        keep_best=train.keep_best,
+        background_checkpoints=train.background_checkpoints,
+        timeout_seconds=train.timeout_seconds,
     )
     return unless(_errors(spec, training, graph), training)
 

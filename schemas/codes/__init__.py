@@ -38,6 +38,7 @@ MAY_NOT_FIT = Code(
     "warning",
     "The job may run out of memory: activations could not be traced, and a guess does not fit.",
 )
+HOST_MAY_NOT_FIT = Code("host-may-not-fit", "warning", "A node needs much host memory, and may not have it.")
 HOST_DOES_NOT_FIT = Code(
     "host-does-not-fit",
     "error",
@@ -61,6 +62,7 @@ EXPERTS_NOT_DIVISIBLE = Code("experts-not-divisible", "error", "The expert degre
 
 # Adapters and training
 TARGET_UNMATCHED = Code("target-unmatched", "error", "An adapter target matches no layer that it can adapt.")
+CANNOT_HONOUR = Code("cannot-honour", "warning", "A setting cannot apply to this job, so the plan goes without it.")
 ADAPTER_CONFLICT = Code("adapter-conflict", "error", "Adapter entries or options cannot be combined.")
 ADAPTER_LAYOUT = Code("adapter-layout", "error", "The adapter cannot work under tensor parallelism.")
 ADAPTER_OPTION = Code("adapter-option", "error", "A peft or NeMo config asks for something that shardplan cannot do.")

@@ -5,7 +5,7 @@ from typing import Annotated
 from shardplan.schemas.base import Count, Frozen, Natural, Positive, Unhashed
 from shardplan.schemas.optimizers import Optimizer
 from shardplan.schemas.spec.data import Columns, Evaluation, Overflow, RowSource
-from shardplan.schemas.spec.train import Clip, Interval, Schedule
+from shardplan.schemas.spec.train import DEFAULT_TIMEOUT_SECONDS, Clip, Interval, Schedule
 
 
 class PlannedData(Frozen):
@@ -73,6 +73,11 @@ class Training(Frozen):
     keep_checkpoints: Annotated[Count, Unhashed.RESUMABLE]
     eval_every: Annotated[Interval | None, Unhashed.RESUMABLE]
     tensorboard: Annotated[bool, Unhashed.RESUMABLE]
+    wandb: Annotated[bool, Unhashed.RESUMABLE] = False
+    mlflow: Annotated[bool, Unhashed.RESUMABLE] = False
+    keep_best: Annotated[bool, Unhashed.RESUMABLE] = False
+    background_checkpoints: Annotated[bool, Unhashed.RESUMABLE] = True
+    timeout_seconds: Annotated[Count, Unhashed.RESUMABLE] = DEFAULT_TIMEOUT_SECONDS
 
     @property
     def learning_rate(self) -> float:

@@ -12,6 +12,9 @@ Interval = Count | Literal["epoch"]
 """A number of steps, or the step that completes each epoch."""
 
 
+DEFAULT_TIMEOUT_SECONDS = 1800
+
+
 def _spell_infinity(value: object) -> object:
     return "inf" if value == math.inf else value
 
@@ -64,10 +67,20 @@ class Train(Frozen):
     checkpoint_every: Interval | None = None
     """A run also saves at its end, and when it is asked to stop."""
     keep_checkpoints: Count = 2
+    keep_best: bool = False
+    """Also keep a checkpoint of the step with the lowest evaluation loss."""
+    background_checkpoints: bool = True
+    """Copy a checkpoint to host memory, and write it while training goes on."""
     eval_every: Interval | None = None
     """With `data.eval`, a run also evaluates at its end."""
     tensorboard: bool = False
     """Also write the metrics to OUTPUT/tensorboard."""
+    wandb: bool = False
+    """Also send the metrics to Weights & Biases. Its environment variables say where."""
+    mlflow: bool = False
+    """Also send the metrics to MLflow. Its environment variables say where."""
+    timeout_seconds: Annotated[Count, Field(le=2**24)] = DEFAULT_TIMEOUT_SECONDS
+    """A job in which no micro-batch starts for this long has hung, and is ended."""
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:

@@ -4,8 +4,6 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +34,9 @@ from shardplan.training.preparation import Prepared, describe, prepare_run
 from shardplan.training.shared_output import locked_for_all
 from shardplan.training.step import accumulate_gradients
 from shardplan.training.stop import stop_requests
-from shardplan.training.trackers.metrics import Metrics, log_metrics
+from shardplan.training.trackers.metrics import Metrics
 from shardplan.training.trackers.peak import describe_peak, peak_so_far
-from shardplan.training.trackers.progress import show_progress
+from shardplan.training.trackers.reporting import reporting
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
@@ -46,22 +44,6 @@ _MOST_SKIPPED_IN_A_ROW = 10
 def _say(message: str) -> None:
     if dist.get_rank() == 0:
         print(message, file=sys.stderr)
-
-
-@contextmanager
-def _reporting(plan: Plan, output: Output, done: int, total: int) -> Iterator[Callable[[Metrics], None]]:
-    with ExitStack() as stack:
-        reporters: list[Callable[[Metrics], None]] = []
-        if dist.get_rank() == 0:
-            tensorboard = output.tensorboard if plan.training.tensorboard else None
-            reporters.append(stack.enter_context(log_metrics(output.metrics, done, tensorboard)))
-            reporters.append(stack.enter_context(show_progress(done, total)))
-
-        def report(metrics: Metrics) -> None:
-            for reporter in reporters:
-                reporter(metrics)
-
-        yield report
 
 
 def _take_step(sharded: ShardedModel, objective: TrainingObjective, batch: StepBatch[Any]) -> dict[str, float]:
@@ -103,7 +85,7 @@ def _train(
             return step == last_step or order.completes_an_epoch(positions)
         return step == last_step or (every is not None and step % every == 0)
 
-    with stop_requests() as requested, _reporting(sharded.plan, output, done.step, last_step) as report:
+    with stop_requests() as requested, reporting(sharded, output, done.step, last_step) as report:
         for step in range(done.step + 1, last_step + 1):
             started = time.perf_counter()
             rate = sharded.begin_step(step, last_step)
@@ -115,7 +97,7 @@ def _train(
             metrics |= {"seconds": time.perf_counter() - started, "lr": rate, "epoch": cursor / len(data)}
             if held_out is not None and is_due(training.eval_every):
                 metrics["eval_loss"] = evaluate(sharded, objective, held_out)
-            report(metrics)
+            report(metrics, batch.lengths)
             skipped = _count_skipped(skipped, metrics, last_step)
             # Also at the end, so that the run can be extended.
             if stopped_by or is_due(training.checkpoint_every):
