@@ -24,6 +24,7 @@ from shardplan.runtime.parallel.tensor import apply_tensor_styles
 from shardplan.runtime.precision import prepare_parameters
 from shardplan.runtime.sharded import AnyModule, ShardedModel
 from shardplan.runtime.torch_compile import apply_compile
+from shardplan.runtime.weights.base_digest import identify_base_weights
 from shardplan.runtime.weights.loading import ReadBase, fill_parameters, starting_shards
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
@@ -72,18 +73,22 @@ def parallelize(model: Any, plan: Plan, ranks: Ranks, run_tokens: int) -> dict[U
 
 
 @overload
-def apply_plan(plan: Plan, plan_folder: Path = ..., *, run_tokens: int = ...) -> ShardedModel: ...
+def apply_plan(plan: Plan, plan_folder: Path | str = ..., *, run_tokens: int = ...) -> ShardedModel: ...
 @overload
-def apply_plan(plan: Plan, plan_folder: Path = ..., *, module: AnyModule) -> ShardedModel[AnyModule]: ...
+def apply_plan(plan: Plan, plan_folder: Path | str = ..., *, module: AnyModule) -> ShardedModel[AnyModule]: ...
 @overload
-def apply_plan(plan: Plan, plan_folder: Path = ..., *, module: Callable[[], AnyModule]) -> ShardedModel[AnyModule]: ...
-def apply_plan(plan: Plan, plan_folder: Path = Path(), *, module: Any = None, run_tokens: int = 0) -> ShardedModel[Any]:
+def apply_plan(
+    plan: Plan, plan_folder: Path | str = ..., *, module: Callable[[], AnyModule]
+) -> ShardedModel[AnyModule]: ...
+def apply_plan(
+    plan: Plan, plan_folder: Path | str = ".", *, module: Any = None, run_tokens: int = 0
+) -> ShardedModel[Any]:
     """Builds the plan's model on this rank. Every rank must call it. The plan's relative paths start at `plan_folder`.
 
     `module` is what `compile_module` was given. A module is sharded in place.
     `run_tokens` is roughly how many tokens all ranks will train on. It decides whether `torch.compile` is worth it.
     """
-    ranks = join_ranks(plan)
+    ranks, plan_folder = join_ranks(plan), Path(plan_folder)
     if module is None:
         model, read_base = planned_model(plan, plan_folder)
     else:
@@ -91,4 +96,4 @@ def apply_plan(plan: Plan, plan_folder: Path = Path(), *, module: Any = None, ru
     units = parallelize(model, plan, ranks, run_tokens)
     starts = adapter_starts(model, plan, plan_folder, read_base, ranks.device)
     fill_parameters(model, plan.layout, ranks, starting_shards(plan, ranks, read_base, starts))
-    return ShardedModel(model, plan, ranks, units)
+    return ShardedModel(model, plan, ranks, units, identify_base_weights(plan.model, plan_folder))

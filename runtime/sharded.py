@@ -23,6 +23,7 @@ from shardplan.schemas.mesh import DATA_AXES, Axis
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Unit
 from shardplan.schemas.plan.training import Steps
+from shardplan.schemas.runs import BaseWeights
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module, default=PreTrainedModel)
 
@@ -30,8 +31,16 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module, default=PreTrainedModel)
 class ShardedModel(Generic[AnyModule]):
     """Gradients are summed over ranks and micro-batches, so divide each loss by the step's global label count."""
 
-    def __init__(self, module: AnyModule, plan: Plan, ranks: Ranks, units: Mapping[Unit, FSDPModule]) -> None:
+    def __init__(
+        self,
+        module: AnyModule,
+        plan: Plan,
+        ranks: Ranks,
+        units: Mapping[Unit, FSDPModule],
+        base_weights: BaseWeights | None = None,
+    ) -> None:
         self.module, self.plan, self.ranks, self._units = module, plan, ranks, units
+        self.base_weights = base_weights
         # Taken before any forward pass: after one, the module may expose all-gathered copies instead.
         live = parameters_by_name(module)
         self.parameters = {planned.name: live[planned.name] for planned in plan.layout.parameters}

@@ -17,10 +17,23 @@ class Results(Frozen):
     """What a run had measured by a step. A loop of the user's own records none of it."""
 
     step: Natural = 0
+    has_learnt: bool = True
+    """Whether some step had a rate above 0 and a gradient."""
     first_loss: float | None = None
     loss: float | None = None
     eval_loss: float | None = None
     """None unless the step itself was evaluated."""
+    eval_data: str | None = None
+    """The digest of what `eval_loss` was taken on. Losses on other data are not compared with it."""
+
+
+class BaseWeights(Frozen):
+    """Identifies the weights of a model in a folder. Those of a hub model are pinned by its commit."""
+
+    digest: str
+    """Of the tensors' names and values, however they are spread over files."""
+    stamp: str
+    """Of the files' names, sizes and times, which `check` can compare without reading a tensor."""
 
 
 class CheckpointRecord(Versioned):
@@ -29,6 +42,10 @@ class CheckpointRecord(Versioned):
     job_id: str
     progress: Progress
     file_sizes: Mapping[str, int]
+    checksums: Mapping[str, str] = {}
+    """Format 1 has none, and no `base_weights`."""
+    base_weights: BaseWeights | None = None
+    results: Results | None = None
 
 
 class DataUse(Frozen):
@@ -63,7 +80,7 @@ class PreparedData(Versioned):
     truncated: int
     unlabelled: int
     """Examples with no label, which are left out."""
-    file_bytes: int | None = None
+    checksum: str | None = None
     rows: int = 0
     instructions: int = 0
     """The rows that are in Alpaca's form."""

@@ -36,6 +36,7 @@ def plan_model(model: Model, source: Source, graph: ModelGraph, spec_folder: str
         remote_code=graph.remote_code,
         quantization=graph.quantization,
         config=graph.config,
+        stored_names=graph.stored_names,
     )
 
 

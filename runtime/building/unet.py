@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardplan.files.weight_headers import bad_weights
 from shardplan.runtime.quiet import quiet_logger
-from shardplan.runtime.weights.files import WeightFiles, bad_weights
+from shardplan.runtime.weights.files import WeightFiles
 from shardplan.runtime.weights.loading import ReadBase
 from shardplan.runtime.weights.pretrained import require_shape
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.graph.sources import UNET_WEIGHTS
 from shardplan.schemas.origins import BaseOrigin
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Box
@@ -53,7 +53,7 @@ def planned_unet(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
     diffusers()
     with torch.device("meta"):
         unet = build_unet(json.loads(plan.model.config))
-    files = WeightFiles(plan.model, plan_folder, UNET_WEIGHTS)
+    files = WeightFiles(plan.model, plan_folder)
     if missing := sorted(dict(unet.named_parameters()).keys() - files.keys()):
         raise bad_weights(f"the weight files lack {len(missing)} of the UNet's parameters, first {missing[0]}")
 

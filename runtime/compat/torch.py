@@ -171,3 +171,28 @@ def node_number(node: Node) -> int:
 
 def input_shape_of_mean(node: Any) -> tuple[int, ...]:
     return tuple(node._saved_self_sym_sizes)
+
+
+# Checkpoints
+
+CHECKPOINT_INDEX = ".metadata"
+CHECKPOINT_INDEX_NAMES = {
+    "torch.distributed.checkpoint.metadata": (
+        "ChunkStorageMetadata", "Metadata", "MetadataIndex", "StorageMeta", "TensorProperties",
+        "TensorStorageMetadata", "_MEM_FORMAT_ENCODING",
+    ),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "torch": ("Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))),
+}  # fmt: skip
+"""By module, all that the pickled index of a checkpoint of tensors refers to, besides a path."""
+
+
+def checkpoint_files_of(rank: int) -> str:
+    """A glob for the files that a rank writes."""
+    return f"__{rank}_*"
+
+
+def stored_pieces(index: Any) -> Iterator[tuple[str, int, int]]:
+    """The file, the offset and the length of each tensor's part in a checkpoint. Each is a zip archive."""
+    return ((each.relative_path, each.offset, each.length) for each in index.storage_data.values())

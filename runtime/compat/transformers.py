@@ -15,8 +15,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Chunk,
     Concatenate,
+    Interleave,
     MergeModulelist,
+    PermuteForRope,
+    PrefixChange,
+    Split,
+    SplitModulelist,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -28,6 +35,7 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES  # impo
 from transformers.integrations.moe import _grouped_linear
 
 from shardplan.runtime.compat.torch import buffer_table
+from shardplan.schemas.graph import StoredNames
 from shardplan.schemas.plan.layout import TensorStyle
 
 
@@ -178,6 +186,22 @@ def find_recipes(model: nn.Module, keys: Iterable[str], targets: Collection[str]
             recipes[target.replace(outputs[0], other)] = recipe
     vars(model)["_weight_conversions"] = [each for each in transforms if each.was_used()]
     return recipes
+
+
+_PLAIN_TRANSFORMS = (WeightConverter, WeightRenaming, PrefixChange)
+_PLAIN_OPERATIONS = (Chunk, Concatenate, Interleave, MergeModulelist, PermuteForRope, Split, SplitModulelist, Transpose)
+
+
+def stored_names(model: PreTrainedModel) -> StoredNames | None:
+    """None if loading may renumber layers, or change how many elements a tensor has."""
+    transforms = get_model_conversion_mapping(model)
+    operations = (operation for each in transforms for operation in getattr(each, "operations", ()))
+    if any(type(each) not in _PLAIN_TRANSFORMS for each in transforms):
+        return None
+    if any(type(each) not in _PLAIN_OPERATIONS for each in operations):
+        return None
+    patterns = tuple(dict.fromkeys(each.compiled_sources for each in transforms))
+    return StoredNames(prefix=model.base_model_prefix, converted=patterns)
 
 
 def unexplained_keys(model: nn.Module, missing: Iterable[str], unused: Iterable[str]) -> tuple[list[str], list[str]]:

@@ -1,5 +1,6 @@
 """Coordination between ranks. It uses a gloo group of its own, so it never waits for a GPU."""
 
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
@@ -15,14 +16,19 @@ T = TypeVar("T")
 
 
 @cache
-def _gloo_group_for(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    # Tokenising may take hours. A rank that dies closes its connections, which ends the wait at once.
+def _gloo_group_for(world: dist.ProcessGroup, purpose: str) -> dist.ProcessGroup:
+    # Tokenising may take hours. A rank that dies closes its connections, and `run` notices one that falls silent.
     return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=365)))
 
 
 def side_group() -> dist.ProcessGroup:
     """The group for coordination. The first call is a collective."""
-    return _gloo_group_for(dist.group.WORLD)
+    return _gloo_group_for(dist.group.WORLD, "coordination")
+
+
+def saving_group() -> dist.ProcessGroup:
+    """The group on which checkpoints are written, while the others are in use. The first call is a collective."""
+    return _gloo_group_for(dist.group.WORLD, "saving")
 
 
 def on_first_rank(work: Callable[[], T]) -> T:
@@ -38,6 +44,27 @@ def on_first_rank(work: Callable[[], T]) -> T:
     if isinstance(outcome[0], ShardplanError):
         raise outcome[0]
     return cast(T, outcome[0])
+
+
+def from_every_rank(work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
+    """A collective. Every rank gets all the ranks' results, or raises the `ShardplanError` of the first that failed."""
+    outcome: T | ShardplanError
+    try:
+        outcome = work()
+    except ShardplanError as error:
+        outcome = error
+    outcomes = [outcome] * dist.get_world_size()
+    dist.all_gather_object(outcomes, outcome, group=group or side_group())
+    for each in outcomes:
+        if isinstance(each, ShardplanError):
+            raise each
+    return cast(list[T], outcomes)
+
+
+def say(message: str) -> None:
+    """Prints on the first rank."""
+    if dist.get_rank() == 0:
+        print(message, file=sys.stderr)
 
 
 def largest(value: int) -> int:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache, cached_property
 
 import torch
@@ -13,6 +14,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis, Mesh, view_of
 from shardplan.schemas.plan import Plan, PlannedCluster
+from shardplan.schemas.spec.train import DEFAULT_TIMEOUT_SECONDS
 
 
 @cache
@@ -78,7 +80,8 @@ def join_ranks(plan: Plan) -> Ranks:
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend)
+            seconds = max(plan.training.timeout_seconds, DEFAULT_TIMEOUT_SECONDS)
+            dist.init_process_group(backend, timeout=timedelta(seconds=seconds))
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     require_one_plan(plan.fingerprint)

@@ -6,8 +6,8 @@ import torch
 
 from shardplan.runtime.adapters.start import computed_starts
 from shardplan.runtime.apply import adapt, planned_model
-from shardplan.runtime.saving.checkpoints import SavedWeights
 from shardplan.runtime.saving.export import Trained, write_export
+from shardplan.runtime.saving.saved_weights import SavedWeights
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.runtime.weights.loading import whole_initial_values
 from shardplan.schemas import codes

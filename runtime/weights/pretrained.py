@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
 
+from shardplan.files.weight_headers import bad_weights, wrong_shape
 from shardplan.runtime.compat.transformers import Recipe, find_recipes, unexplained_keys
 from shardplan.runtime.tensors import parameters_by_name, persistent_buffers, slices
-from shardplan.runtime.weights.files import WeightFiles, bad_weights
+from shardplan.runtime.weights.files import WeightFiles
 from shardplan.runtime.weights.loading import ReadBase
 from shardplan.schemas.origins import BaseOrigin
 from shardplan.schemas.plan import Plan
@@ -19,7 +20,7 @@ from shardplan.schemas.plan.layout import Box
 
 def require_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
     if found != wanted:
-        raise bad_weights(f"{name} has the shape {found} in the weight files and {wanted} in the model")
+        raise wrong_shape(name, found, wanted)
 
 
 def _read(

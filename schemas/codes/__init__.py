@@ -18,6 +18,8 @@ REMOTE_CODE = Code("remote-code", "error", "The model needs code from its reposi
 MODEL_NOT_CAUSAL = Code("model-not-causal", "error", "The model sees later tokens, so it cannot learn to predict them.")
 MODEL_NOT_PROBED = Code("model-not-probed", "warning", "A shrunken copy did not run, so the plan takes the slow path.")
 NO_WEIGHTS = Code("no-weights", "warning", "The source has a config, but not all of the safetensors weights.")
+WEIGHTS_NOT_FOUND = Code("weights-not-found", "warning", "The weights are not on this machine, so were not checked.")
+WEIGHTS_REWRITTEN = Code("weights-rewritten", "warning", "The weight files were written again since the run began.")
 QUANTIZED_CHECKPOINT = Code("quantized-checkpoint", "error", "The weights are in a format that cannot be trained.")
 DEQUANTIZED = Code("dequantized", "note", "Quantised weights are expanded to full width as they load.")
 TOWER_FROZEN = Code("tower-frozen", "note", "Parts of the model that text does not reach stay frozen.")
@@ -42,7 +44,7 @@ HOST_MAY_NOT_FIT = Code("host-may-not-fit", "warning", "A node needs much host m
 HOST_DOES_NOT_FIT = Code(
     "host-does-not-fit",
     "error",
-    "A node would run out of memory: loading, offloading or the export exceeds `host_memory_gib`.",
+    "A node would run out of memory: loading, offloading or the export exceeds its host memory.",
 )
 
 # Sharding rules
@@ -71,6 +73,7 @@ TIE_KEPT = Code("tie-kept", "note", "A tied weight is trained as one, where peft
 BAD_ADAPTER = Code("bad-adapter", "error", "A saved adapter is missing, or its weights do not suit this one.")
 MOSTLY_UNQUANTIZED = Code("mostly-unquantized", "warning", "QLoRA leaves most of the weights at full width.")
 MISSING_EXTRA = Code("missing-extra", "error", "The job needs an optional library that is not installed.")
+EXTRA_NOT_FOUND = Code("extra-not-found", "warning", "This machine lacks an optional library that the job needs.")
 EXPERTS_NOT_ADAPTED = Code("experts-not-adapted", "note", "The adapter leaves the routed experts as they are.")
 TOO_LONG = Code("too-long", "error", "`max_length` is past the positions that the model has.")
 BEYOND_CONTEXT = Code("beyond-context", "warning", "`max_length` is past the length that the model was made for.")
@@ -99,9 +102,13 @@ TOKENIZER_NOT_FOUND = Code(
 UNTRAINED_TOKEN = Code(
     "untrained-token", "error", "A labelled token was never trained, and the adapter leaves its row frozen."
 )
+NO_OUTPUT = Code("no-output", "warning", "The spec has data and no `output`, so it cannot be run as it is.")
+OUTPUT_NOT_FOUND = Code("output-not-found", "warning", "The output folder cannot be made on this machine.")
 OUTPUT_IN_USE = Code("output-in-use", "error", "The output folder holds another job's results.")
 OUTPUT_NOT_SHARED = Code("output-not-shared", "error", "Not every node sees the same output folder.")
 BAD_CHECKPOINT = Code("bad-checkpoint", "error", "A checkpoint cannot be read, or does not match the model.")
-DIVERGED = Code("diverged", "error", "Gradients stayed non-finite for many steps.")
+DIVERGED = Code("diverged", "error", "The gradients or the loss blew up, and did not recover.")
+LEARNT_NOTHING = Code("learnt-nothing", "error", "No step changes a weight: its rate or its gradient is 0.")
+HUNG = Code("hung", "error", "A rank stopped answering, or the job stopped making progress.")
 RANK_FAILED = Code("rank-failed", "error", "A process of the job was killed or crashed.")
 CANNOT_VERIFY = Code("cannot-verify", "error", "The model cannot be shrunk to a size that `verify` can run.")

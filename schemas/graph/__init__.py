@@ -1,5 +1,6 @@
 """The model as data: what `inspect` records, and all that the compiler knows of a model."""
 
+from re import Pattern
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -23,6 +24,15 @@ class Quantization(Frozen):
     block: tuple[int, int] | None = None
 
 
+class StoredNames(Frozen):
+    """How the names in weight files may differ from the model's own."""
+
+    prefix: str = ""
+    """A stored name may have it or lack it."""
+    converted: tuple[Pattern[str], ...] = ()
+    """Stored tensors that match are renamed, joined or split as they load, and keep their number of elements."""
+
+
 class ModelGraph(ModelOfFamily):
     architecture: str
     config: str
@@ -36,6 +46,8 @@ class ModelGraph(ModelOfFamily):
     drops_layers: bool = False
     """The config asks for LayerDrop."""
     quantization: Quantization | None = None
+    stored_names: StoredNames | None = None
+    """None: unknown, so the weights' shapes are checked only as they load."""
     embedding: str | None = None
     final_norm: str | None = None
     head: str | None = None

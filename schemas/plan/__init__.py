@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from shardplan.schemas.base import Count, Frozen, Natural, Positive, Unhashed, Versioned
 from shardplan.schemas.diagnostic import Diagnostics
-from shardplan.schemas.graph import Quantization
+from shardplan.schemas.graph import Quantization, StoredNames
 from shardplan.schemas.graph.families import ModelOfFamily
 from shardplan.schemas.graph.sources import Source
 from shardplan.schemas.graph.tokenizer import PlannedTokenizer, TokenizerRequest
@@ -34,6 +34,7 @@ class PlannedModel(ModelOfFamily):
     remote_code: bool
     quantization: Quantization | None
     config: str
+    stored_names: Annotated[StoredNames | None, Unhashed.GUARD] = None
 
 
 class PlannedCluster(Frozen):
@@ -48,6 +49,20 @@ class PlannedCluster(Frozen):
     @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
+
+
+def _with_cpu_ranks(rank_bytes: int, memory: Memory, cluster: PlannedCluster) -> int:
+    """A CPU rank's tensors are in host memory too."""
+    ranks = cluster.devices_per_node if cluster.device_type == "cpu" else 0
+    return memory.host.peak_bytes + ranks * rank_bytes
+
+
+def host_bytes_of(memory: Memory, cluster: PlannedCluster) -> int:
+    return _with_cpu_ranks(memory.needed_bytes, memory, cluster)
+
+
+def least_host_bytes_of(memory: Memory, cluster: PlannedCluster) -> int:
+    return _with_cpu_ranks(memory.parameter_bytes + memory.gradient_bytes + memory.optimizer_bytes, memory, cluster)
 
 
 class Decision(Frozen):
@@ -124,3 +139,13 @@ class Plan(Versioned):
     tokenizer: PlannedTokenizer | None = None
     """None: there was no tokenizer to inspect when the plan was compiled. A run then inspects it."""
     serving: PlannedServing | None = None
+
+    @property
+    def host_bytes(self) -> int:
+        """A node's estimated peak of host memory: CPU ranks with their headroom, offloading, and loading or export."""
+        return host_bytes_of(self.memory, self.cluster)
+
+    @property
+    def least_host_bytes(self) -> int:
+        """The part of `host_bytes` that no example's length changes: all but activations, buffers and headroom."""
+        return least_host_bytes_of(self.memory, self.cluster)

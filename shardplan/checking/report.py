@@ -17,6 +17,8 @@ class Report:
     diagnostics: Diagnostics
     compiled: Plan | ServingPlan | None = None
     """None if any diagnostic is an error."""
+    unchecked: tuple[str, ...] = ()
+    """What could not be checked from this machine."""
 
     @classmethod
     def of(cls, result: Checked[Plan | ServingPlan]) -> "Report":
@@ -32,7 +34,7 @@ class Report:
 
     def adding(self, diagnostics: Diagnostics) -> "Report":
         found = self.diagnostics + diagnostics
-        return Report(found, None if has_errors(found) else self.compiled)
+        return Report(found, None if has_errors(found) else self.compiled, self.unchecked)
 
     @property
     def plan(self) -> Plan | None:

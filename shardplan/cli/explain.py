@@ -1,13 +1,14 @@
 """`shardplan explain` and `shardplan diff`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shardplan.api import check_file
-from shardplan.cli.output import refuse_to_overwrite
+from shardplan.api import report_on
+from shardplan.cli.output import SetOption, refuse_to_overwrite
 from shardplan.compiler.wording import suggest
 from shardplan.files.formats import as_stored
 from shardplan.files.text import read_text, write_text
@@ -16,8 +17,8 @@ from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan, ServingPlan
 
 
-def _compiled(file: Path, plan_folder: Path | None = None) -> Plan | ServingPlan:
-    result = check_file(file, plan_folder)
+def _compiled(file: Path, overrides: Sequence[str], plan_folder: Path | None = None) -> Plan | ServingPlan:
+    result = report_on(file, plan_folder, overrides)
     if result.compiled is None:
         raise ShardplanError(*result.diagnostics)
     return result.compiled
@@ -35,6 +36,7 @@ def _explain_code(slug: str) -> None:
 
 def explain(
     subject: Annotated[Path, typer.Argument(metavar="FILE|CODE", help="A spec, a plan or a diagnostic's code.")],
+    overrides: SetOption,
     html: Annotated[Path | None, typer.Option(metavar="PAGE", help="Write one offline HTML page instead.")] = None,
 ) -> None:
     """Show a plan: its mesh, memory, units, traffic, adapters, serving and choices. Or say what a code means."""
@@ -45,13 +47,13 @@ def explain(
     if html is None and str(subject) == subject.stem and not os.path.isfile(subject):  # noqa: PTH113 (it may be too long for a path)
         _explain_code(subject.name)
     elif html is None:
-        plan = _compiled(subject)
+        plan = _compiled(subject, overrides)
         print(as_text([*tables_of(plan), *sample_tables(plan, subject.parent)]))
     else:
         from shardplan.reports.page import as_html
 
         refuse_to_overwrite(html, subject, option="--html")
-        plan = _compiled(subject)
+        plan = _compiled(subject, overrides)
         write_text(html, as_html(plan, subject.name, sample_tables(plan, subject.parent)))
         print(html)
 
@@ -59,16 +61,18 @@ def explain(
 def diff(
     before: Annotated[Path, typer.Argument(metavar="A", help="A spec or a plan.")],
     after: Annotated[Path, typer.Argument(metavar="B", help="A spec or a plan.")],
+    overrides: SetOption,
     exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if they differ.")] = False,
 ) -> None:
-    """Show what changed between two plans."""
+    """Show what changed between two plans. --set changes B, or A if only A is a spec."""
     from shardplan.reports.changes import changes_between, effect_on_results
     from shardplan.reports.tables import as_text
 
     # A spec is compiled for the folder of the plan that it is compared with, so that their relative paths agree.
-    plan_folders = (file.parent for file in (before, after) if as_stored(file, read_text(file)) is not None)
-    folder = next(plan_folders, before.parent)
-    old, new = _compiled(before, folder), _compiled(after, folder)
+    plans = [file for file in (before, after) if as_stored(file, read_text(file)) is not None]
+    folder = (plans[0] if plans else before).parent
+    old = _compiled(before, overrides if after in plans else (), folder)
+    new = _compiled(after, () if after in plans else overrides, folder)
     changes = changes_between(old, new)
     print(as_text(changes) if changes else "The plans are the same.")
     if changes and (effect := effect_on_results(old, new)):

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from shardplan.api import load_plan
+from shardplan.cli.output import SetOption
 from shardplan.launch.local import as_rank
 from shardplan.reports.diagnostics import printable
 
@@ -14,13 +15,17 @@ from shardplan.reports.diagnostics import printable
 def export(
     file: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan or the spec that was run.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write: new, empty or an export.")],
+    overrides: SetOption,
     step: Annotated[int | None, typer.Option(min=0, help="The checkpoint's step. Default: the latest.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="The kept step with the lowest evaluation loss.")] = False,
 ) -> None:
     """Export a kept checkpoint as a run exports its last. It takes one CPU process, and needs no data."""
-    plan = load_plan(file)
+    if best and step is not None:
+        raise typer.BadParameter("give --step or --best, not both", param_hint="--best")
+    plan = load_plan(file, overrides)
     with as_rank():
         from shardplan.checking.tokenizers import with_tokenizer
         from shardplan.training.export import export_checkpoint
 
-        exported = export_checkpoint(with_tokenizer(plan, file.parent), file.parent, output, step)
+        exported = export_checkpoint(with_tokenizer(plan, file.parent), file.parent, output, "best" if best else step)
     print(printable(f"saved step {exported} to {output}"), file=sys.stderr)

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from shardplan.api import load_plan
-from shardplan.checking.runnable import missing_from_plan
+from shardplan.checking.runnable import missing_from_plan, no_weights
+from shardplan.cli.output import SetOption, set_arguments
 from shardplan.launch.scripts import kubernetes_job, slurm_script, torchrun_line
 from shardplan.schemas.diagnostic import ShardplanError
 
@@ -33,6 +34,7 @@ def _volume(volume: str | None, plan: PurePosixPath, output: str) -> tuple[str, 
 
 def launch(
     file: Annotated[Path, typer.Argument(metavar="PLAN", help="A plan or a spec.")],
+    overrides: SetOption,
     launcher: Annotated[Launcher, typer.Option("--format", help="What to print.")] = Launcher.TORCHRUN,
     plan_path: Annotated[str | None, typer.Option(help="Where the nodes find the plan. Default: as here.")] = None,
     name: Annotated[str | None, typer.Option(help="The job's name. Default: the output folder's.")] = None,
@@ -42,20 +44,22 @@ def launch(
     volume: Annotated[str | None, typer.Option(help="Kubernetes: shared storage, as CLAIM:/mount/path.")] = None,
 ) -> None:
     """Print the torchrun line, a Slurm script or a Kubernetes job that runs a plan. Nothing is started."""
-    plan = load_plan(file)
-    if errors := missing_from_plan(plan):
+    plan = load_plan(file, overrides)
+    lacks_weights = plan.model.init == "pretrained" and not plan.model.source.has_weights
+    if errors := missing_from_plan(plan) + ([no_weights()] if lacks_weights else []):
         raise ShardplanError(*errors)
     plan_on_nodes = PurePosixPath(plan_path or file.absolute())
     if not plan_on_nodes.is_absolute():
         raise typer.BadParameter("it must start with /", param_hint="--plan-path")
     name = name or PurePosixPath(plan.output or "").name
+    arguments = [str(plan_on_nodes), *set_arguments(overrides)]
     if launcher == Launcher.TORCHRUN:
-        text = torchrun_line(plan.cluster, str(plan_on_nodes), name, host, port)
+        text = torchrun_line(plan.cluster, arguments, name, host, port)
     elif launcher == Launcher.SLURM:
-        text = slurm_script(plan.cluster, str(plan_on_nodes), name, port)
+        text = slurm_script(plan.cluster, arguments, name, port)
     elif image:
         text = kubernetes_job(
-            plan.cluster, str(plan_on_nodes), name, port, image, *_volume(volume, plan_on_nodes, plan.output or "")
+            plan.cluster, arguments, name, port, image, *_volume(volume, plan_on_nodes, plan.output or "")
         )
     else:
         raise typer.BadParameter("Kubernetes needs an image with shardplan installed", param_hint="--image")

@@ -1,7 +1,7 @@
 """What every command's output has in common."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +18,23 @@ class Format(StrEnum):
 
 
 FormatOption = Annotated[Format, typer.Option("--format", help="text for people, json for programs.")]
+
+
+SetOption = Annotated[
+    list[str],
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        default_factory=list,
+        show_default=False,
+        help="Override a dotted key of the spec. The value is YAML.",
+    ),
+]
+
+
+def set_arguments(overrides: Sequence[str]) -> list[str]:
+    """Passes `--set` on to another process."""
+    return [f"--set={override}" for override in overrides]
 
 
 def report(diagnostics: Iterable[Diagnostic]) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from shardplan.api import load_plan, located
-from shardplan.cli.output import Format, FormatOption
+from shardplan.cli.output import Format, FormatOption, SetOption
 from shardplan.reports.diagnostics import printable
 from shardplan.schemas.diagnostic import ShardplanError
 
@@ -38,6 +38,7 @@ def _count_rows(counts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def preview(
     file: Annotated[Path, typer.Argument(metavar="SPEC", help="A spec or a plan.")],
+    overrides: SetOption,
     count: Annotated[int | None, typer.Option("--count", "-n", min=0, help="Default: 5, or 100 as JSON.")] = None,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
@@ -46,11 +47,11 @@ def preview(
     from shardplan.reports.examples import LEGEND, shortened
     from shardplan.reports.tables import Table, as_text
 
-    plan = load_plan(file)
+    plan = load_plan(file, overrides)
     try:
         found = preview_plan(plan, file.parent, _SHOWN[output_format] if count is None else count)
     except ShardplanError as error:
-        raise ShardplanError(*located(file, error.diagnostics)) from None
+        raise ShardplanError(*located(file, error.diagnostics, overrides)) from None
     if output_format == Format.JSON:
         examples = [
             {"input_ids": each.input_ids, "labels": each.labels, "text": text}

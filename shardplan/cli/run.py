@@ -1,38 +1,58 @@
 """`shardplan run`."""
 
+import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shardplan.api import load_plan
-from shardplan.checking.runnable import require_runnable
+from shardplan.api import load_plan, located
+from shardplan.checking.preflight import preflight_to_run
+from shardplan.checking.runnable import missing_from_plan
+from shardplan.cli.output import SetOption, report, set_arguments
 from shardplan.launch.local import as_rank, is_launched, launch
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.plan import Plan
 
 
-def run(file: Annotated[Path, typer.Argument(metavar="PLAN", help="A plan, or a spec to compile first.")]) -> None:
+def _preflight(plan: Plan, file: Path, overrides: Sequence[str], shows_warnings: bool) -> None:
+    found = (*missing_from_plan(plan), *preflight_to_run(plan, file.parent))
+    if errors := tuple(dict.fromkeys(each for each in found if each.severity == "error")):
+        raise ShardplanError(*located(file, errors, overrides))
+    if shows_warnings:
+        warnings = (each for each in (*plan.diagnostics, *found) if each.severity == "warning")
+        report(located(file, tuple(warnings), overrides))
+
+
+def run(
+    file: Annotated[Path, typer.Argument(metavar="PLAN", help="A plan, or a spec to compile first.")],
+    overrides: SetOption,
+) -> None:
     """Execute a plan. Without torchrun, launch it on this node. Running it again resumes it."""
-    plan = load_plan(file)
-    require_runnable(plan, file.parent)
+    plan = load_plan(file, overrides)
     cluster = plan.cluster
+    starts_ranks = not is_launched() and cluster.devices_per_node > 1
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        _preflight(plan, file, overrides, shows_warnings=not starts_ranks)
     if not is_launched() and cluster.nodes > 1:
         message = f"the plan is for {cluster.nodes} nodes, and `shardplan run` launches only on this one"
         hint = "`shardplan launch PLAN` prints the torchrun line for each node, a Slurm script or a Kubernetes job"
         raise ShardplanError(codes.WORLD_SIZE.at("cluster.nodes", message, hint))
-    if not is_launched() and cluster.devices_per_node > 1:
-        raise typer.Exit(launch(cluster.devices_per_node, ["run", "--", str(file)]))
+    if starts_ranks:
+        raise typer.Exit(launch(cluster.devices_per_node, ["run", *set_arguments(overrides), "--", str(file)]))
     with as_rank():
         from shardplan.checking.tokenizers import ready_to_encode
-        from shardplan.launch.watch import ending_together
+        from shardplan.launch.watch import ending_together, expecting_progress
         from shardplan.runtime.parallel.control import on_first_rank
         from shardplan.runtime.parallel.ranks import join_ranks
         from shardplan.training.loop import train
 
         join_ranks(plan)
-        with ending_together():
+        timeout = plan.training.timeout_seconds
+        with ending_together(timeout):
             plan = on_first_rank(partial(ready_to_encode, plan, file.parent))
-            stopped_by = train(plan, file.parent)
+            stopped_by = train(plan, file.parent, partial(expecting_progress, seconds=timeout))
     raise typer.Exit(128 + stopped_by if stopped_by else 0)

@@ -9,7 +9,7 @@ import typer
 from returns.result import Failure, Success
 
 from shardplan.api import located, read_spec
-from shardplan.cli.output import Format, FormatOption, report
+from shardplan.cli.output import Format, FormatOption, SetOption, report
 from shardplan.compiler.compile import compile_plan, resolve_job, resolver
 from shardplan.compiler.job import Job
 from shardplan.compiler.results import outcome
@@ -40,8 +40,8 @@ def _job(spec: Spec, lock: ModelLock) -> Job:
             assert_never(other)
 
 
-def _search(file: Path, top: int, fewest: bool) -> tuple[Job, list[Candidate]]:
-    spec, _ = with_adapter_read(read_spec(file), file.parent)
+def _search(file: Path, overrides: Sequence[str], top: int, fewest: bool) -> tuple[Job, list[Candidate]]:
+    spec, _ = with_adapter_read(read_spec(file, overrides), file.parent)
     lock = load_job_lock(spec, file.parent)
     job = _job(spec, lock)
     if fewest:
@@ -97,6 +97,7 @@ def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
 
 def search(
     file: Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON spec. Its `parallel` is ignored.")],
+    overrides: SetOption,
     top: Annotated[int, typer.Option(min=1, max=2**20, help="How many layouts to show.")] = 5,
     fewest: Annotated[bool, typer.Option("--fewest", help="Use the fewest devices on which the job fits.")] = False,
     output_format: FormatOption = Format.TEXT,
@@ -104,9 +105,9 @@ def search(
     """Rank the layouts that fit by their predicted step time. Exits with 1 if none fits."""
     errors: Diagnostics = ()
     try:
-        job, found = _search(file, top, fewest)
+        job, found = _search(file, overrides, top, fewest)
     except ShardplanError as error:
-        job, found, errors = None, [], located(file, error.diagnostics)
+        job, found, errors = None, [], located(file, error.diagnostics, overrides)
     if output_format == Format.JSON:
         answer = {
             "ok": not errors,

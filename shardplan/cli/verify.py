@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardplan.api import load_plan, read_spec
-from shardplan.cli.output import Format, FormatOption
+from shardplan.cli.output import Format, FormatOption, SetOption, set_arguments
 from shardplan.launch.local import as_rank, is_launched, launch
 from shardplan.reports.diagnostics import printable
 from shardplan.schemas.mesh import Parallel
@@ -53,16 +53,18 @@ def _cluster_of(processes: int, device: Device) -> Cluster:
 
 def verify(
     file: Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON spec.")],
+    overrides: SetOption,
     device: Annotated[Device, typer.Option(help="Where the ranks compute.")] = Device.CPU,
     ranks: Annotated[int, typer.Option(min=1, help="Scale larger layouts down to this. Under torchrun: its size.")] = 4,
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Run the layout on a shrunken model, and compare every gradient with one process. Exits with 1 if any differs."""
-    plan, spec = load_plan(file), read_spec(file)
+    plan, spec = load_plan(file, overrides), read_spec(file, overrides)
     parallel = scaled_down(plan.layout.mesh, int(os.environ.get("WORLD_SIZE", ranks)))
     processes = parallel.devices
     if not is_launched() and processes > 1:
-        raise typer.Exit(launch(processes, ["verify", "--device", device, "--format", output_format, "--", str(file)]))
+        options = ["--device", device, "--format", output_format, *set_arguments(overrides)]
+        raise typer.Exit(launch(processes, ["verify", *options, "--", str(file)]))
     cluster = _cluster_of(processes, device)
     with as_rank(), TemporaryDirectory() as folder:
         from shardplan.verification.case import prepare_case

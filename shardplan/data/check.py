@@ -48,6 +48,10 @@ def first_rows(source: DataSource) -> list[Row] | None:
     return taken
 
 
+def are_all_rows(first: Sequence[Row]) -> bool:
+    return len(first) < CHECKED_ROWS and len(repr(first)) < _CHECKED_CHARACTERS
+
+
 def encoded(rows: Sequence[Row], encoder: Encoder) -> Chunk:
     chunk = encode_chunk(rows, encoder)
     if chunk.errors:
@@ -70,7 +74,7 @@ def _require_encodable(rows: Sequence[Row], source: DataSource, plan: Plan, enco
             raise nothing_to_hold_out()
         return _Passed()
 
-    is_all_of_it = len(rows) < CHECKED_ROWS and len(repr(rows)) < _CHECKED_CHARACTERS
+    is_all_of_it = are_all_rows(rows)
     is_only_source = len(plan.data.training_sources) == 1
     key = (repr(rows), encoder.settings.key, plan.fingerprint, str(source.is_evaluation))
     cached(cache_entry("checked-rows", *key), _Passed, encode)

@@ -9,14 +9,12 @@ from shardplan.data.encoding import Encoder
 from shardplan.data.settings import EncodingSettings
 from shardplan.data.sources import DataSource, sources_of
 from shardplan.data.splits import hash_files
-from shardplan.data.token_cache import stored_record, tokens_of
-from shardplan.data.token_files import SCHEMA, numbers_in, read_table
+from shardplan.data.token_cache import format_1_digest, stored_record, tokens_of
 from shardplan.files.model_files import companion_files
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData
 
-_ROWS_AT_ONCE = 1000
 _COLUMN_NAMES = ("text", "prompt", "completion", "messages", "input_ids", "labels", "label")
 # A file's name hashed the version of transformers, whose minor version was pinned.
 _TRANSFORMERS_VERSIONS = [f"5.27.{patch}" for patch in range(20)]
@@ -26,15 +24,6 @@ class FoundTokens(NamedTuple):
     prepared: list[PreparedData]
     """Empty if the run's tokens cannot be had."""
     differ_today: bool
-
-
-def _digest(file: Path) -> str:
-    table, digest = read_table(file), hashlib.sha256()
-    for start in range(0, len(table), _ROWS_AT_ONCE):
-        for name in SCHEMA.names[:5]:
-            for chunk in table[name].slice(start, _ROWS_AT_ONCE).chunks:
-                digest.update(numbers_in(chunk).data)
-    return digest.hexdigest()
 
 
 def _file_stems(source: DataSource, plan: Plan, plan_folder: Path) -> set[str] | None:
@@ -67,7 +56,7 @@ def format_1_tokens(plan: Plan, plan_folder: Path, folder: Path, digest: str) ->
     except ShardplanError:  # today's rules refuse some rows that format 1 took
         fresh = None
     stems = _file_stems(source, plan, plan_folder)
-    if fresh and _digest(folder / fresh.file_name) == digest:
+    if fresh and format_1_digest(folder / fresh.file_name) == digest:
         trained, differ_today = fresh, False
     elif stored and (stems is None or Path(stored.file_name).stem in stems):
         trained, differ_today = stored, True

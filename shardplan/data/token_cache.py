@@ -14,12 +14,15 @@ from shardplan.data.progress import show_rows
 from shardplan.data.rows import BadRows
 from shardplan.data.settings import EncodingSettings
 from shardplan.data.sources import DataSource, require_one_side_each, sources_of
-from shardplan.data.token_files import SCHEMA, numbers_in
+from shardplan.data.token_files import SCHEMA, numbers_in, read_table
 from shardplan.data.workers import encode_source
+from shardplan.files.checksums import checksum_of
 from shardplan.files.durable import sync, writing
 from shardplan.files.formats import parse_record, to_json
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData
+
+_FORMAT_1_ROWS_AT_ONCE = 1000
 
 
 def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
@@ -46,19 +49,38 @@ def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
     counts: dict[str, Any] = {"truncated": 0, "unlabelled": 0, **tally.counts}
     return PreparedData(
         file_name=file.name,
-        file_bytes=file.stat().st_size,
+        checksum=checksum_of(file),
         digest=hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest(),
         labelled_ids=tuple(sorted(tally.labelled_ids)),
         **counts,
     )
 
 
+def format_1_digest(file: Path) -> str:
+    table, digest = read_table(file), hashlib.sha256()
+    for start in range(0, len(table), _FORMAT_1_ROWS_AT_ONCE):
+        for name in SCHEMA.names[:5]:
+            for chunk in table[name].slice(start, _FORMAT_1_ROWS_AT_ONCE).chunks:
+                digest.update(numbers_in(chunk).data)
+    return digest.hexdigest()
+
+
+def _is_sound(file: Path, record: PreparedData) -> bool:
+    if record.checksum is not None:
+        return checksum_of(file) == record.checksum
+    # Format 1 has no checksum, but its digest covers every token.
+    with suppress(pa.ArrowException, KeyError, ValueError):
+        read_table(file).validate(full=True)
+        return format_1_digest(file) == record.digest
+    return False
+
+
 def stored_record(record: Path) -> PreparedData | None:
-    """None unless the record and its file are there, and whole."""
+    """None unless the record and its file are there, and sound."""
     with suppress(OSError):
         found = parse_record(record, record.read_bytes(), PreparedData)
-        size = record.with_suffix(".arrow").stat().st_size
-        if found and found.file_bytes in (size, None):
+        file = record.with_suffix(".arrow")
+        if found and found.file_name == file.name and file.is_file() and _is_sound(file, found):
             return found
     return None
 

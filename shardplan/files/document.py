@@ -14,7 +14,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from shardplan.files.text import error_in
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.names import enclosing
+from shardplan.schemas.names import enclosing, lineage
 
 MAX_CHARACTERS = 2**20
 MAX_VALUES = 10_000
@@ -29,11 +29,16 @@ class Document:
     content: object
     keys: Mapping[str, Position]
     values: Mapping[str, Position]
+    overridden: tuple[str, ...] = ()
+    """The keys that the command line set."""
 
     def locate(self, found: Diagnostic) -> Diagnostic:
         """Points at the value, or at the nearest section above it if it was never written."""
         if found.file is not None:
             return found
+        for key in reversed(self.overridden):
+            if key in lineage(found.path) or (found.path not in self.values and found.path in lineage(key)):
+                return found.reworded(f"{found.message} (from --set {key})").in_file(str(self.file))
         written = enclosing(found.path, self.values) or ""
         at_key = found.code in (codes.UNKNOWN_KEY.slug, codes.RULE_UNMATCHED.slug) or written != found.path
         line, column = (self.keys if at_key else self.values).get(written, (1, 1))

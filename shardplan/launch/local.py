@@ -58,7 +58,7 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
         if failure.exitcode > 0:  # the rank has printed its own error
             return failure.exitcode if failure.exitcode - 128 in STOP_SIGNALS else 1
         message = f"rank {rank} was ended by {failure.signal_name()}"
-        hint = "SIGKILL usually means that the host ran out of memory"
+        hint = "unless an error above says why, SIGKILL usually means that the host ran out of memory"
         raise ShardplanError(codes.RANK_FAILED.at("", message, hint)) from None
     return 0
 

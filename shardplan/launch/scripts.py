@@ -1,6 +1,7 @@
 """Writes the torchrun line, the Slurm script and the Kubernetes job that start a plan on a cluster."""
 
 import shlex
+from collections.abc import Sequence
 
 from shardplan.files.quoting import plain_name, yaml_quoted
 from shardplan.launch.local import GRACE_VARIABLE, SECONDS_TO_SAVE, for_torchrun
@@ -12,21 +13,21 @@ def _torchrun(cluster: PlannedCluster, rendezvous: list[str]) -> list[str]:
     return ["torchrun", *nodes, f"--nproc-per-node={cluster.devices_per_node}", "-m", "shardplan", "run"]
 
 
-def _in_shell(cluster: PlannedCluster, plan: str, endpoint: str, run_id: str) -> str:
-    """`endpoint` and `run_id` are shell words already."""
+def _in_shell(cluster: PlannedCluster, arguments: Sequence[str], endpoint: str, run_id: str) -> str:
+    """`arguments` are those of `shardplan run`. `endpoint` and `run_id` are shell words already."""
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={run_id}"]
-    return " ".join([*_torchrun(cluster, rendezvous), shlex.quote(for_torchrun(plan))])
+    return " ".join([*_torchrun(cluster, rendezvous), shlex.join(map(for_torchrun, arguments))])
 
 
-def torchrun_line(cluster: PlannedCluster, plan: str, name: str, host: str | None, port: int) -> str:
+def torchrun_line(cluster: PlannedCluster, arguments: Sequence[str], name: str, host: str | None, port: int) -> str:
     first_node = shlex.quote(host) if host else '"${MASTER_ADDR:?set it to one of the nodes}"'
-    command = _in_shell(cluster, plan, f"{first_node}:{port}", plain_name(name))
+    command = _in_shell(cluster, arguments, f"{first_node}:{port}", plain_name(name))
     return f"{GRACE_VARIABLE}={SECONDS_TO_SAVE} {command}\n"
 
 
-def slurm_script(cluster: PlannedCluster, plan: str, name: str, port: int) -> str:
+def slurm_script(cluster: PlannedCluster, arguments: Sequence[str], name: str, port: int) -> str:
     gpus = f"#SBATCH --gpus-per-node={cluster.devices_per_node}\n" if cluster.device_type == "cuda" else ""
-    command = _in_shell(cluster, plan, f'"$first_node":{port}', '"$SLURM_JOB_ID"')
+    command = _in_shell(cluster, arguments, f'"$first_node":{port}', '"$SLURM_JOB_ID"')
     return f"""\
 #!/bin/bash
 #SBATCH --job-name={plain_name(name)}
@@ -43,11 +44,13 @@ srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" {command}
 """
 
 
-def kubernetes_job(cluster: PlannedCluster, plan: str, name: str, port: int, image: str, claim: str, mount: str) -> str:
+def kubernetes_job(
+    cluster: PlannedCluster, arguments: Sequence[str], name: str, port: int, image: str, claim: str, mount: str
+) -> str:
     name = plain_name(name)
     rendezvous = ["--node-rank=$(JOB_COMPLETION_INDEX)", f"--master-addr={name}-0.{name}", f"--master-port={port}"]
     # Kubernetes, too, expands `$(NAME)` and reads `$$` as `$`.
-    command = [*_torchrun(cluster, rendezvous), for_torchrun(plan).replace("$", "$$")]
+    command = [*_torchrun(cluster, rendezvous), *(for_torchrun(each).replace("$", "$$") for each in arguments)]
     vendor = "amd" if cluster.device.startswith("mi") else "nvidia"
     limits = f"{vendor}.com/gpu: {cluster.devices_per_node}" if cluster.device_type == "cuda" else ""
     return f"""\

@@ -40,8 +40,8 @@ def as_text(found: Diagnostic) -> str:
     return "\n".join(map(printable, (headline, *_quote(found), f"  hint: {found.hint}")))
 
 
-def as_json(diagnostics: Iterable[Diagnostic], ok: bool = True) -> str:
+def as_json(diagnostics: Iterable[Diagnostic], ok: bool = True, unchecked: Iterable[str] = ()) -> str:
     found = list(diagnostics)
-    return json.dumps(
-        {"ok": ok and not has_errors(found), "diagnostics": [each.model_dump() for each in found]}, indent=2
-    )
+    answer = {"ok": ok and not has_errors(found), "diagnostics": [each.model_dump() for each in found]}
+    names = list(unchecked)
+    return json.dumps(answer | ({"unchecked": names} if names else {}), indent=2)

@@ -1,10 +1,12 @@
-"""The loss on examples that are not trained on."""
+"""The loss of the weights as they are, with no update."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-from shardplan.data.examples import ExampleSource
+from shardplan.data.examples import ExampleSource, StepBatch
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas.mesh import LOSS_AXES
 from shardplan.training.objectives.interface import TrainingObjective
@@ -14,16 +16,13 @@ from shardplan.training.step import assign_within_budget
 _EXAMPLES_AT_ONCE = 1024
 
 
-def evaluate(sharded: ShardedModel, objective: TrainingObjective, data: ExampleSource) -> float:
-    """A collective: the mean loss over all labels. Every rank runs the same number of micro-batches."""
+def mean_loss(sharded: ShardedModel, objective: TrainingObjective, batches: Iterable[StepBatch[Any]]) -> float:
+    """A collective: the mean over all labels. Every rank runs the same number of micro-batches."""
     plan, ranks = sharded.plan, sharded.ranks
     total = torch.zeros((), dtype=torch.float64, device=ranks.device)
     labels = 0
-    examples = range(len(data))
-    at_once = max(_EXAMPLES_AT_ONCE, plan.training.step_tokens // plan.training.max_length)
     with sharded.evaluating():
-        for start in examples[::at_once]:
-            batch = data.batch(examples[start : start + at_once])
+        for batch in batches:
             labels += batch.label_count
             for bins in assign_within_budget(plan, batch.lengths):
                 local_examples = batch.fetch(bins[ranks.data_rank])
@@ -31,3 +30,11 @@ def evaluate(sharded: ShardedModel, objective: TrainingObjective, data: ExampleS
                     total += losses.summed
     ranks.sum_over(total, LOSS_AXES)
     return total.item() / labels if labels else math.nan
+
+
+def evaluate(sharded: ShardedModel, objective: TrainingObjective, data: ExampleSource) -> float:
+    """A collective."""
+    training, examples = sharded.plan.training, range(len(data))
+    at_once = max(_EXAMPLES_AT_ONCE, training.step_tokens // training.max_length)
+    batches = (data.batch(examples[start : start + at_once]) for start in examples[::at_once])
+    return mean_loss(sharded, objective, batches)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from shardplan.files.checkpoint_folders import complete_checkpoints, none_is_sound, open_checkpoint, step_folders
 from shardplan.files.durable import replace_text, writing
 from shardplan.files.formats import parse_record, to_json
-from shardplan.files.step_folders import step_folders
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.runs import RunRecord
+from shardplan.schemas.runs import Progress, RunRecord
 from shardplan.training.job_record import describe_difference
 
 # How long to wait for an earlier run's ranks to exit, and for a network file system to show a new file.
@@ -94,6 +94,20 @@ class Output:
         with suppress(OSError, ValueError):
             return int((self.folder / "exported_step").read_text()) if self.model.exists() else 0
         return 0
+
+    def latest_progress(self) -> Progress:
+        """Of the latest checkpoint that has all its files."""
+        return next((each.record.progress for each in complete_checkpoints(self.checkpoints)), Progress())
+
+    def require_resumable(self, done: Progress, is_past_the_end: bool) -> None:
+        """For a run that has steps or its export still to do."""
+        if is_past_the_end:
+            message = f"{self.folder} has a checkpoint at step {done.step}, past the end of this plan"
+            raise in_use(message, "lengthen the run, or choose another folder")
+        if not done.step and (folders := step_folders(self.checkpoints)):
+            raise none_is_sound(self.checkpoints, str(open_checkpoint(folders[0])))
+        if not done.step and self.exported_step():
+            raise in_use(f"{self.folder} holds a finished model but no longer its checkpoint, so it cannot go on")
 
     def record_export(self, step: int) -> None:
         replace_text(self.folder / "exported_step", f"{step}\n")

@@ -58,7 +58,7 @@ def _as_it_began(plan: Plan, plan_folder: Path, output: Output, digest: str) -> 
     data, differ_today = format_1_tokens(plan, plan_folder, output.tokens, digest)
     if not data and differ_today:
         message = (
-            f"{output.folder} cannot go on: shardplan 0.1.0 began it, its stored tokens were deleted, "
+            f"{output.folder} cannot go on: shardplan 0.1.0 began it, its stored tokens were deleted or damaged, "
             "and today the rows give other tokens or labels"
         )
         raise in_use(message, "`shardplan export PLAN -o FOLDER` saves its last checkpoint; train in a new folder")

@@ -13,7 +13,7 @@ import pytest
 
 from shardplan import compile_file
 from tests.jobs import shardplan
-from tests.ranks import ROOT, torchrun
+from tests.ranks import ROOT, run, torchrun
 from tests.runs import assert_same_run, column, write_project
 
 SPEC = """\
@@ -128,9 +128,9 @@ def test_an_error_is_printed_once_and_alone(tmp_path):
 FAULTY_RANK = """
 import os
 from shardplan.cli import main
-from shardplan.training import loop
+from shardplan.training import step_loop
 if os.environ["RANK"] == "1":
-    loop.accumulate_gradients = lambda *arguments: 1 / 0
+    step_loop.accumulate_gradients = lambda *arguments: 1 / 0
 main()
 """
 
@@ -142,6 +142,41 @@ def test_a_crash_on_one_rank_comes_first_in_the_log(tmp_path):
     first_traceback = result.stderr.split("Traceback")[1]
     assert result.returncode == 1 and "rank 1 failed" in result.stderr and "ZeroDivisionError" in first_traceback
     assert "Connection" not in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_rank_ends_the_job_and_the_run_resumes(tmp_path, frozen):
+    plan(write_project(tmp_path), "out", 10_000, devices=2, every=2)
+    job = ["shardplan", "run", tmp_path / "job.yaml", "--set", "train.timeout_seconds=15"]
+    with started(*job, log=tmp_path / "log") as launcher:
+        wait_until(lambda: any(tmp_path.glob("out/checkpoints/step-*")), launcher)
+        next(each for each in launcher.children() if each.environ()["RANK"] == str(frozen)).suspend()
+        assert launcher.wait(30) == 1
+    log = (tmp_path / "log").read_text()
+    assert f"rank {frozen} has not answered for 15 s" in log and "Traceback" not in log
+    assert "resuming" in finish(plan(tmp_path, "out", steps_in(tmp_path / "out") + 1)).stderr
+
+
+STUCK_RANK = """
+import os, time
+from shardplan.cli import main
+from shardplan.training import step_loop
+def stuck_here(*arguments):
+    time.sleep(1000)
+if os.environ.get("RANK") != "0":
+    step_loop.accumulate_gradients = stuck_here
+main()
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_rank_that_is_stuck_ends_the_job_and_says_where(tmp_path, ranks):
+    plan(write_project(tmp_path), "out", 4, devices=ranks)
+    (tmp_path / "stuck.py").write_text(STUCK_RANK)
+    job = [tmp_path / "stuck.py", "run", tmp_path / "job.yaml", f"--set=train.timeout_seconds={ranks**3}"]
+    result = torchrun(2, *job, timeout=120) if ranks == 2 else run([sys.executable, *job], timeout=120)
+    assert result.returncode == 1 and "error[hung]" in result.stderr and "> stuck_here" in result.stderr
 
 
 @pytest.mark.slow

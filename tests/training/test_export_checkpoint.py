@@ -127,11 +127,11 @@ def test_what_cannot_be_exported_is_refused_with_the_cause(released):
         (error,) = raised.value.diagnostics
         return f"{error.message}: {error.hint}"
 
-    assert "no complete checkpoint of step 5: the kept steps are 1" in refusal(step=5)
+    assert "no checkpoint of step 5: the kept steps are 1" in refusal(step=5)
     assert "holds files that are not an earlier export" in refusal(folder="model")
     index = released / "out/checkpoints/step-1/.metadata"
     index.write_bytes(bytes(index.stat().st_size))
-    assert "cannot load" in refusal()
+    assert ".metadata is damaged" in refusal()
     index.unlink()
-    assert "holds no complete checkpoint: run the plan first" in refusal()
+    assert ".metadata is missing: no other step is complete" in refusal()
     assert not (released / "exported").exists()

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 from shardplan import ShardplanError
 from shardplan.runtime.compat.torch import local
 from shardplan.schemas.base import FORMAT_VERSION
-from shardplan.training import loop, output
+from shardplan.training import output, step_loop
 from shardplan.training.loop import train
 from tests.jobs import LORA, id_rows, save_model, write_rows
 from tests.runs import assert_same_run, column, exported, metrics_in, run_plan, save_tokenizer, write_project
@@ -47,14 +47,14 @@ def mean_loss(model, rows):
 
 def after_gradients(action):
     """Calls `action(step, sharded)` once each step's gradients are there."""
-    accumulate, steps = loop.accumulate_gradients, iter(range(1, 1000))
+    accumulate, steps = step_loop.accumulate_gradients, iter(range(1, 1000))
 
     def patched(sharded, *arguments):
         losses = accumulate(sharded, *arguments)
         action(next(steps), sharded)
         return losses
 
-    return mock.patch.object(loop, "accumulate_gradients", patched)
+    return mock.patch.object(step_loop, "accumulate_gradients", patched)
 
 
 def test_a_run_equals_a_plain_loop_with_adamw_a_schedule_and_decay_that_spares_norms_and_biases(project):
@@ -211,7 +211,7 @@ def test_a_half_written_checkpoint_is_passed_over(project, damage):
     os.truncate(out / "metrics.jsonl", (out / "metrics.jsonl").stat().st_size - 20)
     assert_same_run(run(project, checkpoint_every=2), whole)
     assert column(out, "seconds")[:2] == column(whole, "seconds")[:2]
-    assert saved(out) == ["step-2", "step-4"]
+    assert saved(out) == ["step-2", "step-4"] + ([] if damage == "never renamed" else ["step-4.damaged"])
 
 
 def test_a_checkpoint_from_a_newer_format_is_refused(project):

@@ -15,8 +15,9 @@ import torch.distributed.checkpoint as dcp
 from shardplan import ShardplanError, apply_plan, export_model, load_checkpoint, save_checkpoint
 from shardplan.data import token_cache as dataset
 from shardplan.runtime.parallel.control import on_first_rank
-from shardplan.training import loop, output
+from shardplan.training import loop, output, step_loop
 from shardplan.training.loop import train
+from tests.damage import zero_the_middle
 from tests.jobs import LORA, id_rows, write_rows
 from tests.runs import assert_same_run, column, run_plan, write_project
 
@@ -140,11 +141,28 @@ def test_a_failed_write_leaves_the_last_checkpoint_and_the_model_whole(tmp_path,
 
 
 @pytest.mark.ranks(2)
+def test_a_write_that_fails_in_the_background_stops_every_rank(tmp_path):
+    out = run(shared_project(tmp_path), {"shard": 2}, steps=2)
+    with no_room_on(1), pytest.raises(ShardplanError, match=r"cannot write .*step-3: File too large"):
+        run(tmp_path, {"shard": 2}, steps=50, checkpoint_every=3)
+    dist.barrier()
+    assert [each.name for each in (out / "checkpoints").iterdir()] == ["step-2"] and len(column(out, "step")) <= 6
+
+
+@pytest.mark.ranks(2)
+def test_a_background_checkpoint_resumes_on_another_layout_when_one_rank_finds_the_next_damaged(tmp_path):
+    out = run(shared_project(tmp_path, "qwen3_moe"), {"shard": 2, "expert": 2}, steps=3, checkpoint_every=1)
+    on_first_rank(lambda: zero_the_middle(out / "checkpoints" / "step-3" / "__0_0.distcp"))
+    assert_same_run(run(tmp_path, {"tensor": 2}), run(tmp_path, {"shard": 2}, output="whole"), exactly=False)
+    assert (out / "checkpoints" / "step-3.damaged").exists()
+
+
+@pytest.mark.ranks(2)
 def test_a_run_that_died_before_its_export_exports_without_training(tmp_path):
     shared_project(tmp_path)
     with mock.patch.object(loop, "export_model", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         run(tmp_path, {"shard": 2})
-    with mock.patch.object(loop, "accumulate_gradients", None):
+    with mock.patch.object(step_loop, "accumulate_gradients", None):
         out = run(tmp_path, {"replicate": 2})
     assert_same_run(out, run(tmp_path, {"shard": 2}, output="whole"))
 

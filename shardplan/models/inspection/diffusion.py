@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from shardplan.models.inspection.architecture import unbuildable
-from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph import ModelGraph, StoredNames
 from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.modules import Linear, Module, Parameter, Plain, Role
 from shardplan.schemas.names import enclosing
@@ -55,6 +55,7 @@ def record_unet(unet: nn.Module, config: str) -> ModelGraph:
     return ModelGraph(
         architecture=type(unet).__name__,
         config=config,
+        stored_names=StoredNames(),
         family=DiffusionUNet(latent_side=side if isinstance(side, int) else 64),
         # Transformer blocks come first, so that an adapter's `layers` counts them.
         blocks=(*transformer_blocks, *_blocks(modules, "ResnetBlock2D")),

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardplan.models.inspection.architecture import unbuildable
 from shardplan.models.inspection.roles import describe_module, first_int
+from shardplan.runtime.compat.transformers import stored_names
 from shardplan.runtime.tensors import names_by_parameter
 from shardplan.schemas.base import Rule
 from shardplan.schemas.graph import DeclaredPlans, ModelGraph, Quantization
@@ -138,6 +139,7 @@ def record_structure(model: PreTrainedModel, config: str, stays_fp32: Callable[[
         max_positions=max_positions(model.config),
         rescales_past=_rescales_past(model.config),
         drops_layers=any(vars(each).get("layerdrop") for name, each in modules.items() if not enclosing(name, towers)),
+        stored_names=stored_names(model),
         embedding=embedding,
         final_norm=_final_norm(described, list(blocks)),
         head=head,

@@ -14,8 +14,8 @@ from shardplan.data.examples import StepBatch
 from shardplan.data.image_list import read_square
 from shardplan.data.order import split_off
 from shardplan.files.model_files import fetch_files
+from shardplan.files.weight_headers import bad_weights
 from shardplan.runtime.building.unet import diffusers, quiet_diffusers
-from shardplan.runtime.weights.files import bad_weights
 from shardplan.runtime.weights.random_init import seed_for
 from shardplan.schemas.diagnostic import in_brief
 from shardplan.schemas.graph.families import DiffusionUNet

@@ -1,0 +1,42 @@
+"""The optional packages that a job needs, and a node's memory."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from shardplan.checking.preflight.findings import Findings, Unchecked
+from shardplan.compiler.wording import gib
+from shardplan.files.host_memory import total_host_bytes
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.objectives import Diffusion
+from shardplan.schemas.plan import Plan
+
+
+def _optional_modules(plan: Plan) -> Iterator[tuple[str, str, str]]:
+    """Each with the key that asks for it, and the extra that installs it."""
+    for tracker in ("tensorboard", "wandb", "mlflow"):
+        if getattr(plan.training, tracker):
+            yield tracker, f"train.{tracker}", tracker
+    if any(each.unpacked for each in plan.layout.parameters):
+        yield "bitsandbytes", "adapter", "qlora"
+    if isinstance(plan.objective, Diffusion):
+        yield from ((module, "model.source", "diffusion") for module in ("diffusers", "PIL"))
+
+
+def package_findings(plan: Plan) -> Findings:
+    for module, key, extra in _optional_modules(plan):
+        if find_spec(module) is None:
+            message, hint = f"{key} needs {module}, which is not installed", f"pip install 'shardplan[{extra}]'"
+            warning, error = (code.at(key, message, hint) for code in (codes.EXTRA_NOT_FOUND, codes.MISSING_EXTRA))
+            yield Unchecked(f"the package {module}", warning, error)
+
+
+def host_memory_findings(plan: Plan) -> Iterator[Diagnostic]:
+    has = total_host_bytes()
+    hint = f"set cluster.host_memory_gib: {has / 2**30:.0f}, and `shardplan check` will look for a change that fits"
+    if plan.least_host_bytes > has:
+        message = f"a node needs at least {gib(plan.least_host_bytes)} of host memory, and this one has {gib(has)}"
+        yield codes.HOST_DOES_NOT_FIT.at("cluster", message, hint)
+    elif plan.host_bytes > has:
+        need = f"examples of {plan.training.max_length} tokens would need {gib(plan.host_bytes)} of host memory"
+        yield codes.HOST_MAY_NOT_FIT.at("cluster", f"{need}, and this node has {gib(has)}", hint)

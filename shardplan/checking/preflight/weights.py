@@ -1,0 +1,101 @@
+"""The model's files: that its config is the plan's, and that every weight file is whole."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from shardplan.checking.preflight.findings import Findings, Unchecked
+from shardplan.checking.preflight.shapes import require_shapes
+from shardplan.checking.runnable import no_weights
+from shardplan.files.base_weights import base_weight_files
+from shardplan.files.paths import under
+from shardplan.files.text import read_text
+from shardplan.files.weight_headers import WeightHeaders, bad_weights, main_file, read_header, weight_file_names
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.graph.families import DiffusionUNet
+from shardplan.schemas.graph.sources import UNET_CONFIG, FolderSource, Source
+from shardplan.schemas.plan import Plan
+
+_WEIGHTS = "the weights"
+_OTHER_FORMATS = ("pytorch_model*.bin", "consolidated*.pth", "*.gguf", "unet/*.bin", "adapter_model.*")
+_MOST_CONFIG_BYTES = 2**22
+
+
+def _settings_in(config: str) -> dict[str, object]:
+    settings = dict(json.loads(config))
+    settings.pop("transformers_version", None)
+    return settings
+
+
+def config_findings(plan: Plan, plan_folder: Path) -> Findings:
+    model = plan.model
+    if not isinstance(model.source, FolderSource) or model.own_module:
+        return
+    folder = under(plan_folder, model.source.path)
+    config = folder / (UNET_CONFIG if isinstance(model.family, DiffusionUNet) else "config.json")
+    if not config.is_file():
+        return
+    planned = _settings_in(model.config)
+    current: dict[str, object] = {}
+    # `model.source` may have named another config in the folder.
+    for file in (config, *folder.glob("*.json")):
+        with suppress(ShardplanError, ValueError, TypeError, RecursionError, OSError):
+            if file == config or file.stat().st_size <= _MOST_CONFIG_BYTES:
+                settings = _settings_in(read_text(file))
+                if settings == planned:
+                    return
+                current = settings if file == config else current
+    changed = sorted(key for key in planned.keys() | current.keys() if planned.get(key, ...) != current.get(key, ...))
+    what = f"its {changed[0]} has changed" if current else "it is damaged"
+    message = f"{config} is not the config that was compiled: {what}"
+    yield codes.PLAN_MISMATCH.at("model.source", message, "restore it, or write the lock file and the plan again")
+
+
+def _folder_on_this_machine(source: Source, plan_folder: Path) -> Path:
+    """For a hub model, its place in the Hugging Face cache. Asking the hub's client would take longer than `check`."""
+    if isinstance(source, FolderSource):
+        return under(plan_folder, source.path)
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, "--".join(("models", *source.id.split("/"))), "snapshots", source.revision)
+
+
+def _absent(plan: Plan, folder: Path) -> Unchecked:
+    source = plan.model.source
+    if not source.has_weights:  # the compiler has warned of it
+        if plan.data and (other := next((file for each in _OTHER_FORMATS for file in folder.glob(each)), None)):
+            hint = "name a whole model, and save it with transformers' save_pretrained, which writes safetensors"
+            raise bad_weights(f"{folder} has {other.name}, and no safetensors weights of a model", hint)
+        return Unchecked(_WEIGHTS, error=no_weights())
+    if not isinstance(source, FolderSource):  # a run downloads them
+        return Unchecked(_WEIGHTS)
+    message = f"{folder} has no weights on this machine"
+    warning = codes.WEIGHTS_NOT_FOUND.at("model.source", message, "check again where the job will run")
+    return Unchecked(_WEIGHTS, warning, codes.BAD_WEIGHTS.at("model.source", message, "put the model's files there"))
+
+
+def weight_findings(plan: Plan, plan_folder: Path) -> Findings:
+    model = plan.model
+    if model.init != "pretrained":
+        return
+    folder = _folder_on_this_machine(model.source, plan_folder)
+    files = [folder / name for name in weight_file_names(folder, main_file(model))]
+    missing = [file for file in files if not file.exists() and not file.is_symlink()]
+    if missing and isinstance(model.source, FolderSource):
+        others = sorted(folder.glob(f"{Path(main_file(model)).with_suffix('')}-*-of-*.safetensors"))
+        if len(missing) < len(files):
+            message = f"{len(missing)} of the {len(files)} weight files are missing, first {missing[0]}"
+            raise bad_weights(message, "fetch them again")
+        if others:
+            raise bad_weights(f"{folder} has {others[0].name}, and no index that lists it", "fetch the model again")
+    headers = WeightHeaders((file for file in files if file not in missing), model.quantization)
+    if missing:
+        yield _absent(plan, folder)
+        return
+    for file in set(base_weight_files(model, plan_folder).values()).difference(files):
+        read_header(file)
+    if model.stored_names is None:
+        yield Unchecked("the weights' shapes")
+    else:
+        require_shapes(plan.layout, model.stored_names, headers)

@@ -1,0 +1,29 @@
+"""How much memory this process and its siblings may use."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def _cgroup_limits() -> list[int]:
+    """Containers and Slurm jobs are held to less than the machine has."""
+    files = [_CGROUPS / "memory" / "memory.limit_in_bytes"]
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2])
+        files += [_CGROUPS / group / "memory.max" for group in (own, *own.parents)]
+    limits = []
+    for file in files:
+        with suppress(OSError, ValueError):  # no limit is written as "max"
+            limits.append(int(file.read_text()))
+    return limits
+
+
+def total_host_bytes() -> int:
+    return min([int(psutil.virtual_memory().total), *_cgroup_limits()])
+
+
+def free_host_bytes() -> int:
+    return int(psutil.virtual_memory().available)

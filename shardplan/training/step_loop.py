@@ -1,0 +1,139 @@
+"""The steps of a run, from where it stands to its end or to a signal."""
+
+import math
+import signal
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardplan.data.examples import ExampleSource, StepBatch
+from shardplan.data.order import Order
+from shardplan.runtime.parallel.control import largest, say
+from shardplan.runtime.sharded import ShardedModel
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.runs import Progress, Results
+from shardplan.schemas.spec.train import Interval
+from shardplan.training.checkpointing import Checkpointing, checkpointing
+from shardplan.training.evaluation import evaluate, mean_loss
+from shardplan.training.health import Health, diverged
+from shardplan.training.objectives import objective_for
+from shardplan.training.output import Output
+from shardplan.training.step import accumulate_gradients
+from shardplan.training.stop import stop_requests
+from shardplan.training.trackers.reporting import reporting
+
+_EXAMPLES_TRIED_AGAIN = 4
+
+
+@dataclass(frozen=True)
+class RunData:
+    examples: ExampleSource
+    order: Order
+    held_out: ExampleSource | None
+    held_out_digest: str
+
+
+def _if_finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+class StepLoop:
+    """Every method is a collective."""
+
+    def __init__(self, sharded: ShardedModel, data: RunData, done: Progress, results: Results, last_step: int) -> None:
+        self._sharded, self._data, self._last_step = sharded, data, last_step
+        self._objective = objective_for(sharded)
+        self._health = Health(sharded.plan, results.first_loss, results.has_learnt)
+        self._last_sound = range(max(done.examples - 1, 0), done.examples)
+        self.progress, self.results = done, results
+
+    def _batch(self, positions: range) -> StepBatch[Any]:
+        return self._data.examples.batch(self._data.order.examples_at(positions), positions.start)
+
+    def _update(self, batch: StepBatch[Any]) -> dict[str, float]:
+        losses = accumulate_gradients(self._sharded, self._objective, batch)
+        norm = self._sharded.step()
+        objective_loss, router_loss = losses.tolist()
+        metrics = {"loss": objective_loss + router_loss, "grad_norm": norm, "tokens": sum(batch.lengths)}
+        return metrics | ({"router_loss": router_loss} if self._sharded.plan.training.router_loss else {})
+
+    def _is_due(self, every: Interval | None, step: int, positions: range) -> bool:
+        if every == "epoch":
+            return self._data.order.completes_an_epoch(positions)
+        return every is not None and step % every == 0
+
+    def _loss_now(self) -> float | None:
+        """No later step will show what the last update did, so a few examples are run again."""
+        if not self._last_sound:
+            return None
+        batch = self._batch(self._last_sound[:_EXAMPLES_TRIED_AGAIN])
+        # Compiled blocks would be compiled again, for a pass without gradients.
+        with torch.compiler.set_stance("force_eager") if self._sharded.plan.layout.compiled else nullcontext():
+            return mean_loss(self._sharded, self._objective, [batch])
+
+    def _finish(self, saving: Checkpointing, stopped_by: int) -> None:
+        """Saves at the end too, so that the run can be extended."""
+        if problem := self._health.final_problem(self._loss_now()):
+            raise diverged(problem, saving.give_up())
+        if not stopped_by or self.progress.step == self._last_step:
+            try:
+                self._health.require_learning()
+            except ShardplanError:
+                saving.give_up()
+                raise
+        saving.save_now(self.progress, self.results)
+
+    def run(self, output: Output) -> int:
+        """Returns the signal that stopped it early, or 0."""
+        sharded, data, health, last_step = self._sharded, self._data, self._health, self._last_step
+        training, first_step = sharded.plan.training, self.progress.step + 1
+        with (
+            stop_requests() as requested,
+            reporting(sharded, output, self.progress.step, last_step) as report,
+            checkpointing(sharded, output, last_step - self.progress.step) as saving,
+        ):
+            for step in range(first_step, last_step + 1):
+                started = time.perf_counter()
+                rate = sharded.begin_step(step, last_step)
+                positions = data.order.step_at(self.progress.examples)
+                batch = self._batch(positions)
+                metrics = {"step": step, **self._update(batch)}
+                stopped_by = largest(requested())
+                seconds = time.perf_counter() - started
+                metrics |= {"seconds": seconds, "lr": rate, "epoch": positions.stop / len(data.examples)}
+                if is_sound := health.is_sound(metrics):
+                    self._last_sound = positions
+                    saving.confirm()
+                if data.held_out is not None and (
+                    step == last_step or self._is_due(training.eval_every, step, positions)
+                ):
+                    metrics["eval_loss"] = evaluate(sharded, self._objective, data.held_out)
+                report(metrics, batch.lengths)
+                self._record(step, positions, metrics)
+                if health.divergence:
+                    raise diverged(health.divergence, saving.give_up())
+                if stopped_by or step == last_step:
+                    break
+                is_due = self._is_due(training.checkpoint_every, step, positions)
+                saving.after_step(self.progress, self.results, is_sound, is_due)
+            self._finish(saving, stopped_by)
+        if stopped_by:
+            say(f"{signal.Signals(stopped_by).name}: saved after step {step}; run the plan again to resume")
+        return stopped_by
+
+    def _record(self, step: int, positions: range, metrics: dict[str, float]) -> None:
+        if not math.isfinite(metrics["grad_norm"]):
+            say(f"step {step} was skipped: its gradients are not finite")
+        eval_loss = _if_finite(metrics.get("eval_loss", math.nan))
+        self.progress = Progress(step=step, examples=positions.stop)
+        self.results = Results(
+            step=step,
+            has_learnt=self._health.has_learnt,
+            first_loss=self._health.first_loss,
+            loss=_if_finite(metrics["loss"]),
+            eval_loss=eval_loss,
+            eval_data=None if eval_loss is None else self._data.held_out_digest,
+        )

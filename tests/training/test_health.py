@@ -1,0 +1,127 @@
+"""A run that learnt nothing does not say "saved", and which checkpoints a run keeps."""
+
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from shardplan import ShardplanError
+from shardplan.files.starter_spec import starting_spec
+from shardplan.runtime.compat.torch import local
+from shardplan.runtime.saving.checkpoint_writer import CheckpointWriter
+from shardplan.schemas.spec import Cluster
+from shardplan.training import checkpointing, step_loop
+from shardplan.training.export import export_checkpoint
+from tests.commands import command
+from tests.jobs import LORA, id_rows, save_model, write_rows
+from tests.runs import assert_same_run, column, exported, run_plan, write_project
+from tests.training.test_loop import after_gradients, poison, run, saved
+
+pytestmark = pytest.mark.usefixtures("one_process")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return write_project(tmp_path)
+
+
+def assert_nothing_saved(project, problem, **settings):
+    with pytest.raises(ShardplanError, match=problem):
+        run(project, **settings)
+    assert not (project / "out" / "model").exists()
+
+
+@pytest.mark.parametrize("adapter", [None, LORA])
+@pytest.mark.parametrize(("lr", "steps"), [(1e12, 8), (1e12, 2), (1e12, 1), (1e30, 1), (100, 3)])
+def test_a_rate_that_is_far_too_high(project, lr, steps, adapter):
+    if adapter and lr == 100:
+        lr = 1e15  # the frozen norm and head bound the loss, until the numbers overflow
+    settings = {"optimizer": {"lr": lr}, "steps": steps, "checkpoint_every": 1, "adapter": adapter}
+    assert_nothing_saved(project, "diverged", **settings)
+    assert not list(project.glob("out/checkpoints/*"))
+
+
+def blow_up(at):
+    def action(step, sharded):
+        if step == at:
+            local(sharded.trainable["lm_head.weight"]).detach().mul_(1e4)
+
+    return after_gradients(action)
+
+
+@pytest.mark.parametrize("background", [True, False])
+@pytest.mark.parametrize("steps", [3, 4, 30])
+def test_bad_weights_never_push_out_a_good_checkpoint(project, steps, background):
+    settings = {"checkpoint_every": 1, "keep_checkpoints": 1, "background_checkpoints": background}
+    with blow_up(at=3):
+        assert_nothing_saved(project, "loss rose from .* checkpoint of step 2", steps=steps, **settings)
+    assert saved(project / "out") == ["step-2"]
+    assert_same_run(run(project), run(project, output="whole"))
+
+
+def test_a_save_that_is_due_on_a_skipped_step_is_made_after_the_next(project):
+    with poison({2}):
+        assert saved(run(project, steps=5, checkpoint_every=2, keep_checkpoints=9)) == ["step-3", "step-4", "step-5"]
+
+
+def test_a_run_whose_gradients_are_all_zero_learnt_nothing_also_when_it_is_run_again(project):
+    frozen = LORA | {"init_a": "zero"}
+    for _ in range(2):
+        assert_nothing_saved(project, "learnt nothing", adapter=frozen, checkpoint_every=1)
+
+
+def test_a_run_with_no_rate_or_no_labels_learnt_nothing(project):
+    assert_nothing_saved(project, "rate is 0 in every step", optimizer={"lr": 0})
+    write_rows(project / "train.jsonl", [{"input_ids": [4, 5], "labels": [-100, -100]}])
+    assert_nothing_saved(project, "label")
+
+
+def test_the_starter_spec_learns_from_thirty_rows(tmp_path):
+    save_model(write_project(tmp_path, rows=id_rows(30)) / "model", "llama")
+    (tmp_path / "job.yaml").write_text(starting_spec("model", "a", "train.jsonl", Cluster(device="cpu")))
+    code, said = command("run", tmp_path / "job.yaml")
+    assert code == 0 and "without its warm-up" in said and column(tmp_path / "runs/a", "lr") == [1e-4]
+    assert all(each.any() for each in exported(tmp_path / "runs/a").values())
+
+
+def test_the_best_checkpoint_is_kept_across_a_resume_and_exported(project):
+    write_rows(project / "valid.jsonl", id_rows(2))
+    settings = {"data": {"eval": {"path": "valid.jsonl"}}, "eval_every": 1, "keep_best": True, "keep_checkpoints": 1}
+    with mock.patch.object(step_loop, "evaluate", side_effect=[3.0, 1.0, 2.0, float("nan"), 1.5, 4.0, 9.0]):
+        out = run(project, steps=3, **settings)
+        assert saved(run(project, steps=6, **settings)) == ["step-2", "step-6"]
+        assert export_checkpoint(run_plan(project, **settings), project, project / "best", "best") == 2
+        write_rows(project / "valid.jsonl", id_rows(3))  # on which the earlier losses say nothing
+        assert saved(run(project, steps=7, **settings)) == ["step-7"]
+    expected = exported(run(project, steps=2, output="short"))
+    torch.testing.assert_close(load_file(project / "best" / "model.safetensors"), expected, rtol=0, atol=0)
+    assert column(out, "step") == list(range(1, 8))
+
+
+def test_training_goes_on_during_a_write_which_still_holds_its_own_step(project):
+    write, trained_on = CheckpointWriter._write, threading.Event()
+
+    def slow_write(*arguments):
+        assert trained_on.wait(20)
+        write(*arguments)
+
+    release = after_gradients(lambda step, _: step == 5 and trained_on.set())
+    with mock.patch.object(CheckpointWriter, "_write", slow_write), release:
+        run(project, steps=5, checkpoint_every=3)
+    export_checkpoint(run_plan(project), project, project / "third", 3)
+    expected = exported(run(project, steps=3, output="short"))
+    torch.testing.assert_close(load_file(project / "third" / "model.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_a_host_with_no_room_for_a_copy_saves_in_the_foreground_and_says_so(project, capsys):
+    with mock.patch.object(checkpointing, "free_host_bytes", return_value=1000):
+        assert saved(run(project, checkpoint_every=2)) == ["step-2", "step-4"]
+    assert "training waits for each save" in capsys.readouterr().err
+
+
+def test_an_old_checkpoint_goes_without_the_users_files_in_it(project):
+    (run(project, steps=1) / "checkpoints" / "step-1" / "notes.txt").write_text("mine")
+    out = run(project, keep_checkpoints=1)
+    assert [each.name for each in out.glob("checkpoints/step-1*/*")] == ["notes.txt"]
