@@ -18,7 +18,12 @@ from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.passes.kernels import choose_kernels
 from shardplan.compiler.passes.model import model_advice, model_errors
 from shardplan.compiler.passes.objective import resolve_objective
-from shardplan.compiler.passes.tokenizer import inspected_tokenizer, tokenizer_errors, unread_options
+from shardplan.compiler.passes.tokenizer import (
+    inspected_tokenizer,
+    splits_conversations,
+    tokenizer_errors,
+    unread_options,
+)
 from shardplan.compiler.passes.training import length_advice, resolve_training, unbounded_padding
 from shardplan.compiler.passes.vocabulary import extended_graph, vocabulary_errors, with_extended_origins
 from shardplan.compiler.results import Checked, errors_of, unless
@@ -39,10 +44,15 @@ def cluster_errors(spec: Spec) -> Diagnostics:
 
 
 def _job(
-    spec: Spec, cluster: PlannedCluster, objective: Objective, training: Training, placing: PlacementInputs
+    spec: Spec,
+    lock: ModelLock,
+    cluster: PlannedCluster,
+    objective: Objective,
+    training: Training,
+    placing: PlacementInputs,
 ) -> Checked[Job]:
     kernels = choose_kernels(objective, placing, training, cluster)
-    job = Job(spec, cluster, objective, training, placing, kernels)
+    job = Job(spec, cluster, objective, training, placing, kernels, splits_conversations(spec, lock))
     errors = (*unevenly_split(placing.network, placing.tensor), *unbounded_padding(training, job.forward))
     return unless(errors, job)
 
@@ -98,7 +108,7 @@ def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:
         for chosen_objective in objective
         for settings in training
         for inputs in placing
-        for job in _job(spec, cluster, chosen_objective, settings, inputs)
+        for job in _job(spec, lock, cluster, chosen_objective, settings, inputs)
     )
 
 

@@ -22,6 +22,8 @@ class Job:
     training: Training
     placing: PlacementInputs
     kernels: ChosenKernels
+    splits_conversations: bool
+    """The chat template may make several examples of a row, and so a step may have more than `batch_size`."""
 
     @property
     def forward(self) -> Forward:
@@ -78,7 +80,9 @@ def _sized_in_examples(job: Job, mesh: Mesh, budget: int, batch_size: int) -> Mi
         count = ceil_div(examples, tokens // length)
         # Examples of different lengths are not padded into one batch.
         may_accumulate = count > 1 or (job.forward.batching == "padded" and examples > 1)
-    return MicroBatches(length, tokens, examples * length, count, may_accumulate)
+        if job.splits_conversations and job.forward.batching != "single":
+            tokens = max(budget, length)
+    return MicroBatches(length, tokens, examples * length, count, may_accumulate or job.splits_conversations)
 
 
 def _sized_in_tokens(job: Job, mesh: Mesh, budget: int) -> MicroBatches:

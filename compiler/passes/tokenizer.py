@@ -30,6 +30,11 @@ def inspected_tokenizer(spec: Spec, lock: ModelLock) -> TokenizerRecord | None:
     return record
 
 
+def splits_conversations(spec: Spec, lock: ModelLock) -> bool:
+    record = inspected_tokenizer(spec, lock)
+    return bool(spec.data and record and any(each.probe and each.probe.rewrites_history for each in record.templates))
+
+
 def unread_options(spec: Spec, lock: ModelLock) -> Iterator[Diagnostic]:
     record = inspected_tokenizer(spec, lock)
     for name in record.unread_options if record else ():

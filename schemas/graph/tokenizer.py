@@ -41,6 +41,8 @@ class TemplateProbe(Frozen):
     """The form in which the template takes a tool call's arguments. None: it writes no calls."""
     writes_tools: bool = False
     writes_date: bool = False
+    rewrites_history: bool = False
+    """Some conversations become several examples."""
     thoughts: Thoughts | None = None
     text_ending: TurnEnding = TurnEnding()
     call_ending: TurnEnding = TurnEnding()

@@ -70,7 +70,8 @@ def preview_plan(plan: Plan, plan_folder: Path, count: int) -> Preview:
     with TemporaryDirectory() as name:
         sources = prepare_data(plan, plan_folder, Path(name)).data
         data, held_out = open_data(plan, sources, Path(name))
-        examples = list(map(data.example, Order(plan, data).examples_at(range(min(count, len(data))))))
+        order = Order(plan, data)
+        examples = list(map(data.example, order.examples_at(range(min(count, order.epoch)))[:count]))
         counts = _counts(plan, sources[: len(data.source_sizes)], data, held_out)
     decode = decoder_of(Encoder(EncodingSettings.of(plan, plan_folder)))
     return Preview(examples, [marked(each, decode) for each in examples], counts)

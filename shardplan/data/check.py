@@ -70,7 +70,7 @@ def _require_encodable(rows: Sequence[Row], source: DataSource, plan: Plan, enco
             require_learnable(plan, chunk.tally.labelled_ids, encoder)
         if is_all_of_it and not chunk.examples:
             raise nothing_to_learn(source, chunk.tally)
-        if is_all_of_it and fraction and is_only_source and sum(map(bool, chunk.boundaries)) == 1:
+        if is_all_of_it and fraction and is_only_source and sum(each.may_part for each in chunk.boundaries) == 1:
             raise nothing_to_hold_out()
         return _Passed()
 

@@ -71,7 +71,8 @@ def _fitted(example: Example, is_document: bool, place: str, encoder: Encoder, t
         yield truncate(example, max_length)
 
 
-def _examples_of(row: Row, form: Form, encoder: Encoder, tally: Tally) -> Iterator[Example]:
+def _examples_of(row: Row, form: Form, encoder: Encoder, tally: Tally) -> Iterator[list[Example]]:
+    """For each of the row's whole examples, what is kept of it within `max_length`."""
     settings = encoder.settings
     score = score_of(row, settings.objective)
     wholes = encoder.encode(form, row.place)
@@ -80,10 +81,10 @@ def _examples_of(row: Row, form: Form, encoder: Encoder, tally: Tally) -> Iterat
         tally.counts["instructions"] += 1
     for whole in wholes:
         scored = whole if score is None else replace(whole, score=score)
-        for example in _fitted(scored, isinstance(form, Document), row.place, encoder, tally):
-            tally.counts["unlabelled"] += not example.label_count
-            if example.label_count or settings.as_in_format_1:
-                yield example
+        pieces = list(_fitted(scored, isinstance(form, Document), row.place, encoder, tally))
+        tally.counts["unlabelled"] += sum(not piece.label_count for piece in pieces)
+        if kept := [piece for piece in pieces if piece.label_count or settings.as_in_format_1]:
+            yield kept
 
 
 def encode_chunk(rows: Iterable[Row | ShardplanError], encoder: Encoder) -> Chunk:
@@ -94,17 +95,19 @@ def encode_chunk(rows: Iterable[Row | ShardplanError], encoder: Encoder) -> Chun
             if isinstance(row, ShardplanError):
                 raise row
             form = form_of(row, encoder.settings.is_scored)
-            examples = list(_examples_of(row, form, encoder, chunk.tally))
+            wholes = list(_examples_of(row, form, encoder, chunk.tally))
         except ShardplanError as error:
             chunk.errors.append(error)
             if error.diagnostics[0].code != codes.BAD_DATA.slug:  # every row would have it
                 break
         else:
             chunk.tally.counts["rows"] += not row.continues
-            chunk.examples += examples
             inner = Boundary.PIECE if isinstance(form, Document) else Boundary.NONE
-            chunk.boundaries += [inner] * len(examples)
-            if examples and not row.continues:
+            for pieces in wholes:
+                chunk.examples += pieces
+                chunk.boundaries += [inner] * (len(pieces) - 1)
+                chunk.boundaries.append(Boundary.TURN if isinstance(form, Chat) else inner)
+            if wholes and not row.continues:
                 chunk.boundaries[-1] = Boundary.ROW
     if tokenizer and not encoder.settings.is_scored:
         watched = {*tokenizer.stop_ids, *tokenizer.labelled_ids, *(tokenizer.untrained_ids or ())}

@@ -100,7 +100,6 @@ class Encoder:
     def _conversation(self, chat: Chat, place: str) -> list[Example]:
         passages = self.chat_renderer.passages(chat, place)
         examples = [example for passage in passages for example in encode_passage(passage, self.vocabulary)]
-        examples.reverse()  # so that a sample, or a run in order, starts with the whole conversation
         for index, example in enumerate(examples):
             if self._base_stop and example.input_ids[-1] not in self._tokenizer.base_stop_ids:
                 examples[index] = Example([*example.input_ids, *self._base_stop], [*example.labels, *self._base_stop])

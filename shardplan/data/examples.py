@@ -29,12 +29,18 @@ class Example:
 
 
 class Boundary(IntEnum):
-    """What ends with an example. It says where the held-out examples may be parted from the others."""
+    """What ends with an example. It says where a step may end, and where held-out examples may begin."""
 
     NONE = 0
     PIECE = 1
     """A piece of a document, which repeats nothing of the others."""
     ROW = 2
+    TURN = 3
+    """The next example has a later turn of the same conversation."""
+
+    @property
+    def may_part(self) -> bool:
+        return self in (Boundary.PIECE, Boundary.ROW)
 
 
 AnyExample = TypeVar("AnyExample")
@@ -67,6 +73,10 @@ class ExampleSource(Protocol):
     @property
     def lengths(self) -> "NDArray[np.integer[Any]]":
         """The tokens of each example."""
+
+    @property
+    def continued(self) -> "NDArray[np.bool_]":
+        """Whether the next example is more of the same conversation."""
 
     def __len__(self) -> int: ...
 

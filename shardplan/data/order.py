@@ -59,25 +59,34 @@ class _Cycle:
 
 
 class Order:
-    """A run as one stream of examples. A position counts the examples before it, and a cursor starts a step."""
+    """A run as one stream of examples. A position counts the examples before it, and a cursor starts a step.
+
+    Under `batch_size`, the examples of one conversation count as one, so that no template changes a step's rows.
+    """
 
     def __init__(self, plan: Plan, data: ExampleSource) -> None:
         assert plan.data is not None
         self._training = training = plan.training
         self._lengths = data.lengths
-        self._epoch = len(data)
+        source_starts = np.cumsum([0, *data.source_sizes])
+        self._group_starts = None
+        if training.batch_size and data.continued.any():
+            self._group_starts = np.flatnonzero(np.concatenate(([True], ~data.continued)))
+            self._lengths = np.add.reduceat(data.lengths, self._group_starts[:-1], dtype=np.int64)
+            source_starts = self._group_starts.searchsorted(source_starts)
+        self.epoch = len(self._lengths)
         seed = training.seed if plan.data.shuffle else None
         if weights := plan.data.weights:
-            spans = itertools.pairwise(itertools.accumulate(data.source_sizes, initial=0))
+            spans = itertools.pairwise(source_starts.tolist())
             self._cycles = [_Cycle(range(*span), seed, source) for source, span in enumerate(spans)]
         else:
-            self._cycles = [_Cycle(range(len(data)), seed, source=None)]
+            self._cycles = [_Cycle(range(self.epoch), seed, source=None)]
         self._weights = whole_weights(weights or [1])
         means = [self._lengths[cycle.examples.start : cycle.examples.stop].mean() for cycle in self._cycles]
         self._mean_length = float(np.average(means, weights=self._weights))
 
     def _end(self, length: Epochs) -> int:
-        return max(round(length.epochs * self._epoch), 1)
+        return max(round(length.epochs * self.epoch), 1)
 
     def _examples_at(self, positions: range) -> NDArray[np.int64]:
         examples = np.empty(len(positions), dtype=np.int64)
@@ -86,9 +95,11 @@ class Order:
         return examples
 
     def examples_at(self, positions: range) -> list[int]:
-        """The example at each of these consecutive positions."""
-        examples: list[int] = self._examples_at(positions).tolist()
-        return examples
+        """The examples at these consecutive positions."""
+        drawn: list[int] = self._examples_at(positions).tolist()
+        if (starts := self._group_starts) is None:
+            return drawn
+        return [example for group in drawn for example in range(starts[group], starts[group + 1])]
 
     def _cursors_after(self, cursor: int, at_once: int) -> Iterator[int]:
         """Where each step of `batch_tokens` ends, from `cursor` on. Reads the lengths of `at_once` examples a time."""
@@ -133,7 +144,7 @@ class Order:
         return done.step > length.steps if isinstance(length, Steps) else done.examples > self._end(length)
 
     def completes_an_epoch(self, positions: range) -> bool:
-        return positions.stop // self._epoch > positions.start // self._epoch
+        return positions.stop // self.epoch > positions.start // self.epoch
 
     def estimated_tokens(self) -> int:
         """Of the whole run, so that a resumed run makes the same choice about `torch.compile`."""

@@ -77,12 +77,17 @@ class TokenizedData:
     source_sizes: Sequence[int]
     lengths: NDArray[np.int32]
     label_counts: NDArray[np.int32]
+    continued: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, table: pa.Table, rows_by_source: Sequence[NDArray[np.int64]]) -> "TokenizedData":
+    def of(
+        cls, table: pa.Table, rows_by_source: Sequence[NDArray[np.int64]], boundaries: NDArray[Any]
+    ) -> "TokenizedData":
         rows = np.concatenate(rows_by_source)
         lengths, label_counts = (_column(table, name)[rows] for name in ("length", "label_count"))
-        return cls(table, rows, list(map(len, rows_by_source)), lengths, label_counts)
+        return cls(
+            table, rows, list(map(len, rows_by_source)), lengths, label_counts, boundaries[rows] == Boundary.TURN
+        )
 
     @cached_property
     def _batches(self) -> list[pa.RecordBatch]:
@@ -114,13 +119,17 @@ class TokenizedData:
         return StepBatch(self.lengths[chosen].tolist(), int(self.label_counts[chosen].sum()), fetch)
 
 
+def _boundaries(table: pa.Table) -> NDArray[Any]:
+    # Format 1 had one example a row.
+    return _column(table, "boundary") if "boundary" in table.column_names else np.full(len(table), Boundary.ROW)
+
+
 def _is_held_out(table: pa.Table, fraction: float) -> NDArray[np.bool_]:
     """A row's examples stay together. Documents are divided only if they are too few for the fraction."""
-    # Format 1 had one example a row.
-    boundaries = _column(table, "boundary") if "boundary" in table.column_names else np.full(len(table), Boundary.ROW)
+    boundaries = _boundaries(table)
     is_last = boundaries == Boundary.ROW
     if is_last.sum() < 2 or is_last.sum() * fraction < 0.5:
-        is_last = boundaries != Boundary.NONE
+        is_last = np.isin(boundaries, [each for each in Boundary if each.may_part])
     units = is_last.cumsum() - is_last
     count = int(units[-1]) + 1
     chosen = np.zeros(count, bool)
@@ -143,4 +152,6 @@ def open_data(plan: Plan, tokens: Sequence[PreparedData], folder: Path) -> tuple
         if not any(map(len, evaluated)):
             raise nothing_to_hold_out()
     table = pa.concat_tables(each.select(SCHEMA.names[:5]) for each in tables)
-    return TokenizedData.of(table, trained), TokenizedData.of(table, evaluated) if evaluated else None
+    boundaries = np.concatenate(list(map(_boundaries, tables)))
+    held_out_data = TokenizedData.of(table, evaluated, boundaries) if evaluated else None
+    return TokenizedData.of(table, trained, boundaries), held_out_data

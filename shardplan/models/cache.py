@@ -7,7 +7,7 @@ from shardplan.files.cache import cache_entry
 
 # Raise one whenever the same files would give a different record.
 _GRAPH_REVISION = 14
-_TOKENIZER_REVISION = 2
+_TOKENIZER_REVISION = 3
 
 
 def graph_entry(*contents: str) -> Path:

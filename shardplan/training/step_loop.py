@@ -103,7 +103,7 @@ class StepLoop:
                 metrics = {"step": step, **self._update(batch)}
                 stopped_by = largest(requested())
                 seconds = time.perf_counter() - started
-                metrics |= {"seconds": seconds, "lr": rate, "epoch": positions.stop / len(data.examples)}
+                metrics |= {"seconds": seconds, "lr": rate, "epoch": positions.stop / data.order.epoch}
                 if is_sound := health.is_sound(metrics):
                     self._last_sound = positions
                     saving.confirm()

@@ -55,6 +55,8 @@ def _renderings(tokenizer, messages, tools, date, **options):
         for as_text in (False, True):
             given = copy.deepcopy(messages)
             for message in given:
+                if "reasoning_content" in message:
+                    message["thinking"] = message["reasoning_content"]
                 if in_parts:
                     message["content"] = [{"type": "text", "text": message["content"]}]
                 for each in message.get("tool_calls", ()) if as_text else ():
@@ -68,6 +70,11 @@ def _renderings(tokenizer, messages, tools, date, **options):
             if question in text and "'text'" not in text and "{'port'" not in text:
                 yield text
                 return
+
+
+def _with_thought_in_field(message):
+    thought, mark, answer = message["content"].removeprefix("<think>").partition("</think>")
+    return message | {"content": answer.strip(), "reasoning_content": thought.strip()} if mark else message
 
 
 def _written(message):
@@ -116,12 +123,16 @@ def held_against_the_rule(project, row):
     def render(some, **options):
         return next(_renderings(tokenizer, some, row.get("tools"), date, **options), "")
 
+    # Rows mark reasoning with <think>. A template that has other marks gets it in the field.
+    thoughtful = render(_exchanges(1, reasoning_content="thought"))
+    if "thought 0." in thoughtful and "</think>" not in thoughtful:
+        messages = list(map(_with_thought_in_field, messages))
     try:
         examples = project.preview(data=data).examples
     except ShardplanError as error:
         assert _loses_something(render, messages), error
         return 0
-    runs = [run for example in reversed(examples) for run in _labelled_runs(example)]
+    runs = [run for example in examples for run in _labelled_runs(example)]
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     assert len(runs) == len(turns)
     expected_count, so_far = 0, None

@@ -4,10 +4,15 @@ import json
 
 import pytest
 
+from shardplan.api import load_plan
 from shardplan.data.chat.rendering import CannotRender, Renderer
+from shardplan.data.order import Order
+from shardplan.data.token_files import open_data
+from shardplan.training.preparation import prepare_data
 from tests.data.naive_rule import CONVERSATIONS, held_against_the_rule
 from tests.data.projects import PLAIN, assistant, call, chat, result, schema, system, user
 from tests.data.templates import TEMPLATES
+from tests.jobs import write_rows
 
 TWO_TURNS = (user("a"), assistant("b"), user("c"), assistant("d"))
 THOUGHTS = (user("a"), assistant("b", reasoning_content="x"), user("c"), assistant("d", thinking="y"))
@@ -57,7 +62,7 @@ def test_every_kind_of_template_follows_the_rule_applied_naively(project, name):
     ],
 )
 def test_each_turn_is_trained_as_it_is_served(project, template, messages, expected):
-    assert project.with_tokenizer(TEMPLATES[template]).texts(chat(*messages)) == expected[::-1]
+    assert project.with_tokenizer(TEMPLATES[template]).texts(chat(*messages)) == expected
 
 
 def test_the_next_role_is_the_stop_where_nothing_else_ends_a_turn(project):
@@ -146,7 +151,7 @@ def test_a_turn_of_weight_0_is_only_context(project):
 
 def test_no_token_spans_a_prompt_and_its_reply(project):
     project.with_tokenizer(TEMPLATES["no markers"].replace("\n\n", "</s>"), merges=[(":", "Ġ")])
-    second, first = project.preview([chat(*TWO_TURNS)]).examples
+    first, second = project.preview([chat(*TWO_TURNS)]).examples
     encode = project.tokenizer.encode
     assert first.input_ids == encode("user: a</s>assistant:") + encode(" b</s>")
     assert second.input_ids == encode("user: a</s>assistant: b</s>user: c</s>assistant:") + encode(" d</s>")
@@ -222,3 +227,24 @@ def test_a_thought_in_the_usual_tags_gets_the_templates_own(project):
     assert project.texts(chat(user("a"), assistant("<think>\nx\n</think>\n\nb")))[0].endswith(
         "«<|why|>x<|so|>b<|end|>»"
     )
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_examples_of_a_conversation_share_a_step_and_count_as_one_row(project, shuffle):
+    rewriting = PLAIN.replace("{{ m.content }}", "{{ m.content }}{{ '!' if loop.last and m.role == 'assistant' }}")
+    rows = [
+        chat(*[user("q"), assistant(letter)] * turns) for letter, turns in zip("ABCDE", (3, 1, 2, 4, 1), strict=True)
+    ]
+    write_rows(project.with_tokenizer(rewriting).folder / "more.jsonl", rows[3:])
+    sources = [{"path": "rows.jsonl", "weight": 3}, {"path": "more.jsonl", "weight": 2}]
+    plan = load_plan(
+        project.spec(rows[:3], {"path": None, "sources": sources, "shuffle": shuffle}, train={"batch_size": 2})
+    )
+    data, _ = open_data(plan, prepare_data(plan, project.folder, project.folder).data, project.folder)
+    order = Order(plan, data)
+    steps = [map(data.example, order.examples_at(order.step_at(cursor))) for cursor in (0, 2, 4)]
+    answers = [[project.tokenizer.decode(each.input_ids[-3]) for each in step] for step in steps]
+    assert order.total_steps() == 3 and [len(set(step)) for step in answers] == [2, 2, 1]
+    assert sorted(letter for step in answers for letter in step) == list("AAABCCDDDDE")
+    assert plan.tokenizer.templates[0].probe.rewrites_history
+    assert not load_plan(project.with_tokenizer().spec()).tokenizer.templates[0].probe.rewrites_history

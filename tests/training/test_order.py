@@ -38,6 +38,10 @@ class Examples:
         return list(map(len, self.by_source))
 
     @property
+    def continued(self):
+        return np.zeros(len(self), bool)
+
+    @property
     def lengths(self):
         return np.concatenate(self.by_source)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardplan.data.chat.messages import Message
+from shardplan.data.chat.passages import passages_of
 from shardplan.data.chat.rendering import CannotRender, Renderer, Tools, variable_names
 from shardplan.data.chat.turns import TurnRenderer, marker, shared_start
 from shardplan.schemas.base import NamedValues
@@ -196,6 +197,21 @@ def _call_ending(subject: _Subject, tokens: KnownTokens, text_ending: TurnEnding
     return _ending(space, before_next.removeprefix(as_last.rstrip()), tokens)
 
 
+def _rewrites_history(subject: _Subject) -> bool:
+    renderer = subject.renderer
+    for first in (_REPLY, _THOUGHTFUL_REPLY, _CALL, _CALL | {"reasoning": _THOUGHT}):
+        is_call = "tool_calls" in first
+        messages = (_USER, first, *([_TOOL_RESULT, _REPLY] if is_call else []), _USER, _REPLY)
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        with suppress(CannotRender):
+            if (
+                len(passages_of(renderer, list(map(renderer.adapted, messages)), turns, _TOOLS if is_call else None))
+                > 1
+            ):
+                return True
+    return False
+
+
 def probe_template(text: str, variables: Mapping[str, Any], tokens: KnownTokens) -> TemplateProbe:
     """Raises `CannotRender` if the template renders no conversation."""
     subject = _Subject(text, variables, TemplateProbe())
@@ -208,11 +224,12 @@ def probe_template(text: str, variables: Mapping[str, Any], tokens: KnownTokens)
     labelled = text_ending.trained + call_ending.trained + (thoughts.closing if thoughts else "")
     for message, ending in ((_REPLY, text_ending), (_THOUGHTFUL_REPLY, text_ending), (_CALL, call_ending)):
         labelled += subject.reply(message, _TOOLS if message is _CALL else None).removesuffix(ending.written)
-    return subject.knowing(
+    subject = subject.knowing(
         writes_tools=_TOOL_NAME in subject.render(_USER, tools=_TOOLS, prompts=True),
         writes_date="strftime_now" in variable_names(text),
         thoughts=thoughts,
         text_ending=text_ending,
         call_ending=call_ending,
         labelled_tokens=tuple(dict.fromkeys(each[0] for each in tokens.within(labelled))),
-    ).probe
+    )
+    return subject.knowing(rewrites_history=_rewrites_history(subject)).probe

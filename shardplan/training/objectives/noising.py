@@ -92,6 +92,10 @@ class ImageData:
     def lengths(self) -> NDArray[np.int64]:
         return np.full(len(self), self.noiser.positions)
 
+    @property
+    def continued(self) -> NDArray[np.bool_]:
+        return np.zeros(len(self), bool)
+
     def batch(self, examples: Sequence[int], start: int = 0) -> StepBatch[Noised]:
         """An example's noise is seeded by its position in the run, so it does not depend on the rank."""
 
