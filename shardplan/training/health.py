@@ -9,9 +9,11 @@ from shardplan.schemas.objectives import Sft
 from shardplan.schemas.plan import Plan
 
 _MOST_BAD_IN_A_ROW = 10
-# Guessing every token evenly costs log(vocabulary). A model that does this many times worse, and as many times worse
-# than it began, has not met a hard batch.
-_TIMES_WORSE = 4
+# A loss is past what a hard batch explains if it is this many times the first, and that many times log(vocabulary),
+# which is the cost of guessing every token evenly.
+_TIMES_THE_FIRST_LOSS, _TIMES_GUESSING = 4, 1.5
+LARGEST_SANE_WEIGHT = 1e6
+"""Norms bound the loss, so that it can look sane while the weights have blown up."""
 
 
 class Health:
@@ -28,8 +30,9 @@ class Health:
     def _loss_problem(self, loss: float) -> str | None:
         if not math.isfinite(loss):
             return "the loss was not finite"
-        if self.first_loss is not None and loss > _TIMES_WORSE * max(self.first_loss, self._guessing):
-            return f"the loss rose from {self.first_loss:.3g} to {loss:.3g}"
+        first = self.first_loss
+        if first is not None and loss > max(_TIMES_THE_FIRST_LOSS * first, _TIMES_GUESSING * self._guessing):
+            return f"the loss rose from {first:.3g} to {loss:.3g}"
         return None
 
     def is_sound(self, metrics: Mapping[str, float]) -> bool:

@@ -11,14 +11,15 @@ import torch
 
 from shardplan.data.examples import ExampleSource, StepBatch
 from shardplan.data.order import Order
-from shardplan.runtime.parallel.control import largest, say
+from shardplan.runtime.compat.torch import foreach_norm, local
+from shardplan.runtime.parallel.control import largest, rank_where, say
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.runs import Progress, Results
 from shardplan.schemas.spec.train import Interval
 from shardplan.training.checkpointing import Checkpointing, checkpointing
 from shardplan.training.evaluation import evaluate, mean_loss
-from shardplan.training.health import Health, diverged
+from shardplan.training.health import LARGEST_SANE_WEIGHT, Health, diverged
 from shardplan.training.objectives import objective_for
 from shardplan.training.output import Output
 from shardplan.training.step import accumulate_gradients
@@ -74,9 +75,19 @@ class StepLoop:
         with torch.compiler.set_stance("force_eager") if self._sharded.plan.layout.compiled else nullcontext():
             return mean_loss(self._sharded, self._objective, [batch])
 
+    @torch.no_grad()
+    def _weights_problem(self) -> str | None:
+        shards = [shard for shard in map(local, self._sharded.trainable.values()) if shard.numel()]
+        is_sane = (
+            all(each <= LARGEST_SANE_WEIGHT for each in foreach_norm(shards, math.inf, torch.float32))
+            if shards
+            else True
+        )
+        return None if rank_where(not is_sane) is None else f"a weight has grown past {LARGEST_SANE_WEIGHT:g}"
+
     def _finish(self, saving: Checkpointing, stopped_by: int) -> None:
         """Saves at the end too, so that the run can be extended."""
-        if problem := self._health.final_problem(self._loss_now()):
+        if problem := self._health.final_problem(self._loss_now()) or self._weights_problem():
             raise diverged(problem, saving.give_up())
         if not stopped_by or self.progress.step == self._last_step:
             try:
