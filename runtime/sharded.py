@@ -50,7 +50,7 @@ class ShardedModel(Generic[AnyModule]):
             raise ValueError("the schedule needs the length of the run: set train.steps, or pass `steps`")
         # Seeded by step, so that a resumed run has the same masks. Ranks that share examples share their masks.
         torch.manual_seed(seed_for(training.seed, step, self.ranks.data_rank))
-        rate = training.learning_rate * rate_factor(training.schedule, step, steps or 1)
+        rate = training.learning_rate * rate_factor(training, step, steps)
         self.optimizer.set_learning_rate(rate)
         return rate
 

@@ -13,7 +13,7 @@ from shardplan.schemas.graph.probe import Probe
 from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.plan.training import Epochs, PlannedRouterLoss, Steps, Training
 from shardplan.schemas.spec import Spec
-from shardplan.schemas.spec.train import Train
+from shardplan.schemas.spec.train import Schedule, Train
 
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_BATCH_SIZE = 32
@@ -50,6 +50,15 @@ def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagn
         if is_set and spec.data and spec.data.eval is None:
             hint = "add data.eval, as in {path: valid.jsonl} or {fraction: 0.05}"
             yield codes.MISSING_KEY.at(f"train.{key}", f"{key} is set, and there is no data to evaluate on", hint)
+    schedule, rate = training.schedule, training.learning_rate
+    if schedule.min_lr and schedule.name == "constant":
+        message = "a constant schedule never decays to min_lr"
+        hint = "remove min_lr, or set the schedule's name to cosine, linear or wsd"
+        yield codes.INVALID_VALUE.at("train.schedule.min_lr", message, hint)
+    elif schedule.min_lr > rate:
+        message = f"min_lr={schedule.min_lr:g} is above the learning rate of {rate:g}"
+        hint = f"it is a rate, not a share of one: a tenth would be {rate / 10:.1e}"
+        yield codes.INVALID_VALUE.at("train.schedule.min_lr", message, hint)
     if spec.train.router_loss and training.router_loss is None:
         has_experts = any(isinstance(module, Experts) for module in graph.modules)
         lack = "does not use the usual load-balancing loss" if has_experts else "has no routed experts"
@@ -97,10 +106,21 @@ def unbounded_padding(training: Training, forward: Forward) -> Iterator[Diagnost
         yield codes.MISSING_KEY.at("train.router_loss", message, hint)
 
 
-def length_advice(training: Training, graph: ModelGraph) -> Iterator[Diagnostic]:
-    if isinstance(training.length, Steps) and training.schedule.warmup_steps > training.length.steps:
-        message = f"the warm-up of {training.schedule.warmup_steps} steps outlasts the run of {training.length.steps}"
+def _schedule_advice(schedule: Schedule, steps: int) -> Iterator[Diagnostic]:
+    warmup, decay = schedule.warmup_in(steps), schedule.decay_in(steps)
+    if warmup > steps:
+        message = f"the warm-up of {warmup} steps outlasts the run of {steps}"
         yield codes.LONG_WARMUP.at("train.schedule.warmup_steps", message, "shorten it, or lr is never reached")
+    elif schedule.name == "wsd" and warmup + decay > steps:
+        message = (
+            f"the warm-up leaves {steps - warmup} of the run's {steps} steps, so the decay of {decay} is cut short"
+        )
+        yield codes.LONG_DECAY.at("train.schedule", message, "shorten the warm-up or the decay")
+
+
+def length_advice(training: Training, graph: ModelGraph) -> Iterator[Diagnostic]:
+    if isinstance(training.length, Steps):
+        yield from _schedule_advice(training.schedule, training.length.steps)
     if graph.max_positions is not None and training.max_length > graph.max_positions:
         message = f"max_length={training.max_length} is past the {graph.max_positions} tokens the model was made for"
         yield codes.BEYOND_CONTEXT.at("data.max_length", message, "lower it, unless you mean to extend the context")

@@ -75,6 +75,7 @@ EXPERTS_NOT_ADAPTED = Code("experts-not-adapted", "note", "The adapter leaves th
 TOO_LONG = Code("too-long", "error", "`max_length` is past the positions that the model has.")
 BEYOND_CONTEXT = Code("beyond-context", "warning", "`max_length` is past the length that the model was made for.")
 LONG_WARMUP = Code("long-warmup", "warning", "The warm-up is longer than the run.")
+LONG_DECAY = Code("long-decay", "warning", "The warm-up and the decay together are longer than the run.")
 NO_ROUTER_LOSS = Code("no-router-loss", "error", "The model has no load-balancing loss that can be taken over ranks.")
 
 # Plans and runs
@@ -103,5 +104,6 @@ OUTPUT_IN_USE = Code("output-in-use", "error", "The output folder holds another 
 OUTPUT_NOT_SHARED = Code("output-not-shared", "error", "Not every node sees the same output folder.")
 BAD_CHECKPOINT = Code("bad-checkpoint", "error", "A checkpoint cannot be read, or does not match the model.")
 DIVERGED = Code("diverged", "error", "Gradients stayed non-finite for many steps.")
+TRACKER_FAILED = Code("tracker-failed", "error", "Weights & Biases or MLflow cannot start.")
 RANK_FAILED = Code("rank-failed", "error", "A process of the job was killed or crashed.")
 CANNOT_VERIFY = Code("cannot-verify", "error", "The model cannot be shrunk to a size that `verify` can run.")

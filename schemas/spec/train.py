@@ -19,17 +19,43 @@ def _spell_infinity(value: object) -> object:
     return "inf" if value == math.inf else value
 
 
+_DEFAULT_DECAY_RATIO = 0.1
+
+
 class Schedule(Frozen):
-    name: Literal["constant", "linear", "cosine"] = "constant"
+    name: Literal["constant", "linear", "cosine", "wsd"] = "constant"
+    """wsd: a warm-up, then a stable rate, then a cosine decay over the last steps."""
     warmup_steps: Natural = 0
     warmup_ratio: Fraction = 0.0
     """The warm-up as a share of the run's steps."""
+    min_lr: NonNegative = 0.0
+    """The rate that the decay ends at."""
+    decay_steps: Count | None = None
+    """For wsd, the length of the decay."""
+    decay_ratio: Annotated[Positive, Field(le=1)] | None = None
+    """For wsd, the decay as a share of the run's steps. Default: 0.1, unless `decay_steps` is given."""
 
     @model_validator(mode="after")
     def _has_one_warmup(self) -> Self:
         if self.warmup_steps and self.warmup_ratio:
             raise ValueError("should have warmup_steps or warmup_ratio, not both")
         return self
+
+    @model_validator(mode="after")
+    def _has_one_decay(self) -> Self:
+        if self.decay_steps and self.decay_ratio:
+            raise ValueError("should have decay_steps or decay_ratio, not both")
+        if (self.decay_steps or self.decay_ratio) and self.name != "wsd":
+            raise ValueError("should have name: wsd to take decay_steps or decay_ratio")
+        return self
+
+    def warmup_in(self, steps: int) -> int:
+        """The warm-up's steps. A run of one step has none, since that step would have a rate of 0."""
+        return 0 if steps == 1 else self.warmup_steps or math.ceil(self.warmup_ratio * steps)
+
+    def decay_in(self, steps: int) -> int:
+        """The steps that wsd asks for its decay. The warm-up may leave it fewer."""
+        return self.decay_steps or math.ceil((self.decay_ratio or _DEFAULT_DECAY_RATIO) * steps)
 
 
 class Clip(Frozen):

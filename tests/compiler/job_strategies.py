@@ -83,7 +83,7 @@ _OPTIMIZERS = _named("adamw", **_RATES, betas=[(0.8, 0.95)], eps=[1e-6]) | _name
 _TRAIN = some_of(
     batch_size=[1, 7, 64],
     seed=[3],
-    schedule=[{"name": "cosine", "warmup_steps": 10}, {"name": "linear", "warmup_ratio": 0.1}],
+    schedule=[{"name": "cosine", "warmup_steps": 10}, {"name": "wsd", "warmup_ratio": 0.1, "min_lr": 1e-6}],
     clip=[{"max_norm": 0}, {"norm_type": "inf"}],
 )
 _ROUTER_LOSS = some_of(coefficient=[0.1], batch_size=[1, 4, 100])
