@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from shardplan.compiler.devices import hardware_of
+from shardplan.compiler.devices import GPUS, hardware_of
 from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.replay import defers_reduction, reshards
 from shardplan.compiler.memory.sizes import UnitBytes
 from shardplan.compiler.memory.stages import Stage
+from shardplan.compiler.search.model_flops import model_flops
 from shardplan.schemas.mesh import BLOCK_AXES, LAYER_AXES, Axis
 from shardplan.schemas.plan.estimates import Speed, Traffic
 from shardplan.schemas.precision import DTYPE_BYTES
@@ -99,10 +100,13 @@ class SpeedModel:
             copied += count * (buffer_copies + accumulation)
         return copied + _OPTIMIZER_PASSES * self._footprint.on_device.gradients
 
+    @property
+    def _peak_flops(self) -> float:
+        return self._hardware.bf16_flops if self._job.dtypes.matmul == "bf16" else self._hardware.fp32_flops
+
     def _compute_seconds(self, settings: Settings, batches: MicroBatches) -> float:
         hardware = self._hardware
-        peak_flops = hardware.bf16_flops if self._job.dtypes.matmul == "bf16" else hardware.fp32_flops
-        arithmetic = self._flops(settings, batches) / (peak_flops * hardware.efficiency)
+        arithmetic = self._flops(settings, batches) / (self._peak_flops * hardware.efficiency)
         copies = self._copied_bytes(settings, batches) / hardware.memory_bandwidth
         elementwise = self.elementwise_seconds(settings) * batches.step_tokens
         return arithmetic + copies + elementwise
@@ -199,11 +203,15 @@ class SpeedModel:
             )
             for calls in self._traffic(settings, batches)
         )
+        flops = model_flops(self._job, self._footprint)
         return Speed(
             step_seconds=_rounded(self.seconds(settings)),
             compute_seconds=_rounded(self._compute_seconds(settings, batches)),
             micro_batches=batches.count,
             traffic=tuple(traffic),
+            token_flops=flops.token if flops else None,
+            attention_flops=flops.attention if flops else 0.0,
+            peak_flops=self._peak_flops if self._job.cluster.device in GPUS else None,
         )
 
 

@@ -64,12 +64,18 @@ class Traffic(Frozen):
 
 
 class Speed(Frozen):
-    """Predicted from a model of the hardware, for examples of the greatest length. Use it only to rank layouts."""
+    """Predicted from a model of the hardware, for examples of the greatest length. It ranks layouts, and is rough."""
 
     step_seconds: NonNegative
     compute_seconds: NonNegative
     micro_batches: Natural
     traffic: tuple[Traffic, ...]
+    token_flops: NonNegative | None = None
+    """The weights' arithmetic for one token, forward and backward, on any layout. None: it was not counted."""
+    attention_flops: NonNegative = 0.0
+    """The same for attention, for each pair of tokens in an example."""
+    peak_flops: NonNegative | None = None
+    """Of one device, each second, at the job's precision. None: the device is not in the table."""
 
 
 class Candidate(Frozen):
