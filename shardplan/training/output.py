@@ -44,6 +44,18 @@ class Output:
         return self.folder / "tensorboard"
 
     @property
+    def mlflow(self) -> Path:
+        return self.folder / "mlruns"
+
+    @property
+    def mlflow_id(self) -> Path:
+        return self.folder / "mlflow_run_id"
+
+    @property
+    def wandb_id(self) -> Path:
+        return self.folder / "wandb_run_id"
+
+    @property
     def tokens(self) -> Path:
         return self.folder / ".tokens"
 

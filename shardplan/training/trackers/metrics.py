@@ -1,10 +1,9 @@
-"""Writes each step's metrics, on the first rank."""
+"""Writes each step's metrics to metrics.jsonl, on the first rank."""
 
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from shardplan.files.durable import writing
@@ -27,22 +26,13 @@ def _forget_after(file: Path, step: int) -> None:
         lines.truncate(sum(map(len, kept)))
 
 
-@contextmanager
-def log_metrics(file: Path, done: int, tensorboard: Path | None) -> Iterator[Callable[[Metrics], None]]:
-    with ExitStack() as stack:
-        with writing(file):
-            _forget_after(file, done)
-            if tensorboard:
-                from torch.utils.tensorboard import SummaryWriter
+def log_metrics(file: Path, done: int) -> Callable[[Metrics], None]:
+    with writing(file):
+        _forget_after(file, done)
 
-                board = stack.enter_context(SummaryWriter(str(tensorboard), purge_step=done + 1, flush_secs=10))
+    def log(metrics: Metrics) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with writing(file), file.open("a") as lines:
+            lines.write(json.dumps(finite) + "\n")
 
-        def log(metrics: Metrics) -> None:
-            finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-            with writing(file), file.open("a") as lines:
-                lines.write(json.dumps(finite) + "\n")
-            if tensorboard:
-                for name in metrics.keys() - {"step"}:
-                    board.add_scalar(name, metrics[name], metrics["step"])
-
-        yield log
+    return log

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from shardplan.runtime.parallel.control import on_first_rank
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.training.output import Output
 from shardplan.training.trackers.metrics import Metrics, log_metrics
 from shardplan.training.trackers.progress import show_progress
+from shardplan.training.trackers.starting import VARIABLES, start_trackers
+from shardplan.training.trackers.throughput import Throughput
+from shardplan.training.trackers.tracker import Feed, Status, default_variables
 
 Report = Callable[[Metrics, Sequence[int]], None]
 """A collective. It takes a step's metrics, and the lengths of the examples of all ranks."""
@@ -14,15 +18,35 @@ Report = Callable[[Metrics, Sequence[int]], None]
 
 @contextmanager
 def reporting(sharded: ShardedModel, output: Output, done: int, total: int) -> Iterator[Report]:
+    """A collective. To the trackers, a run has failed if it raises, and was killed if it leaves before `total`."""
+    throughput = Throughput(sharded.plan, sharded.ranks.device, total)
+    reporters: list[Callable[[Metrics], None]] = []
+    reported = done
+    status: Status = "failed"
+
+    def start(stack: ExitStack) -> None:
+        reporters.append(log_metrics(output.metrics, done))
+        stack.enter_context(default_variables(VARIABLES))
+        for feed in map(Feed, start_trackers(sharded.plan, output, done)):
+            stack.callback(finish, feed)
+            reporters.append(feed.log)
+        reporters.append(stack.enter_context(show_progress(done, total)))
+
+    def finish(feed: Feed) -> None:
+        feed.finish(status)
+
+    def report(metrics: Metrics, lengths: Sequence[int]) -> None:
+        nonlocal reported
+        metrics = {**metrics, **throughput.of(metrics, lengths)}
+        for reporter in reporters:
+            reporter(metrics)
+        reported = int(metrics["step"])
+
     with ExitStack() as stack:
-        reporters: list[Callable[[Metrics], None]] = []
-        if sharded.ranks.rank == 0:
-            tensorboard = output.tensorboard if sharded.plan.training.tensorboard else None
-            reporters.append(stack.enter_context(log_metrics(output.metrics, done, tensorboard)))
-            reporters.append(stack.enter_context(show_progress(done, total)))
-
-        def report(metrics: Metrics, lengths: Sequence[int]) -> None:
-            for reporter in reporters:
-                reporter(metrics)
-
-        yield report
+        on_first_rank(lambda: start(stack))
+        try:
+            yield report
+        except KeyboardInterrupt:
+            status = "killed"
+            raise
+        status = "finished" if reported >= total else "killed"
