@@ -38,7 +38,7 @@ def explain(
     html: Annotated[Path | None, typer.Option(metavar="PAGE", help="Write one offline HTML page instead.")] = None,
 ) -> None:
     """Show a plan: its mesh, memory, units, traffic, adapters, serving and choices. Or say what a code means."""
-    from shardplan.checking.sample import sample_tables
+    from shardplan.checking.sample import local_tables
     from shardplan.reports.facts import tables_of
     from shardplan.reports.tables import as_text
 
@@ -46,13 +46,13 @@ def explain(
         _explain_code(subject.name)
     elif html is None:
         plan = _compiled(subject)
-        print(as_text([*tables_of(plan), *sample_tables(plan, subject.parent)]))
+        print(as_text([*tables_of(plan), *local_tables(plan, subject.parent)]))
     else:
         from shardplan.reports.page import as_html
 
         refuse_to_overwrite(html, subject, option="--html")
         plan = _compiled(subject)
-        write_text(html, as_html(plan, subject.name, sample_tables(plan, subject.parent)))
+        write_text(html, as_html(plan, subject.name, local_tables(plan, subject.parent)))
         print(html)
 
 
