@@ -78,6 +78,7 @@ EXPERTS_NOT_ADAPTED = Code("experts-not-adapted", "note", "The adapter leaves th
 TOO_LONG = Code("too-long", "error", "`max_length` is past the positions that the model has.")
 BEYOND_CONTEXT = Code("beyond-context", "warning", "`max_length` is past the length that the model was made for.")
 LONG_WARMUP = Code("long-warmup", "warning", "The warm-up is longer than the run.")
+LONG_DECAY = Code("long-decay", "warning", "The warm-up and the decay together are longer than the run.")
 NO_ROUTER_LOSS = Code("no-router-loss", "error", "The model has no load-balancing loss that can be taken over ranks.")
 
 # Plans and runs
@@ -110,5 +111,6 @@ BAD_CHECKPOINT = Code("bad-checkpoint", "error", "A checkpoint cannot be read, o
 DIVERGED = Code("diverged", "error", "The gradients or the loss blew up, and did not recover.")
 LEARNT_NOTHING = Code("learnt-nothing", "error", "No step changes a weight: its rate or its gradient is 0.")
 HUNG = Code("hung", "error", "A rank stopped answering, or the job stopped making progress.")
+TRACKER_FAILED = Code("tracker-failed", "error", "Weights & Biases or MLflow cannot start.")
 RANK_FAILED = Code("rank-failed", "error", "A process of the job was killed or crashed.")
 CANNOT_VERIFY = Code("cannot-verify", "error", "The model cannot be shrunk to a size that `verify` can run.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from shardplan.data.chat.messages import Chat
 from shardplan.data.encoding import Encoder
 from shardplan.data.examples import Boundary, Example
-from shardplan.data.forms import Document, Form, form_of
+from shardplan.data.forms import Form, PlainText, form_of
 from shardplan.data.overflow import split, truncate
 from shardplan.data.rows import Row, bad_data
 from shardplan.data.scores import score_of
@@ -81,7 +81,7 @@ def _examples_of(row: Row, form: Form, encoder: Encoder, tally: Tally) -> Iterat
         tally.counts["instructions"] += 1
     for whole in wholes:
         scored = whole if score is None else replace(whole, score=score)
-        pieces = list(_fitted(scored, isinstance(form, Document), row.place, encoder, tally))
+        pieces = list(_fitted(scored, isinstance(form, PlainText), row.place, encoder, tally))
         tally.counts["unlabelled"] += sum(not piece.label_count for piece in pieces)
         if kept := [piece for piece in pieces if piece.label_count or settings.as_in_format_1]:
             yield kept
@@ -102,7 +102,7 @@ def encode_chunk(rows: Iterable[Row | ShardplanError], encoder: Encoder) -> Chun
                 break
         else:
             chunk.tally.counts["rows"] += not row.continues
-            inner = Boundary.PIECE if isinstance(form, Document) else Boundary.NONE
+            inner = Boundary.PIECE if isinstance(form, PlainText) else Boundary.NONE
             for pieces in wholes:
                 chunk.examples += pieces
                 chunk.boundaries += [inner] * (len(pieces) - 1)

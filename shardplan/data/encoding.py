@@ -8,7 +8,7 @@ from typing import assert_never
 from shardplan.data.chat.encoder import ChatRenderer, encode_passage
 from shardplan.data.chat.messages import Chat
 from shardplan.data.examples import IGNORED, Example
-from shardplan.data.forms import Document, Form, Ids, Texts
+from shardplan.data.forms import Form, Ids, PlainText, Texts
 from shardplan.data.rows import bad_data
 from shardplan.data.settings import EncodingSettings
 from shardplan.data.snapshot import snapshot_of
@@ -124,7 +124,7 @@ class Encoder:
         match form:
             case Ids():
                 return [Example(form.input_ids, form.labels)]
-            case Document():
+            case PlainText():
                 (ids,) = self._encoded(form.text)
                 return [Example(ids, ids) if form.continues else self._ended(ids, int(self._adds_bos))]
             case Texts():

@@ -45,13 +45,13 @@ class Texts:
 
 
 @dataclass(frozen=True)
-class Document:
+class PlainText:
     text: str
     continues: bool = False
     """The next row goes on with it, so it gets no end token."""
 
 
-Form = Ids | Texts | Document | Chat
+Form = Ids | Texts | PlainText | Chat
 
 
 def renamed(row: Row, columns: Columns) -> Row:
@@ -192,7 +192,7 @@ def form_of(row: Row, is_scored: bool = False) -> Form:
     if "completion" in fields:
         return _prompt_and_completion(row)
     if "text" in fields:
-        return Document(_text(row, "text"), row.continues)
+        return PlainText(_text(row, "text"), row.continues)
     for column in _CONVERSATION_COLUMNS:
         if column in fields:
             return _conversation(row, (), column)

@@ -64,7 +64,7 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
         done = saved.checkpoint.record.progress if saved else Progress()
         results = (saved and saved.checkpoint.record.results) or Results(step=done.step, has_learnt=done.step > 0)
         last_step, schedule = data.order.total_steps(done), plan.training.schedule
-        if last_step == 1 and (schedule.warmup_steps or schedule.warmup_ratio):
+        if (schedule.warmup_steps or schedule.warmup_ratio) and not schedule.warmup_in(last_step):
             say("the run has one step, so it goes without its warm-up")
 
         before_model = peak_so_far(device)

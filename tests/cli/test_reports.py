@@ -21,8 +21,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_record(tmp_path / "model.lock.json", decoder(layers=4, hidden=1024, width=4096, experts=8))
     (tmp_path / "job.yaml").write_text(SPEC)
-    (tmp_path / "warns.yaml").write_text(SPEC + "data: {path: rows.jsonl, max_length: 5000}\n")
-    write_rows(tmp_path / "rows.jsonl", id_rows())
+    (tmp_path / "warns.yaml").write_text(SPEC + "data: {path: rows.jsonl, max_length: 5000}\noutput: out\n")
+    write_rows(tmp_path / "rows.jsonl", id_rows(2))
     (tmp_path / "bad, 100%.yaml").write_text(SPEC + "parallel: {shard: 3}\n")
     return tmp_path
 
