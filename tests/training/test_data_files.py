@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from shardplan import ShardplanError
 from shardplan.data import json_rows, lines
-from shardplan.data.forms import Document, Ids, Texts, form_of
+from shardplan.data.forms import Ids, PlainText, Texts, form_of
 from shardplan.data.rows import BadRows
 from shardplan.data.sources import DataSource
 from shardplan.schemas.spec.data import Columns
@@ -72,13 +72,13 @@ def test_the_way_of_saving_changes_nothing(tmp_path, name, save):
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n', mtime=0), [Document("a")]),
-        ("joined.jsonl", '\ufeff{"text": "a"}\n\ufeff{"text": "b"}\n', [Document("a"), Document("b")]),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n', mtime=0), [PlainText("a")]),
+        ("joined.jsonl", '\ufeff{"text": "a"}\n\ufeff{"text": "b"}\n', [PlainText("a"), PlainText("b")]),
         ("spaced.csv", 'prompt, completion\na, "b, c"\n,\n', [Texts("a", "b, c")]),
         ("ids.csv", 'input_ids,labels\n"[1, 2]","[-100, 2]"\n', [Ids([1, 2], [-100, 2])]),
-        ("brackets.csv", "text,labels\n[1],spam\n", [Document("[1]")]),
-        ("titled.csv", "My data\ntext\na\n", [Document("a")]),
-        ("long.csv", "text\n" + "a" * 200_000, [Document("a" * 200_000)]),
+        ("brackets.csv", "text,labels\n[1],spam\n", [PlainText("[1]")]),
+        ("titled.csv", "My data\ntext\na\n", [PlainText("a")]),
+        ("long.csv", "text\n" + "a" * 200_000, [PlainText("a" * 200_000)]),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",
 )
@@ -145,4 +145,4 @@ def test_a_json_list_is_read_the_same_in_pieces_of_any_size(tmp_path_factory, te
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_PIECE", piece)
         content = json.dumps([{"text": text, "n": 1.5e10} for text in texts], indent=indent)
-        assert read(tmp_path_factory.getbasetemp() / "a.json", content) == [Document(text) for text in texts]
+        assert read(tmp_path_factory.getbasetemp() / "a.json", content) == [PlainText(text) for text in texts]
