@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Tag, ValidationError
 from pydantic_core import ErrorDetails
 
 from shardplan.compiler.wording import either, suggest
+from shardplan.files.peer_keys import hint_for_peer_key
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.names import leaf_of, parent_of
+from shardplan.schemas.spec import Spec
 
 Place = tuple[str | int, ...]
 
@@ -26,20 +28,29 @@ _PLAIN_WORDS = {
 }
 
 
-def _records_in(annotation: object) -> Iterator[type[BaseModel]]:
+def _is_other_kind(annotation: object, kind: str) -> bool:
+    """Whether this is the tag of another member of the union that `kind`, such as `scheme=lora`, is in."""
+    is_in_union = isinstance(annotation, Tag) and annotation.tag.partition("=")[0] == kind.partition("=")[0]
+    return is_in_union and annotation != Tag(kind)
+
+
+def _records_in(annotation: object, kind: str) -> Iterator[type[BaseModel]]:
+    if any(_is_other_kind(argument, kind) for argument in get_args(annotation)):
+        return
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
-        yield from _records_in(argument)
+        yield from _records_in(argument, kind)
 
 
 @cache
-def _known_paths(record: type[BaseModel]) -> frozenset[str]:
+def known_paths(record: type[BaseModel], kind: str = "") -> frozenset[str]:
+    """The record's dotted keys. With a `kind`, those of the other members of its union are left out."""
     nested = (
         f"{name}.{path}"
         for name, field in record.model_fields.items()
-        for inner in _records_in(field.annotation)
-        for path in _known_paths(inner)
+        for inner in _records_in(field.annotation, kind)
+        for path in known_paths(inner, kind)
     )
     return frozenset((*record.model_fields, *nested))
 
@@ -59,13 +70,22 @@ def _place_of(error: ErrorDetails, content: object) -> Place:
     return tuple(place)
 
 
-def _hint_for_key(place: Place, record: type[BaseModel]) -> str:
+def _kind_of_section(error: ErrorDetails) -> str:
+    """The tag of the adapter or optimizer that has the unknown key. Empty in any other section."""
+    tags = (step for step in error["loc"][:-1] if isinstance(step, str) and step.startswith(("scheme=", "name=")))
+    return next(tags, "")
+
+
+def _hint_for_key(place: Place, kind: str, record: type[BaseModel]) -> str:
     key = str(place[-1])
     section = ".".join(step for step in place[:-1] if isinstance(step, str))
-    known = _known_paths(record)
-    siblings = sorted(leaf_of(path) for path in known if parent_of(path) == section)
-    if key in siblings:
+    if section and f"{section}.{key}" in known_paths(record):
         return f"remove it: {key} belongs to another kind of {section}"
+    # Serving engines use some of the trainers' keys, with other meanings.
+    if record is Spec and not section.startswith("serving") and (hint := hint_for_peer_key(key)):
+        return hint
+    known = known_paths(record, kind)
+    siblings = sorted(leaf_of(path) for path in known if parent_of(path) == section)
     if elsewhere := sorted(path for path in known if leaf_of(path) == key):
         return f"did you mean {min(elsewhere, key=lambda path: not path.startswith(section))}?"
     if closest := difflib.get_close_matches(key.lower(), siblings, n=1):
@@ -92,7 +112,7 @@ def _describe(place: Place, errors: Sequence[ErrorDetails], record: type[BaseMod
     path = ".".join(map(str, place))
     first = errors[0]
     if first["type"] in ("extra_forbidden", "invalid_key"):
-        return codes.UNKNOWN_KEY.at(path, f"unknown key {path}", _hint_for_key(place, record))
+        return codes.UNKNOWN_KEY.at(path, f"unknown key {path}", _hint_for_key(place, _kind_of_section(first), record))
     if first["type"] == "missing":
         return codes.MISSING_KEY.at(path, f"{path} is required", f"add {place[-1]}")
     given = first["ctx"]["tag"].partition("=")[2] if first["type"] == "union_tag_invalid" else first["input"]

@@ -1,11 +1,14 @@
 """Specs as people save and type them, and the limits on what is read."""
 
 import json
+import re
 
 import pytest
 
-from shardplan import ShardplanError, check_file, read_spec
+from shardplan import ShardplanError, Spec, check_file, read_spec
 from shardplan.files import text
+from shardplan.files.peer_keys import PEER_KEYS
+from shardplan.files.validation import known_paths
 from tests.jobs import write_config
 
 SPEC = """\
@@ -126,3 +129,46 @@ def test_a_config_of_real_size_is_read_and_one_past_the_limit_is_not(tmp_path, m
     assert check_file(saved(tmp_path, SPEC)).ok
     monkeypatch.setattr(text, "MAX_FILE_BYTES", 2**20)
     assert "past the limit of 1 MiB" in errors_in(tmp_path / "job.yaml")[0].message
+
+
+def hint_for(folder, **sections):
+    spec = {"model": {"source": "model"}, "cluster": {"device": "cpu"}} | sections
+    with pytest.raises(ShardplanError) as raised:
+        read_spec(saved(folder, json.dumps(spec)))
+    (found,) = raised.value.diagnostics
+    assert found.code == "unknown-key"
+    return found.hint
+
+
+def test_each_peer_key_is_listed_once_and_points_at_keys_that_exist():
+    paths = known_paths(Spec)
+    names = [name for each in PEER_KEYS for name in each.names.split()]
+    assert len(names) == len(set(names))
+    assert not {path.rpartition(".")[2] for path in paths} & set(names)
+    for each in PEER_KEYS:
+        assert each.target in paths or (each.target is None and each.difference)
+        assert set(re.findall(r"\b\w+(?:\.\w+)+", each.difference)) <= paths
+
+
+@pytest.mark.parametrize(
+    ("key", "words"),
+    [
+        ("micro_batch_size", "train.micro_batch_tokens: it counts tokens, not examples"),
+        ("gradient_accumulation_steps", "train.batch_size: it is the whole step"),
+        ("lora_alpha", "adapter.alpha"),
+        ("learning_rate", "train.optimizer.lr"),
+        ("load_best_model_at_end", "train.keep_best"),
+        ("ddp_timeout", "train.timeout_seconds"),
+    ],
+)
+def test_a_peers_key_is_told_what_it_is_here_in_any_section(tmp_path, key, words):
+    for sections in ({key: 1}, {"train": {key: 1}}, {"adapter": [{key: 1}]}, {"train": {"optimizer": {key: 1}}}):
+        assert hint_for(tmp_path, **sections).startswith(f"here that is {words}")
+
+
+def test_a_suggested_key_belongs_to_the_same_kind_of_section(tmp_path):
+    assert hint_for(tmp_path, adapter={"net_alpha": 8}) == "did you mean alpha?"
+    assert hint_for(tmp_path, adapter={"scheme": "sdlora", "net_alpha": 8}) == "did you mean network_alpha?"
+    assert "momentum" not in hint_for(tmp_path, train={"optimizer": {"momentun": 0.9}})
+    assert hint_for(tmp_path, adapter={"network_alpha": 8}).startswith("remove it")
+    assert "parallel.tensor" not in hint_for(tmp_path, serving={"tensor_parallel_size": 2})
