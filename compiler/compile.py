@@ -1,12 +1,17 @@
 """The whole compiler, in order."""
 
+from functools import partial
+
 from returns.result import Failure, Result, Success
 
 from shardplan.compiler.adapters import attach_adapters
 from shardplan.compiler.adapters.combinations import unadapted_experts, unevenly_split
 from shardplan.compiler.adapters.token_rows import attach_token_rows
 from shardplan.compiler.assemble import assemble
-from shardplan.compiler.job import Job
+from shardplan.compiler.hints.mesh import with_mesh_hints
+from shardplan.compiler.ignored import ignored_settings
+from shardplan.compiler.job import Job, Resolve
+from shardplan.compiler.memory.fit import fit_diagnostics
 from shardplan.compiler.network import Network
 from shardplan.compiler.parallel.experts import resolve_experts
 from shardplan.compiler.parallel.fsdp_rules import resolve_unit_rules
@@ -23,7 +28,6 @@ from shardplan.compiler.passes.training import length_advice, resolve_training, 
 from shardplan.compiler.passes.vocabulary import extended_graph, vocabulary_errors, with_extended_origins
 from shardplan.compiler.results import Checked, errors_of, unless
 from shardplan.compiler.search.choices import choose_layout
-from shardplan.compiler.search.remedies import Resolve, fit_diagnostics
 from shardplan.schemas.diagnostic import Diagnostics, has_errors
 from shardplan.schemas.graph import ModelGraph, ModelLock
 from shardplan.schemas.objectives import Objective
@@ -103,7 +107,7 @@ def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:
 
 
 def resolver(lock: ModelLock) -> Resolve:
-    """A function that resolves other specs on the same model, for the search and its remedies."""
+    """A function that resolves other specs on the same model, for the search and the hints."""
     return lambda spec: resolve_job(spec, lock).value_or(None)
 
 
@@ -122,6 +126,7 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
         *network.notes,
         *unadapted_experts(network, graph),
         *mesh_advice,
+        *ignored_settings(choice),
         *length_advice(job.training, graph),
         *job.kernels.notes,
         *notes,
@@ -139,4 +144,6 @@ def compile_plan(
     `spec_folder` is the spec's folder, relative to the plan's. The spec's relative paths start there.
     `notes` come from reading the spec, and are kept in the plan.
     """
-    return resolve_job(spec, lock).bind(lambda job: _plan_job(job, lock, spec_folder, notes))
+    check = partial(resolve_job, lock=lock)
+    resolved = check(spec).alt(lambda errors: with_mesh_hints(errors, spec, check))
+    return resolved.bind(lambda job: _plan_job(job, lock, spec_folder, notes))

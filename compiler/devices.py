@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from shardplan.schemas.plan import PlannedCluster
 
+MAX_DEVICES = 2**20
 _GIGA, _TERA = 1e9, 1e12
 
 

@@ -1,5 +1,6 @@
 """A spec with the results of the passes before the search, and the settings that the search chooses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardplan.compiler.parallel.placement import PlacementInputs
@@ -30,6 +31,10 @@ class Job:
     @property
     def dtypes(self) -> PrecisionPolicy:
         return self.placing.dtypes
+
+
+Resolve = Callable[[Spec], Job | None]
+"""Runs the passes that come before the search. It returns None if the spec has an error."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def _quantized(network: Network, qlora: QLora, request: Request) -> Network:
 def _errors(request: Request) -> Iterator[Diagnostic]:
     if request.degrees.tensor > 1:
         message = "tensor parallelism cannot split a weight that is packed in NF4"
-        yield codes.ADAPTER_LAYOUT.at(request.path, message, "use parallel.shard in place of tensor, or scheme: lora")
+        yield codes.ADAPTER_LAYOUT.at(request.path, message, "use scheme: lora, or parallel.shard in place of tensor")
 
 
 def attach_qlora(network: Network, qlora: QLora, request: Request) -> Checked[Network]:

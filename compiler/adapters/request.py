@@ -55,7 +55,8 @@ class Request:
         for index, layer in enumerate(self._layers):
             if layer >= count:
                 message = f"there is no layer {layer}: {self.graph.architecture} has {count}, counted from 0"
-                yield codes.INVALID_VALUE.at(f"{self.path}.layers.{index}", message, f"use 0 to {max(count - 1, 0)}")
+                hint = f"use 0 to {count - 1}" if count else "remove layers"
+                yield codes.INVALID_VALUE.at(f"{self.path}.layers.{index}", message, hint)
 
     def conflict(self, key: str, message: str, hint: str) -> Diagnostic:
         return codes.ADAPTER_CONFLICT.at(f"{self.path}.{key}" if key else self.path, message, hint)

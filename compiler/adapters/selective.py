@@ -7,7 +7,7 @@ from shardplan.compiler.adapters.request import Request, count_by_leaf
 from shardplan.compiler.adapters.targets import ROLE_TARGETS
 from shardplan.compiler.network import Network, Weight, in_tower
 from shardplan.compiler.results import Checked, unless
-from shardplan.compiler.wording import suggest
+from shardplan.compiler.wording import either, suggest
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph.modules import Parameter
@@ -45,19 +45,26 @@ def _errors(adapter: Selective, chosen: Sequence[Weight], request: Request) -> I
         yield request.nothing_to_adapt("its targets")
     if packed := next((weight for weight in chosen if weight.unpacked), None):
         message = f"{packed.origin.base_name} is quantised, so it cannot be trained"
-        yield request.conflict("targets", message, "leave it out here, or give qlora quantize: targets")
+        hint = "leave it out here, or give qlora quantize: targets and leave it out of those"
+        yield request.conflict("targets", message, hint)
+
+
+def _hint_for_target(target: str, candidates: Sequence[Parameter], words: Mapping[str, set[str]]) -> str:
+    """Names only the targets that match something in this model."""
+    usable = [word for word in words if any(_matches(each, word, words) for each in candidates)]
+    parts = {part for each in candidates for part in each.name.split(".") if not part.isdigit()}
+    return suggest(target, [*usable, *(parts - words.keys())], f"use {either([*usable, 'part of a name'])}")
 
 
 def attach_selective(network: Network, adapter: Selective, request: Request) -> Checked[Network]:
     graph, words = request.graph, _modules_by_word(request)
     candidates = [each for each in graph.parameters if not each.fixed and not in_tower(each.name, graph)]
     matched = [{each.name for each in candidates if _matches(each, target, words)} for target in adapter.targets]
-    known = [*words, *(part for each in candidates for part in each.name.split(".") if not part.isdigit())]
     unmatched = [
         codes.TARGET_UNMATCHED.at(
             f"{request.path}.targets.{index}",
             f"target {target} matches no trainable parameter of {graph.architecture}",
-            suggest(target, set(known) - {target}, "use attention, mlp, norms, embedding, head or part of a name"),
+            _hint_for_target(target, candidates, words),
         )
         for index, (target, names) in enumerate(zip(adapter.targets, matched, strict=True))
         if not names

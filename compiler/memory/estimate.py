@@ -1,6 +1,5 @@
 """The memory of a job on one mesh, under any settings."""
 
-import math
 from collections import Counter
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -8,8 +7,8 @@ from typing import NamedTuple
 from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
 from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.footprint import Footprint
+from shardplan.compiler.memory.loading import loading_bytes
 from shardplan.compiler.memory.replay import Peak, Segment, replay, reshards, segments_of
-from shardplan.compiler.memory.sizes import FP32
 from shardplan.compiler.memory.stage_bytes import stage_bytes
 from shardplan.schemas.base import GIB
 from shardplan.schemas.names import enclosing
@@ -23,7 +22,7 @@ from shardplan.schemas.precision import DTYPE_BYTES
 FRAGMENTATION = 0.10
 CONTEXT_BYTES = GIB
 NCCL_BYTES = GIB
-# The search assumes this of a CPU with no `memory_gib`. A job that needs more is not refused.
+# The search assumes this of a CPU with no `memory_gib` or `host_memory_gib`. A job that needs more is not refused.
 ASSUMED_CPU_BYTES = 8 * GIB
 
 
@@ -33,9 +32,16 @@ def _fixed_headroom(cluster: PlannedCluster) -> int:
     return CONTEXT_BYTES + NCCL_BYTES if cluster.devices > 1 else CONTEXT_BYTES
 
 
-def room_for_tensors(cluster: PlannedCluster) -> int:
-    """A device's memory without the headroom."""
+def room_for_tensors(cluster: PlannedCluster, other_host_bytes: int = 0) -> int:
+    """A device's memory without the headroom. A node's CPU ranks share what `other_host_bytes` leave of the host's."""
     memory_bytes = cluster.memory_bytes or ASSUMED_CPU_BYTES
+    if cluster.host_memory_bytes is not None:
+        host_room = cluster.host_memory_bytes - other_host_bytes
+        if host_room < 0:
+            return 0
+        if cluster.device_type == "cpu":
+            share = host_room // cluster.devices_per_node
+            memory_bytes = min(cluster.memory_bytes or share, share)
     return int((memory_bytes - _fixed_headroom(cluster)) / (1 + FRAGMENTATION))
 
 
@@ -96,6 +102,13 @@ class Estimator:
     def tensor_bytes(self, settings: Settings) -> int:
         return max(self.resident + self._peak(settings).total, self.export_peak)
 
+    @cached_property
+    def room(self) -> int:
+        """The most `tensor_bytes` that fit. It is 0 if the host cannot hold what this mesh puts there."""
+        cluster = self.job.cluster
+        return room_for_tensors(cluster, 0 if cluster.host_memory_bytes is None else self._host.peak_bytes)
+
+    @cached_property
     def _host(self) -> HostMemory:
         ranks = self.job.cluster.devices_per_node
         offloaded = self.footprint.offloaded
@@ -106,14 +119,10 @@ class Estimator:
         total = sum(tensor.size * tensor.blocks for tensor in self._exported)
         # Rank 0 keeps one file's worth of layers, and two copies of the next layer.
         export = min(total, EXPORT_FILE_BYTES) + 2 * max(layers.values(), default=0)
-        # Each rank reads or samples its shard of one parameter, and casts it. To quantise one, it reads all of it.
-        largest = 0
-        for local, _ in self.footprint.parameter_counts:
-            unpacked = local.parameter.unpacked
-            largest = max(largest, math.prod(unpacked) if unpacked else local.stored)
+        load = max(loading_bytes(local, self.job, self.footprint.mesh) for local, _ in self.footprint.parameter_counts)
         return HostMemory(
             offload_bytes=ranks * (offloaded.parameters + offloaded.gradients + offloaded.optimizer),
-            load_bytes=ranks * largest * 2 * FP32,
+            load_bytes=ranks * load,
             export_bytes=export if self._exports_whole_model else total,
         )
 
@@ -135,5 +144,5 @@ class Estimator:
             export_peak_bytes=self.export_peak,
             headroom_bytes=_fixed_headroom(self.job.cluster) + int(tensors * FRAGMENTATION),
             traced=self.job.placing.graph.activations is not None,
-            host=self._host(),
+            host=self._host,
         )

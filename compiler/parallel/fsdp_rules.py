@@ -10,7 +10,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.base import Rule
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph
-from shardplan.schemas.names import generalize, parent_of
+from shardplan.schemas.names import generalize
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.spec.sharding import Sharding
 
@@ -25,13 +25,18 @@ class UnitRules:
     decisions: tuple[Decision, ...]
 
 
+def _possible_units(graph: ModelGraph) -> Iterator[str]:
+    return (module.name for module in graph.modules if module.kind != "container" and is_called(module.name, graph))
+
+
 def _uncallable(rule: Rule, names: Names, containers: set[str], graph: ModelGraph) -> Iterator[Diagnostic]:
     path = f"sharding.units.{rule.pattern}"
     for name in names.matching(rule.pattern):
         if name in containers:
-            inner = next((module.name for module in graph.modules if parent_of(module.name) == name), f"{name}.*")
+            inner = next((each for each in _possible_units(graph) if each.startswith(f"{name}.")), None)
             message = f"{name} is a bare container with no forward, so it cannot be a unit"
-            yield codes.RULE_ON_CONTAINER.at(path, message, f"name its children: {generalize(inner)}")
+            hint = f"name its children: {generalize(inner)}" if inner else "remove the rule"
+            yield codes.RULE_ON_CONTAINER.at(path, message, hint)
             return
         if not is_called(name, graph):
             message = f"the model never calls {name}, so its weights would not be gathered"
@@ -40,8 +45,10 @@ def _uncallable(rule: Rule, names: Names, containers: set[str], graph: ModelGrap
 
 
 def _errors(sharding: Sharding, names: Names, containers: set[str], graph: ModelGraph) -> Iterator[Diagnostic]:
-    yield from names.check("sharding.units", sharding.units, (FREE, KEEP), "module")
     for rule in sharding.units:
+        # A rule that matches nothing is told only of modules that can be units.
+        known = names if names.matching(rule.pattern) else Names(_possible_units(graph))
+        yield from known.check("sharding.units", (rule,), (FREE, KEEP), "module")
         yield from _uncallable(rule, names, containers, graph)
     overridden = names.assign(sharding.units)
     for rule in graph.declared.units:

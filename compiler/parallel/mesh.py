@@ -22,15 +22,13 @@ def mesh_errors(spec: Spec) -> Iterator[Diagnostic]:
     devices = spec.cluster.devices
     if parallel.devices != devices:
         product = " x ".join(f"{axis} {parallel.size(axis)}" for axis in DENSE_VIEW)
-        others = parallel.devices // parallel.shard
-        fix = f"shard: {devices // others}" if devices % others == 0 else f"parallel: {{shard: {devices}}}"
         message = f"{product} is {parallel.devices}, but the cluster has {devices} device{'s' if devices > 1 else ''}"
-        yield codes.MESH_SIZE.at("parallel", message, f"set {fix}, or remove `parallel` to let the compiler choose")
+        hint = f"remove `parallel` to let the compiler choose, or make the product {devices}"
+        yield codes.MESH_SIZE.at("parallel", message, hint)
     span = parallel.expert_span
     if span % parallel.expert:
         message = f"expert={parallel.expert} does not divide {' x '.join(REGROUPED_AXES)}, which is {span}"
-        hint = f"expert may be {either(divisors(math.gcd(span, devices)))} on this mesh"
-        yield codes.EXPERT_MESH.at("parallel.expert", message, hint)
+        yield codes.EXPERT_MESH.at("parallel.expert", message, "expert must divide that, and the number of experts")
 
 
 def node_crossings(cluster: Cluster, mesh: Mesh) -> Iterator[Diagnostic]:
@@ -40,4 +38,6 @@ def node_crossings(cluster: Cluster, mesh: Mesh) -> Iterator[Diagnostic]:
         if cluster.nodes > 1 and cluster.devices_per_node % mesh.span(axis):
             message = f"{axis}={degree} spans nodes of {cluster.devices_per_node}: every layer waits for the network"
             hint = f"{axis} stays inside a node at {either(divisors(math.gcd(cluster.devices_per_node, degree)))}"
+            if axis in DENSE_VIEW:
+                hint += ", with shard raised to match"
             yield codes.CROSSES_NODES.at(f"parallel.{axis}", message, hint)

@@ -1,5 +1,6 @@
 """Tensor parallelism: the style of each layer, from the model's declared plan and the spec's overrides."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import get_args
@@ -21,7 +22,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Experts
-from shardplan.schemas.mesh import LAYER_AXES
+from shardplan.schemas.mesh import LAYER_AXES, Mesh
 from shardplan.schemas.names import enclosing, generalize, leaf_of, parent_of
 from shardplan.schemas.plan.layout import Layout, TensorStyle
 from shardplan.schemas.precision import DTYPE_BYTES
@@ -36,7 +37,8 @@ _SYNONYMS = {
     "unit_colwise": "colwise",
     "unit_rowwise": "rowwise",
 }
-_KNOWN = (*_STYLES, *_SYNONYMS, _SUMMED, "replicate")
+SPLITTING_STYLES = (*_STYLES, *_SYNONYMS)
+_KNOWN = (*SPLITTING_STYLES, _SUMMED, "replicate")
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,12 @@ def resolve_tensor_plan(spec: Spec, graph: ModelGraph) -> Checked[TensorPlan]:
     return unless((*tensor_errors(styles, spec, graph), *_needless_sums(styles, names, spec, graph)), plan)
 
 
+def _expert_degree(mesh: Mesh, graph: ModelGraph) -> int:
+    """The largest legal expert degree, for a mesh that has none. 1: there is none to suggest."""
+    counts = (module.count for module in graph.modules if isinstance(module, Experts))
+    return math.gcd(mesh.expert_span, *counts) if mesh.expert == 1 else 1
+
+
 def left_replicated(layout: Layout, graph: ModelGraph) -> Iterator[Diagnostic]:
     if layout.mesh.tensor == 1:
         return
@@ -147,6 +155,7 @@ def left_replicated(layout: Layout, graph: ModelGraph) -> Iterator[Diagnostic]:
         size = sum(each.elements * DTYPE_BYTES[each.dtype] for each in whole)
         example = generalize(largest.name)
         message = f"tensor parallelism leaves {share:.0%} of the weights ({gib(size)}) replicated, such as {example}"
-        in_experts = enclosing(largest.name, graph.standard_experts)
-        hint = "set parallel.expert to split the experts" if in_experts else "prefer a larger shard"
+        hint = "prefer a larger shard"
+        if enclosing(largest.name, graph.standard_experts) and (degree := _expert_degree(layout.mesh, graph)) > 1:
+            hint = f"set parallel.expert: {degree} to split the experts"
         yield codes.LEFT_REPLICATED.at("parallel.tensor", message, hint)

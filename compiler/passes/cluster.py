@@ -1,23 +1,39 @@
 """The spec's cluster, looked up in the table of devices."""
 
+import re
+
 from returns.result import Failure, Success
 
-from shardplan.compiler.devices import GPUS
+from shardplan.compiler.devices import GPUS, MAX_DEVICES
 from shardplan.compiler.results import Checked
-from shardplan.compiler.wording import either, suggest
+from shardplan.compiler.wording import either
 from shardplan.schemas import codes
 from shardplan.schemas.base import GIB
 from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.spec import Cluster
 
-MAX_DEVICES = 2**20
 _OTHER_BACKENDS = ("mps", "tpu", "xla", "xpu", "hpu", "npu")
+# What people and drivers write around a card's name and size.
+_DECORATION = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?|pcie|hbm\de?|[^a-z0-9]")
 
 
 def _table_name(device: str) -> str:
     """`H200` means `h200-141gb`, since only one size of it exists."""
     sizes = [name for name in GPUS if name.partition("-")[0] == device.lower()]
     return sizes[0] if len(sizes) == 1 else device.lower()
+
+
+def _is_spelling_of(device: str, name: str) -> bool:
+    """A name that is merely close, as a10g is to a100, belongs to another card."""
+    card, _, size = name.partition("-")
+    pattern = f"{_DECORATION.sub('', card)}({size.removesuffix('gb')}(g|gb|gib)?)?"
+    return re.fullmatch(pattern, _DECORATION.sub("", device)) is not None
+
+
+def _hint_for_device(device: str) -> str:
+    if same_card := [name for name in GPUS if _is_spelling_of(device, name)]:
+        return f"did you mean {either(same_card)}? Any other GPU needs memory_gib"
+    return f"give its memory as cluster.memory_gib. That may be left out only for {either(['cpu', *GPUS])}"
 
 
 def resolve_cluster(cluster: Cluster) -> Checked[PlannedCluster]:
@@ -32,9 +48,7 @@ def resolve_cluster(cluster: Cluster) -> Checked[PlannedCluster]:
         message = f"{cluster.device} is not supported: plans run on the CPU or through CUDA or ROCm"
         return Failure((codes.UNKNOWN_DEVICE.at("cluster.device", message, "use cpu, or name a GPU"),))
     if memory_gib is None and device != "cpu":
-        known = ["cpu", *GPUS]
-        suggestion = suggest(device, known, f"use {either(known)}.")
-        hint = f"{suggestion} Any other GPU needs memory_gib"
+        hint = _hint_for_device(device)
         return Failure((codes.UNKNOWN_DEVICE.at("cluster.device", f"unknown device {cluster.device}", hint),))
     return Success(
         PlannedCluster(

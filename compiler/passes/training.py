@@ -17,6 +17,7 @@ from shardplan.schemas.spec.train import Train
 
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_BATCH_SIZE = 32
+_SHORTEST_EXAMPLE = 2
 
 
 def _position_table(graph: ModelGraph) -> int | None:
@@ -41,7 +42,10 @@ def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagn
     if (table := _position_table(graph)) is not None and training.max_length + prompt > table:
         length = f"max_length={training.max_length}" + (f", after {prompt} virtual tokens," if prompt else "")
         message = f"{length} is past the {table} positions of {graph.architecture}"
-        yield codes.TOO_LONG.at("data.max_length", message, f"use at most {max(table - prompt, 0)}")
+        hint = f"use at most {table - prompt}"
+        if prompt and table - prompt < _SHORTEST_EXAMPLE:
+            hint = f"lower virtual_tokens, which share the {table} positions with the example"
+        yield codes.TOO_LONG.at("data.max_length", message, hint)
     if training.batch_tokens and training.max_length > training.batch_tokens:
         message = f"an example of max_length={training.max_length} does not fit in batch_tokens={training.batch_tokens}"
         hint = f"raise it to at least {training.max_length}, or lower data.max_length"

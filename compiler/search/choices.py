@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from shardplan.compiler.job import Job, Settings
-from shardplan.compiler.memory.estimate import room_for_tensors
+from shardplan.compiler.job import Job, Resolve, Settings
 from shardplan.compiler.network import called_blocks
 from shardplan.compiler.parallel.placement import lay_out
 from shardplan.compiler.passes.torch_compile import choose_compiling
 from shardplan.compiler.search.folding import fold
 from shardplan.compiler.search.ranking import Option, ranked, smallest_per_mesh
-from shardplan.compiler.search.remedies import Resolve
 from shardplan.compiler.search.space import leaves_gathering_open, with_parallel
 from shardplan.compiler.wording import degrees_of, duration, gib
 from shardplan.schemas.mesh import LAYER_AXES, Mesh, Parallel
@@ -24,10 +22,14 @@ class Choice:
     job: Job
     """The job, resolved for the chosen mesh."""
     layout: Layout
-    micro_batch_tokens: int
+    settings: Settings
     memory: Memory
     speed: Speed
     decisions: tuple[Decision, ...]
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.layout.units[-1], ShardedUnit)
 
 
 def valid_options(options: Iterator[Option], job: Job, resolve: Resolve) -> Iterator[tuple[Option, Job]]:
@@ -65,7 +67,7 @@ def _why_mesh(best: Option, runner_up: Option | None) -> str:
 
 def _decisions(job: Job, best: Option, runner_up: Option | None, is_sharded: bool) -> Iterator[Decision]:
     spec, settings = job.spec, best.settings
-    room = room_for_tensors(job.cluster)
+    room = best.estimator.room
     limit = f"{gib(room)} of tensors a device"
     smallest = f"the smallest choice, since none stays under {limit}" if best.tensor_bytes > room else None
     if spec.parallel == "auto":
@@ -113,7 +115,7 @@ def choose_layout(job: Job, resolve: Resolve) -> Choice:
     return Choice(
         job=placed,
         layout=tuned,
-        micro_batch_tokens=settings.micro_batch_tokens,
+        settings=settings,
         memory=best.estimator.memory(settings),
         speed=best.model.speed(settings),
         decisions=(*_decisions(job, best, runner_up, is_sharded), *compiling.decisions),

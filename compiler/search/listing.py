@@ -2,11 +2,10 @@
 
 from itertools import islice
 
-from shardplan.compiler.job import Job
+from shardplan.compiler.job import Job, Resolve
 from shardplan.compiler.search.choices import valid_options
 from shardplan.compiler.search.folding import fold
 from shardplan.compiler.search.ranking import Option, ranked
-from shardplan.compiler.search.remedies import Resolve
 from shardplan.compiler.wording import duration
 from shardplan.schemas.plan.estimates import Candidate, Speed
 

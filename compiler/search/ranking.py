@@ -76,9 +76,9 @@ def _options_by_mesh(folded: Folded, replicas: bool, fewest_shards: float = 1) -
         yield [option.with_checkpointing(_checkpointing_range(option)[0]) for option in options]
 
 
-def _fitted(option: Option, room: int) -> Option | None:
+def _fitted(option: Option) -> Option | None:
     """The option with the fewest checkpointed blocks that make it fit. None: no number does."""
-    counts = _checkpointing_range(option)
+    room, counts = option.estimator.room, _checkpointing_range(option)
     low, high = counts[0], counts[-1]
     bytes_at_high = option.with_checkpointing(high).tensor_bytes
     if bytes_at_high > room:
@@ -107,7 +107,7 @@ def ranked(folded: Folded) -> Iterator[Option]:
     room = room_for_tensors(folded.job.cluster)
     options: list[Option] = []
     for of_mesh in _options_by_mesh(folded, replicas=True, fewest_shards=folded.state_bytes / max(room, 1)):
-        options += (option for option in of_mesh if option.estimator.lower_bound(option.settings) <= room)
+        options += (each for each in of_mesh if each.estimator.lower_bound(each.settings) <= each.estimator.room)
     # Each entry has a step time, an index into `options`, and whether that option is known to fit.
     waiting = [(option.seconds, index, False) for index, option in enumerate(options)]
     heapq.heapify(waiting)
@@ -120,7 +120,7 @@ def ranked(folded: Folded) -> Iterator[Option]:
         if fits:
             settled.add(option.parallel)
             yield option
-        elif fitted := _fitted(option, room):
+        elif fitted := _fitted(option):
             options[index] = fitted
             heapq.heappush(waiting, (fitted.seconds, index, True))
 

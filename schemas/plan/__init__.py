@@ -50,6 +50,20 @@ class PlannedCluster(Frozen):
         return self.nodes * self.devices_per_node
 
 
+def _with_cpu_ranks(rank_bytes: int, memory: Memory, cluster: PlannedCluster) -> int:
+    """A CPU rank's tensors are in host memory too."""
+    ranks = cluster.devices_per_node if cluster.device_type == "cpu" else 0
+    return memory.host.peak_bytes + ranks * rank_bytes
+
+
+def host_bytes_of(memory: Memory, cluster: PlannedCluster) -> int:
+    return _with_cpu_ranks(memory.needed_bytes, memory, cluster)
+
+
+def least_host_bytes_of(memory: Memory, cluster: PlannedCluster) -> int:
+    return _with_cpu_ranks(memory.parameter_bytes + memory.gradient_bytes + memory.optimizer_bytes, memory, cluster)
+
+
 class Decision(Frozen):
     """A choice that the compiler made."""
 
@@ -124,3 +138,13 @@ class Plan(Versioned):
     tokenizer: PlannedTokenizer | None = None
     """None: there was no tokenizer to inspect when the plan was compiled. A run then inspects it."""
     serving: PlannedServing | None = None
+
+    @property
+    def host_bytes(self) -> int:
+        """A node's estimated peak of host memory: CPU ranks with their headroom, offloading, and loading or export."""
+        return host_bytes_of(self.memory, self.cluster)
+
+    @property
+    def least_host_bytes(self) -> int:
+        """The part of `host_bytes` that no example's length changes: all but activations, buffers and headroom."""
+        return least_host_bytes_of(self.memory, self.cluster)

@@ -12,9 +12,9 @@ from shardplan.api import located, read_spec
 from shardplan.cli.output import Format, FormatOption, report
 from shardplan.compiler.compile import compile_plan, resolve_job, resolver
 from shardplan.compiler.job import Job
-from shardplan.compiler.results import outcome
+from shardplan.compiler.results import errors_of, outcome
+from shardplan.compiler.search.fitting import MOST_DEVICES_TRIED, fewest_devices
 from shardplan.compiler.search.listing import fastest
-from shardplan.compiler.search.remedies import MOST_DEVICES_TRIED, fewest_devices
 from shardplan.compiler.search.space import with_cluster, with_parallel
 from shardplan.compiler.wording import degrees_of, duration, gib
 from shardplan.files.importers.adapters import with_adapter_read
@@ -22,8 +22,9 @@ from shardplan.models.locks import load_job_lock
 from shardplan.reports.diagnostics import printable
 from shardplan.reports.tables import aligned
 from shardplan.schemas import codes
-from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
+from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
 from shardplan.schemas.graph import ModelLock
+from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.estimates import Candidate
 from shardplan.schemas.spec import Spec
 
@@ -52,15 +53,27 @@ def _search(file: Path, top: int, fewest: bool) -> tuple[Job, list[Candidate]]:
         job = _job(with_cluster(spec, cluster), lock)
     if found := fastest(job, resolver(lock), top):
         return job, found
-    message = "no layout stays under the memory that is assumed for a CPU rank"
-    assumed = codes.DOES_NOT_FIT.at("cluster", message, "set cluster.memory_gib")
-    compile_errors = compile_plan(job.spec, lock).swap()
-    raise ShardplanError(*compile_errors.value_or((assumed,)))
+    compiled = compile_plan(job.spec, lock)
+    raise ShardplanError(*(errors_of(compiled) or (_why_nothing_fits(compiled.unwrap()),)))
+
+
+def _why_nothing_fits(plan: Plan) -> Diagnostic:
+    """For a job that compiles all the same: its activations are a guess, or its CPU ranks have no stated limit."""
+    cluster = plan.cluster
+    if cluster.memory_bytes is not None or cluster.host_memory_bytes is not None:
+        for found in plan.diagnostics:
+            if found.code in (codes.MAY_NOT_FIT.slug, codes.HOST_MAY_NOT_FIT.slug):
+                return codes.DOES_NOT_FIT.at(found.path, f"with guessed activations, {found.message}", found.hint)
+    message = f"each device needs {gib(plan.memory.needed_bytes)}, more than is assumed for a CPU rank"
+    return codes.DOES_NOT_FIT.at("cluster", message, "set cluster.host_memory_gib to what a node has")
+
+
+def _is_sharded(candidate: Candidate) -> bool:
+    return any(each.collective == "reduce_scatter" for each in candidate.speed.traffic)
 
 
 def _gathered_for(candidate: Candidate) -> str:
-    is_sharded = any(each.collective == "reduce_scatter" for each in candidate.speed.traffic)
-    if not is_sharded or candidate.defer_reduction:
+    if not _is_sharded(candidate) or candidate.defer_reduction:
         return "the whole step"
     return "each micro-batch" if candidate.keep_gathered else "each pass"
 
@@ -91,8 +104,11 @@ def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
     print(*aligned([_COLUMNS, *(_row(place, each) for place, each in enumerate(found, start=1))]), sep="\n")
     gathering = f"keep_gathered: {best.keep_gathered}, defer_reduction: {best.defer_reduction}".lower()
     print("\nMemory includes headroom, and times are predictions. `parallel: auto` takes the first. To pin it:")
-    print(f"  parallel: {degrees_of(best.parallel)}\n  sharding: {{{gathering}}}")
-    print(f"  train: {{micro_batch_tokens: {best.micro_batch_tokens}}}")
+    print(f"  parallel: {degrees_of(best.parallel)}")
+    if _is_sharded(best):
+        print(f"  sharding: {{{gathering}}}")
+    if not job.training.router_loss:
+        print(f"  train: {{micro_batch_tokens: {best.micro_batch_tokens}}}")
 
 
 def search(

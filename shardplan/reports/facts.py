@@ -129,13 +129,15 @@ def peak_parts(plan: Plan) -> list[tuple[str, int]]:
 
 def _memory(plan: Plan) -> Table:
     memory, limit, host = plan.memory, plan.cluster.memory_bytes, plan.memory.host
+    host_limit = plan.cluster.host_memory_bytes
     rows = [
+        ("needed", gib(memory.needed_bytes) + (f" of {gib(limit)}" if limit else "")),
         *((name, gib(size)) for name, size in peak_parts(plan)),
         ("peak", f"{gib(memory.peak_bytes)}, in {memory.at_peak.when}"),
         ("peak of the export", gib(memory.export_peak_bytes)),
         ("headroom", gib(memory.headroom_bytes)),
-        ("needed", gib(memory.needed_bytes) + (f" of {gib(limit)}" if limit else "")),
-        ("host, each node", f"{gib(host.load_bytes)} to load, {gib(host.export_bytes)} to export"),
+        ("host, each node", gib(plan.host_bytes) + (f" of {gib(host_limit)}" if host_limit else "")),
+        ("host, in passing", f"{gib(host.load_bytes)} to load, {gib(host.export_bytes)} to export"),
     ]
     if host.offload_bytes:
         rows.append(("host, offloaded", gib(host.offload_bytes)))

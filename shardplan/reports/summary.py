@@ -19,6 +19,6 @@ def summary_of(plan: Plan | ServingPlan) -> str:
     degrees = ", ".join(f"{axis} {mesh.size(axis)}" for axis in axes) or "one process"
     return printable(
         f"{plan.model.architecture}, {summary.trainable_parameters:,} of {summary.base_parameters:,} parameters "
-        f"trained, {degrees}, about {gib(plan.memory.peak_bytes)} on each {plan.cluster.device}"
+        f"trained, {degrees}, about {gib(plan.memory.needed_bytes)} on each {plan.cluster.device}"
         + (f"; {_mappings_of(plan.serving)}" if plan.serving else "")
     )

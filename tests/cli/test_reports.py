@@ -5,7 +5,9 @@ from html.parser import HTMLParser
 import pytest
 from typer.testing import CliRunner
 
+from shardplan import load_plan
 from shardplan.cli.app import app
+from shardplan.compiler.wording import gib
 from shardplan.files.formats import write_record
 from shardplan.schemas.diagnostic import ShardplanError
 from tests.compiler.graphs import decoder
@@ -19,7 +21,7 @@ HOSTILE = "<script>alert(1)</script>\x1b[31m"
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_record(tmp_path / "model.lock.json", decoder(layers=4, hidden=1024, width=4096, experts=8))
+    write_record(tmp_path / "model.lock.json", decoder(layers=4, hidden=1024, width=4096, vocab=256, experts=8))
     (tmp_path / "job.yaml").write_text(SPEC)
     (tmp_path / "warns.yaml").write_text(SPEC + "data: {path: rows.jsonl, max_length: 5000}\n")
     write_rows(tmp_path / "rows.jsonl", id_rows())
@@ -45,7 +47,7 @@ def test_github_annotations_are_escaped(folder):
     error, warning, verdict = result.stdout.splitlines()
     assert result.exit_code == 1
     assert error.startswith("::error file=bad%2C 100%25.yaml,line=3,col=11,title=mesh-size::")
-    assert "%0Ahint: set shard: 8" in error
+    assert "%0Ahint: remove `parallel`" in error
     assert warning.startswith("::warning file=warns.yaml,line=3,")
     assert verdict.startswith("warns.yaml: ok")
 
@@ -158,3 +160,29 @@ def test_a_model_that_needs_values_is_guessed_and_not_failed(tmp_path):
     assert report.ok
     assert not report.plan.memory.traced
     assert "deep-unsupported" in [found.code for found in report.diagnostics]
+
+
+def test_every_command_leads_with_the_same_memory_figure(folder):
+    def first_figure(text):
+        return re.search(r"[\d.]+ GiB", text)[0]
+
+    (folder / "other.yaml").write_text(SPEC + "adapter: {scheme: lora}\n")
+    needed = gib(load_plan("job.yaml").memory.needed_bytes)
+    invoke("explain", "job.yaml", "--html", "page.html")
+    explained = invoke("explain", "job.yaml").stdout
+    outputs = [
+        invoke("check", "job.yaml").output,
+        invoke("compile", "job.yaml", "-o", "plan.json").output,
+        invoke("search", "job.yaml").stdout.partition("\n")[2],  # the first line gives the device's size
+        explained,
+        explained.partition("Peak memory per device")[2],
+        (folder / "page.html").read_text(),
+        invoke("diff", "job.yaml", "other.yaml").stdout,
+    ]
+    assert list(map(first_figure, outputs)) == [needed] * len(outputs)
+
+
+def test_search_says_why_a_guess_does_not_fit(folder):
+    (folder / "job.yaml").write_text(SPEC.replace("device: h100-80gb", "device: h100-80gb, memory_gib: 2.9"))
+    assert "may-not-fit" in invoke("check", "job.yaml").output
+    assert "error[does-not-fit]: with guessed activations" in invoke("search", "job.yaml").stderr

@@ -1,13 +1,15 @@
 import pytest
 
-from shardplan import compile_plan
+from shardplan import compile_plan, inspect_model
 from shardplan.files.formats import to_json
 from shardplan.schemas.base import Rule
 from shardplan.schemas.graph import DeclaredPlans, Quantization
 from shardplan.schemas.graph.probe import FailedProbe, LogitTransform, Probe, Routing
 from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.mesh import Axis
+from shardplan.schemas.spec import Model
 from tests.compiler.graphs import FREE, HEAD_TIE, KEEP, decoder, job
+from tests.jobs import write_config
 
 LORA = {"scheme": "lora", "rank": 2}
 GPU = {"devices_per_node": 8, "device": "h100-80gb"}
@@ -95,7 +97,8 @@ def test_norm_groups_name_their_axes():
 def test_a_plan_does_not_grow_with_the_ranks():
     lock = decoder(hidden=16384, width=16384, vocab=16384)
     train = {"activation_checkpointing": False, "micro_batch_tokens": 2048}
-    small, large = (len(to_json(plan_of(lock, {"shard": shard}, train=train))) for shard in (8, 16384))
+    plans = (plan_of(lock, {"shard": 8 * nodes}, cluster=GPU | {"nodes": nodes}, train=train) for nodes in (2, 2048))
+    small, large = (len(to_json(plan)) for plan in plans)
     assert abs(large - small) < 100
 
 
@@ -220,7 +223,7 @@ UP = "model.layers.*.mlp.up_proj"
             f"sharding.tensor.{UP}",
             "colwise",
         ),
-        ({"experts": 6}, {"shard": 8, "expert": 3}, {}, "expert-mesh", "parallel.expert", "1, 2, 4 or 8"),
+        ({"experts": 6}, {"shard": 8, "expert": 3}, {}, "expert-mesh", "parallel.expert", "{shard: 8, expert: 2}"),
         ({"experts": 60}, {"shard": 8, "expert": 8}, {}, "experts-not-divisible", "parallel.expert", "1, 2 or 4"),
         ({}, {"shard": 2, "expert": 2}, {}, "expert-on-dense", "parallel.expert", "1"),
         ({}, {"shard": 3}, {"sharding": {"dims": {"lm_head.weight": 1}}}, "uneven-shard", "sharding.dims", "may be 0"),
@@ -312,3 +315,13 @@ def test_missing_weights_matter_only_if_they_are_to_be_loaded():
     lock = decoder().model_copy(update={"source": FolderSource(path="model", has_weights=False)})
     assert [(found.code, found.severity) for found in plan_of(lock).diagnostics] == [("no-weights", "warning")]
     assert plan_of(lock, model={"source": "model", "init": "random"}).diagnostics == ()
+
+
+def test_a_bias_for_each_expert_does_not_decay(tmp_path):
+    write_config(tmp_path, "gpt_oss")
+    plan = plan_of(inspect_model(Model(source=str(tmp_path))), train={"optimizer": {"weight_decay": 0.1}})
+    decay = {name: group.weight_decay for group in plan.parameter_groups for name in group.parameters}
+    mlp = "model.layers.0.mlp"
+    assert len(parameter(plan, f"{mlp}.experts.down_proj_bias").shape) == 2
+    assert {decay[name] for name in decay if name.endswith("bias")} == {0}
+    assert decay[f"{mlp}.experts.down_proj"] == decay[f"{mlp}.router.weight"] == 0.1

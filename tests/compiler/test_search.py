@@ -9,8 +9,8 @@ from shardplan.compiler.job import Settings
 from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
 from shardplan.compiler.memory.footprint import footprint_of
+from shardplan.compiler.search.fitting import fewest_devices
 from shardplan.compiler.search.listing import fastest
-from shardplan.compiler.search.remedies import fewest_devices
 from shardplan.schemas.spec import Cluster, Spec
 from tests.compiler.graphs import decoder
 from tests.compiler.job_strategies import jobs
@@ -93,8 +93,8 @@ def test_deferring_the_reduction_costs_whole_gradients():
             "train.activation_checkpointing: auto",
             spec_on(length=32768, parallel={"shard": 8}),
         ),
-        (spec_on(parallel={"replicate": 8}), "set parallel: {", spec_on()),
-        (spec_on(devices=1), "cluster.nodes: 2", spec_on(2, devices=1)),
+        (spec_on(parallel={"replicate": 8}), "it fits with parallel: {", spec_on()),
+        (spec_on(devices=1), "cluster.devices_per_node: 2", spec_on(devices=2)),
         (spec_on(devices=1), "sharding.cpu_offload: true", spec_on(devices=1, sharding={"cpu_offload": True})),
     ],
 )
@@ -125,15 +125,17 @@ def test_offloaded_state_must_fit_the_host():
     assert float(re.search(r"needs ([\d.]+) GiB", found.message)[1]) == pytest.approx(16 * parameters / 2**30, rel=0.05)
 
 
-def test_the_fewest_devices_fit_and_one_fewer_does_not():
+@pytest.mark.parametrize(("nodes", "grows"), [(1, "devices_per_node"), (2, "nodes")])
+def test_the_fewest_devices_fit_and_one_fewer_does_not(nodes, grows):
     def fits(cluster):
         job = resolve_job(spec.model_copy(update={"cluster": cluster}), LARGE).unwrap()
         return bool(fastest(job, resolver(LARGE), count=1))
 
-    spec = spec_on(devices=1, cluster={"device": "l4"})
+    spec = spec_on(nodes, devices=1, cluster={"device": "l4"})
     cluster = fewest_devices(resolve_job(spec, LARGE).unwrap(), resolver(LARGE))
     assert fits(cluster)
-    assert not fits(Cluster(nodes=cluster.nodes - 1, device="l4"))
+    assert cluster.devices == getattr(cluster, grows)
+    assert not fits(Cluster(**{grows: cluster.devices - 1}, device="l4"))
 
 
 def test_a_slow_network_keeps_shards_inside_the_node():

@@ -1,0 +1,43 @@
+"""The host memory that a rank holds while it gives one parameter its initial values."""
+
+import math
+
+from shardplan.compiler.job import Job
+from shardplan.compiler.memory.sizes import FP32, LocalParameter
+from shardplan.schemas.arithmetic import ceil_div
+from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.modules import Experts
+from shardplan.schemas.mesh import Mesh
+from shardplan.schemas.names import enclosing, parent_of
+from shardplan.schemas.origins import Stored
+from shardplan.schemas.plan.layout import PlannedParameter
+
+# For each element: the stored byte, and in fp32 its value, its scale and their product.
+_DEQUANTIZING_BYTES = 1 + 3 * FP32
+
+
+def _stays_fused_on_disk(name: str, graph: ModelGraph) -> bool:
+    """The graph does not say how experts are stored. transformers stacks separate ones without transposing them."""
+    return any(isinstance(each, Experts) and each.transposed and each.name == parent_of(name) for each in graph.modules)
+
+
+def _dequantized_elements(parameter: PlannedParameter, graph: ModelGraph, mesh: Mesh) -> int:
+    """A quantised matrix is expanded whole, however small the rank's shard of it. So is each of the rank's experts."""
+    shape, origin = parameter.unpacked or parameter.shape, parameter.origin
+    if graph.quantization is None or not isinstance(origin, Stored) or not enclosing(origin.base_name, graph.blocks):
+        return 0
+    is_mxfp4 = graph.quantization.method == "mxfp4"
+    if len(shape) < 3:
+        return math.prod(shape) if len(shape) == 2 and not is_mxfp4 else 0
+    if not is_mxfp4 and _stays_fused_on_disk(origin.base_name, graph):
+        return math.prod(shape)
+    ranks = mesh.size(*(split.axis for split in parameter.splits if split.dim == 0))
+    return ceil_div(shape[0], ranks) * math.prod(shape[1:])
+
+
+def loading_bytes(local: LocalParameter, job: Job, mesh: Mesh) -> int:
+    """A rank reads or samples its shard, and casts it. To quantise a parameter to NF4, it reads all of it."""
+    unpacked = local.parameter.unpacked
+    read = math.prod(unpacked) if unpacked else local.stored
+    dequantized = _dequantized_elements(local.parameter, job.placing.graph, mesh)
+    return max(read * 2 * FP32, dequantized * _DEQUANTIZING_BYTES)
