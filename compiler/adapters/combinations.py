@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from shardplan.compiler.adapters.merging import scheme_merge_errors
 from shardplan.compiler.network import Network
 from shardplan.compiler.parallel.tensor import TensorPlan
 from shardplan.schemas import codes
@@ -29,8 +30,8 @@ def list_errors(spec: Spec) -> Iterator[Diagnostic]:
             if len(adapters) > 1:
                 message = "none means full fine-tuning, which cannot be combined with an adapter"
                 yield codes.ADAPTER_CONFLICT.at(path, message, "remove it, or use scheme: selective")
-        elif merges and not isinstance(adapter, Mergeable):
-            yield codes.ADAPTER_CONFLICT.at(path, f"{adapter.scheme} cannot be merged into the model", "remove merge")
+        elif merges:
+            yield from scheme_merge_errors(path, adapter.scheme)
         if isinstance(adapter, PTuning) and spec.train.router_loss:
             message = "the load-balancing loss has no share for virtual tokens"
             yield codes.ADAPTER_CONFLICT.at(path, message, "remove train.router_loss")

@@ -6,7 +6,9 @@ from dataclasses import replace
 from returns.result import Failure
 
 from shardplan.compiler.adapters.fused import fused_widths, input_and_output_layers
+from shardplan.compiler.adapters.fused_rank import fused_rank_notes
 from shardplan.compiler.adapters.lora_pairs import LoraPair, expert_pairs
+from shardplan.compiler.adapters.merging import lora_merge_errors
 from shardplan.compiler.adapters.positions import tying_errors
 from shardplan.compiler.adapters.request import Request, count_by_leaf, tie_weights
 from shardplan.compiler.adapters.targets import ROLE_TARGETS, ExpertMatrix, Target, has_role_target, resolve_targets
@@ -75,7 +77,9 @@ def _with_lora(network: Network, lora: Lora | QLora, targets: Sequence[Target], 
     if matrices:
         covers.append(f"each of {matrices[0].experts.count} routed experts in {count_by_leaf(resolved.experts)}")
     moved = tuple(_moved_into_base_layer(weight, wrapped) for weight in network.weights)
-    return request.added(replace(network, weights=moved, wrapped=wrapped), resolved, weights, "; ".join(covers))
+    notes = (*network.notes, *fused_rank_notes(lora, resolved.split, targets, request))
+    adapted = replace(network, weights=moved, wrapped=wrapped, notes=notes)
+    return request.added(adapted, resolved, weights, "; ".join(covers))
 
 
 def _option_errors(lora: Lora | QLora, request: Request) -> Iterator[Diagnostic]:
@@ -86,8 +90,6 @@ def _option_errors(lora: Lora | QLora, request: Request) -> Iterator[Diagnostic]
     if lora.dora and request.degrees.tensor > 1:
         message = "DoRA needs the length of whole rows, which tensor parallelism splits"
         yield codes.ADAPTER_LAYOUT.at(f"{request.path}.dora", message, "use parallel.shard in place of tensor")
-    if lora.merge and lora.position_strategy:
-        yield request.conflict("merge", "positions become biases, which the base model may lack", "remove merge")
 
 
 def _target_errors(lora: Lora | QLora, targets: Sequence[Target], request: Request) -> Iterator[Diagnostic]:
@@ -108,14 +110,18 @@ def _target_errors(lora: Lora | QLora, targets: Sequence[Target], request: Reque
     if skipped := next((target.name for target in targets if target.name in mamba_outputs), None):
         message = f"Mamba's fused kernel reads the weight of {skipped} directly, and would skip its adapter"
         yield request.conflict("targets", message, "add exclude: [out_proj]")
-    tied = {parent_of(name) for each in request.graph.parameters if each.aliases for name in each.names}
-    if lora.merge and (found := next((target.name for target in targets if target.name in tied), None)):
-        message = f"{found} shares its weight with another layer, which merging would change too"
-        yield request.conflict("merge", message, f"remove merge, or add exclude: [{leaf_of(found)}]")
+
+
+def _merge_errors(lora: Lora | QLora, targets: Sequence[Target], request: Request) -> Iterator[Diagnostic]:
+    if lora.merge:
+        ties = (each.names for each in request.graph.parameters if each.aliases)
+        yield from lora_merge_errors(request.path, lora.position_strategy, [each.name for each in targets], ties)
 
 
 def attach_lora(network: Network, lora: Lora | QLora, request: Request) -> Checked[Network]:
-    resolved = resolve_targets(lora, request).bind(lambda found: unless(_target_errors(lora, found, request), found))
-    if errors := (*_option_errors(lora, request), *errors_of(resolved)):
+    found = resolve_targets(lora, request)
+    resolved = found.bind(lambda targets: unless(_target_errors(lora, targets, request), targets))
+    merge_errors = _merge_errors(lora, found.value_or(()), request)
+    if errors := (*_option_errors(lora, request), *merge_errors, *errors_of(resolved)):
         return Failure(errors)
     return resolved.map(lambda targets: _with_lora(network, lora, targets, request))

@@ -68,6 +68,7 @@ ADAPTER_LAYOUT = Code("adapter-layout", "error", "The adapter cannot work under 
 ADAPTER_OPTION = Code("adapter-option", "error", "A peft or NeMo config asks for something that shardplan cannot do.")
 OPTION_WITHOUT_EFFECT = Code("option-without-effect", "note", "An option is accepted, and changes nothing in this job.")
 TIE_KEPT = Code("tie-kept", "note", "A tied weight is trained as one, where peft would train separate copies.")
+FUSED_RANK = Code("fused-rank", "note", "LoRA on a fused layer is exported at a multiple of the spec's rank.")
 BAD_ADAPTER = Code("bad-adapter", "error", "A saved adapter is missing, or its weights do not suit this one.")
 MOSTLY_UNQUANTIZED = Code("mostly-unquantized", "warning", "QLoRA leaves most of the weights at full width.")
 MISSING_EXTRA = Code("missing-extra", "error", "The job needs an optional library that is not installed.")
