@@ -4,7 +4,7 @@ from shardplan import compile_plan
 from shardplan.models.locks import load_lock
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.graph.tokenizer import Token, TokenizerRecord
-from tests.jobs import spec_for
+from tests.jobs import share_model, spec_for
 
 
 def record_for(spec, known, untrained=(), **fields):
@@ -41,3 +41,20 @@ def plan_with_record(folder, parallel=None, untrained=(), **sections):
     result = compile_plan(spec, with_record(load_lock(model_alone, folder), spec, untrained=untrained))
     assert result.value_or(None), result.failure()
     return result.unwrap()
+
+
+def save_tokenizer_of_size(folder, size=256):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    inner = Tokenizer(models.WordLevel({str(token): token for token in range(size)}, "0"))
+    PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(folder)
+
+
+def share_model_and_tokenizer(folder, model):
+    """An export adds the record's tokens to the tokenizer's files, so it needs some."""
+    import torch.distributed as dist
+
+    if dist.get_rank() == 0:
+        save_tokenizer_of_size(folder)
+    return share_model(folder, model)

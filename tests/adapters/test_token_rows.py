@@ -8,12 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
-from tokenizers import Tokenizer, models
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.functional import cross_entropy, linear
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM
 
 from shardplan import ShardplanError, apply_plan, export_model, load_adapted
 from shardplan.data.examples import Example, StepBatch
@@ -35,7 +34,7 @@ from shardplan.verification.compare import compare_case
 from shardplan.verification.deep import check_deep
 from tests.adapters.models import HEAD, IA3, MODELS, PTUNING, QLORA, bottleneck, label_of, lora
 from tests.jobs import CONFIGS, share_model, spec_for, write_config
-from tests.token_records import new_tokens, plan_with_record
+from tests.token_records import new_tokens, plan_with_record, save_tokenizer_of_size, share_model_and_tokenizer
 
 SHARD, REPLICATE, TENSOR = {"shard": 2}, {"replicate": 2}, {"tensor": 2}
 MERGE = {"merge": True}
@@ -208,11 +207,6 @@ def test_in_bf16_the_rows_start_as_the_base_and_are_trained_in_fp32(tmp_path):
     assert (after != before).any(dim=1).all()
 
 
-def save_tokenizer_of_size(folder, size):
-    inner = Tokenizer(models.WordLevel({str(token): token for token in range(size)}, "0"))
-    PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(folder)
-
-
 def loaded(out, outputs):
     adapter = out / "adapter" if (out / "config.json").exists() else out
     if adapter != out:
@@ -246,7 +240,7 @@ def loaded(out, outputs):
     ids=lambda value: "ways" if isinstance(value, set) else label(value),
 )
 def test_every_way_to_load_the_export_gives_the_same_logits(tmp_path, model, parallel, adapter, ways):
-    share_model(tmp_path / "model", ALL_MODELS[model])
+    share_model_and_tokenizer(tmp_path / "model", ALL_MODELS[model])
     sharded = train(start(tmp_path, parallel, adapter))
     export_model(sharded, tmp_path / "out", tmp_path)
     expected = logits_of(sharded)
@@ -262,7 +256,7 @@ def test_every_way_to_load_the_export_gives_the_same_logits(tmp_path, model, par
 
 @pytest.mark.ranks(2)
 def test_a_random_model_is_built_with_the_extended_vocabulary(tmp_path):
-    share_model(tmp_path / "model", "tied_llama")
+    share_model_and_tokenizer(tmp_path / "model", "tied_llama")
     sharded = start(tmp_path, SHARD, init="random")
     export_model(sharded, tmp_path / "out", tmp_path)
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
@@ -273,7 +267,7 @@ def test_a_random_model_is_built_with_the_extended_vocabulary(tmp_path):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("adapter", [lora(), IA3], ids=label)
 def test_init_from_continues_saved_rows_and_starts_the_others_from_the_base(tmp_path, adapter):
-    share_model(tmp_path / "model", "llama")
+    share_model_and_tokenizer(tmp_path / "model", "llama")
     first = train(start(tmp_path, SHARD, adapter, new_tokens(2, train=[200])))
     export_model(first, tmp_path / "with", tmp_path)
     export_model(start(tmp_path, SHARD, adapter, {}), tmp_path / "without", tmp_path)
