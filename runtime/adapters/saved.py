@@ -16,9 +16,10 @@ from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.mlp_head import SCORE
 from shardplan.runtime.adapters.peft_tensors import from_peft_tensors
 from shardplan.runtime.adapters.scheme import PeftForm, Tensors, Weights, bad_adapter, save_tensors
+from shardplan.runtime.adapters.selective_peft import with_base_weights
 from shardplan.runtime.adapters.token_rows_peft import with_token_rows
 from shardplan.schemas.graph.sources import HubSource
-from shardplan.schemas.plan.adapters import ResolvedAdapter, spec_adapters, token_rows_in
+from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedSelective, spec_adapters, token_rows_in
 from shardplan.schemas.saved_adapter import OWN_CONFIG, OWN_WEIGHTS, PEFT_PREFIX, PEFT_WEIGHTS, SavedAdapter
 
 
@@ -48,6 +49,22 @@ def _peft_form(model: nn.Module, adapters: Sequence[ResolvedAdapter], weights: W
     return PeftForm(config, {name: tensor for form in forms for name, tensor in form.tensors.items()})
 
 
+def _whole_peft_form(model: nn.Module, saved: SavedAdapter, weights: Weights, matrices: Weights) -> PeftForm | None:
+    """With the token rows and the model's own trained weights, which peft stores only beside a method."""
+    methods = [each for each in spec_adapters(saved.adapters) if not isinstance(each, ResolvedSelective)]
+    form = _peft_form(model, methods, under_every_name(saved.adapters, weights))
+    if form and (rows := token_rows_in(saved.adapters)):
+        form = with_token_rows(form, rows, weights, matrices)
+    if form and any(isinstance(each, ResolvedSelective) for each in saved.adapters):
+        return with_base_weights(form, model, saved.adapters, weights)
+    return form
+
+
+def _sort_sets(config: PeftConfig) -> None:
+    """peft would write them in an order that differs from one process to the next."""
+    vars(config).update({key: sorted(value) for key, value in vars(config).items() if isinstance(value, set)})
+
+
 def _name_the_class(config: PeftConfig, model: nn.Module, architecture: str) -> None:
     """Given only the task, peft would build a vision-language model's text half, whose modules have other names."""
     assert isinstance(model, PreTrainedModel)
@@ -60,9 +77,7 @@ def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, matri
     """`matrices` are the base weights that `whole_matrices_for_peft` names."""
     (folder / OWN_CONFIG).write_text(to_json(saved), encoding="utf-8")
     recoverable: set[str] = set()
-    if form := _peft_form(model, spec_adapters(saved.adapters), under_every_name(saved.adapters, weights)):
-        if rows := token_rows_in(saved.adapters):
-            form = with_token_rows(form, rows, weights, matrices)
+    if form := _whole_peft_form(model, saved, weights, matrices):
         assert form.config is not None
         form.config.base_model_name_or_path = saved.base_model
         form.config.revision = saved.source.revision if isinstance(saved.source, HubSource) else None
@@ -70,6 +85,7 @@ def save_adapters(model: nn.Module, saved: SavedAdapter, weights: Weights, matri
             form.config.task_type = None
         elif form.config.task_type == "CAUSAL_LM" and not (saved.remote_code or form.config.is_prompt_learning):
             _name_the_class(form.config, model, saved.architecture)
+        _sort_sets(form.config)
         form.config.save_pretrained(str(folder))
         prefix = "" if isinstance(form.config, PromptTuningConfig) else PEFT_PREFIX
         save_tensors({prefix + name: tensor for name, tensor in form.tensors.items()}, folder / PEFT_WEIGHTS)

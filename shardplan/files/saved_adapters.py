@@ -78,14 +78,16 @@ def _other_scale(adapter: ResolvedLora, folder: Path) -> Iterator[str]:
             yield f"was trained with alpha {config['lora_alpha']} and rslora {config.get('use_rslora', False)}"
 
 
-def _other_settings(adapter: ResolvedAdapter, folder: Path) -> Iterator[str]:
-    """The settings that differ, among those that change what the same weights compute."""
+def _described_adapters(folder: Path) -> tuple[ResolvedAdapter, ...]:
     saved = None
     with suppress(ShardplanError):  # a folder that peft wrote has no description
         saved = parse_record(folder / OWN_CONFIG, read_text(folder / OWN_CONFIG), SavedAdapter)
-    if saved is None:
-        return
-    for old in saved.adapters:
+    return saved.adapters if saved else ()
+
+
+def _other_settings(adapter: ResolvedAdapter, folder: Path) -> Iterator[str]:
+    """The settings that differ, among those that change what the same weights compute."""
+    for old in _described_adapters(folder):
         was, now = old.model_dump(include=_SETTINGS), adapter.model_dump(include=_SETTINGS)
         if type(old) is type(adapter):
             yield from (f"was trained with {key} {was[key]}" for key in was if was[key] != now[key])
@@ -124,7 +126,8 @@ def _problems(adapter: ResolvedAdapter, plan: Plan, folder: Path) -> Iterator[st
             if len(set(map(stored.bytes_of, keys))) > 1:
                 yield f"has separate values for {tie[0]} and {tie[1]}, which are one weight here"
     # peft may also save the frozen weight of a layer that it wraps.
-    unused = (key for key in shapes.keys() - placed if not key.endswith("base_layer.weight"))
+    trained = {name for each in _described_adapters(folder) for name in each.weights}
+    unused = (key for key in shapes.keys() - placed if key in trained or not key.endswith("base_layer.weight"))
     yield from (f"also has {key}, which would be lost" for key in sorted(unused))
     yield from _other_settings(adapter, folder)
     if isinstance(adapter, ResolvedLora):

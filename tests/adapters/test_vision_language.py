@@ -29,7 +29,7 @@ def exported(folder, adapter):
 
 @pytest.mark.ranks(2)
 def test_peft_rebuilds_the_whole_model_for_its_adapter(tmp_path):
-    trained = exported(tmp_path, LORA)
+    trained = exported(tmp_path, [LORA, {"scheme": "selective", "targets": ["embedding", "head", "norms"]}])
     torch.testing.assert_close(AutoPeftModel.from_pretrained(tmp_path / "out")(input_ids=IDS).logits, trained)
 
 

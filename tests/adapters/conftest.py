@@ -1,0 +1,3 @@
+from tests.training.conftest import one_process
+
+__all__ = ["one_process"]
