@@ -7,13 +7,15 @@ import torch
 from shardplan.runtime.adapters.start import computed_starts
 from shardplan.runtime.apply import adapt, planned_model
 from shardplan.runtime.saving.checkpoints import SavedWeights
-from shardplan.runtime.saving.export import Trained, write_export
+from shardplan.runtime.saving.export import write_export
+from shardplan.runtime.saving.trained import Trained
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.runtime.weights.loading import whole_initial_values
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import PlannedParameter
+from shardplan.schemas.runs import Results
 
 
 def _require_same_weights(saved: SavedWeights, plan: Plan) -> None:
@@ -26,7 +28,9 @@ def _require_same_weights(saved: SavedWeights, plan: Plan) -> None:
     raise ShardplanError(codes.BAD_CHECKPOINT.at("output", f"{saved.checkpoint} {problem}", hint))
 
 
-def export_saved_weights(saved: SavedWeights, plan: Plan, plan_folder: Path, folder: Path) -> None:
+def export_saved_weights(
+    saved: SavedWeights, plan: Plan, plan_folder: Path, folder: Path, results: Results | None = None
+) -> None:
     """Needs a process group of this process alone."""
     _require_same_weights(saved, plan)
     model, read_base = planned_model(plan, plan_folder)
@@ -41,4 +45,4 @@ def export_saved_weights(saved: SavedWeights, plan: Plan, plan_folder: Path, fol
             return computed[planned.name]()
         return whole_initial_values(planned, read_base, plan.training.seed).to(TORCH_DTYPES[planned.dtype])
 
-    write_export(Trained(model, plan, is_first_rank=True, gather=read), folder, plan_folder)
+    write_export(Trained(model, plan, is_first_rank=True, gather=read), folder, plan_folder, results)

@@ -1,11 +1,11 @@
 """Writes the tokenizer beside an export, as the job set it up, with the stop tokens that it taught."""
 
 import json
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from shardplan.files.model_files import GENERATION_CONFIG, TOKENIZER_FILES, companion_files
+from shardplan.files.companions import copy_companions, copy_named_code
+from shardplan.files.model_files import GENERATION_CONFIG
 from shardplan.files.tokenizer_files import TokenizerFiles
 from shardplan.schemas.graph.tokenizer import PlannedTokenizer
 from shardplan.schemas.plan import Plan
@@ -31,13 +31,16 @@ def _write_stops(plan: Plan, tokenizer: PlannedTokenizer, folder: Path) -> None:
 
 
 def write_companions(plan: Plan, plan_folder: Path, folder: Path) -> None:
-    """The files of the model's folder besides its config and weights."""
-    tokenizer, request = plan.tokenizer, plan.tokenizer_request
-    is_changed = tokenizer is not None and request is not None
-    for file in companion_files(plan, plan_folder):
-        if not (is_changed and any(map(file.match, TOKENIZER_FILES))):
-            shutil.copyfile(file, folder / file.name)
-    if tokenizer and is_changed:
-        _save_changed(plan, tokenizer, plan_folder, folder)
+    """The files of the model's folder besides its config and weights. Call it after the config is written."""
+    tokenizer = plan.tokenizer
+    changed = tokenizer if plan.tokenizer_request else None
+    has_source = not (plan.model.own_module and plan.model.init == "random")
+    if changed:
+        _save_changed(plan, changed, plan_folder, folder)
+    if has_source:
+        copy_companions(plan.model.source, plan_folder, folder, with_tokenizer=changed is None)
+        copy_named_code(plan.model.source, plan_folder, folder)
+    if tokenizer and tokenizer.source:
+        copy_named_code(tokenizer.source, plan_folder, folder)
     if tokenizer and set(tokenizer.stop_ids) != set(tokenizer.base_stop_ids):
         _write_stops(plan, tokenizer, folder)

@@ -1,7 +1,9 @@
 """Reads each rank's shard of a pretrained model's weights from its safetensors files."""
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,24 @@ from shardplan.runtime.weights.loading import ReadBase
 from shardplan.schemas.origins import BaseOrigin
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Box
+
+
+@dataclass(frozen=True)
+class Unbuilt:
+    """The tensors of the weight files that a model has no place for."""
+
+    keys: tuple[str, ...]
+    base: Path
+    """Where the path of the model's source starts."""
+
+
+# Recorded while the model still has its own names, which adapters then change.
+_UNBUILT: WeakKeyDictionary[nn.Module, Unbuilt] = WeakKeyDictionary()
+
+
+def unbuilt_in(model: nn.Module) -> Unbuilt | None:
+    """None unless `pretrained_base` found some, counting those that transformers ignores without a word."""
+    return _UNBUILT.get(model)
 
 
 def require_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
@@ -54,7 +74,9 @@ def pretrained_base(model: PreTrainedModel, plan: Plan, base: Path) -> ReadBase:
         stored[parameters[name]].append(name)
     missing = [name for name, parameter in model.named_parameters() if not stored[parameter]]
     used = {key for recipe in recipes.values() for keys in recipe.keys.values() for key in keys}
-    missing_buffers, unused = unexplained_keys(model, buffers.keys() - recipes.keys(), files.keys() - used)
+    if unbuilt := files.keys() - used:
+        _UNBUILT[model] = Unbuilt(tuple(sorted(unbuilt)), base.absolute())
+    missing_buffers, unused = unexplained_keys(model, buffers.keys() - recipes.keys(), unbuilt)
     if missing := missing + missing_buffers:
         raise bad_weights(f"the weight files lack {len(missing)} of the model's tensors, first {missing[0]}")
     # Not an error: a config with fewer layers, or without an extra head, is a usual way to train part of a model.

@@ -24,8 +24,9 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "chat_template.*",
 )
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 GENERATION_CONFIG = "generation_config.json"
-# The files of a model folder besides its config and weights.
+# Format 1 named a run's tokens after a hash of these files, so the list stays as it is.
 COMPANION_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, "*processor_config.json")
 
 

@@ -7,7 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardplan.files.model_files import GENERATION_CONFIG, TOKENIZER_FILES, fetch_files, files_in, load_config
+from shardplan.files.model_files import (
+    GENERATION_CONFIG,
+    NAMED_TEMPLATES,
+    TOKENIZER_FILES,
+    fetch_files,
+    files_in,
+    load_config,
+)
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError, in_brief
 from shardplan.schemas.graph.sources import Source
@@ -17,7 +24,6 @@ from shardplan.schemas.plan import Plan
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _HINT = "fetch its files again, set tokenizer.source, or give rows as input_ids"
 
 
@@ -43,7 +49,7 @@ class TokenizerFiles:
 
     @property
     def _patterns(self) -> tuple[str, ...]:
-        return (*TOKENIZER_FILES, _NAMED_TEMPLATES, *(["*.py"] if self.remote_code else []))
+        return (*TOKENIZER_FILES, NAMED_TEMPLATES, *(["*.py"] if self.remote_code else []))
 
     @cached_property
     def folder(self) -> Path:

@@ -13,7 +13,7 @@ from transformers.distributed.fsdp import is_fsdp_managed_module
 from shardplan import ShardplanError, apply_plan, export_model
 from shardplan.data.examples import Example, StepBatch
 from shardplan.runtime.compat.torch import local, whole
-from shardplan.runtime.saving import export, gathering
+from shardplan.runtime.saving import gathering, weight_writer
 from shardplan.runtime.weights import random_init as draws
 from shardplan.runtime.weights.files import WeightFiles
 from shardplan.training.objectives import objective_for
@@ -118,7 +118,7 @@ def test_stock_libraries_load_the_export(tmp_path, model, parallel, adapter):
     gradients(sharded)
     sharded.step()
     with (
-        mock.patch.object(export, "EXPORT_FILE_BYTES", 60_000),
+        mock.patch.object(weight_writer, "EXPORT_FILE_BYTES", 60_000),
         mock.patch.object(gathering, "GATHER_PIECE_BYTES", 3000),
     ):
         export_model(sharded, tmp_path / "out", tmp_path)

@@ -11,7 +11,7 @@ from shardplan import ShardplanError, apply_plan, export_model
 from shardplan.data.examples import Example, StepBatch
 from shardplan.runtime import apply
 from shardplan.runtime.compat.torch import local
-from shardplan.runtime.saving import export
+from shardplan.runtime.saving import export, weight_writer
 from shardplan.runtime.saving.gathering import gather_on_first
 from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
@@ -92,7 +92,7 @@ def test_a_base_weight_that_comes_unfrozen_stops_the_run(tmp_path):
 
 def test_the_export_writes_each_layer_before_it_gathers_the_next(tmp_path):
     plain = share_model(tmp_path / "model", "llama", num_hidden_layers=6)
-    sharded, save_file, held = apply_plan(plan_for(tmp_path, {"shard": 2}), tmp_path), export.save_file, [0]
+    sharded, save_file, held = apply_plan(plan_for(tmp_path, {"shard": 2}), tmp_path), weight_writer.save_file, [0]
 
     def gather(tensor, *where):
         held[-1] += tensor.numel()
@@ -102,7 +102,10 @@ def test_the_export_writes_each_layer_before_it_gathers_the_next(tmp_path):
         held.append(0)
         save_file(*arguments, **options)
 
-    with mock.patch.multiple(export, gather_on_first=gather, save_file=write, EXPORT_FILE_BYTES=1):
+    with (
+        mock.patch.object(export, "gather_on_first", gather),
+        mock.patch.multiple(weight_writer, save_file=write, EXPORT_FILE_BYTES=1),
+    ):
         export_model(sharded, tmp_path / "out", tmp_path)
     assert sum(held) == plain.num_parameters()
     assert max(held) < plain.num_parameters() / 3 if dist.get_rank() == 0 else len(held) == 1

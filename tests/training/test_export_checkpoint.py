@@ -19,9 +19,9 @@ from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
 from shardplan.training.token_rows import without_token_rows
 from tests.adapters.models import IA3, MODELS, QLORA, lora
-from tests.jobs import id_rows, shardplan, share_model
+from tests.jobs import id_rows, shardplan
 from tests.ranks import ROOT, run
-from tests.token_records import new_tokens, plan_with_record
+from tests.token_records import new_tokens, plan_with_record, share_model_and_tokenizer
 
 SHARD, MERGE = {"shard": 2}, {"merge": True}
 SECTIONS = {"output": "out", "data": {"path": "absent.jsonl"}, "train": {"optimizer": {"lr": 0.01}}}
@@ -56,7 +56,7 @@ def assert_same_export(found, expected):
     for name in found:
         if name.endswith(".safetensors"):
             torch.testing.assert_close(load_file(found[name]), load_file(expected[name]), rtol=0, atol=0)
-        elif not name.endswith("adapter_config.json"):  # peft writes a set in any order
+        else:
             assert found[name].read_bytes() == expected[name].read_bytes()
 
 
@@ -76,7 +76,7 @@ def save_two_steps(folder, plan):
 def test_one_process_exports_what_the_ranks_did(tmp_path):
     for name, (model, parallel, sections) in JOBS.items():
         folder = tmp_path / name
-        share_model(folder / "model", MODELS[model])
+        share_model_and_tokenizer(folder / "model", MODELS[model])
         plan = plan_with_record(folder, parallel, **SECTIONS, **sections)
         trained = without_token_rows(plan) if name == "rows left out" else plan
         save_two_steps(folder, trained)

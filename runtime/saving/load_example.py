@@ -1,0 +1,64 @@
+"""The library that loads an export, and the lines of Python that do it."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from shardplan.schemas.objectives import Diffusion, Scoring
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.saved_adapter import OWN_CONFIG, PEFT_CONFIG
+
+_FOLDER = '"path/to/this/folder"'
+_NF4 = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
+_PEFT_CLASSES = {"CAUSAL_LM": "AutoPeftModelForCausalLM", "SEQ_CLS": "AutoPeftModelForSequenceClassification"}
+
+
+class LoadExample(NamedTuple):
+    library: str
+    code: str
+
+
+def _with_transformers(plan: Plan) -> str:
+    if plan.model.remote_code:
+        name, options = "AutoModelForCausalLM", ", trust_remote_code=True"
+    else:
+        name, options = plan.model.architecture, ""
+    imports = "" if plan.model.own_module else f"from transformers import {name}\n\n"
+    return f"{imports}model = {name}.from_pretrained({_FOLDER}{options})"
+
+
+def _with_peft(plan: Plan, folder: Path) -> str:
+    if plan.model.own_module:
+        return f"from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(module, {_FOLDER})"
+    name = _PEFT_CLASSES.get(json.loads((folder / PEFT_CONFIG).read_bytes())["task_type"], "AutoPeftModel")
+    lines, arguments = [f"from peft import {name}", ""], [_FOLDER]
+    if any(adapter.scheme == "qlora" for adapter in plan.adapters):
+        lines[1:] = ["from transformers import BitsAndBytesConfig", "", f"nf4 = {_NF4}"]
+        arguments.append("quantization_config=nf4")
+    if isinstance(plan.objective, Scoring):
+        arguments.append(f"num_labels={plan.objective.outputs}")
+    if plan.model.remote_code:
+        arguments.append("trust_remote_code=True")
+    return "\n".join([*lines, f"model = {name}.from_pretrained({', '.join(arguments)})"])
+
+
+def _with_shardplan(plan: Plan) -> str:
+    arguments = [_FOLDER]
+    if plan.model.own_module or isinstance(plan.objective, Diffusion):
+        arguments.append("base=module")
+    elif plan.model.remote_code:
+        arguments.append("trust_remote_code=True")
+    return f"import shardplan\n\nmodel = shardplan.load_adapted({', '.join(arguments)})"
+
+
+def load_example(plan: Plan, folder: Path) -> LoadExample | None:
+    """For the export in `folder`. None if it holds only tensors, which no library knows how to build a model for."""
+    if (folder / "config.json").exists():
+        return LoadExample("transformers", _with_transformers(plan))
+    if (folder / PEFT_CONFIG).exists():
+        if isinstance(plan.objective, Diffusion):
+            return LoadExample("diffusers", f"pipeline.load_lora_weights({_FOLDER})")
+        return LoadExample("peft", _with_peft(plan, folder))
+    if (folder / OWN_CONFIG).exists():
+        return LoadExample("shardplan", _with_shardplan(plan))
+    return None
