@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
     from shardplan.schemas.graph import ModelGraph, ModelLock
     from shardplan.schemas.plan import Plan
-    from shardplan.schemas.runs import Progress
+    from shardplan.schemas.runs import Progress, Results
     from shardplan.schemas.spec import Spec
 
 _HOMES = {
@@ -34,7 +34,7 @@ _HOMES = {
     "checking.own_module": ("compile_module",),
     "runtime.adapters.loader": ("load_adapted",),
     "runtime.apply": ("apply_plan",),
-    "schemas.runs": ("Progress",),
+    "schemas.runs": ("Progress", "Results"),
     "runtime.saving.checkpoints": ("load_checkpoint", "save_checkpoint"),
     "runtime.saving.export": ("export_model",),
     "runtime.parallel.grad_norm": ("clip_grad_norm",),
@@ -46,10 +46,10 @@ _HOMES = {
 }
 
 __all__ = [
-    "Diagnostic", "ModelGraph", "ModelLock", "Plan", "Progress", "Report", "ShardedModel", "ShardplanError", "Spec",
-    "apply_plan", "check_file", "clip_grad_norm", "compile_file", "compile_module", "compile_plan", "compile_spec",
-    "export_model", "inspect_model", "load_adapted", "load_checkpoint", "load_plan", "read_spec", "save_checkpoint",
-    "verify_plan",
+    "Diagnostic", "ModelGraph", "ModelLock", "Plan", "Progress", "Report", "Results", "ShardedModel", "ShardplanError",
+    "Spec", "apply_plan", "check_file", "clip_grad_norm", "compile_file", "compile_module", "compile_plan",
+    "compile_spec", "export_model", "inspect_model", "load_adapted", "load_checkpoint", "load_plan", "read_spec",
+    "save_checkpoint", "verify_plan",
 ]  # fmt: skip
 
 

@@ -6,6 +6,7 @@ from shardplan.compiler.ignored.wording import cannot_honour, without_effect
 from shardplan.compiler.job import Job, micro_batches_of
 from shardplan.compiler.passes.optimizer import decaying_weights
 from shardplan.compiler.search.choices import Choice
+from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.plan.training import Steps
 from shardplan.schemas.spec.data import Columns, Data
@@ -23,8 +24,8 @@ def _micro_batch_tokens(choice: Choice, budget: int) -> Iterator[Diagnostic]:
         else:
             yield without_effect(path, reason)
     elif budget < length:
-        reason = f"an example is never split, so a micro-batch may have up to {length} tokens"
-        yield cannot_honour(path, reason, f"set it to {length}, or use shorter examples")
+        message = f"an example is never split, so a micro-batch may have up to {length} tokens"
+        yield codes.SMALL_MICRO_BATCH.at(path, message, f"set it to {length}, or use shorter examples")
     elif budget > length and job.forward.batching == "single":
         yield without_effect(path, "this model runs one example at a time")
 

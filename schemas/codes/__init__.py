@@ -65,11 +65,13 @@ EXPERTS_NOT_DIVISIBLE = Code("experts-not-divisible", "error", "The expert degre
 # Adapters and training
 TARGET_UNMATCHED = Code("target-unmatched", "error", "An adapter target matches no layer that it can adapt.")
 CANNOT_HONOUR = Code("cannot-honour", "warning", "A setting cannot apply to this job, so the plan goes without it.")
+SMALL_MICRO_BATCH = Code("small-micro-batch", "note", "An example may be longer than `micro_batch_tokens`.")
 ADAPTER_CONFLICT = Code("adapter-conflict", "error", "Adapter entries or options cannot be combined.")
 ADAPTER_LAYOUT = Code("adapter-layout", "error", "The adapter cannot work under tensor parallelism.")
 ADAPTER_OPTION = Code("adapter-option", "error", "A peft or NeMo config asks for something that shardplan cannot do.")
 OPTION_WITHOUT_EFFECT = Code("option-without-effect", "note", "An option is accepted, and changes nothing in this job.")
 TIE_KEPT = Code("tie-kept", "note", "A tied weight is trained as one, where peft would train separate copies.")
+FUSED_RANK = Code("fused-rank", "note", "LoRA on a fused layer is exported at a multiple of the spec's rank.")
 BAD_ADAPTER = Code("bad-adapter", "error", "A saved adapter is missing, or its weights do not suit this one.")
 MOSTLY_UNQUANTIZED = Code("mostly-unquantized", "warning", "QLoRA leaves most of the weights at full width.")
 MISSING_EXTRA = Code("missing-extra", "error", "The job needs an optional library that is not installed.")

@@ -46,9 +46,14 @@ def compile_training(spec: Spec, spec_folder: Path, plan_folder: Path | None, fi
     return compiled.bind(lambda plan: unless(init_from_errors(plan, folder.resolve()), plan))
 
 
-def compile_spec(spec: Spec, spec_folder: Path = Path(), plan_folder: Path | None = None) -> Result[Plan, Diagnostics]:
+def compile_spec(
+    spec: Spec, spec_folder: Path | str = ".", plan_folder: Path | str | None = None
+) -> Result[Plan, Diagnostics]:
     """The spec's relative paths start at `spec_folder`, and the plan's at `plan_folder` (by default the same)."""
-    training = compile_training(spec, spec_folder, plan_folder, partial(load_job_lock, base=spec_folder))
+    spec_folder = Path(spec_folder)
+    training = compile_training(
+        spec, spec_folder, Path(plan_folder or spec_folder), partial(load_job_lock, base=spec_folder)
+    )
     if spec.serving is None:
         return training
     from shardplan.serving.plans import with_serving

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from shardplan.api import load_plan
+from shardplan.checking.merging import with_merge
 from shardplan.cli.output import SetOption
 from shardplan.launch.local import as_rank
 from shardplan.reports.diagnostics import printable
@@ -18,11 +19,17 @@ def export(
     overrides: SetOption,
     step: Annotated[int | None, typer.Option(min=0, help="The checkpoint's step. Default: the latest.")] = None,
     best: Annotated[bool, typer.Option("--best", help="The kept step with the lowest evaluation loss.")] = False,
+    merge: Annotated[
+        bool | None,
+        typer.Option("--merge/--no-merge", help="Fold the adapter into the model. Default: as the spec says."),
+    ] = None,
 ) -> None:
     """Export a kept checkpoint as a run exports its last. It takes one CPU process, and needs no data."""
     if best and step is not None:
         raise typer.BadParameter("give --step or --best, not both", param_hint="--best")
     plan = load_plan(file, overrides)
+    if merge is not None:
+        plan = with_merge(plan, merge)
     with as_rank():
         from shardplan.checking.tokenizers import with_tokenizer
         from shardplan.training.export import export_checkpoint

@@ -33,6 +33,8 @@ _CHECKED_CHARACTERS = 2**20
 class _Passed(Frozen):
     """Cached, so that a warm `check` does not load the tokenizer."""
 
+    is_one_row: bool
+
 
 def first_rows(source: DataSource) -> list[Row] | None:
     """Raises for the first bad row only, since a wrong column name makes all of them bad."""
@@ -59,10 +61,7 @@ def encoded(rows: Sequence[Row], encoder: Encoder) -> Chunk:
     return chunk
 
 
-def _require_encodable(rows: Sequence[Row], source: DataSource, plan: Plan, encoder: Encoder) -> None:
-    assert plan.data is not None
-    fraction = plan.data.eval and plan.data.eval.fraction
-
+def _require_encodable(rows: Sequence[Row], source: DataSource, plan: Plan, encoder: Encoder) -> _Passed:
     def encode() -> _Passed:
         chunk = encoded(rows, encoder)
         chunk.tally.require_no_refusal(plan.training.max_length)
@@ -70,14 +69,11 @@ def _require_encodable(rows: Sequence[Row], source: DataSource, plan: Plan, enco
             require_learnable(plan, chunk.tally.labelled_ids, encoder)
         if is_all_of_it and not chunk.examples:
             raise nothing_to_learn(source, chunk.tally)
-        if is_all_of_it and fraction and is_only_source and sum(each.may_part for each in chunk.boundaries) == 1:
-            raise nothing_to_hold_out()
-        return _Passed()
+        return _Passed(is_one_row=is_all_of_it and sum(each.may_part for each in chunk.boundaries) == 1)
 
     is_all_of_it = are_all_rows(rows)
-    is_only_source = len(plan.data.training_sources) == 1
     key = (repr(rows), encoder.settings.key, plan.fingerprint, str(source.is_evaluation))
-    cached(cache_entry("checked-rows", *key), _Passed, encode)
+    return cached(cache_entry("encoded-rows", *key), _Passed, encode)
 
 
 def _is_absent(error: ShardplanError, files: TokenizerFiles) -> bool:
@@ -91,7 +87,7 @@ def _is_absent(error: ShardplanError, files: TokenizerFiles) -> bool:
 
 def _row_problems(
     source: DataSource, objective: Objective, plan: Plan | None, encoder: Encoder | None
-) -> Iterator[Diagnostic]:
+) -> Iterator[Diagnostic | _Passed]:
     if (rows := first_rows(source)) is None:
         return
     if not rows:
@@ -102,7 +98,7 @@ def _row_problems(
     if plan is None or encoder is None:
         return
     try:
-        _require_encodable(rows, source, plan, encoder)
+        yield _require_encodable(rows, source, plan, encoder)
     except ShardplanError as error:
         if not _is_absent(error, encoder.settings.files):
             raise
@@ -129,7 +125,7 @@ def absent_data(data: PlannedData, folder: Path, code: Code) -> Diagnostics:
 
 def _problems(
     source: DataSource, objective: Objective, plan: Plan | None, encoder: Encoder | None
-) -> Iterator[Diagnostic]:
+) -> Iterator[Diagnostic | _Passed]:
     path = source.location
     if isinstance(path, Path) and not _exists(path):
         return
@@ -154,5 +150,9 @@ def check_data(data: PlannedData, folder: Path, plan: Plan | None, plan_folder: 
     """
     objective = plan.objective if plan else Sft()
     encoder = Encoder(EncodingSettings.of(plan, plan_folder)) if plan and not plan.model.own_module else None
-    found = (each for source in sources_of(data, folder) for each in _problems(source, objective, plan, encoder))
-    return absent_data(data, folder, codes.DATA_NOT_FOUND) + tuple(dict.fromkeys(found))
+    found = [each for source in sources_of(data, folder) for each in _problems(source, objective, plan, encoder)]
+    diagnostics = [each for each in found if isinstance(each, Diagnostic)]
+    single_rows = sum(isinstance(each, _Passed) and each.is_one_row for each in found)
+    if data.eval and data.eval.fraction and single_rows == len(data.training_sources):
+        diagnostics += nothing_to_hold_out().diagnostics
+    return absent_data(data, folder, codes.DATA_NOT_FOUND) + tuple(dict.fromkeys(diagnostics))

@@ -88,7 +88,8 @@ def export_checkpoint(plan: Plan, plan_folder: Path, folder: Path, step: int | L
             raise bad_checkpoint(message, "name the plan that it was trained with")
         if checkpoint.record.base_weights:
             require_base_weights(checkpoint, identify_base_weights(plan.model, plan_folder))
-        export_saved_weights(saved, as_used(plan, job.data_use) if job else plan, plan_folder, folder)
+        used = as_used(plan, job.data_use) if job else plan
+        export_saved_weights(saved, used, plan_folder, folder, checkpoint.record.results)
     if folder.resolve() == output.model.resolve():
         output.record_export(checkpoint.step)
     return checkpoint.step

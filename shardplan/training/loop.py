@@ -81,7 +81,7 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
                     return stopped_by
             results = steps.results
         say(describe_peak(plan, device, before_model))
-        export_model(sharded, output.model, plan_folder)
+        export_model(sharded, output.model, plan_folder, results)
         on_first_rank(lambda: output.record_export(last_step))
         if plan.training.keep_best:
             on_first_rank(lambda: _name_the_best(output))

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from shardplan.files.checkpoint_folders import complete_checkpoints, none_is_sound, open_checkpoint, step_folders
 from shardplan.files.durable import replace_text, writing
+from shardplan.files.export_folders import require_replaceable
 from shardplan.files.formats import parse_record, to_json
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
@@ -120,6 +121,7 @@ class Output:
             raise none_is_sound(self.checkpoints, str(open_checkpoint(folders[0])))
         if not done.step and self.exported_step():
             raise in_use(f"{self.folder} holds a finished model but no longer its checkpoint, so it cannot go on")
+        require_replaceable(self.model)
 
     def record_export(self, step: int) -> None:
         replace_text(self.folder / "exported_step", f"{step}\n")
