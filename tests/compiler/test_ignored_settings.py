@@ -57,7 +57,7 @@ def reported(fields, parallel, sections):
         ({}, {}, {"cluster": {"device": "cpu", "network_gbps": 10}}, "cluster.network_gbps", MOOT),
         ({"blocks": ()}, {}, train(activation_checkpointing=True), "train.activation_checkpointing", LOST),
         ({"blocks": ()}, {}, train(compile=True), "train.compile", LOST),
-        ({}, {}, train(micro_batch_tokens=512), "train.micro_batch_tokens", LOST),
+        ({}, {}, train(micro_batch_tokens=512), "train.micro_batch_tokens", "small-micro-batch"),
         (MOE, {}, train(micro_batch_tokens=4096, router_loss={}), "train.micro_batch_tokens", LOST),
         (MOE, {}, train(micro_batch_tokens=4096, router_loss={"batch_size": 1}), "train.micro_batch_tokens", MOOT),
         ({"probe": Probe(batching="single")}, {}, train(micro_batch_tokens=4096), "train.micro_batch_tokens", MOOT),
