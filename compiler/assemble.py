@@ -64,7 +64,7 @@ def assemble(choice: Choice, lock: ModelLock, spec_folder: str, diagnostics: Ite
         parameter_groups=parameter_groups(job.training.optimizer, network, graph),
         micro_batch_tokens=choice.settings.micro_batch_tokens,
         forward=job.forward,
-        model=plan_model(spec.model, lock.source, graph, spec_folder),
+        model=plan_model(spec.model, lock, graph, spec_folder),
         adapters=tuple(_adapter_seen_from(spec_folder, adapter) for adapter in network.adapters),
         layout=choice.layout,
         tokenizer_request=tokenizer_request(spec, spec_folder),

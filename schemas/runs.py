@@ -19,6 +19,8 @@ class Results(Frozen):
     step: Natural = 0
     has_learnt: bool = True
     """Whether some step had a rate above 0 and a gradient."""
+    has_spiked: bool = False
+    """The loss has blown up, and not yet come back."""
     first_loss: float | None = None
     loss: float | None = None
     eval_loss: float | None = None
@@ -46,6 +48,8 @@ class CheckpointRecord(Versioned):
     """Format 1 has none, and no `base_weights`."""
     base_weights: BaseWeights | None = None
     results: Results | None = None
+    checksum: str | None = None
+    """Of the other fields."""
 
 
 class DataUse(Frozen):

@@ -53,6 +53,7 @@ DAMAGE = {
     "tensors have other names": _rename_tensors,
     "truncated tokenizer": lambda folder: os.truncate(folder / "model" / "tokenizer.json", 100),
     "tokenizer is a pointer": lambda folder: _write(folder / "model" / "tokenizer.json", LFS_POINTER),
+    "truncated generation config": lambda folder: os.truncate(folder / "model" / "generation_config.json", 9),
     "output is a file": lambda folder: _write(folder / "out"),
     "output is a broken link": lambda folder: (folder / "out").symlink_to("nowhere"),
     "output holds a model": lambda folder: _write(folder / "out" / "model" / "README.md"),

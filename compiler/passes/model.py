@@ -7,7 +7,6 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph, ModelLock
 from shardplan.schemas.graph.probe import FailedProbe, Probe
-from shardplan.schemas.graph.sources import Source
 from shardplan.schemas.names import parent_of
 from shardplan.schemas.plan import PlannedModel
 from shardplan.schemas.spec import Model
@@ -27,15 +26,17 @@ def model_errors(model: Model, graph: ModelGraph) -> Iterator[Diagnostic]:
         yield codes.QUANTIZED_CHECKPOINT.at("model.source", message, "use the model's bf16 or FP8 checkpoint")
 
 
-def plan_model(model: Model, source: Source, graph: ModelGraph, spec_folder: str) -> PlannedModel:
+def plan_model(model: Model, lock: ModelLock, graph: ModelGraph, spec_folder: str) -> PlannedModel:
+    """`graph` is the lock's, with the vocabulary extended."""
     return PlannedModel(
         family=graph.family,
-        source=source_seen_from(spec_folder, source),
+        source=source_seen_from(spec_folder, lock.source),
         architecture=graph.architecture,
         init=model.init,
         remote_code=graph.remote_code,
         quantization=graph.quantization,
         config=graph.config,
+        config_file=lock.config_file,
         stored_names=graph.stored_names,
     )
 

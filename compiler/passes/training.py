@@ -111,14 +111,10 @@ def unbounded_padding(training: Training, forward: Forward) -> Iterator[Diagnost
 
 
 def _schedule_advice(schedule: Schedule, steps: int) -> Iterator[Diagnostic]:
-    warmup, decay = schedule.warmup_in(steps), schedule.decay_in(steps)
-    if warmup > steps:
-        message = f"the warm-up of {warmup} steps outlasts the run of {steps}"
+    message = schedule.misfit_in(steps)
+    if message and schedule.warmup_in(steps) > steps:
         yield codes.LONG_WARMUP.at("train.schedule.warmup_steps", message, "shorten it, or lr is never reached")
-    elif schedule.name == "wsd" and warmup + decay > steps:
-        message = (
-            f"the warm-up leaves {steps - warmup} of the run's {steps} steps, so the decay of {decay} is cut short"
-        )
+    elif message:
         yield codes.LONG_DECAY.at("train.schedule", message, "shorten the warm-up or the decay")
 
 

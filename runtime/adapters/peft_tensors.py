@@ -59,7 +59,7 @@ def _restored(stored: torch.Tensor, conversion: Conversion) -> torch.Tensor | No
         case ExpertsA(rank):
             return None if len(stored) % rank else stored.unflatten(0, (-1, rank))
         case ExpertsB(rank):
-            return None if stored.shape[-1] % rank else stored.unflatten(1, (rank, -1)).permute(2, 0, 1)
+            return None if stored.shape[-1] % rank else stored.unflatten(1, (rank, -1)).permute(2, 0, 1).contiguous()
         case Ia3Vector(layer):
             return _ia3_without_queries(stored, layer)
         case _:

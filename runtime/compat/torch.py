@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -87,6 +88,10 @@ def whole(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     with quiet_logger("torch.distributed.tensor._redistribute"):
         gathered: torch.Tensor = tensor.to(device).full_tensor()  # type: ignore[attr-defined]
     return gathered
+
+
+def set_group_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 @contextmanager

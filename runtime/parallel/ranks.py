@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from shardplan.runtime.compat.torch import set_group_timeout
 from shardplan.runtime.parallel.control import require_one_plan
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis, Mesh, view_of
 from shardplan.schemas.plan import Plan, PlannedCluster
-from shardplan.schemas.spec.train import DEFAULT_TIMEOUT_SECONDS
 
 
 @cache
@@ -80,8 +80,7 @@ def join_ranks(plan: Plan) -> Ranks:
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if "WORLD_SIZE" in os.environ:
-            seconds = max(plan.training.timeout_seconds, DEFAULT_TIMEOUT_SECONDS)
-            dist.init_process_group(backend, timeout=timedelta(seconds=seconds))
+            dist.init_process_group(backend)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     require_one_plan(plan.fingerprint)
@@ -93,3 +92,9 @@ def ranks_on(mesh: Mesh, device: torch.device) -> Ranks:
     dense = _view(device.type, mesh, DENSE_VIEW, dist.group.WORLD)
     expert = _view(device.type, mesh, EXPERT_VIEW, dist.group.WORLD) if mesh.expert > 1 else dense
     return Ranks(mesh, device, dist.get_rank(), dense, expert)
+
+
+def wait_at_most(ranks: Ranks, seconds: int) -> None:
+    """Sets the timeout of the collectives on every group. A mesh's groups do not take that of the world."""
+    for group in {dist.group.WORLD, *ranks.dense.get_all_groups(), *ranks.expert.get_all_groups()}:
+        set_group_timeout(group, timedelta(seconds=seconds))

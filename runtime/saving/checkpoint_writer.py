@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from shardplan.files.checkpoint_folders import RECORD_FILE, partial_folder, publish, remove_unfinished
-from shardplan.files.checksums import checksum_of
+from shardplan.files.checksums import checksum_of, with_checksum
 from shardplan.files.durable import sync, unwritable, writing
 from shardplan.files.formats import to_json
 from shardplan.runtime.compat.torch import checkpoint_files_of, like, local
@@ -91,7 +91,7 @@ class CheckpointWriter:
                 base_weights=self._sharded.base_weights,
                 results=results,
             )
-            (folder / RECORD_FILE).write_text(to_json(record))
+            (folder / RECORD_FILE).write_text(to_json(with_checksum(record)))
             sync(folder / RECORD_FILE)
             sync(folder)
 
@@ -123,17 +123,19 @@ class CheckpointWriter:
             self._work.append(self._thread.submit(self._write, copy, progress, results))
         self._unpublished = progress.step
 
-    def _publish(self, step: int, after: list[Future[None]]) -> None:
+    def _publish(self, step: int, remove_old: bool, after: list[Future[None]]) -> None:
         for each in after:
             each.result()
         training = self._sharded.plan.training
-        work = partial(publish, self._folder, step, training.keep_checkpoints, training.keep_best)
+        work = partial(
+            publish, self._folder, step, training.keep_checkpoints if remove_old else None, training.keep_best
+        )
         self._together(self._folder / f"step-{step}", work)
 
-    def publish(self) -> None:
+    def publish(self, remove_old: bool = True) -> None:
         """Publishes the last checkpoint as soon as it is written, and then removes old ones."""
         if self._unpublished is not None:
-            self._work.append(self._thread.submit(self._publish, self._unpublished, list(self._work)))
+            self._work.append(self._thread.submit(self._publish, self._unpublished, remove_old, list(self._work)))
             self._unpublished = None
 
     def discard(self) -> None:

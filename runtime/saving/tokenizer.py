@@ -38,7 +38,8 @@ def write_companions(plan: Plan, plan_folder: Path, folder: Path) -> None:
     if changed:
         _save_changed(plan, changed, plan_folder, folder)
     if has_source:
-        copy_companions(plan.model.source, plan_folder, folder, with_tokenizer=changed is None)
+        keeps_template = not (plan.tokenizer_request and plan.tokenizer_request.settings.chat_template)
+        copy_companions(plan.model.source, plan_folder, folder, changed is None, keeps_template)
         copy_named_code(plan.model.source, plan_folder, folder)
     if tokenizer and tokenizer.source:
         copy_named_code(tokenizer.source, plan_folder, folder)

@@ -108,6 +108,7 @@ UNTRAINED_TOKEN = Code(
 NO_OUTPUT = Code("no-output", "warning", "The spec has data and no `output`, so it cannot be run as it is.")
 OUTPUT_NOT_FOUND = Code("output-not-found", "warning", "The output folder cannot be made on this machine.")
 OUTPUT_IN_USE = Code("output-in-use", "error", "The output folder holds another job's results.")
+CANNOT_EXTEND = Code("cannot-extend", "warning", "A finished run has no checkpoint left to go on from.")
 OUTPUT_NOT_SHARED = Code("output-not-shared", "error", "Not every node sees the same output folder.")
 BAD_CHECKPOINT = Code("bad-checkpoint", "error", "A checkpoint cannot be read, or does not match the model.")
 DIVERGED = Code("diverged", "error", "The gradients or the loss blew up, and did not recover.")

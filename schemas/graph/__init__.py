@@ -76,3 +76,5 @@ class ModelLock(Versioned):
     graph: ModelGraph
     tokenizer: TokenizerRecord | None = None
     """None: the source had none that loads, or the lock file is of format 1."""
+    config_file: str | None = None
+    """The path of the graph's config in a source that is a folder. Format 1 did not record it."""

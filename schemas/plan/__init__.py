@@ -34,6 +34,7 @@ class PlannedModel(ModelOfFamily):
     remote_code: bool
     quantization: Quantization | None
     config: str
+    config_file: Annotated[str | None, Unhashed.GUARD] = None
     stored_names: Annotated[StoredNames | None, Unhashed.GUARD] = None
 
 

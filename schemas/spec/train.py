@@ -57,6 +57,17 @@ class Schedule(Frozen):
         """The steps that wsd asks for its decay. The warm-up may leave it fewer."""
         return self.decay_steps or math.ceil((self.decay_ratio or _DEFAULT_DECAY_RATIO) * steps)
 
+    def misfit_in(self, steps: int) -> str | None:
+        """What a run of that many steps leaves out of the schedule."""
+        warmup, decay = self.warmup_in(steps), self.decay_in(steps)
+        if warmup > steps:
+            return f"the warm-up of {warmup} steps outlasts the run of {steps}"
+        if self.name == "wsd" and warmup + decay > steps:
+            return (
+                f"the warm-up leaves {steps - warmup} of the run's {steps} steps, so the decay of {decay} is cut short"
+            )
+        return None
+
 
 class Clip(Frozen):
     max_norm: NonNegative = 1.0

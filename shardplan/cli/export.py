@@ -27,6 +27,8 @@ def export(
     """Export a kept checkpoint as a run exports its last. It takes one CPU process, and needs no data."""
     if best and step is not None:
         raise typer.BadParameter("give --step or --best, not both", param_hint="--best")
+    if output.is_symlink() and not output.exists():
+        raise typer.BadParameter(f"{output} is a link that leads nowhere", param_hint="--output")
     plan = load_plan(file, overrides)
     if merge is not None:
         plan = with_merge(plan, merge)

@@ -16,9 +16,12 @@ from shardplan.launch.local import as_rank, is_launched, launch
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.spec.train import DEFAULT_TIMEOUT_SECONDS
 
 
 def _preflight(plan: Plan, file: Path, overrides: Sequence[str], shows_warnings: bool) -> None:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        return
     found = (*missing_from_plan(plan), *preflight_to_run(plan, file.parent))
     if errors := tuple(dict.fromkeys(each for each in found if each.severity == "error")):
         raise ShardplanError(*located(file, errors, overrides))
@@ -35,8 +38,11 @@ def run(
     plan = load_plan(file, overrides)
     cluster = plan.cluster
     starts_ranks = not is_launched() and cluster.devices_per_node > 1
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        _preflight(plan, file, overrides, shows_warnings=not starts_ranks)
+    preflight = partial(_preflight, plan, file, overrides, shows_warnings=not starts_ranks)
+    # Other nodes would wait for one that has already stopped, so several nodes meet first.
+    meets_first = is_launched() and cluster.nodes > 1
+    if not meets_first:
+        preflight()
     if not is_launched() and cluster.nodes > 1:
         message = f"the plan is for {cluster.nodes} nodes, and `shardplan run` launches only on this one"
         hint = "`shardplan launch PLAN` prints the torchrun line for each node, a Slurm script or a Kubernetes job"
@@ -46,13 +52,15 @@ def run(
     with as_rank():
         from shardplan.checking.tokenizers import ready_to_encode
         from shardplan.launch.watch import ending_together, expecting_progress
-        from shardplan.runtime.parallel.control import on_first_rank
-        from shardplan.runtime.parallel.ranks import join_ranks
+        from shardplan.runtime.parallel.control import from_every_rank, on_first_rank
+        from shardplan.runtime.parallel.ranks import join_ranks, wait_at_most
         from shardplan.training.loop import train
 
-        join_ranks(plan)
         timeout = plan.training.timeout_seconds
+        wait_at_most(join_ranks(plan), max(timeout, DEFAULT_TIMEOUT_SECONDS))
         with ending_together(timeout):
+            if meets_first:
+                from_every_rank(preflight)
             plan = on_first_rank(partial(ready_to_encode, plan, file.parent))
             stopped_by = train(plan, file.parent, partial(expecting_progress, seconds=timeout))
     raise typer.Exit(128 + stopped_by if stopped_by else 0)

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import assert_never
 
@@ -27,6 +28,7 @@ from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import PlannedData
 
 CHECKED_ROWS = 100
+CHECKED_IMAGES = 10
 _CHECKED_CHARACTERS = 2**20
 
 
@@ -110,6 +112,14 @@ def _row_problems(
         yield codes.TOKENIZER_NOT_FOUND.at("model.source", message, "check again where the tokenizer is")
 
 
+def _require_readable(images: Sequence[Path]) -> None:
+    if find_spec("PIL"):  # the preflight reports its absence
+        from shardplan.data.image_list import read_square  # which imports numpy
+
+        for file in images:
+            read_square(file, 1)
+
+
 def _exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110 (Path.exists raises inside a folder that may not be read)
 
@@ -136,7 +146,8 @@ def _problems(
                     yield from _row_problems(source, objective, plan, encoder)
                 case Diffusion():
                     images = captioned_images(path, BadRows(stop_at_first=True), source.left_out)
-                    list(itertools.islice(images, min(source.limit or CHECKED_ROWS, CHECKED_ROWS)))
+                    first = list(itertools.islice(images, min(source.limit or CHECKED_ROWS, CHECKED_ROWS)))
+                    _require_readable([file for file, _ in first[:CHECKED_IMAGES]])
                 case _:
                     assert_never(objective)
     except ShardplanError as error:

@@ -25,6 +25,11 @@ from shardplan.schemas.runs import PreparedData
 _FORMAT_1_ROWS_AT_ONCE = 1000
 
 
+def _checksum(file: Path, digest: str) -> str:
+    """It also covers the digest, since damage to that would look like other data."""
+    return hashlib.sha256(f"{checksum_of(file)} {digest}".encode()).hexdigest()
+
+
 def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
     # A hash for each column, so that the digest does not depend on how the rows came in chunks.
     hashes = {name: hashlib.sha256() for name in SCHEMA.names}
@@ -47,10 +52,11 @@ def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
     if not tally.counts["labels"]:
         raise nothing_to_learn(source, tally)
     counts: dict[str, Any] = {"truncated": 0, "unlabelled": 0, **tally.counts}
+    digest = hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest()
     return PreparedData(
         file_name=file.name,
-        checksum=checksum_of(file),
-        digest=hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest(),
+        checksum=_checksum(file, digest),
+        digest=digest,
         labelled_ids=tuple(sorted(tally.labelled_ids)),
         **counts,
     )
@@ -67,7 +73,7 @@ def format_1_digest(file: Path) -> str:
 
 def _is_sound(file: Path, record: PreparedData) -> bool:
     if record.checksum is not None:
-        return checksum_of(file) == record.checksum
+        return _checksum(file, record.digest) == record.checksum
     # Format 1 has no checksum, but its digest covers every token.
     with suppress(pa.ArrowException, KeyError, ValueError):
         read_table(file).validate(full=True)

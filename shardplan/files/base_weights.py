@@ -11,7 +11,7 @@ from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.plan import PlannedModel
 
 # The frozen parts of a pipeline, which turn images and captions into the UNet's inputs.
-_PIPELINE_FILES = (
+PIPELINE_WEIGHTS = (
     "vae/diffusion_pytorch_model.safetensors",
     f"text_encoder/{SINGLE_FILE}",
     f"text_encoder_2/{SINGLE_FILE}",
@@ -25,7 +25,7 @@ def base_weight_files(model: PlannedModel, plan_folder: Path) -> dict[str, Path]
     folder = under(plan_folder, model.source.path)
     names = weight_file_names(folder, main_file(model))
     if isinstance(model.family, DiffusionUNet):
-        parts = (name for single in _PIPELINE_FILES for name in weight_file_names(folder, single))
+        parts = (name for single in PIPELINE_WEIGHTS for name in weight_file_names(folder, single))
         names += [name for name in parts if (folder / name).exists()]
     return {name: folder / name for name in names}
 

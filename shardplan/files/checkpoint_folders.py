@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from shardplan.files.checksums import is_unchanged
 from shardplan.files.durable import sync
 from shardplan.files.formats import parse_record
 from shardplan.schemas import codes
@@ -48,7 +49,7 @@ def open_checkpoint(folder: Path) -> Checkpoint | str:
     try:
         record = parse_record(folder / name, (folder / name).read_bytes(), CheckpointRecord)
         is_own = record and all(Path(each).name == each and each.isprintable() for each in record.file_sizes)
-        if record is None or not is_own or folder.name != f"step-{record.progress.step}":
+        if record is None or not is_own or not is_unchanged(record) or folder.name != f"step-{record.progress.step}":
             return f"{folder / name} is damaged"
         for name, size in record.file_sizes.items():
             if (found := (folder / name).stat().st_size) != size:
@@ -107,8 +108,8 @@ def remove_unfinished(folder: Path) -> None:
         shutil.rmtree(each, ignore_errors=True)
 
 
-def publish(folder: Path, step: int, keep: int, keep_best: bool) -> None:
-    """Gives the written checkpoint its name. Older ones are removed only after that."""
+def publish(folder: Path, step: int, keep: int | None, keep_best: bool) -> None:
+    """Gives the written checkpoint its name. Older ones are removed only after that, unless `keep` is None."""
     target = folder / f"step-{step}"
     if target.exists():
         replaced = open_checkpoint(target)
@@ -120,7 +121,7 @@ def publish(folder: Path, step: int, keep: int, keep_best: bool) -> None:
     sync(folder)
     checkpoints = complete_checkpoints(folder)
     best = best_of(checkpoints) if keep_best else None
-    for each in checkpoints[keep:]:
+    for each in checkpoints[keep:] if keep else ():
         if each is not best:
             with suppress(OSError):  # the next save tries again
                 _remove(each)

@@ -12,22 +12,34 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from shardplan.files.model_files import COMPANION_FILES, NAMED_TEMPLATES, TOKENIZER_FILES, fetch_files, files_in
+from shardplan.files.model_files import (
+    GENERATION_CONFIG,
+    NAMED_TEMPLATES,
+    TOKENIZER_FILES,
+    fetch_files,
+    files_in,
+)
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.graph.sources import Source
+from shardplan.schemas.graph.sources import HubSource, Source
 
-_TOKENIZER = (*TOKENIZER_FILES, NAMED_TEMPLATES, "tekken.json", "*.spm", "bpe.codes", "emoji.json", "normalizer.json")
+LOCAL_TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer_config.json", "tokenizer.model", "tokenizer.model.v[0-9]",
+    "*piece*.model", "spm*.model", "tiktoken.model", "*.tiktoken", "*.spm", "vocab.json", "vocab.txt", "vocab.model",
+    "merges.txt", "added_tokens.json", "special_tokens_map.json", "tekken.json", "bpe.codes", "emoji.json",
+    "normalizer.json", "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
+_TOKENIZER = (*LOCAL_TOKENIZER_FILES, NAMED_TEMPLATES)
 _PROCESSOR = ("*processor_config.json", "audio_tokenizer_config.json")
 # A processor keeps each further tokenizer in a folder of its own.
-_PROCESSOR_PARTS = tuple(f"*_tokenizer/{pattern}" for pattern in TOKENIZER_FILES)
-_PROCESSOR_TEMPLATE, _TEMPLATE = "chat_template.json", "chat_template.jinja"
+_PROCESSOR_PARTS = tuple(f"*_tokenizer/{pattern}" for pattern in LOCAL_TOKENIZER_FILES)
+_PROCESSOR_TEMPLATE = "chat_template.json"
 _LICENCES = tuple(
     spelling + suffix
     for name in ("license", "licence", "model_license", "notice", "copying", "use_policy")
     for spelling in (name, name.upper(), name.title())
     for suffix in ("", ".txt", ".md")
 )
-_PATTERNS = (*COMPANION_FILES, *_TOKENIZER, *_PROCESSOR, *_LICENCES, "LICEN[CS]E-*")
+_PATTERNS = (GENERATION_CONFIG, *_TOKENIZER, *_PROCESSOR, *_LICENCES, "LICEN[CS]E-*")
 # A class of another repository is written as owner/name--module.Class.
 _LOCAL_CLASS = re.compile(r"((?:\w|-(?!-))+)\.\w+")
 
@@ -47,17 +59,18 @@ def _copy(file: Path, target: Path) -> None:
     shutil.copyfile(file, target)
 
 
-def copy_companions(source: Source, base: Path, export: Path, with_tokenizer: bool) -> None:
+def copy_companions(source: Source, base: Path, export: Path, with_tokenizer: bool, with_template: bool) -> None:
     """The tokenizer with its templates, the generation config, the processor's files, and licences and notices."""
-    folder = _fetched(source, base, (*_PATTERNS, *_PROCESSOR_PARTS))
-    wanted = set(files_in(folder, _PATTERNS))
+    folder = _fetched(source, base, (*_PATTERNS, *_PROCESSOR_PARTS, *TOKENIZER_FILES))
+    tokenizer = set(files_in(folder, _TOKENIZER))
+    # A tokenizer with code of its own may name its files as it likes. A hub model has no private ones.
+    if isinstance(source, HubSource) or any(_named_modules(folder / "tokenizer_config.json")):
+        tokenizer.update(files_in(folder, TOKENIZER_FILES))
+    wanted = tokenizer.union(files_in(folder, _PATTERNS))
     if files_in(folder, _PROCESSOR):
         wanted.update(files_in(folder, _PROCESSOR_PARTS))
     if not with_tokenizer:
-        replaced = set(files_in(folder, _TOKENIZER))
-        if not (export / _TEMPLATE).exists():
-            replaced.discard(folder / _PROCESSOR_TEMPLATE)
-        wanted -= replaced
+        wanted -= tokenizer - ({folder / _PROCESSOR_TEMPLATE} if with_template else set())
     for file in wanted:
         if file.suffix != ".py":
             _copy(file, export / file.relative_to(folder))
@@ -65,7 +78,7 @@ def copy_companions(source: Source, base: Path, export: Path, with_tokenizer: bo
 
 def _named_modules(config: Path) -> Iterator[PurePosixPath]:
     """The files that the config's `auto_map` names, and those of its sections."""
-    with suppress(ValueError, AttributeError):
+    with suppress(OSError, ValueError, AttributeError):
         content = json.loads(config.read_bytes())
         for section in (content, *(each for each in content.values() if isinstance(each, dict))):
             for text in re.findall(r'"([^"]*)"', json.dumps(section.get("auto_map"))):

@@ -12,8 +12,16 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from shardplan.files.companions import LOCAL_TOKENIZER_FILES
 from shardplan.files.durable import cause_of, sync, writing
-from shardplan.files.export_manifest import MANIFEST, weights_and_descriptors, write_manifest, written_files
+from shardplan.files.export_manifest import (
+    MANIFEST,
+    is_of_format_1,
+    weights_and_descriptors,
+    write_manifest,
+    written_files,
+)
+from shardplan.files.model_files import files_in
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 
@@ -58,15 +66,19 @@ def _is_same_file(old: Path, new: Path) -> bool:
 
 
 def _remove_earlier_export(replacing: Path, folder: Path) -> None:
-    for file in written_files(replacing):
+    written = written_files(replacing)
+    # Left in place, these could be loaded instead of the new ones. Format 1 does not say whose its tokenizer is.
+    in_the_way = weights_and_descriptors(replacing)
+    if is_of_format_1(replacing):
+        in_the_way += files_in(replacing, LOCAL_TOKENIZER_FILES)
+    for entry in in_the_way:
+        if entry not in written and not _is_same_file(entry, _partial(folder) / entry.relative_to(replacing)):
+            _keep_under_another_name(entry, replacing, folder)
+    for file in written:
         file.unlink()
         if file.parent != replacing:
             with suppress(OSError):  # it has other files
                 file.parent.rmdir()
-    # Left in place, these could be loaded instead of the new ones.
-    for entry in weights_and_descriptors(replacing):
-        if not _is_same_file(entry, _partial(folder) / entry.relative_to(replacing)):
-            _keep_under_another_name(entry, replacing, folder)
 
 
 def _move_in(source: Path, target: Path, replacing: Path, folder: Path) -> None:
@@ -122,7 +134,7 @@ def publish_export(folder: Path) -> None:
     """Moves what was written since `begin_export` to `folder`."""
     partial = _partial(folder)
     with writing(folder):
-        if os.path.lexists(folder / MODEL_CARD) and folder / MODEL_CARD not in written_files(folder):
+        if os.path.lexists(folder / MODEL_CARD) and not written_files(folder, among=[MODEL_CARD]):
             (partial / MODEL_CARD).unlink(missing_ok=True)
         write_manifest(partial)
         for path in (*partial.rglob("*"), partial):

@@ -1,15 +1,15 @@
 """Which files in an export's folder the export wrote. All others are the user's."""
 
-import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
+from shardplan.files.checksums import checksum_of
 from shardplan.files.formats import parse_record, to_json
 from shardplan.schemas.base import Frozen, Natural, Versioned
+from shardplan.schemas.saved_adapter import OWN_CONFIG
 
 MANIFEST = ".shardplan-export"
-_MOST_HASHED_BYTES = 64 * 2**20
 _WEIGHTS_OR_DESCRIPTOR = re.compile(
     r"config\.json|model\.safetensors(\.index\.json)?|model-\d{5}-of-\d{5}\.safetensors"
     r"|(adapter/)?(adapter_config\.json|shardplan_adapter\.json"
@@ -19,8 +19,7 @@ _WEIGHTS_OR_DESCRIPTOR = re.compile(
 
 class WrittenFile(Frozen):
     size: Natural
-    sha256: str | None
-    """None for a large file, which is known by its size."""
+    checksum: str
 
 
 class ExportManifest(Versioned):
@@ -29,9 +28,7 @@ class ExportManifest(Versioned):
 
 
 def _described(file: Path) -> WrittenFile:
-    size = file.stat().st_size
-    is_small = size <= _MOST_HASHED_BYTES
-    return WrittenFile(size=size, sha256=hashlib.sha256(file.read_bytes()).hexdigest() if is_small else None)
+    return WrittenFile(size=file.stat().st_size, checksum=checksum_of(file))
 
 
 def write_manifest(folder: Path) -> None:
@@ -54,13 +51,27 @@ def weights_and_descriptors(folder: Path) -> list[Path]:
     return sorted(each for each in entries if _WEIGHTS_OR_DESCRIPTOR.fullmatch(each.relative_to(folder).as_posix()))
 
 
-def written_files(folder: Path) -> list[Path]:
+def is_of_format_1(folder: Path) -> bool:
+    """It listed nothing."""
+    return (folder / MANIFEST).is_file() and not (folder / MANIFEST).stat().st_size
+
+
+def _written_in_format_1(folder: Path) -> list[Path]:
+    """It wrote an adapter or a whole model at the top of the folder, never both. An adapter has its description."""
+    is_adapter = (folder / OWN_CONFIG).exists()
+    files = (file for file in weights_and_descriptors(folder) if _is_plain_file(file, folder))
+    if is_adapter:
+        return [file for file in files if file.parent == folder and not file.name.startswith(("model", "config"))]
+    return [file for file in files if file.parent != folder or file.name.startswith(("model", "config"))]
+
+
+def written_files(folder: Path, among: Container[str] | None = None) -> list[Path]:
     """The files that are still as an export wrote them. `folder` is a resolved path."""
     if not (folder / MANIFEST).is_file():
         return []
-    text = (folder / MANIFEST).read_bytes()
-    if not text:  # format 1 listed nothing
-        return [file for file in weights_and_descriptors(folder) if _is_plain_file(file, folder)]
-    manifest = parse_record(folder / MANIFEST, text, ExportManifest)
-    listed = {folder / name: written for name, written in manifest.files.items()} if manifest else {}
+    if is_of_format_1(folder):
+        return [file for file in _written_in_format_1(folder) if among is None or file.name in among]
+    manifest = parse_record(folder / MANIFEST, (folder / MANIFEST).read_bytes(), ExportManifest)
+    files = manifest.files if manifest else {}
+    listed = {folder / name: written for name, written in files.items() if among is None or name in among}
     return [file for file, written in listed.items() if _is_plain_file(file, folder) and _described(file) == written]

@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardplan.files.document import MAX_DEPTH, Document, parse_document
+from shardplan.files.validation import known_paths
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.spec import Spec
 
 
 def _bad_override(override: str, problem: str, hint: str) -> ShardplanError:
@@ -26,6 +28,10 @@ def _with_value(section: object, keys: Sequence[str], value: object, override: s
         items[int(key)] = _with_value(items[int(key)], rest, value, override)
         return [item for item in items if item is not None]
     if value is None and not (isinstance(section, Mapping) and key in section):
+        path = override.partition("=")[0].strip().split(".")
+        passed = [each for each in path[: -len(keys)] if not each.isdigit()]
+        if ".".join((*passed, *keys)) not in known_paths(Spec):
+            raise _bad_override(override, "the spec has no such key to remove", "check its spelling")
         return section
     entries = dict(section) if isinstance(section, Mapping) else {}
     entries[key] = _with_value(entries.get(key), rest, value, override)

@@ -78,6 +78,7 @@ PEER_KEYS = (
     PeerKeys("ddp_timeout", "train.timeout_seconds", "the longest wait for the next micro-batch"),
     PeerKeys("packing sample_packing", None, "examples are packed wherever that leaves their results unchanged"),
     PeerKeys("attn_implementation flash_attention flash_attn", None, "the compiler chooses the attention kernel"),
+    PeerKeys("eval_batch_size per_device_eval_batch_size", None, "evaluation uses the micro-batches of training"),
     PeerKeys("logging_steps log_freq", None, "the metrics have every step"),
     PeerKeys("resume_from_checkpoint", None, "a run resumes from the checkpoints in its output folder"),
 )

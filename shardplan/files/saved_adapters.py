@@ -10,7 +10,8 @@ from pathlib import Path
 from shardplan.files.formats import parse_record
 from shardplan.files.paths import under
 from shardplan.files.saved_token_rows import SavedRows, lost_rows, saved_rows
-from shardplan.files.text import MAX_FILE_BYTES, read_text
+from shardplan.files.text import read_text
+from shardplan.files.weight_headers import read_header
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
 from shardplan.schemas.peft_layout import PeftTensor, peft_tensors
@@ -28,7 +29,7 @@ from shardplan.schemas.saved_adapter import (
 Shapes = Mapping[str, tuple[int, ...]]
 
 _SETTINGS = {"alpha", "rslora", "dora", "norm_position", "position_strategy"}
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+_UNREADABLE = (ShardplanError, OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -50,17 +51,9 @@ def adapter_weights_file(folder: Path) -> Path:
 
 
 def _read_header(file: Path) -> _SafetensorsFile:
-    with file.open("rb") as content:
-        header_bytes = int.from_bytes(content.read(8), "little")
-        header = json.loads(content.read(min(header_bytes, MAX_FILE_BYTES)))
-        data_start = content.tell()
-    tensors = {key.removeprefix(PEFT_PREFIX): entry for key, entry in header.items() if key != "__metadata__"}
-    shapes, spans = {}, {}
-    for key, entry in tensors.items():
-        start, end = entry["data_offsets"]
-        shapes[key] = tuple(entry["shape"])
-        spans[key] = (data_start + start, data_start + end)
-    return _SafetensorsFile(file, shapes, spans)
+    tensors = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in read_header(file).items()}
+    shapes = {key: tensor.shape for key, tensor in tensors.items()}
+    return _SafetensorsFile(file, shapes, {key: (tensor.start, tensor.stop) for key, tensor in tensors.items()})
 
 
 def token_rows_saved_in(folder: Path) -> list[SavedRows]:

@@ -83,7 +83,8 @@ def _hint_for_key(place: Place, kind: str, record: type[BaseModel]) -> str:
         return f"remove it: {key} belongs to another kind of {section}"
     # Serving engines use some of the trainers' keys, with other meanings.
     if record is Spec and not section.startswith("serving") and (hint := hint_for_peer_key(key)):
-        return hint
+        is_nested_source = section in ("data.eval", "data.sources")
+        return hint.replace("is data.path", f"is {section}.path") if is_nested_source else hint
     known = known_paths(record, kind)
     siblings = sorted(leaf_of(path) for path in known if parent_of(path) == section)
     if elsewhere := sorted(path for path in known if leaf_of(path) == key):

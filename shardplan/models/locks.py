@@ -44,7 +44,7 @@ def load_lock(model: Model, base: Path, refresh: bool = False) -> ModelLock:
     if isinstance(graph.family, LanguageModel):
         with suppress(ShardplanError):  # rows of token ids need none, and for other rows the data's check says why
             tokenizer = inspect_tokenizer(TokenizerFiles(files.source, base, graph.config, graph.remote_code), refresh)
-    return ModelLock(source=files.source, graph=graph, tokenizer=tokenizer)
+    return ModelLock(source=files.source, graph=graph, tokenizer=tokenizer, config_file=files.config_file)
 
 
 def load_job_lock(spec: Spec, base: Path) -> ModelLock:
@@ -61,4 +61,4 @@ def load_job_lock(spec: Spec, base: Path) -> ModelLock:
     wants_rows = spec.adapters and spec.model.init == "pretrained"
     if tokenizer and tokenizer.untrained_ids is None and wants_rows and not is_from_lock_file:
         tokenizer = with_untrained_ids(tokenizer, lock.source, base, graph)
-    return ModelLock(source=lock.source, graph=graph, tokenizer=tokenizer)
+    return ModelLock(**lock.fields_except("tokenizer"), tokenizer=tokenizer)

@@ -30,6 +30,8 @@ class ModelFiles(Frozen):
     """The text of config.json."""
     quantization_config: str | None
     """The text of hf_quant_config.json, if there is one."""
+    config_file: str | None = None
+    """Its path in a source that is a folder."""
 
 
 def _not_found(message: str, hint: str) -> ShardplanError:
@@ -60,6 +62,7 @@ def _from_disk(written: Path, base: Path) -> ModelFiles:
     return ModelFiles(
         source=FolderSource(path=folder.as_posix(), has_weights=_has_weights(files)),
         config=read_text(config),
+        config_file=config.relative_to(base / folder).as_posix(),
         quantization_config=read_text(base / folder / _QUANTIZATION_FILE) if _QUANTIZATION_FILE in files else None,
     )
 

@@ -16,6 +16,7 @@ from shardplan.runtime.parallel.ranks import join_ranks
 from shardplan.runtime.saving.checkpoints import latest_sound, restore
 from shardplan.runtime.saving.export import export_model
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.training import Epochs
 from shardplan.schemas.runs import Progress, Results
 from shardplan.training.objectives import open_prepared
 from shardplan.training.output import Output
@@ -66,6 +67,9 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
         last_step, schedule = data.order.total_steps(done), plan.training.schedule
         if (schedule.warmup_steps or schedule.warmup_ratio) and not schedule.warmup_in(last_step):
             say("the run has one step, so it goes without its warm-up")
+        # With `steps`, the plan has this warning.
+        if isinstance(plan.training.length, Epochs) and (misfit := schedule.misfit_in(last_step)):
+            say(f"warning: {misfit}")
 
         before_model = peak_so_far(device)
         sharded = apply_plan(plan, plan_folder, run_tokens=data.order.estimated_tokens())

@@ -11,15 +11,13 @@ import torch
 
 from shardplan.data.examples import ExampleSource, StepBatch
 from shardplan.data.order import Order
-from shardplan.runtime.compat.torch import foreach_norm, local
-from shardplan.runtime.parallel.control import largest, rank_where, say
+from shardplan.runtime.parallel.control import largest, say
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.runs import Progress, Results
 from shardplan.schemas.spec.train import Interval
 from shardplan.training.checkpointing import Checkpointing, checkpointing
 from shardplan.training.evaluation import evaluate, mean_loss
-from shardplan.training.health import LARGEST_SANE_WEIGHT, Health, diverged
+from shardplan.training.health import Health, diverged
 from shardplan.training.objectives import objective_for
 from shardplan.training.output import Output
 from shardplan.training.step import accumulate_gradients
@@ -47,8 +45,9 @@ class StepLoop:
     def __init__(self, sharded: ShardedModel, data: RunData, done: Progress, results: Results, last_step: int) -> None:
         self._sharded, self._data, self._last_step = sharded, data, last_step
         self._objective = objective_for(sharded)
-        self._health = Health(sharded.plan, results.first_loss, results.has_learnt)
+        self._health = Health(sharded.plan, results)
         self._last_sound = range(max(done.examples - 1, 0), done.examples)
+        self._last_sound_loss = 0.0 if results.has_spiked else results.loss or 0.0
         self.progress, self.results = done, results
 
     def _batch(self, positions: range) -> StepBatch[Any]:
@@ -66,36 +65,33 @@ class StepLoop:
             return self._data.order.completes_an_epoch(positions)
         return every is not None and step % every == 0
 
-    def _loss_now(self) -> float | None:
-        """No later step will show what the last update did, so a few examples are run again."""
-        if not self._last_sound:
+    def _problem_now(self) -> str | None:
+        """No later step will show what the last update did, so a few examples of the last sound step are run again."""
+        # A loss that must have come back is compared with the step's own, and so is taken on all of it.
+        sizes = (len(self._last_sound),) if self._health.has_spiked else (_EXAMPLES_TRIED_AGAIN, len(self._last_sound))
+        batches = (self._batch(self._last_sound[:size]) for size in sizes if self._last_sound)
+        if (batch := next((each for each in batches if each.label_count), None)) is None:
             return None
-        batch = self._batch(self._last_sound[:_EXAMPLES_TRIED_AGAIN])
         # Compiled blocks would be compiled again, for a pass without gradients.
         with torch.compiler.set_stance("force_eager") if self._sharded.plan.layout.compiled else nullcontext():
-            return mean_loss(self._sharded, self._objective, [batch])
+            return self._health.loss_problem(mean_loss(self._sharded, self._objective, [batch]), self._last_sound_loss)
 
-    @torch.no_grad()
-    def _weights_problem(self) -> str | None:
-        shards = [shard for shard in map(local, self._sharded.trainable.values()) if shard.numel()]
-        is_sane = (
-            all(each <= LARGEST_SANE_WEIGHT for each in foreach_norm(shards, math.inf, torch.float32))
-            if shards
-            else True
-        )
-        return None if rank_where(not is_sane) is None else f"a weight has grown past {LARGEST_SANE_WEIGHT:g}"
-
-    def _finish(self, saving: Checkpointing, stopped_by: int) -> None:
-        """Saves at the end too, so that the run can be extended."""
-        if problem := self._health.final_problem(self._loss_now()) or self._weights_problem():
-            raise diverged(problem, saving.give_up())
-        if not stopped_by or self.progress.step == self._last_step:
-            try:
-                self._health.require_learning()
-            except ShardplanError:
+    def _finish(self, saving: Checkpointing) -> None:
+        """Saves at the end too, so that the run can be extended. Raises if it has diverged or learnt nothing."""
+        health, problem = self._health, self._problem_now()
+        if self.progress.step == self._last_step:
+            if problem := health.divergence or health.mostly_bad(self._last_step) or problem:
+                raise diverged(problem, saving.give_up())
+            if not health.has_learnt:
                 saving.give_up()
-                raise
-        saving.save_now(self.progress, self.results)
+                raise health.learnt_nothing()
+        elif health.divergence:
+            # Skipped steps leave the weights as they were, and those may be worth keeping.
+            if problem is None and health.has_learnt:
+                saving.save_now(self.progress, self.results)
+            raise diverged(health.divergence, saving.give_up())
+        # A run that is stopped in a spike may yet recover.
+        saving.save_now(self.progress, self.results, is_sound=problem is None)
 
     def run(self, output: Output) -> int:
         """Returns the signal that stopped it early, or 0."""
@@ -116,21 +112,20 @@ class StepLoop:
                 seconds = time.perf_counter() - started
                 metrics |= {"seconds": seconds, "lr": rate, "epoch": positions.stop / data.order.epoch}
                 if is_sound := health.is_sound(metrics):
-                    self._last_sound = positions
                     saving.confirm()
+                if is_sound and batch.label_count:
+                    self._last_sound, self._last_sound_loss = positions, metrics["loss"]
                 if data.held_out is not None and (
                     step == last_step or self._is_due(training.eval_every, step, positions)
                 ):
                     metrics["eval_loss"] = evaluate(sharded, self._objective, data.held_out)
                 report(metrics, batch.lengths)
                 self._record(step, positions, metrics)
-                if health.divergence:
-                    raise diverged(health.divergence, saving.give_up())
-                if stopped_by or step == last_step:
+                if stopped_by or step == last_step or health.divergence:
                     break
                 is_due = self._is_due(training.checkpoint_every, step, positions)
                 saving.after_step(self.progress, self.results, is_sound, is_due)
-            self._finish(saving, stopped_by)
+            self._finish(saving)
         if stopped_by:
             say(f"{signal.Signals(stopped_by).name}: saved after step {step}; run the plan again to resume")
         return stopped_by
@@ -143,6 +138,7 @@ class StepLoop:
         self.results = Results(
             step=step,
             has_learnt=self._health.has_learnt,
+            has_spiked=self._health.has_spiked,
             first_loss=self._health.first_loss,
             loss=_if_finite(metrics["loss"]),
             eval_loss=eval_loss,

@@ -29,7 +29,7 @@ QUICK = [
     ("gpt2", SHARD, lora(dora=True, rslora=True) | MERGE, {"peft", "merged"}),
     ("llama", SHARD, tied("mlpconcat"), {"peft"}),
     ("wide_llama", SHARD, QLORA | MERGE, {"peft", "merged"}),
-    ("granitemoe", EXPERT, lora() | MERGE, {"peft", "merged"}),
+    ("granitemoe", EXPERT, lora(rank=8) | MERGE, {"peft", "merged"}),
     ("gpt2", SHARD, IA3 | MERGE, {"peft", "merged"}),
     ("llama", {"replicate": 2}, PTUNING, {"peft"}),
     ("llama", SHARD, bottleneck(weight_tying=True, position_strategy="add"), set()),

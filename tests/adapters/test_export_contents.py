@@ -113,6 +113,7 @@ def test_known_files_of_the_source_are_kept_and_private_ones_are_not(tmp_path, m
         "shared.py": "not python",
     }
     private = ["private.py", "../outside.py", "tokenizer_training.py", ".env", "license_key.txt", "data/vocab.txt"]
+    private += ["tokenizer_corpus.jsonl", "vocab.xlsx", "churn.model"]
     for name, text in (kept | dict.fromkeys([*private, "README.md"], "private")).items():
         (tmp_path / "model" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "model" / name).write_text(text)
@@ -125,6 +126,17 @@ def test_known_files_of_the_source_are_kept_and_private_ones_are_not(tmp_path, m
     assert not [name for name in found if (tmp_path / "out" / name).read_bytes() == b"private"]
     assert AutoTokenizer.from_pretrained("out").chat_template == templates
     assert found - {".shardplan-export"} == json.loads((tmp_path / "out/.shardplan-export").read_text())["files"].keys()
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "is_kept"), [({"add_tokens": ["<a>"]}, True), ({"chat_template": "chatml"}, False)]
+)
+def test_a_processors_own_template_goes_only_if_the_job_changed_the_template(tmp_path, tokenizer, is_kept):
+    save_model_with(tmp_path, {})
+    save_tokenizer(tmp_path / "model")
+    (tmp_path / "model" / "chat_template.json").write_text('{"chat_template": "<image>"}')
+    export_model(apply_plan(plan_for(tmp_path, tokenizer=tokenizer), tmp_path), tmp_path / "out", tmp_path)
+    assert ("chat_template.json" in files_in(tmp_path / "out")) == is_kept
 
 
 def test_a_hub_that_is_out_of_reach_does_not_cost_the_export(tmp_path, capsys):

@@ -118,6 +118,15 @@ def test_killing_one_rank_ends_both_nodes(tmp_path, killed):
 
 
 @pytest.mark.slow
+def test_a_preflight_that_fails_on_one_node_ends_both(tmp_path):
+    file = plan(write_project(tmp_path), "out", 4, nodes=2)
+    (tmp_path / "train.jsonl").unlink()
+    with two_nodes(file) as nodes:
+        assert [node.wait(90) for node in nodes] == [1, 1]
+    assert "train.jsonl does not exist" in (tmp_path / "node0.log").read_text()
+
+
+@pytest.mark.slow
 def test_an_error_is_printed_once_and_alone(tmp_path):
     folder = write_project(tmp_path, rows=[{"input_ids": [1, 2]}, {"input_ids": [1, 999]}])
     result = shardplan("run", plan(folder, "out", 4, devices=2))

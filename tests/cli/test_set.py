@@ -47,6 +47,8 @@ def test_the_plan_is_that_of_the_edited_spec(spec):
         ("output=", "is not KEY=VALUE"),
         ("output=#1", "as a comment"),
         ("output=[a", "is not YAML"),
+        ("adaptor=null", "no such key to remove"),
+        ("train.0=null", "no such key to remove"),
         ("adapter.rank=4", "no place in a list of 1"),
         ("train.stpes=4", r"unknown key train.stpes \(from --set train.stpes\)"),
         ("trian.steps=4", r"unknown key trian \(from --set trian.steps\)"),

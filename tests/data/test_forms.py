@@ -11,9 +11,8 @@ from shardplan import check_file, load_plan
 from shardplan.data import workers
 from shardplan.data.examples import Example
 from shardplan.data.overflow import split
-from shardplan.data.token_cache import tokenize
+from shardplan.data.token_cache import stored_record, tokenize
 from shardplan.data.token_files import open_data
-from shardplan.files.checksums import checksum_of
 from shardplan.schemas.diagnostic import ShardplanError
 from tests.data.projects import Project, assistant, chat, schema, user
 from tests.data.templates import TEMPLATES
@@ -214,7 +213,7 @@ def test_cached_tokens_do_not_hide_an_overlap_and_damaged_ones_are_made_again(pr
     (tokens,) = tokenize(load_plan(project.spec(rows)), tmp_path, folder)
     (folder / tokens.file_name).write_bytes(b"cut")
     tokenize(load_plan(project.spec()), tmp_path, folder)
-    assert checksum_of(folder / tokens.file_name) == tokens.checksum
+    assert stored_record((folder / tokens.file_name).with_suffix(".json")) == tokens
     with pytest.raises(ShardplanError, match="overlap the training rows"):
         tokenize(load_plan(project.spec(data={"eval": {"split": "train[90%:]"}})), tmp_path, folder)
     sources = [{"path": "rows.jsonl"}, {"path": "rows.jsonl", "limit": 10}]

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from shardplan import ShardplanError, check_file, compile_file, load_plan
-from shardplan.checking.runnable import require_runnable
+from shardplan import check_file, compile_file
+from tests.commands import command
 from tests.jobs import write_config, write_rows
 from tests.ranks import run
 from tests.runs import save_tokenizer
@@ -31,8 +31,7 @@ def test_absent_data_is_a_warning_that_leaves_the_plan_alone_and_stops_a_run(tmp
     spec, plan = spec_with(tmp_path, "path: train.jsonl"), tmp_path / "plans" / "plan.json"
     assert compile_file(spec, plan).ok
     assert found_in(spec) == found_in(plan) == [("warning", "data-not-found", "data.path")]
-    with pytest.raises(ShardplanError, match=r"train\.jsonl does not exist"):
-        require_runnable(load_plan(plan), plan.parent)
+    assert "train.jsonl does not exist" in command("run", plan)[1]
     without_data = plan.read_bytes()
     write_rows(tmp_path / "train.jsonl", [{"text": "a"}])
     assert compile_file(spec, plan).diagnostics == () and plan.read_bytes() == without_data

@@ -1,20 +1,22 @@
 """What `check` and `run` say of the files on this machine. Both give the same error, and before torch is imported."""
 
 import json
+import os
 import shutil
 import sys
 
 import pytest
 from safetensors.torch import load_file, save_file
+from torch import nn
 
-from shardplan import check_file, compile_file, inspect_model
+from shardplan import check_file, compile_file, compile_module, inspect_model
 from shardplan.checking.preflight import machine
 from shardplan.schemas.spec import Model
 from tests.adapters.models import MODELS
 from tests.commands import command
 from tests.damage import DAMAGE, DAMAGE_TO_SHARDS, edit_json
 from tests.data.projects import PLAIN, assistant, chat, save_byte_tokenizer, system, user
-from tests.jobs import id_rows, save_model
+from tests.jobs import LORA, id_rows, save_model
 from tests.ranks import run
 
 pytestmark = pytest.mark.usefixtures("one_process")
@@ -29,6 +31,7 @@ CAUSES = {
     "tensors have other names": "of the model's tensors, first model.embed_tokens.weight",
     "truncated tokenizer": "tokenizer.json is truncated or damaged",
     "tokenizer is a pointer": "tokenizer.json is a Git LFS pointer",
+    "truncated generation config": "generation_config.json is truncated",
     "output is a file": "out is not a folder",
     "output is a broken link": "out is not a folder",
     "output holds a model": "holds results",
@@ -111,6 +114,18 @@ def test_extra_tensors_are_allowed_and_hide_no_missing_expert(project):
     assert_both_refuse(project.spec(), "model.layers.1.mlp.experts")
 
 
+def test_a_saved_adapter_is_checked_for_a_spec_and_for_a_module(project):
+    assert command("run", project.spec(id_rows(), adapter=LORA))[0] == 0
+    weights = project.folder / "out/model/adapter_model.safetensors"
+    os.truncate(weights, weights.stat().st_size - 9)
+    adapter = LORA | {"init_from": str(weights.parent)}
+    assert_both_refuse(project.spec(adapter=adapter, output="next"), "has no readable adapter_model")
+    report = compile_module(
+        nn.Sequential(nn.Linear(4, 4)), {"cluster": {"device": "cpu"}, "adapter": adapter | {"targets": ["0"]}}
+    )
+    assert [each.code for each in report.diagnostics] == ["bad-adapter"]
+
+
 def test_weights_in_another_format_are_an_error(project):
     for file in project.model.glob("model*"):
         file.unlink()
@@ -159,7 +174,6 @@ def test_a_config_that_is_edited_after_compiling_is_noticed(project):
     shutil.copy(config, project.model / "original.json")
     edit_json(config, rms_norm_eps=0.1)
     assert check_file(project.spec(model={"source": "model/original.json"})).ok
-    (project.model / "original.json").unlink()
     assert_both_refuse(plan, "its rms_norm_eps has changed")
 
 
@@ -199,3 +213,23 @@ def test_a_files_name_cannot_start_a_line_or_a_command(project, monkeypatch):
         shutil.copy(project.spec(id_rows()), name)
         code, said = command("check", "--format", "github", name)
         assert code == 0 and said.count("\n") == 1 and not said.startswith("::")
+
+
+def test_every_part_of_a_diffusion_pipeline_is_checked(tmp_path):
+    pytest.importorskip("diffusers")
+    from tests.adapters.pipelines import save_pipeline, write_images
+
+    save_pipeline(tmp_path / "model")
+    write_images(tmp_path / "images")
+    spec = {"model": {"source": "model"}, "cluster": {"device": "cpu"}, "adapter": {"scheme": "sdlora"}}
+    (tmp_path / "job.json").write_text(json.dumps(spec | {"data": {"path": "images"}, "output": "out"}))
+    assert check_file(tmp_path / "job.json").ok
+    parts = ("vae/*.safetensors", "text_encoder/*.safetensors", "scheduler/*.json", "tokenizer/*.json")
+    for file in (min(tmp_path.glob(each)) for each in (*(f"model/{part}" for part in parts), "images/*.png")):
+        whole = file.read_bytes()
+        file.write_bytes(whole[:20])
+        code, said = command("check", tmp_path / "job.json")
+        assert code == 1 and file.name in said
+        file.write_bytes(whole)
+    shutil.rmtree(tmp_path / "model" / "vae")
+    assert_both_refuse(tmp_path / "job.json", "the pipeline's vae")

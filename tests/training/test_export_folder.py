@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from shardplan import ShardplanError
-from shardplan.files import export_folders, export_manifest
+from shardplan.files import export_folders
 from shardplan.files.export_folders import begin_export, publish_export, require_replaceable
 from shardplan.files.export_manifest import MANIFEST
 
@@ -81,13 +81,19 @@ def test_an_edited_file_is_kept_under_another_name_if_it_is_in_the_way(tmp_path,
     assert contents(out) == ADAPTER | kept | {"tokenizer.json.kept-2": "w"}
 
 
-def test_a_large_file_is_known_by_its_size(tmp_path):
-    with mock.patch.object(export_manifest, "_MOST_HASHED_BYTES", 3):
-        export(out := tmp_path / "model", {"model.safetensors": "1234", "adapter/adapter_model.safetensors": "1234"})
-        assert json.loads((out / MANIFEST).read_text())["files"]["model.safetensors"] == {"size": 4, "sha256": None}
-        write(out, {"model.safetensors": "12345"})
-        export(out, ADAPTER)
-    assert contents(out) == ADAPTER | {"model.safetensors.kept": "12345"}
+def test_edited_weights_are_kept_though_their_size_is_the_same(tmp_path):
+    export(out := tmp_path / "model", {"model.safetensors": "1234", "adapter/adapter_model.safetensors": "1234"})
+    write(out, {"model.safetensors": "1235"})
+    export(out, ADAPTER)
+    assert contents(out) == ADAPTER | {"model.safetensors.kept": "1235"}
+
+
+def test_a_model_that_the_user_merged_into_an_adapter_of_format_1_is_kept_and_its_template_set_aside(tmp_path):
+    own = {"adapter_config.json": "1", "shardplan_adapter.json": "1", MANIFEST: ""}
+    others = {"model.safetensors": "mine", "config.json": "mine", "chat_template.jinja": "old"}
+    write(out := tmp_path / "model", own | others)
+    export(out, ADAPTER)
+    assert contents(out) == ADAPTER | {f"{name}.kept": text for name, text in others.items()}
 
 
 def test_nothing_is_deleted_or_written_through_a_link_or_outside_the_folder(tmp_path):

@@ -1,6 +1,9 @@
 """A run that learnt nothing does not say "saved", and which checkpoints a run keeps."""
 
+import os
+import signal
 import threading
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -52,13 +55,63 @@ def blow_up(at):
 
 
 @pytest.mark.parametrize("background", [True, False])
-@pytest.mark.parametrize("steps", [3, 4, 30])
+@pytest.mark.parametrize("steps", [3, 4, 120])
 def test_bad_weights_never_push_out_a_good_checkpoint(project, steps, background):
     settings = {"checkpoint_every": 1, "keep_checkpoints": 1, "background_checkpoints": background}
     with blow_up(at=3):
         assert_nothing_saved(project, "loss rose from .* checkpoint of step 2", steps=steps, **settings)
     assert saved(project / "out") == ["step-2"]
     assert_same_run(run(project), run(project, output="whole"))
+
+
+def scripted(losses):
+    """Steps report these losses, and so does the last trial of the weights."""
+    update, remaining = step_loop.StepLoop._update, iter(losses)
+    patched = mock.patch.object(
+        step_loop.StepLoop, "_update", lambda *given: update(*given) | {"loss": next(remaining)}
+    )
+    with ExitStack() as stack:
+        stack.enter_context(patched)
+        stack.enter_context(mock.patch.object(step_loop, "mean_loss", return_value=losses[-1]))
+        return stack.pop_all()
+
+
+def test_a_loss_that_spikes_and_settles_high_has_diverged_and_one_that_comes_back_has_not(project):
+    with scripted([4.5, 4.4, 4.3, 4.2, 72, 16, 8, 7]):
+        assert_nothing_saved(project, "rose from 4.5 to 7", steps=8, checkpoint_every=1, keep_checkpoints=1)
+    assert saved(project / "out") == ["step-3"]
+    with scripted([4.5, 4.4, 72, 16, 8, 5]):
+        assert saved(run(project, steps=6, checkpoint_every=1, output="back")) == ["step-1", "step-6"]
+
+
+def test_a_run_that_is_stopped_in_a_spike_is_saved_beside_its_good_checkpoint(project):
+    handler, settings = signal.getsignal(signal.SIGTERM), {"steps": 6, "checkpoint_every": 1, "keep_checkpoints": 1}
+    stop = after_gradients(lambda step, _: step == 4 and os.kill(os.getpid(), signal.SIGTERM))
+    with scripted([4.5, 4.4, 72, 16]), stop:
+        assert saved(run(project, **settings)) == ["step-1", "step-4"]
+    signal.signal(signal.SIGTERM, handler)
+    with scripted([8, 7]):
+        assert_nothing_saved(project, "diverged", **settings)
+
+
+def test_blown_up_weights_are_never_saved_though_the_loss_looks_sane(project):
+    settings = {"adapter": {"scheme": "ia3"}, "optimizer": {"lr": 1e7}, "checkpoint_every": 1}
+    assert_nothing_saved(project, "a weight has grown past", **settings)
+    assert not list(project.glob("out/checkpoints/*"))
+
+
+def test_skipped_steps_cost_none_of_the_work_before_them(project):
+    with poison({5, 6}):
+        assert (run(project, steps=6) / "model").exists()
+    with poison(range(4, 20)), pytest.raises(ShardplanError, match="checkpoint of step 13"):
+        run(project, steps=20, output="stuck")
+    with poison(range(3, 9)), pytest.raises(ShardplanError, match="not finite for 6 steps"):
+        run(project, steps=8, output="mostly")
+
+
+def test_a_warm_up_that_outlasts_the_epochs_is_reported(project, capsys):
+    run(project, epochs=1, schedule={"warmup_steps": 500})
+    assert "warm-up of 500 steps outlasts the run of 3" in capsys.readouterr().err
 
 
 def test_a_save_that_is_due_on_a_skipped_step_is_made_after_the_next(project):

@@ -9,8 +9,9 @@ import pytest
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 from shardplan import ShardplanError, apply_plan, check_file, load_checkpoint, load_plan
-from shardplan.files.checksums import checksum_of
-from shardplan.files.formats import write_record
+from shardplan.files.checksums import checksum_of, with_checksum
+from shardplan.files.formats import parse_record, write_record
+from shardplan.schemas.runs import CheckpointRecord
 from shardplan.training.export import export_checkpoint
 from shardplan.training.loop import train
 from tests.damage import edit_json, edit_largest_tensor, zero_the_middle
@@ -64,6 +65,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, name, capsys)
     assert "resuming after step 2" in capsys.readouterr().err and saved(out) == ["step-3", "step-4.damaged", "step-5"]
 
 
+def test_a_changed_number_in_a_record_is_damage_too(project, capsys):
+    out = run(project, checkpoint_every=2)
+    edit_json(out / "checkpoints/step-4/checkpoint.json", progress={"step": 4, "examples": 90})
+    edit_json(next(out.glob(".tokens/*.json")), digest="0" * 64)
+    assert_same_run(run(project, steps=5), run(project, steps=5, output="whole"))
+    assert "resuming after step 2" in capsys.readouterr().err
+
+
 def test_a_run_with_no_sound_checkpoint_stops_and_changes_nothing(project):
     out = run(project, checkpoint_every=2)
     for file in out.glob("checkpoints/*/*.distcp"):
@@ -111,9 +120,10 @@ def test_resuming_runs_nothing_from_the_folder(released, project, is_released, p
     (checkpoint / ".metadata").write_bytes(pickle.dumps(index))
     files = [file for file in checkpoint.iterdir() if file.name != "checkpoint.json"]
     checksums = {} if is_released else {"checksums": {file.name: checksum_of(file) for file in files}}
-    edit_json(
-        checkpoint / "checkpoint.json", file_sizes={file.name: file.stat().st_size for file in files}, **checksums
-    )
+    record = checkpoint / "checkpoint.json"
+    edit_json(record, file_sizes={file.name: file.stat().st_size for file in files}, **checksums)
+    if not is_released:
+        write_record(record, with_checksum(parse_record(record, record.read_text(), CheckpointRecord)))
     for attempt in (lambda: train(plan, folder), lambda: export_checkpoint(plan, folder, folder / "exported")):
         with pytest.raises(ShardplanError, match=problem):
             attempt()

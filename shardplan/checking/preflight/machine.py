@@ -1,5 +1,6 @@
 """The optional packages that a job needs, and a node's memory."""
 
+import os
 from collections.abc import Iterator
 from importlib.util import find_spec
 
@@ -29,6 +30,8 @@ def package_findings(plan: Plan) -> Findings:
             message, hint = f"{key} needs {module}, which is not installed", f"pip install 'shardplan[{extra}]'"
             warning, error = (code.at(key, message, hint) for code in (codes.EXTRA_NOT_FOUND, codes.MISSING_EXTRA))
             yield Unchecked(f"the package {module}", warning, error)
+        elif module == "wandb" or (module == "mlflow" and "MLFLOW_TRACKING_URI" in os.environ):
+            yield Unchecked(f"that {module} can reach its server")
 
 
 def host_memory_findings(plan: Plan) -> Iterator[Diagnostic]:

@@ -22,16 +22,20 @@ def _nearest_existing(folder: Path) -> Path:
     return next(each for each in (folder, *folder.parents) if os.path.lexists(each))
 
 
-def _unwritable(output: Output) -> Findings:
+def _unwritable(plan: Plan, output: Output) -> Findings:
     folder = output.folder
     nearest = _nearest_existing(folder.absolute())
     hint = "choose another output folder"
-    for path in (nearest, output.checkpoints, output.tokens):
+    trackers = {output.tensorboard: plan.training.tensorboard, output.mlflow: plan.training.mlflow}
+    for path in (nearest, output.checkpoints, output.tokens, *(each for each, is_on in trackers.items() if is_on)):
         if os.path.lexists(path) and not path.is_dir():
             yield codes.FILE_UNWRITABLE.at("output", f"cannot write to {folder}: {path} is not a folder", hint)
             return
     if any(len(os.fsencode(name)) > _MOST_NAME_BYTES for name in folder.parts):
         yield codes.FILE_UNWRITABLE.at("output", "a name in the output's path is too long", hint)
+    elif plan.training.mlflow and "MLFLOW_TRACKING_URI" not in os.environ and "artifacts" in folder.resolve().parts:
+        message = "MLflow's file store cannot be under a folder that is named artifacts"
+        yield codes.TRACKER_FAILED.at("train.mlflow", message, f"set MLFLOW_TRACKING_URI, or {hint}")
     elif not os.access(nearest, os.W_OK | os.X_OK):
         message = f"cannot write to {folder}: {nearest} is read-only for this user"
         error = codes.FILE_UNWRITABLE.at("output", message, hint)
@@ -61,7 +65,7 @@ def output_findings(plan: Plan, plan_folder: Path) -> Findings:
         yield codes.NO_OUTPUT.at("output", error.message, error.hint) if is_sizing else error
         return
     output = Output(under(plan_folder, plan.output))
-    if problems := list(_unwritable(output)):
+    if problems := list(_unwritable(plan, output)):
         yield from problems
         return
     if output.require_same_settings(job_of(plan, plan_folder, output.folder)) is None:
@@ -71,5 +75,10 @@ def output_findings(plan: Plan, plan_folder: Path) -> Findings:
         output.require_resumable(done, is_past_the_end=done.step > length.steps)
     elif not exported:
         output.require_resumable(done, is_past_the_end=False)
+    elif not done.step and not isinstance(length, Steps):
+        message = f"{output.folder} holds a finished model but no checkpoint, so more epochs cannot be added"
+        yield Unchecked(
+            "that no steps are left", codes.CANNOT_EXTEND.at("output", message, "for more, use a new folder")
+        )
     yield from _rewritten_weights(plan, plan_folder, output)
     yield Unchecked("the checkpoints' checksums, and that the rows are those that the run began with")

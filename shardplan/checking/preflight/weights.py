@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardplan.checking.preflight.findings import Findings, Unchecked
+from shardplan.checking.preflight.pipeline import require_pipeline
 from shardplan.checking.preflight.shapes import require_shapes
 from shardplan.checking.runnable import no_weights
-from shardplan.files.base_weights import base_weight_files
 from shardplan.files.paths import under
 from shardplan.files.text import read_text
-from shardplan.files.weight_headers import WeightHeaders, bad_weights, main_file, read_header, weight_file_names
+from shardplan.files.weight_headers import WeightHeaders, bad_weights, main_file, weight_file_names
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.families import DiffusionUNet
@@ -19,7 +19,6 @@ from shardplan.schemas.plan import Plan
 
 _WEIGHTS = "the weights"
 _OTHER_FORMATS = ("pytorch_model*.bin", "consolidated*.pth", "*.gguf", "unet/*.bin", "adapter_model.*")
-_MOST_CONFIG_BYTES = 2**22
 
 
 def _settings_in(config: str) -> dict[str, object]:
@@ -28,24 +27,26 @@ def _settings_in(config: str) -> dict[str, object]:
     return settings
 
 
+def _settings_of(file: Path) -> dict[str, object]:
+    """Empty if the file is damaged."""
+    with suppress(ShardplanError, ValueError, TypeError, RecursionError):
+        return _settings_in(read_text(file))
+    return {}
+
+
 def config_findings(plan: Plan, plan_folder: Path) -> Findings:
     model = plan.model
     if not isinstance(model.source, FolderSource) or model.own_module:
         return
     folder = under(plan_folder, model.source.path)
-    config = folder / (UNET_CONFIG if isinstance(model.family, DiffusionUNet) else "config.json")
+    config = folder / (model.config_file or (UNET_CONFIG if isinstance(model.family, DiffusionUNet) else "config.json"))
     if not config.is_file():
         return
-    planned = _settings_in(model.config)
-    current: dict[str, object] = {}
-    # `model.source` may have named another config in the folder.
-    for file in (config, *folder.glob("*.json")):
-        with suppress(ShardplanError, ValueError, TypeError, RecursionError, OSError):
-            if file == config or file.stat().st_size <= _MOST_CONFIG_BYTES:
-                settings = _settings_in(read_text(file))
-                if settings == planned:
-                    return
-                current = settings if file == config else current
+    planned, current = _settings_in(model.config), _settings_of(config)
+    # Format 1 does not say which file `model.source` named.
+    others = () if model.config_file else folder.glob("*.json")
+    if planned == current or planned in map(_settings_of, others):
+        return
     changed = sorted(key for key in planned.keys() | current.keys() if planned.get(key, ...) != current.get(key, ...))
     what = f"its {changed[0]} has changed" if current else "it is damaged"
     message = f"{config} is not the config that was compiled: {what}"
@@ -93,8 +94,8 @@ def weight_findings(plan: Plan, plan_folder: Path) -> Findings:
     if missing:
         yield _absent(plan, folder)
         return
-    for file in set(base_weight_files(model, plan_folder).values()).difference(files):
-        read_header(file)
+    if isinstance(model.family, DiffusionUNet) and isinstance(model.source, FolderSource) and plan.data:
+        require_pipeline(folder)
     if model.stored_names is None:
         yield Unchecked("the weights' shapes")
     else:
