@@ -51,7 +51,7 @@ def use_the_library(folder):
     for each in ("data", "tokens"):
         (folder / each).mkdir()
     (folder / "data/train.csv").write_text('input_ids\n"[4, 5, 6]"\n')
-    spec = spec_for(init="random", adapter=LORA, data={"path": "data"}, train={"compile": True})
+    spec = spec_for(init="random", adapter=LORA, data={"path": "data"}, train={"compile": True}, output="out")
     (folder / "job.json").write_text(spec.model_dump_json(exclude_unset=True))
     excepthook = sys.excepthook
     plan = shardplan.check_file(folder / "job.json", deep=True).unwrap()

@@ -3,8 +3,7 @@
 import io
 import pickle
 import zipfile
-from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -70,25 +69,28 @@ class CheckpointReader(dcp.FileSystemReader):
                     return False
         return True
 
-    def _own_damage(self) -> Iterator[str]:
+    def damage(self, share: slice = slice(None)) -> str | None:
+        """None if the index and that share of the files are sound."""
         folder, checksums = self.checkpoint.folder, self.checkpoint.record.checksums
         name = CHECKPOINT_INDEX
         try:
             _ = self.index
-            for name in sorted(self._file_names)[dist.get_rank() :: dist.get_world_size()]:
+            for name in sorted(self._file_names)[share]:
                 is_sound = (
                     checksum_of(folder / name) == checksums[name] if checksums else self._has_sound_archives(name)
                 )
                 if not is_sound:
-                    yield f"{folder / name} does not match its checksum"
+                    return f"{folder / name} does not match its checksum"
         except (PermissionError, MemoryError) as error:  # these say nothing about the content
             raise self.unreadable(error) from None
         except Exception as error:  # a damaged pickle or archive may raise anything
-            yield f"{folder / name} is damaged: {cause_of(error)}"
+            return f"{folder / name} is damaged: {cause_of(error)}"
+        return None
 
-    def damage(self) -> str | None:
-        """A collective, in which each rank reads its share of the files. None if all are sound."""
-        return next(filter(None, from_every_rank(lambda: next(self._own_damage(), None))), None)
+    def damage_on_any_rank(self) -> str | None:
+        """A collective, in which each rank reads its share of the files."""
+        share = slice(dist.get_rank(), None, dist.get_world_size())
+        return next(filter(None, from_every_rank(partial(self.damage, share))), None)
 
     def unreadable(self, error: BaseException) -> ShardplanError:
         message = f"cannot load {self.checkpoint.folder}: {cause_of(error) or type(error).__name__}"

@@ -57,6 +57,10 @@ class CheckpointWriter:
         self._copy: Future[State] | None = None
         self._unpublished: int | None = None
 
+    @property
+    def has_unpublished(self) -> bool:
+        return self._unpublished is not None
+
     def work_in_background(self) -> None:
         """Sets aside host memory for a copy of this rank's shards, which lasts as long as the writer."""
         self._copy = self._thread.submit(_host_twin, live_state(self._sharded), self._sharded.ranks.device)

@@ -70,7 +70,7 @@ def latest_sound(folder: Path, job_id: str) -> CheckpointReader | None:
             continue
         _require_job(checkpoint, job_id)
         reader = CheckpointReader(checkpoint)
-        if problem := reader.damage():
+        if problem := reader.damage_on_any_rank():
             damaged[each] = problem
             continue
         on_first_rank(partial(_set_aside, damaged))

@@ -1,6 +1,7 @@
 """Tokenises each source into a file, once. A later run finds the file by a hash of all that decides its tokens."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -67,7 +68,7 @@ def format_1_digest(file: Path) -> str:
     for start in range(0, len(table), _FORMAT_1_ROWS_AT_ONCE):
         for name in SCHEMA.names[:5]:
             for chunk in table[name].slice(start, _FORMAT_1_ROWS_AT_ONCE).chunks:
-                digest.update(numbers_in(chunk).data)
+                digest.update(numbers_in(chunk.fill_null(math.nan) if chunk.null_count else chunk).data)
     return digest.hexdigest()
 
 

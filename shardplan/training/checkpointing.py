@@ -59,21 +59,27 @@ class Checkpointing:
         self._best = results if self._is_best(results) else self._best
         self._is_due = False
 
-    def confirm(self) -> None:
-        """The weights that were last written have proved sound."""
-        self._writer.publish()
+    def judge(self, is_sound: bool) -> None:
+        """A step has shown whether the weights that were last written are sound. If not, they are saved again later."""
+        if is_sound:
+            self._writer.publish()
+        elif self._writer.has_unpublished:
+            self._writer.discard()
+            self._is_due = True
 
     def after_step(self, progress: Progress, results: Results, is_sound: bool, is_due: bool) -> None:
         """A save that is due waits for a sound step."""
         self._is_due |= is_due
-        if is_sound and (self._is_due or self._is_best(results)):
+        is_best = self._is_best(results)
+        if is_sound and (self._is_due or is_best):
             self._write(progress, results)
+            if is_best:  # the evaluation has judged these very weights
+                self._writer.publish()
         self._writer.raise_if_failed()
 
     def save_now(self, progress: Progress, results: Results, is_sound: bool = True) -> None:
         """Unless the weights are known to be sound, the checkpoint takes the place of no other."""
-        if is_sound:
-            self.confirm()
+        self.judge(is_sound)
         self._write(progress, results, wait=True)
         self._writer.publish(remove_old=is_sound)
 

@@ -111,8 +111,8 @@ class StepLoop:
                 stopped_by = largest(requested())
                 seconds = time.perf_counter() - started
                 metrics |= {"seconds": seconds, "lr": rate, "epoch": positions.stop / data.order.epoch}
-                if is_sound := health.is_sound(metrics):
-                    saving.confirm()
+                is_sound = health.is_sound(metrics)
+                saving.judge(is_sound)
                 if is_sound and batch.label_count:
                     self._last_sound, self._last_sound_loss = positions, metrics["loss"]
                 if data.held_out is not None and (

@@ -147,7 +147,7 @@ def test_a_hub_that_is_out_of_reach_does_not_cost_the_export(tmp_path, capsys):
 
     (tmp_path / "tokenizer.json").write_text("{}")
     with mock.patch.object(companions, "fetch_files", only_cached):
-        companions.copy_companions(HUB, tmp_path, tmp_path / "out", with_tokenizer=True)
+        companions.copy_companions(HUB, tmp_path, tmp_path / "out", with_tokenizer=True, with_template=True)
     assert files_in(tmp_path / "out") == {"tokenizer.json"}
     assert "only the source's cached files: cannot download it" in capsys.readouterr().err
 

@@ -160,7 +160,7 @@ def test_folders_of_images_are_limited_joined_and_kept_from_the_evaluation(tmp_p
 
 def test_bad_images_and_captions_are_named(tmp_path):
     write_unet_config(tmp_path / "model")
-    photos, spec = write_images(tmp_path / "photos"), spec_for(adapter=SDLORA, data={"path": "photos"})
+    photos, spec = write_images(tmp_path / "photos"), spec_for(adapter=SDLORA, data={"path": "photos"}, output="out")
     (tmp_path / "job.json").write_text(spec.model_dump_json(exclude_unset=True))
     (photos / "._red.png").write_text("a resource fork")
     plan = check_file(tmp_path / "job.json").unwrap()

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from shardplan import check_file, compile_file, read_spec
 from shardplan.cli.app import app
 from tests.jobs import write_config, write_rows
+from tests.runs import save_tokenizer
 
 ODD = 'it\'s "$(touch x)" `touch x` $$ ${local_rank}; # é\n#SBATCH --nodes=9'
 SPEC = """\
@@ -112,8 +113,8 @@ def test_a_plan_that_cannot_run_gets_no_script(plan):
 
 def test_a_starting_spec_passes_as_written_and_with_every_option_switched_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_config(tmp_path / ODD, "llama", max_position_embeddings=512)
-    write_rows(tmp_path / "007", [{"text": "a", "question": "b", "answer": "c"}])
+    save_tokenizer(write_config(tmp_path / ODD, "llama", max_position_embeddings=512))
+    write_rows(tmp_path / "007", [{"text": "a", "question": "b", "answer": "c"}] * 2)
     assert cli("init", ODD, "--data", "007", "--devices-per-node", 2, "-o", "jobs/job.yaml").exit_code == 0
     spec = tmp_path / "jobs" / "job.yaml"
     assert (read_spec(spec).model.source, read_spec(spec).data.path) == (f"../{ODD}", "../007")

@@ -44,7 +44,7 @@ def test_strict_fails_on_a_warning(folder):
 
 def test_github_annotations_are_escaped(folder):
     result = invoke("check", "bad, 100%.yaml", "warns.yaml", "--format", "github")
-    error, warning, verdict = result.stdout.splitlines()
+    error, warning, *_, verdict = result.stdout.splitlines()
     assert result.exit_code == 1
     assert error.startswith("::error file=bad%2C 100%25.yaml,line=3,col=11,title=mesh-size::")
     assert "%0Ahint: remove `parallel`" in error

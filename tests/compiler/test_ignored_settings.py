@@ -7,6 +7,7 @@ from shardplan.schemas.graph.probe import Probe
 from tests.compiler.graphs import FREE, HEAD_TIE, KEEP, decoder, job
 
 LOST, MOOT = ("cannot-honour", "warning"), ("option-without-effect", "note")
+PARTLY = ("small-micro-batch", "note")
 SHARD, REPLICATE, TENSOR = {"shard": 2}, {"replicate": 2}, {"tensor": 2}
 SKIPS = {"probe": Probe(skips_weights=True)}
 MOE = {"experts": 4}
@@ -31,7 +32,7 @@ def adapter(**keys):
 def reported(fields, parallel, sections):
     plan = compile_plan(job(parallel, **sections), decoder(**fields)).unwrap()
     found = [(each.path, (each.code, each.severity)) for each in plan.diagnostics]
-    return [(path, kind) for path, kind in found if kind in (LOST, MOOT)]
+    return [(path, kind) for path, kind in found if kind in (LOST, MOOT, PARTLY)]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def reported(fields, parallel, sections):
         ({}, {}, {"cluster": {"device": "cpu", "network_gbps": 10}}, "cluster.network_gbps", MOOT),
         ({"blocks": ()}, {}, train(activation_checkpointing=True), "train.activation_checkpointing", LOST),
         ({"blocks": ()}, {}, train(compile=True), "train.compile", LOST),
-        ({}, {}, train(micro_batch_tokens=512), "train.micro_batch_tokens", "small-micro-batch"),
+        ({}, {}, train(micro_batch_tokens=512), "train.micro_batch_tokens", PARTLY),
         (MOE, {}, train(micro_batch_tokens=4096, router_loss={}), "train.micro_batch_tokens", LOST),
         (MOE, {}, train(micro_batch_tokens=4096, router_loss={"batch_size": 1}), "train.micro_batch_tokens", MOOT),
         ({"probe": Probe(batching="single")}, {}, train(micro_batch_tokens=4096), "train.micro_batch_tokens", MOOT),

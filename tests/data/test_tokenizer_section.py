@@ -120,7 +120,7 @@ def test_a_lock_file_checks_rows_without_torch_with_or_without_the_tokenizer(pro
     assert checked({"prompt": "a" * 3000, "completion": "b"}, "cold") == "['row-too-long'] set()"
     fingerprint = load_plan(project.spec([ROW], model={"source": "lock.json"}, adapter=LORA)).fingerprint
     shutil.rmtree(project.model)
-    assert checked(ROW, "colder") == "['tokenizer-not-found'] set()"
+    assert checked(ROW, "colder") == "['tokenizer-not-found', 'weights-not-found'] set()"
     assert load_plan(tmp_path / "job.json").fingerprint == fingerprint
     assert checked(chat(user("a"), assistant("b", reasoning="c")), "colder") == "['bad-data'] set()"
 

@@ -248,7 +248,7 @@ def test_a_live_model_that_differs_stops_the_run(tmp_path, changes, difference):
     [
         ("missing", "lack 1 of the model's tensors, first model.norm.weight"),
         ("shape", r"has the shape \(16,\)"),
-        ("bytes", "stored as torch.float8_e4m3fn"),
+        ("bytes", "stored as F8_E4M3"),
         ("untied", "hold different values"),
     ],
 )

@@ -74,7 +74,7 @@ def test_a_template_that_writes_the_last_turn_differently(project):
         "{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
     )
     found = as_text(project, [{"messages": turns("a", "b", "c", "d")}], [template])
-    assert [labelled for _, labelled in found] == ["(hm)d</s>", "(hm)b</s>"]
+    assert [labelled for _, labelled in found] == ["(hm)b</s>", "(hm)d</s>"]
 
 
 def test_an_opening_assistant_turn_is_not_mistaken_for_the_same_words_in_its_header(project):

@@ -128,8 +128,10 @@ def test_what_cannot_be_exported_is_refused_with_the_cause(released):
         return f"{error.message}: {error.hint}"
 
     assert "no checkpoint of step 5: the kept steps are 1" in refusal(step=5)
+    (released / "other").mkdir()
+    (released / "other" / "notes.txt").touch()
     assert "which this job reads" in refusal(folder="model")
-    assert "holds files that are not an earlier export" in refusal(folder="out/.tokens")
+    assert "holds files that are not an earlier export" in refusal(folder="other")
     index = released / "out/checkpoints/step-1/.metadata"
     index.write_bytes(bytes(index.stat().st_size))
     assert ".metadata is damaged" in refusal()

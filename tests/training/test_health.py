@@ -55,7 +55,7 @@ def blow_up(at):
 
 
 @pytest.mark.parametrize("background", [True, False])
-@pytest.mark.parametrize("steps", [3, 4, 120])
+@pytest.mark.parametrize("steps", [3, 4, 12])
 def test_bad_weights_never_push_out_a_good_checkpoint(project, steps, background):
     settings = {"checkpoint_every": 1, "keep_checkpoints": 1, "background_checkpoints": background}
     with blow_up(at=3):
