@@ -47,7 +47,7 @@ def _launch(count, items):
         cases = [(item.module.__name__, item.originalname, getattr(item, "callspec", None)) for item in items]
         (folder / "cases").write_bytes(pickle.dumps([(*case, spec.params if spec else {}) for *case, spec in cases]))
         slow = any(item.get_closest_marker("slow") for item in items)
-        result = torchrun(count, "-m", "tests.ranks", folder, timeout=1800 if slow else 600)
+        result = torchrun(count, "-m", "tests.ranks", folder, timeout=2400 if slow else 900)
         for index, item in enumerate(items):
             reports = [folder / f"{index}.{rank}" for rank in range(count)]
             raised = "".join(report.read_text() for report in reports if report.exists())

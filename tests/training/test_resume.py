@@ -182,7 +182,7 @@ def test_ranks_with_nothing_to_do_stay_in_step(tmp_path):
 @pytest.mark.ranks(2)
 def test_only_the_first_rank_reads_the_data_and_all_hear_of_its_errors(tmp_path):
     shared_project(tmp_path)
-    with mock.patch.object(dataset, "encode_rows", wraps=dataset.encode_rows) as encode:
+    with mock.patch.object(dataset, "encode_source", wraps=dataset.encode_source) as encode:
         run(tmp_path, {"shard": 2}, steps=1)
         run(tmp_path, {"replicate": 2}, steps=2)
     assert encode.call_count == (dist.get_rank() == 0)
