@@ -3,9 +3,8 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import assert_never
+from typing import TYPE_CHECKING, assert_never
 
-from shardplan.data.chat.encoder import ChatRenderer, encode_passage
 from shardplan.data.chat.messages import Chat
 from shardplan.data.examples import IGNORED, Example
 from shardplan.data.forms import Form, Ids, PlainText, Texts
@@ -17,6 +16,9 @@ from shardplan.files.tokenizer_files import no_end_token, no_tokenizer
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.tokenizer import PlannedTokenizer
+
+if TYPE_CHECKING:  # `check` waits for Jinja only if there are conversations
+    from shardplan.data.chat.encoder import ChatRenderer
 
 _SURROGATE = re.compile(r"\\ud[89a-f]")  # as `repr` writes one
 
@@ -55,7 +57,9 @@ class Encoder:
         return vocabulary
 
     @cached_property
-    def chat_renderer(self) -> ChatRenderer:
+    def chat_renderer(self) -> "ChatRenderer":
+        from shardplan.data.chat.encoder import ChatRenderer
+
         return ChatRenderer(self._tokenizer)
 
     @cached_property
@@ -98,6 +102,8 @@ class Encoder:
         return [each for each in tokenizer.base_stop_ids if each in tokenizer.labelled_ids][:1]
 
     def _conversation(self, chat: Chat, place: str) -> list[Example]:
+        from shardplan.data.chat.encoder import encode_passage
+
         passages = self.chat_renderer.passages(chat, place)
         examples = [example for passage in passages for example in encode_passage(passage, self.vocabulary)]
         for index, example in enumerate(examples):

@@ -3,8 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -22,8 +20,12 @@ def _cgroup_limits() -> list[int]:
 
 
 def total_host_bytes() -> int:
+    import psutil  # which `check` need not wait for
+
     return min([int(psutil.virtual_memory().total), *_cgroup_limits()])
 
 
 def free_host_bytes() -> int:
+    import psutil
+
     return int(psutil.virtual_memory().available)

@@ -5,8 +5,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from shardplan.files.checkpoint_folders import complete_checkpoints, none_is_sound, open_checkpoint, step_folders
 from shardplan.files.durable import replace_text, writing
 from shardplan.files.export_folders import require_replaceable
@@ -63,6 +61,8 @@ class Output:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. One process of a job takes it."""
+        from filelock import FileLock, Timeout  # which `check` need not wait for
+
         with ExitStack() as stack:
             with writing(self.folder):
                 self.tokens.mkdir(parents=True, exist_ok=True)
