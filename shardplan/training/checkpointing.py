@@ -70,11 +70,8 @@ class Checkpointing:
     def after_step(self, progress: Progress, results: Results, is_sound: bool, is_due: bool) -> None:
         """A save that is due waits for a sound step."""
         self._is_due |= is_due
-        is_best = self._is_best(results)
-        if is_sound and (self._is_due or is_best):
+        if is_sound and (self._is_due or self._is_best(results)):
             self._write(progress, results)
-            if is_best:  # the evaluation has judged these very weights
-                self._writer.publish()
         self._writer.raise_if_failed()
 
     def save_now(self, progress: Progress, results: Results, is_sound: bool = True) -> None:

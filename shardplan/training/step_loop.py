@@ -125,6 +125,9 @@ class StepLoop:
                     break
                 is_due = self._is_due(training.checkpoint_every, step, positions)
                 saving.after_step(self.progress, self.results, is_sound, is_due)
+                # An evaluation has judged these very weights, so they need not wait for the next step.
+                if "eval_loss" in metrics and health.loss_problem(metrics["eval_loss"]) is None:
+                    saving.judge(is_sound=True)
             self._finish(saving)
         if stopped_by:
             say(f"{signal.Signals(stopped_by).name}: saved after step {step}; run the plan again to resume")

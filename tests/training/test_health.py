@@ -153,6 +153,12 @@ def test_the_best_checkpoint_is_kept_across_a_resume_and_exported(project):
     assert column(out, "step") == list(range(1, 8))
 
 
+def test_blown_up_weights_are_not_the_best_for_being_the_first_evaluated(project):
+    settings = {"data": {"eval": {"fraction": 0.2}}, "eval_every": 3, "keep_best": True, "keep_checkpoints": 1}
+    with blow_up(at=3):
+        assert_nothing_saved(project, "checkpoint of step 2", checkpoint_every=2, **settings)
+
+
 def test_training_goes_on_during_a_write_which_still_holds_its_own_step(project):
     write, trained_on = CheckpointWriter._write, threading.Event()
 
