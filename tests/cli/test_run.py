@@ -128,10 +128,10 @@ def test_a_preflight_that_fails_on_one_node_ends_both(tmp_path):
 
 @pytest.mark.slow
 def test_an_error_is_printed_once_and_alone(tmp_path):
-    folder = write_project(tmp_path, rows=[{"input_ids": [1, 2]}, {"input_ids": [1, 999]}])
+    folder = write_project(tmp_path, rows=[{"input_ids": [1, 2]}] * 100 + [{"input_ids": [1, 999]}])
     result = shardplan("run", plan(folder, "out", 4, devices=2))
     assert result.returncode == 1 and result.stderr.count("error[") == 1 and "Traceback" not in result.stderr
-    assert "train.jsonl, line 2: token 999" in result.stderr
+    assert "train.jsonl, line 101: token 999" in result.stderr
 
 
 FAULTY_RANK = """
