@@ -37,6 +37,10 @@ class PlannedModel(ModelOfFamily):
     config_file: Annotated[str | None, Unhashed.GUARD] = None
     stored_names: Annotated[StoredNames | None, Unhashed.GUARD] = None
 
+    @property
+    def lacks_weights(self) -> bool:
+        return self.init == "pretrained" and not self.source.has_weights
+
 
 class PlannedCluster(Frozen):
     nodes: Count

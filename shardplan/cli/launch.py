@@ -45,8 +45,7 @@ def launch(
 ) -> None:
     """Print the torchrun line, a Slurm script or a Kubernetes job that runs a plan. Nothing is started."""
     plan = load_plan(file, overrides)
-    lacks_weights = plan.model.init == "pretrained" and not plan.model.source.has_weights
-    if errors := missing_from_plan(plan) + ([no_weights()] if lacks_weights else []):
+    if errors := missing_from_plan(plan) + ([no_weights()] if plan.model.lacks_weights else []):
         raise ShardplanError(*errors)
     plan_on_nodes = PurePosixPath(plan_path or file.absolute())
     if not plan_on_nodes.is_absolute():

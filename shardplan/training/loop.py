@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from shardplan.data.order import Order
@@ -29,13 +30,13 @@ Watch = Callable[[nn.Module], AbstractContextManager[object]]
 """Wraps the steps, during which the module is called again and again."""
 
 
-def _open_data(plan: Plan, plan_folder: Path, output: Output) -> tuple[Plan, RunData]:
+def _open_data(plan: Plan, plan_folder: Path, output: Output, device: torch.device) -> tuple[Plan, RunData]:
     """The first rank prepares it, before any weight loads. The plan comes back with what the data needs of it."""
     prepared = on_first_rank(lambda: prepare_run(plan, plan_folder, output))
     for line in describe(prepared):
         say(line)
     used = prepared.plan
-    examples, held_out = open_prepared(used, plan_folder, prepared.data, output.tokens, join_ranks(plan).device)
+    examples, held_out = open_prepared(used, plan_folder, prepared.data, output.tokens, device)
     if held_out is not None and used.data and used.data.eval and used.data.eval.fraction:
         say(f"{len(held_out):,} of them are held out for evaluation")
     return used, RunData(examples, Order(used, examples), held_out, held_out_digest=prepared.data[-1].digest)
@@ -55,7 +56,7 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
     device = join_ranks(plan).device
     output = Output(under(plan_folder, plan.output))
     with locked_for_all(output):
-        plan, data = _open_data(plan, plan_folder, output)
+        plan, data = _open_data(plan, plan_folder, output, device)
         done, exported = on_first_rank(lambda: (output.latest_progress(), output.exported_step()))
         if exported >= data.order.total_steps(done):
             say(f"{output.folder} is already finished at step {exported}; compile with more steps to extend it")

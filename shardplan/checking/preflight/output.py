@@ -61,9 +61,8 @@ def output_findings(plan: Plan, plan_folder: Path) -> Findings:
     if plan.output is None:
         (error,) = missing_keys(plan, ["output"])
         # A spec that could not run here anyway may only size a job, and name data for the sake of its max_length.
-        lacks_weights = plan.model.init == "pretrained" and not plan.model.source.has_weights
         lacks_files = not all(file.exists() for file in base_weight_files(plan.model, plan_folder).values())
-        is_sizing = lacks_weights or lacks_files or absent_data(plan.data, plan_folder, codes.BAD_DATA)
+        is_sizing = plan.model.lacks_weights or lacks_files or absent_data(plan.data, plan_folder, codes.BAD_DATA)
         yield codes.NO_OUTPUT.at("output", error.message, error.hint) if is_sizing else error
         return
     output = Output(under(plan_folder, plan.output))
