@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from shardplan.compiler.identity import JobSettings, sealed
 from shardplan.compiler.job import Job
 from shardplan.compiler.passes.data import resolve_data
+from shardplan.compiler.passes.device_checks import plan_device_checks
 from shardplan.compiler.passes.kernels import choose_backend
 from shardplan.compiler.passes.model import plan_model
 from shardplan.compiler.passes.optimizer import parameter_groups
@@ -64,6 +65,7 @@ def assemble(choice: Choice, lock: ModelLock, spec_folder: str, diagnostics: Ite
         parameter_groups=parameter_groups(job.training.optimizer, network, graph),
         micro_batch_tokens=choice.settings.micro_batch_tokens,
         forward=job.forward,
+        device_checks=plan_device_checks(choice),
         model=plan_model(spec.model, lock, graph, spec_folder),
         adapters=tuple(_adapter_seen_from(spec_folder, adapter) for adapter in network.adapters),
         layout=choice.layout,

@@ -23,6 +23,7 @@ from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.passes.kernels import choose_kernels
 from shardplan.compiler.passes.model import model_advice, model_errors
 from shardplan.compiler.passes.objective import resolve_objective
+from shardplan.compiler.passes.precision import capability_advice, precision_errors
 from shardplan.compiler.passes.tokenizer import (
     inspected_tokenizer,
     splits_conversations,
@@ -55,7 +56,7 @@ def _job(
     training: Training,
     placing: PlacementInputs,
 ) -> Checked[Job]:
-    kernels = choose_kernels(objective, placing, training, cluster)
+    kernels = choose_kernels(objective, placing, training, cluster, may_compile=spec.train.compile is not False)
     job = Job(spec, cluster, objective, training, placing, kernels, splits_conversations(spec, lock))
     errors = (*unevenly_split(placing.network, placing.tensor), *unbounded_padding(training, job.forward))
     return unless(errors, job)
@@ -78,8 +79,10 @@ def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:
     experts = resolve_experts(spec, graph)
     dims = resolve_shard_dims(spec.sharding, graph)
     training = resolve_training(spec, graph)
+    cluster = resolve_cluster(spec.cluster)
     errors = (
         *cluster_errors(spec),
+        *cluster.map(lambda found: tuple(precision_errors(spec.precision, found))).value_or(()),
         *model_errors(spec.model, graph),
         *tokenizer_errors(spec, lock),
         *vocabulary_errors(spec, lock),
@@ -108,11 +111,11 @@ def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:
     )
     return Result.do(
         job
-        for cluster in resolve_cluster(spec.cluster)
+        for devices in cluster
         for chosen_objective in objective
         for settings in training
         for inputs in placing
-        for job in _job(spec, lock, cluster, chosen_objective, settings, inputs)
+        for job in _job(spec, lock, devices, chosen_objective, settings, inputs)
     )
 
 
@@ -132,6 +135,7 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
         *uneven_shards(choice.layout),
         *fit_diagnostics(job, choice.memory, resolver(lock)),
         *model_advice(spec.model, lock),
+        *capability_advice(job.cluster),
         *unread_options(spec, lock),
         *network.notes,
         *unadapted_experts(network, graph),

@@ -20,6 +20,7 @@ class Hardware:
     link_bandwidth: float
     """To the other devices of its node."""
     network_bandwidth: float
+    compute_capability: str | None = None
     host_bandwidth: float = 25 * _GIGA
     efficiency: float = 0.55
     """The share of the peak rate that a large matmul reaches."""
@@ -33,21 +34,45 @@ class Hardware:
     """The latency from one rank to the next."""
 
 
-def _gpu(memory_gib: float, bf16: float, fp32: float, memory: float, link: float, network: float) -> Hardware:
-    return Hardware(memory_gib, bf16 * _TERA, fp32 * _TERA, memory * _GIGA, link * _GIGA, network * _GIGA)
+def _gpu(
+    capability: str, memory_gib: float, bf16: float, fp32: float, memory: float, link: float, network: float
+) -> Hardware:
+    rates = (bf16 * _TERA, fp32 * _TERA, memory * _GIGA, link * _GIGA, network * _GIGA)
+    return Hardware(memory_gib, *rates, compute_capability=capability)
 
 
-# GiB; TFLOP/s in bf16 and fp32; GB/s of memory, inside a node and between nodes.
+# Compute capability; GiB; TFLOP/s in bf16 and fp32; GB/s of memory, inside a node and between nodes.
+# A card without bf16 has its rate in fp16, which serving uses.
 GPUS = {
-    "a100-40gb": _gpu(39.3, 312, 19.5, 1555, 300, 25),
-    "a100-80gb": _gpu(79.1, 312, 19.5, 2039, 300, 25),
-    "h100-80gb": _gpu(79.1, 989, 67, 3350, 450, 50),
-    "h200-141gb": _gpu(139.7, 989, 67, 4800, 450, 50),
-    "b200-180gb": _gpu(178.3, 2250, 75, 8000, 900, 50),
-    "l4-24gb": _gpu(21.9, 121, 30, 300, 32, 25),
-    "l40s-48gb": _gpu(44.3, 362, 91, 864, 32, 25),
-    "rtx4090-24gb": _gpu(23.5, 165, 82, 1008, 32, 25),
-    "mi300x-192gb": _gpu(191.9, 1300, 163, 5300, 448, 50),
+    "v100-16gb": _gpu("7.0", 15.7, 125, 15.7, 900, 150, 12.5),
+    "v100-32gb": _gpu("7.0", 31.7, 125, 15.7, 900, 150, 12.5),
+    "t4-16gb": _gpu("7.5", 14.5, 65, 8.1, 320, 16, 12.5),
+    "a100-40gb": _gpu("8.0", 39.3, 312, 19.5, 1555, 300, 25),
+    "a100-80gb": _gpu("8.0", 79.1, 312, 19.5, 2039, 300, 25),
+    "a10-24gb": _gpu("8.6", 21.9, 125, 31, 600, 32, 12.5),
+    "a10g-24gb": _gpu("8.6", 21.9, 70, 35, 600, 32, 12.5),
+    "a40-48gb": _gpu("8.6", 44.3, 150, 37, 696, 32, 25),
+    "a6000-48gb": _gpu("8.6", 47.4, 155, 39, 768, 32, 25),
+    "rtx3090-24gb": _gpu("8.6", 23.5, 71, 36, 936, 32, 25),
+    "l4-24gb": _gpu("8.9", 21.9, 121, 30, 300, 32, 25),
+    "l40-48gb": _gpu("8.9", 44.3, 181, 90, 864, 32, 25),
+    "l40s-48gb": _gpu("8.9", 44.3, 362, 91, 864, 32, 25),
+    "rtx4090-24gb": _gpu("8.9", 23.5, 165, 82, 1008, 32, 25),
+    "rtx6000ada-48gb": _gpu("8.9", 47.3, 364, 91, 960, 32, 25),
+    "h100-80gb": _gpu("9.0", 79.1, 989, 67, 3350, 450, 50),
+    "h100-94gb": _gpu("9.0", 93.0, 835, 60, 3900, 64, 50),
+    "h20-96gb": _gpu("9.0", 94.9, 148, 44, 4000, 450, 50),
+    "h200-141gb": _gpu("9.0", 139.7, 989, 67, 4800, 450, 50),
+    "gh200-96gb": _gpu("9.0", 94.4, 989, 67, 4000, 450, 25),
+    "b200-180gb": _gpu("10.0", 178.3, 2250, 75, 8000, 900, 50),
+    "gb200-186gb": _gpu("10.0", 183.9, 2500, 80, 8000, 900, 50),
+    "b300-288gb": _gpu("10.3", 267.6, 2250, 75, 8000, 900, 100),
+    "gb300-288gb": _gpu("10.3", 276.0, 2500, 80, 8000, 900, 100),
+    "rtx5090-32gb": _gpu("12.0", 31.3, 210, 105, 1792, 64, 25),
+    "rtxpro6000-96gb": _gpu("12.0", 94.9, 480, 120, 1597, 64, 25),
+    "mi300x-192gb": _gpu("gfx942", 191.9, 1300, 163, 5300, 448, 50),
+    "mi325x-256gb": _gpu("gfx942", 255.6, 1300, 163, 6000, 448, 50),
+    "mi355x-288gb": _gpu("gfx950", 287.6, 2500, 157, 8000, 537, 50),
 }
 # One core a rank. gloo computes on the cores that the ranks use.
 _CPU = Hardware(

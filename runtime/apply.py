@@ -19,6 +19,7 @@ from shardplan.runtime.conformance import require_placements, require_structure
 from shardplan.runtime.grouped_experts import group_experts
 from shardplan.runtime.parallel.experts import apply_expert_dispatch
 from shardplan.runtime.parallel.fsdp import apply_units
+from shardplan.runtime.parallel.prefetch import prefetch_around_experts
 from shardplan.runtime.parallel.ranks import Ranks, join_ranks
 from shardplan.runtime.parallel.tensor import apply_tensor_styles
 from shardplan.runtime.precision import prepare_parameters
@@ -49,7 +50,7 @@ def planned_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
 
 def adapt(model: Any, plan: Plan) -> None:
     """Gives a model on the meta device the modules and the weights that the plan lists."""
-    group_experts(model, plan.layout.grouped_experts, plan.forward.expert_rows)
+    group_experts(model, plan.layout.grouped_experts, plan.forward.expert_matmul, plan.forward.expert_rows)
     attach_adapters(model, plan.adapters)
     require_structure(model, plan.layout)
 
@@ -67,6 +68,8 @@ def parallelize(model: Any, plan: Plan, ranks: Ranks, run_tokens: int) -> dict[U
     apply_compile(model, layout, run_tokens)
     apply_checkpointing(model, layout)
     units = apply_units(model, plan, ranks)
+    if plan.backend.prefetches_experts:
+        prefetch_around_experts(model, layout)
     mark_fsdp_managed(model)
     require_placements(model, layout, ranks)
     return units

@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.functional import embedding_bag, pad
 
-from shardplan.runtime.compat.transformers import activate_experts, grouped_linear, normalize_experts
+from shardplan.runtime.compat.transformers import activate_experts, grouped_linear, looped_linear, normalize_experts
+from shardplan.schemas.plan.forward import ExpertMatmul
 
 Move = Callable[[torch.Tensor], torch.Tensor]
+ByExpert = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""Multiplies rows that are sorted by expert, each by its expert's matrix of (outputs, inputs)."""
+EXPERT_MATMULS = {"grouped": grouped_linear, "looped": looped_linear}
 
 
 class _Moved(torch.autograd.Function):
@@ -56,17 +61,19 @@ class GroupedExperts:
     """The forward pass of an experts module that follows transformers' standard."""
 
     experts: Any
+    matmul: ExpertMatmul = "grouped"
     row_multiple: int = 1
-    update: Callable[[str, torch.Tensor, torch.Tensor], torch.Tensor | None] = lambda *_: None
-    """Returns what an adapter adds to a matrix's output, given its name, its input and where each expert's rows end."""
+    update: Callable[[str, torch.Tensor, ByExpert], torch.Tensor | None] = lambda *_: None
+    """Returns what an adapter adds to a matrix's output, given the matrix's name and its input."""
 
     def _project(self, name: str, rows: torch.Tensor, chosen: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         experts = self.experts
         weights = getattr(experts, name)
-        result = grouped_linear(rows, weights.mT if experts.is_transposed else weights, ends)
+        by_expert = partial(EXPERT_MATMULS[self.matmul], ends=ends)
+        result = by_expert(rows, weights.mT if experts.is_transposed else weights)
         if experts.has_bias:
             result = result + getattr(experts, f"{name}_bias")[chosen]
-        extra = self.update(name, rows, ends)
+        extra = self.update(name, rows, by_expert)
         return result if extra is None else result + extra
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -100,6 +107,6 @@ class GroupedExperts:
         return copies.collect(rows).to(hidden_states.dtype)
 
 
-def group_experts(model: nn.Module, names: Iterable[str], row_multiple: int = 1) -> None:
+def group_experts(model: nn.Module, names: Iterable[str], matmul: ExpertMatmul, row_multiple: int = 1) -> None:
     for experts in map(model.get_submodule, names):
-        experts.forward = GroupedExperts(experts, row_multiple)
+        experts.forward = GroupedExperts(experts, matmul, row_multiple)

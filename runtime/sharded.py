@@ -1,5 +1,6 @@
 """A model with a plan applied: what a training loop needs from it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -125,11 +126,11 @@ class ShardedModel(Generic[AnyModule]):
         """
         self.reshard()
         clip = self.plan.training.clip
-        norm = clip_grad_norm(self.trainable.values(), clip.max_norm, clip.norm_type)
-        if norm.isfinite():
+        norm = clip_grad_norm(self.trainable.values(), clip.max_norm, clip.norm_type).item()
+        if math.isfinite(norm):
             self.optimizer.step()
         self.optimizer.zero_grad()
-        return norm.item()
+        return norm
 
 
 def _placed_gradient(parameter: nn.Parameter) -> torch.Tensor:

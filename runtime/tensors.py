@@ -55,3 +55,10 @@ def linear_on_meta(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
 def local_shard(weight: torch.Tensor) -> torch.Tensor:
     """This rank's shard under tensor parallelism. Gradients flow through it."""
     return weight.to_local() if isinstance(weight, DTensor) else weight
+
+
+def uploaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The tensor on the device. A copy from pinned memory does not make the host wait."""
+    if device.type == "cpu" or tensor.device.type != "cpu":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)

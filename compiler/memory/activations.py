@@ -39,7 +39,7 @@ def _guessed(graph: ModelGraph, precision: DType) -> Activations:
     hidden = min((layer.inputs for layer in linears), default=0)
     trace = ModelTrace(
         precision=precision,
-        in_strips=False,
+        attention="sdpa",
         trained=False,
         stream=hidden * element_bytes,
         stem=stage(values.pop(None, 0)),
@@ -60,7 +60,8 @@ def trace_of(job: Job, activations: Activations, trained: bool) -> ModelTrace:
         activations.traces,
         key=lambda each: (
             each.precision == job.dtypes.compute,
-            each.in_strips == (job.forward.attention == "strips"),
+            each.attention == job.forward.attention,
+            each.attention != "strips",
             each.trained == trained,
         ),
     )

@@ -10,6 +10,7 @@ from shardplan.compiler.memory.sizes import LocalParameter, UnitBytes
 from shardplan.compiler.memory.stage_builder import StageBuilder
 from shardplan.compiler.memory.stages import STEM, TAIL, Stage
 from shardplan.compiler.network import called_blocks
+from shardplan.compiler.passes.kernels import choose_backend
 from shardplan.schemas.mesh import Mesh
 from shardplan.schemas.optimizers import state_bytes
 from shardplan.schemas.plan.layout import Layout
@@ -33,6 +34,7 @@ class Footprint:
     on_device: StateBytes
     offloaded: StateBytes
     logits_width: int
+    prefetches_experts: bool
 
     @property
     def blocks(self) -> int:
@@ -97,4 +99,5 @@ def footprint_of(job: Job, layout: Layout, representatives: Mapping[str, str] | 
         on_device=_state(on_device, job),
         offloaded=_state(offloaded, job),
         logits_width=builder.logits_width(),
+        prefetches_experts=choose_backend(job.cluster).prefetches_experts,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 from shardplan.compiler.job import Settings
@@ -148,26 +148,43 @@ class _Replay:
             gradients = min(gradients, largest)
         self._update_peak(gradients, local_peak.activations + activations)
 
-    def _forward(self, segment: Segment) -> None:
+    def _prefetched_in_forward(self, stage: Stage, later: Stage | None) -> int:
+        """The all-gather buffers of the next block, if it or this one has dispatched experts."""
+        if not (self._footprint.prefetches_experts and later and stage.is_block and later.is_block):
+            return 0
+        units = later.all_units if stage.experts_unit or later.experts_unit else ()
+        return sum(unit.weights for unit in units if unit.shards > 1 and not self._is_accumulating(unit))
+
+    def _prefetched_in_backward(self, stage: Stage, earlier: Stage | None) -> int:
+        """The all-gather buffer of the earlier block's experts. FSDP prefetches that block's other weights anyway."""
+        unit = earlier.experts_unit if earlier and stage.is_block and self._footprint.prefetches_experts else None
+        return unit.weights if unit and unit.shards > 1 and reshards(unit, self._settings) else 0
+
+    def _forward(self, segment: Segment, later: Stage | None) -> None:
         stage, sizes = segment.stage, segment.sizes
         self._when = "the loss" if stage.kind == TAIL else "the forward pass"
         units = stage.all_units
+        prefetched = self._prefetched_in_forward(stage, later)
+        self._buffers += prefetched
         for unit in units:
             self._gather_for_forward(unit)
         activations = sizes.forward.activations
         if segment.is_checkpointed or not stage.has_backward:
             activations = max(activations - sizes.saved, sizes.hidden_state)
         self._update_peak(sizes.forward.gradients, activations)
-        self._buffers -= sum(unit.weights for unit in units if reshards(unit, self._settings))
+        self._buffers -= prefetched + sum(unit.weights for unit in units if reshards(unit, self._settings))
         self._activations += _saved_for_backward(segment)
 
-    def _backward(self, segment: Segment, next_unit: UnitBytes | None) -> None:
-        """`next_unit` is the first unit of the stage that the backward pass reaches after this one."""
+    def _backward(self, segment: Segment, earlier: Stage | None) -> None:
+        """`earlier` is the stage that the backward pass reaches after this one."""
         stage, sizes = segment.stage, segment.sizes
         if not stage.has_backward:
             return
         self._when = f"the backward pass of {_STAGE_NAMES.get(stage.kind, 'a block')}"
         units = stage.all_units
+        next_unit = earlier.all_units[0] if earlier and earlier.all_units else None
+        prefetched_experts = self._prefetched_in_backward(stage, earlier)
+        self._buffers += prefetched_experts
         for unit, prefetched in zip(units, [*units[1:], next_unit], strict=False):
             self._gather_for_backward(unit, prefetched)
         self._activations -= _saved_for_backward(segment)
@@ -190,6 +207,7 @@ class _Replay:
         input_gradient = 0 if stage.kind == STEM else sizes.hidden_state
         for unit in reversed(stage.units):
             self._reduce(unit, input_gradient)
+        self._buffers -= prefetched_experts
 
     def _repeat(self, count: int, replay_stage: Callable[[], None]) -> None:
         """Replays one stage, and extrapolates the change in memory to `count` of them."""
@@ -203,15 +221,14 @@ class _Replay:
         self._when = "the forward pass"
         for unit in self._footprint.outer_units:
             self._gather_for_forward(unit)
-        for segment in segments:
-            self._repeat(segment.length, partial(self._forward, segment))
+        for segment, later in zip_longest(segments, segments[1:]):
+            self._repeat(segment.length, partial(self._forward, segment, later.stage if later else None))
         self._buffers -= self._all_gather_buffer
 
     def _backward_pass(self, segments: Sequence[Segment]) -> None:
         for index in reversed(range(len(segments))):
-            earlier_units = segments[index - 1].stage.all_units if index else ()
-            next_unit = earlier_units[0] if earlier_units else None
-            self._repeat(segments[index].length, partial(self._backward, segments[index], next_unit))
+            earlier = segments[index - 1].stage if index else None
+            self._repeat(segments[index].length, partial(self._backward, segments[index], earlier))
         self._when = "the last reduction"
         self._buffers -= sum(each.stage.lasting_gradients * each.length for each in segments if each.stage.has_backward)
         for unit in self._footprint.outer_units:

@@ -58,7 +58,7 @@ def _logit_bytes(job: Job, footprint: Footprint, trace: ModelTrace, tokens: int)
 
 def _window_masks(job: Job, window: int | None, batches: MicroBatches) -> int:
     """SDPA keeps a mask for each example that is longer than the sliding window."""
-    if window is None or job.forward.attention != "sdpa" or batches.length <= window:
+    if window is None or job.forward.attention not in ("sdpa", "efficient") or batches.length <= window:
         return 0
     return batches.tokens * batches.length * DTYPE_BYTES[job.dtypes.compute]
 

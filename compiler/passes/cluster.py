@@ -14,13 +14,26 @@ from shardplan.schemas.spec import Cluster
 
 _OTHER_BACKENDS = ("mps", "tpu", "xla", "xpu", "hpu", "npu")
 # What people and drivers write around a card's name and size.
-_DECORATION = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?|pcie|hbm\de?|[^a-z0-9]")
+_DECORATION = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?|pcie|nvl|hbm\de?|[^a-z0-9]")
+_SIZE = re.compile(r"[^a-z0-9]\d+ ?(g|gb|gib)\b")
+_USUAL_SIZES = {"h100": "h100-80gb"}
+
+
+def _card_of(name: str) -> str:
+    return name.partition("-")[0]
 
 
 def _table_name(device: str) -> str:
     """`H200` means `h200-141gb`, since only one size of it exists."""
-    sizes = [name for name in GPUS if name.partition("-")[0] == device.lower()]
-    return sizes[0] if len(sizes) == 1 else device.lower()
+    sizes = [name for name in GPUS if _card_of(name) == device.lower()]
+    return sizes[0] if len(sizes) == 1 else _USUAL_SIZES.get(device.lower(), device.lower())
+
+
+def _capability_of(device: str) -> str | None:
+    """That of the listed card which the name spells, in any size."""
+    bare = _DECORATION.sub("", _SIZE.sub("", device))
+    cards = (each for name, each in GPUS.items() if _DECORATION.sub("", _card_of(name)) == bare)
+    return next((each.compute_capability for each in cards), None)
 
 
 def _is_spelling_of(device: str, name: str) -> bool:
@@ -59,5 +72,6 @@ def resolve_cluster(cluster: Cluster) -> Checked[PlannedCluster]:
             memory_bytes=None if memory_gib is None else max(int(memory_gib * GIB), 1),
             host_memory_bytes=None if cluster.host_memory_gib is None else int(cluster.host_memory_gib * GIB),
             network_gbps=cluster.network_gbps,
+            compute_capability=None if device == "cpu" else cluster.compute_capability or _capability_of(device),
         )
     )

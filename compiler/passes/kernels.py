@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import assert_never
+from typing import assert_never, get_args
 
-from shardplan.compiler.devices import GPUS
 from shardplan.compiler.network import Network
 from shardplan.compiler.parallel.placement import PlacementInputs
+from shardplan.compiler.passes.attention import attention_fallback, choose_attention
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.gpus import GpuFeatures
 from shardplan.schemas.graph import ModelGraph
-from shardplan.schemas.graph.modules import Attention
+from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.graph.probe import Batching, Probe
+from shardplan.schemas.names import parent_of
 from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
 from shardplan.schemas.plan import Backend, Decision, PlannedCluster
 from shardplan.schemas.plan.adapters import (
@@ -21,14 +23,18 @@ from shardplan.schemas.plan.adapters import (
     ResolvedLora,
     ResolvedPTuning,
 )
-from shardplan.schemas.plan.forward import AttentionKernel, ChunkedLoss, Forward, LossKernel, ModelLoss
+from shardplan.schemas.plan.forward import ChunkedLoss, ExpertMatmul, Forward, LossKernel, ModelLoss
 from shardplan.schemas.plan.training import Training
-from shardplan.schemas.precision import POLICIES, DType
+from shardplan.schemas.precision import DTYPE_BYTES, DType
 
 # Logits in one chunk of the loss: enough rows for a fast matmul, and few enough to take little memory.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
-_FLASH_MAX_HEAD_DIM = 256
+
 _CPU_EXPERT_ROWS = 32
+# A grouped matmul takes only rows of a multiple of this size.
+_GROUPED_ROW_BYTES = 16
+_MOST_GROUPS = 1023
+ANY_GPU = GpuFeatures.of("8.0")
 _UNPROBED = Probe(batching="single", eager_attention=True, logits=None)
 
 
@@ -52,29 +58,26 @@ def _batching(probe: Probe, graph: ModelGraph, training: Training) -> tuple[Batc
     return probe.batching, reasons[probe.batching]
 
 
-def _attention(
-    probe: Probe, graph: ModelGraph, batching: Batching, dtype: DType, device: str
-) -> tuple[AttentionKernel, str]:
-    if probe.eager_attention:
-        return "eager", "only the model's own formula keeps its soft cap, sinks or other terms"
-    head_dims = {module.head_dim for module in graph.modules if isinstance(module, Attention)}
-    if not (batching == "packed" and dtype == "bf16" and probe.flash_attention and head_dims):
-        return "sdpa", "the faster kernels need bf16, packing, no dropout and keys as wide as values"
-    if device == "cpu":
-        return "strips", "a CPU runs bf16 matmuls faster than torch's attention kernel"
-    if device in GPUS and all(dim % 8 == 0 and dim <= _FLASH_MAX_HEAD_DIM for dim in head_dims):
-        return "varlen", "one flash kernel covers all packed examples"
-    return "sdpa", "the variable-length kernel needs a GPU from the table, and heads of a multiple of 8 up to 256"
-
-
-def _loss(probe: Probe, graph: ModelGraph, network: Network, chunk_logits: int) -> tuple[LossKernel, str]:
+def _loss(
+    probe: Probe, graph: ModelGraph, network: Network, chunk_logits: int, fused: bool = False
+) -> tuple[LossKernel, str]:
     if graph.head in network.wrapped:
         return ModelLoss(), "the head has an adapter"
     if probe.logits is None or graph.head is None:
         return ModelLoss(), "the logits are more than a scaled or capped linear layer"
     chunk_tokens = max(chunk_logits // graph.vocab_size, 1)
-    loss = ChunkedLoss(head=graph.head, transform=probe.logits, chunk_tokens=chunk_tokens)
+    loss = ChunkedLoss(head=graph.head, transform=probe.logits, chunk_tokens=chunk_tokens, fused=fused)
     return loss, "logits are needed only at labelled positions, and never all at once"
+
+
+def expert_matmul(graph: ModelGraph, dtype: DType, gpu: GpuFeatures | None = None) -> ExpertMatmul:
+    experts = set(graph.standard_experts)
+    matrices = (each for each in graph.parameters if len(each.shape) == 3 and parent_of(each.name) in experts)
+    row_bytes = {width * DTYPE_BYTES[dtype] for matrix in matrices for width in matrix.shape[1:]}
+    is_aligned = all(size % _GROUPED_ROW_BYTES == 0 for size in row_bytes)
+    most = max((each.count for each in graph.modules if isinstance(each, Experts)), default=0)
+    has_kernel = gpu is None or (gpu.fast_kernels and most <= _MOST_GROUPS)
+    return "looped" if experts and not (is_aligned and has_kernel) else "grouped"
 
 
 def _with_changed_output(adapter: ResolvedAdapter) -> Iterator[str]:
@@ -100,40 +103,47 @@ def _fused_lora(placing: PlacementInputs) -> tuple[str, ...]:
     return tuple(name for name in modules if name not in unfused)
 
 
+def probe_of(graph: ModelGraph) -> Probe:
+    return graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
+
+
 def ways_to_run(graph: ModelGraph) -> list[tuple[DType, Forward]]:
-    """The forward passes to trace: one for each compute dtype and attention kernel that a spec can lead to."""
-    probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
+    """The forward passes to trace: one for each compute dtype and attention kernel that a run can come to."""
+    probe = probe_of(graph)
     loss, _ = _loss(probe, graph, Network(()), _CHUNK_LOGITS["cuda"])
-    any_gpu = next(iter(GPUS))
     ways: list[tuple[DType, Forward]] = []
-    for policy in POLICIES.values():
-        for device in (any_gpu, "cpu"):
-            attention, _ = _attention(probe, graph, probe.batching, policy.compute, device)
-            ways.append((policy.compute, Forward(batching=probe.batching, attention=attention, loss=loss)))
+    for dtype in get_args(DType):
+        kernels = [choose_attention(probe, graph, probe.batching, dtype, gpu).kernel for gpu in (ANY_GPU, None)]
+        if kernels[0] in ("varlen", "flex"):
+            kernels.append(attention_fallback(probe))
+        ways += [(dtype, Forward(batching=probe.batching, attention=kernel, loss=loss)) for kernel in kernels]
     return list(dict.fromkeys(ways))
 
 
 def _for_tokens(
-    placing: PlacementInputs, training: Training, cluster: PlannedCluster, predicts_tokens: bool
+    placing: PlacementInputs, training: Training, cluster: PlannedCluster, predicts_tokens: bool, may_compile: bool
 ) -> ChosenKernels:
     graph, network = placing.graph, placing.network
-    probe = graph.probe if isinstance(graph.probe, Probe) else _UNPROBED
+    probe, gpu, dtype = probe_of(graph), cluster.gpu, placing.dtypes.compute
     batching, batching_reason = _batching(probe, graph, training)
-    attention, attention_reason = _attention(probe, graph, batching, placing.dtypes.compute, cluster.device)
+    attention, attention_reason = choose_attention(probe, graph, batching, dtype, gpu)
     decisions = [
         Decision(subject="batching", choice=batching, reason=batching_reason),
         Decision(subject="attention", choice=attention, reason=attention_reason),
     ]
     loss = None
     if predicts_tokens:
-        loss, loss_reason = _loss(probe, graph, network, _CHUNK_LOGITS[cluster.device_type])
+        fused = may_compile and gpu is not None and gpu.fast_kernels
+        loss, loss_reason = _loss(probe, graph, network, _CHUNK_LOGITS[cluster.device_type], fused)
         decisions.append(Decision(subject="loss", choice=loss.kind, reason=loss_reason))
 
     pads_experts = placing.dtypes.matmul == "bf16" and cluster.device_type == "cpu"
     forward = Forward(
         batching=batching,
         attention=attention,
+        flash_version=gpu.flash_version if gpu and attention == "varlen" else None,
         loss=loss,
+        expert_matmul=expert_matmul(graph, dtype, gpu),
         fused_lora=_fused_lora(placing),
         expert_rows=_CPU_EXPERT_ROWS if pads_experts else 1,
         virtual_tokens=sum(each.virtual_tokens for each in network.adapters if isinstance(each, ResolvedPTuning)),
@@ -145,13 +155,13 @@ def _for_tokens(
 
 
 def choose_kernels(
-    objective: Objective, placing: PlacementInputs, training: Training, cluster: PlannedCluster
+    objective: Objective, placing: PlacementInputs, training: Training, cluster: PlannedCluster, may_compile: bool
 ) -> ChosenKernels:
     match objective:
         case Sft():
-            return _for_tokens(placing, training, cluster, predicts_tokens=True)
+            return _for_tokens(placing, training, cluster, predicts_tokens=True, may_compile=may_compile)
         case Scoring():
-            return _for_tokens(placing, training, cluster, predicts_tokens=False)
+            return _for_tokens(placing, training, cluster, predicts_tokens=False, may_compile=may_compile)
         case Diffusion():
             # Images have one size, so they are stacked as they are. diffusers calls SDPA itself.
             forward = Forward(batching="padded", attention="sdpa", loss=None, fused_lora=_fused_lora(placing))
@@ -163,4 +173,4 @@ def choose_kernels(
 def choose_backend(cluster: PlannedCluster) -> Backend:
     if cluster.device_type == "cpu":
         return Backend(collectives="send_recv", keeps_freed_memory=True)
-    return Backend()
+    return Backend(prefetches_experts=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from shardplan.compiler.job import Job, Resolve, Settings
+from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.network import called_blocks
 from shardplan.compiler.parallel.placement import lay_out
 from shardplan.compiler.passes.torch_compile import choose_compiling
@@ -22,6 +23,7 @@ class Choice:
     job: Job
     """The job, resolved for the chosen mesh."""
     layout: Layout
+    footprint: Footprint
     settings: Settings
     memory: Memory
     speed: Speed
@@ -67,7 +69,7 @@ def _why_mesh(best: Option, runner_up: Option | None) -> str:
 
 def _decisions(job: Job, best: Option, runner_up: Option | None, is_sharded: bool) -> Iterator[Decision]:
     spec, settings = job.spec, best.settings
-    room = best.estimator.room
+    room = best.room
     limit = f"{gib(room)} of tensors a device"
     smallest = f"the smallest choice, since none stays under {limit}" if best.tensor_bytes > room else None
     if spec.parallel == "auto":
@@ -115,6 +117,7 @@ def choose_layout(job: Job, resolve: Resolve) -> Choice:
     return Choice(
         job=placed,
         layout=tuned,
+        footprint=best.estimator.footprint,
         settings=settings,
         memory=best.estimator.memory(settings),
         speed=best.model.speed(settings),

@@ -1,9 +1,10 @@
 """Best-first search. Activation checkpointing only adds time, so an option's time without it is a lower bound."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.activations import activations_of, trace_of
@@ -18,6 +19,8 @@ from shardplan.schemas.mesh import Mesh, Parallel
 from shardplan.schemas.precision import DTYPE_BYTES
 
 _INTERPOLATIONS = 3
+# Where it can, the search leaves this share of a GPU's room free, since the estimate is not exact.
+_SPARE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ class Option:
     settings: Settings
     estimator: Estimator
     model: SpeedModel
+    spare_share: float = 0.0
+
+    @property
+    def room(self) -> int:
+        return int(self.estimator.room * (1 - self.spare_share))
 
     @property
     def seconds(self) -> float:
@@ -78,7 +86,7 @@ def _options_by_mesh(folded: Folded, replicas: bool, fewest_shards: float = 1) -
 
 def _fitted(option: Option) -> Option | None:
     """The option with the fewest checkpointed blocks that make it fit. None: no number does."""
-    room, counts = option.estimator.room, _checkpointing_range(option)
+    room, counts = option.room, _checkpointing_range(option)
     low, high = counts[0], counts[-1]
     bytes_at_high = option.with_checkpointing(high).tensor_bytes
     if bytes_at_high > room:
@@ -102,12 +110,8 @@ def _fitted(option: Option) -> Option | None:
     return option.with_checkpointing(high)
 
 
-def ranked(folded: Folded) -> Iterator[Option]:
-    """The best settings of each mesh that fits, fastest first."""
-    room = room_for_tensors(folded.job.cluster)
-    options: list[Option] = []
-    for of_mesh in _options_by_mesh(folded, replicas=True, fewest_shards=folded.state_bytes / max(room, 1)):
-        options += (each for each in of_mesh if each.estimator.lower_bound(each.settings) <= each.estimator.room)
+def _fastest_first(candidates: Iterable[Option]) -> Iterator[Option]:
+    options = [each for each in candidates if each.estimator.lower_bound(each.settings) <= each.room]
     # Each entry has a step time, an index into `options`, and whether that option is known to fit.
     waiting = [(option.seconds, index, False) for index, option in enumerate(options)]
     heapq.heapify(waiting)
@@ -123,6 +127,20 @@ def ranked(folded: Folded) -> Iterator[Option]:
         elif fitted := _fitted(option):
             options[index] = fitted
             heapq.heappush(waiting, (fitted.seconds, index, True))
+
+
+def ranked(folded: Folded) -> Iterator[Option]:
+    """The best settings of each mesh that fits, fastest first. If any leave memory to spare, only those."""
+    cluster = folded.job.cluster
+    fewest_shards = folded.state_bytes / max(room_for_tensors(cluster), 1)
+    options = list(chain.from_iterable(_options_by_mesh(folded, replicas=True, fewest_shards=fewest_shards)))
+    spare_shares = (0.0,) if cluster.gpu is None else (_SPARE_SHARE, 0.0)
+    for share in spare_shares:
+        fitting = _fastest_first(replace(each, spare_share=share) for each in options)
+        if best := next(fitting, None):
+            yield best
+            yield from fitting
+            return
 
 
 def smallest_per_mesh(folded: Folded) -> list[Option]:

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.functional import dropout, pad
 
 from shardplan.runtime.compat.torch import parameter_table
-from shardplan.runtime.compat.transformers import grouped_linear, has_experts_interface
-from shardplan.runtime.grouped_experts import GroupedExperts
+from shardplan.runtime.compat.transformers import has_experts_interface
+from shardplan.runtime.grouped_experts import ByExpert, GroupedExperts
 from shardplan.runtime.tensors import on_meta
 from shardplan.schemas.plan.adapters import ResolvedLora
 
@@ -24,7 +24,7 @@ def is_transposed(experts: nn.Module) -> bool:
 
 
 def _update(
-    experts: nn.Module, lora: ResolvedLora, adapted: Collection[str], name: str, rows: torch.Tensor, ends: torch.Tensor
+    experts: nn.Module, lora: ResolvedLora, adapted: Collection[str], name: str, rows: torch.Tensor, by_expert: ByExpert
 ) -> torch.Tensor | None:
     """What LoRA adds to the output of the matrix `name`, if it is adapted. The rows are sorted by expert."""
     if name not in adapted:
@@ -35,8 +35,8 @@ def _update(
         a, b = pad(a, (0, 0, 0, padding)), pad(b, (0, padding))
     input_rate = lora.dropout if lora.dropout_position == "pre" else 0.0
     output_rate = lora.dropout if lora.dropout_position == "post" else 0.0
-    hidden = grouped_linear(dropout(rows, input_rate, experts.training), a, ends)
-    return dropout(grouped_linear(hidden * lora.scale, b, ends), output_rate, experts.training)
+    hidden = by_expert(dropout(rows, input_rate, experts.training), a)
+    return dropout(by_expert(hidden * lora.scale, b), output_rate, experts.training)
 
 
 def _with_merged_weights(

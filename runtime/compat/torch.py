@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import (
 from torch.autograd.graph import Node
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.tensor import DTensor
+from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -52,15 +53,41 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def compile_with_fallback(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` for any shapes. What cannot be compiled, as with no C++ compiler, logs why and runs eagerly."""
-    compiled = torch.compile(function, dynamic=True)
+def _compiled(function: Callable[..., Any], whole: bool) -> Callable[..., Any]:
+    compiled = torch.compile(function, dynamic=True, fullgraph=whole)
 
     def run(*inputs: Any, **options: Any) -> Any:
-        with torch._dynamo.config.patch(suppress_errors=True):
+        # Sizes that are equal by chance must not be taken for one, or the next batch would be compiled again.
+        with (
+            torch._dynamo.config.patch(suppress_errors=not whole, specialize_float=True, recompile_limit=64),
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        ):
             return compiled(*inputs, **options)
 
     return run
+
+
+def compile_whole(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` for any shapes, as one graph. It raises if that fails."""
+    return _compiled(function, whole=True)
+
+
+def compile_with_fallback(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` for any shapes. What cannot be compiled, as with no C++ compiler, logs why and runs eagerly.
+
+    So does a pass without gradients, which is too rare to repay compiling again.
+    """
+    compiled = _compiled(function, whole=False)
+    return lambda *inputs, **options: (compiled if torch.is_grad_enabled() else function)(*inputs, **options)
+
+
+@contextmanager
+def eager_random_numbers() -> Iterator[None]:
+    """What is compiled inside draws the dropout masks that uncompiled code would."""
+    from torch._inductor import config
+
+    with config.patch(fallback_random=True):
+        yield
 
 
 # Distributed tensors
@@ -115,6 +142,12 @@ def reshape_without_view(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.
     """Shares the tensor's memory, but autograd treats the result as a new tensor. `linear` does the same."""
     reshaped: torch.Tensor = torch.ops.aten._unsafe_view(tensor, shape)
     return reshaped
+
+
+def sdpa_with_scores(*inputs: Any, **options: Any) -> torch.Tensor:
+    """SDPA's last resort, which stores every score."""
+    output: torch.Tensor = torch.ops.aten._scaled_dot_product_attention_math(*inputs, **options)[0]
+    return output
 
 
 def softmax_backward(upstream: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:

@@ -2,12 +2,14 @@
 
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -32,6 +34,7 @@ from transformers.core_model_loading import (
 )
 from transformers.distributed.expert_parallel import EPImplementationInterface, apply_expert_parallelism
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES  # importing it registers the styles
+from transformers.integrations import sdpa_attention
 from transformers.integrations.moe import _grouped_linear
 
 from shardplan.runtime.compat.torch import buffer_table
@@ -81,6 +84,20 @@ def swap_attention(model: PreTrainedModel, implementation: str) -> str:
     return previous
 
 
+_passes_grouped_heads = sdpa_attention.use_gqa_in_sdpa
+
+
+def _passes_grouped_bf16_heads(mask: torch.Tensor | None, key: torch.Tensor, value: torch.Tensor) -> bool:
+    return key.dtype != torch.float32 and _passes_grouped_heads(mask, key, value)
+
+
+@contextmanager
+def repeating_fp32_heads() -> Iterator[None]:
+    """Before torch 2.14, a GPU's SDPA stores all scores for grouped heads in fp32. transformers passes them so."""
+    with patch.object(sdpa_attention, "use_gqa_in_sdpa", _passes_grouped_bf16_heads):
+        yield
+
+
 def eager_attention_of(module: nn.Module) -> Callable[..., tuple[torch.Tensor, torch.Tensor | None]]:
     """The eager attention function in the modelling file of the module's class, or of a base class."""
     files = (vars(sys.modules[cls.__module__]) for cls in type(module).__mro__)
@@ -118,6 +135,12 @@ def has_experts_interface(module: nn.Module) -> bool:
 def grouped_linear(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """Multiplies the rows from `ends[i - 1]` to `ends[i]` by `weights[i]`, which is (outputs, inputs)."""
     return _grouped_linear(rows, weights, ends)
+
+
+def looped_linear(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """As `grouped_linear`, with one matmul for each expert. It takes any widths, and waits for the device."""
+    result: torch.Tensor = torch.ops.transformers.grouped_mm_fallback(rows.to(weights.dtype), weights.mT, ends)
+    return result
 
 
 def activate_experts(experts: Any, rows: torch.Tensor) -> torch.Tensor:

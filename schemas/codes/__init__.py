@@ -28,6 +28,8 @@ NOT_PACKED = Code("not-packed", "note", "Packing would change this model's resul
 
 # Cluster and mesh
 UNKNOWN_DEVICE = Code("unknown-device", "error", "The device is not in the table and has no `memory_gib`.")
+CAPABILITY_ASSUMED = Code("capability-assumed", "note", "The GPU is not in the table and has no `compute_capability`.")
+PRECISION_UNSUPPORTED = Code("precision-unsupported", "error", "The device cannot compute in the spec's precision.")
 TOO_MANY_DEVICES = Code("too-many-devices", "error", "The cluster is past the device limit.")
 MESH_SIZE = Code("mesh-size", "error", "replicate x shard x tensor is not the number of devices.")
 EXPERT_MESH = Code("expert-mesh", "error", "The expert degree does not divide shard x tensor.")
@@ -94,6 +96,9 @@ DEEP_PEAK = Code("deep-peak", "note", "The peak that `check --deep` traced, besi
 PLANS_DIFFER = Code("plans-differ", "error", "The ranks of one job were given different plans.")
 NOT_RUNNABLE = Code("not-runnable", "error", "The plan lacks the data, output or weights that a run needs.")
 WORLD_SIZE = Code("world-size", "error", "The job was started on other processes or devices than the plan's.")
+WRONG_DEVICE = Code("wrong-device", "error", "A real GPU lacks the memory or the precision that the plan needs.")
+COLLECTIVE_FAILED = Code("collective-failed", "error", "A test collective between the devices failed, or was wrong.")
+KERNEL_FAILED = Code("kernel-failed", "error", "A kernel fails on the real device, and no fallback fits or works.")
 BAD_WEIGHTS = Code("bad-weights", "error", "The weight files do not contain what the model needs.")
 BAD_DATA = Code("bad-data", "error", "The data file is missing, or a row cannot be used.")
 DATA_NOT_FOUND = Code("data-not-found", "warning", "The data is not on this machine, so it was not checked.")

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from shardplan.schemas.base import Frozen
+from shardplan.schemas.graph.probe import AttentionKernel
 from shardplan.schemas.precision import DType
 
 
@@ -59,8 +60,7 @@ class StageTrace(Frozen):
 
 class ModelTrace(Frozen):
     precision: DType
-    in_strips: bool
-    """Attention ran in strips, as it does on a CPU."""
+    attention: AttentionKernel
     trained: bool
     """False: gradients flow through the weights, but none is taken for them."""
     stream: int

@@ -34,6 +34,8 @@ class Attention(Frozen):
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int | None = None
+    """None: as wide as the keys."""
 
 
 class Experts(Frozen):

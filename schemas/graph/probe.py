@@ -30,6 +30,8 @@ class Flow(Frozen):
 
 
 Batching = Literal["packed", "padded", "single"]
+AttentionKernel = Literal["varlen", "flex", "efficient", "strips", "sdpa", "eager"]
+AttentionTerm = Literal["soft_cap", "sinks"]
 RowOrder = Literal["stacked", "grouped"]
 
 
@@ -42,9 +44,15 @@ class Probe(Frozen):
     batching: Batching = "packed"
     """The fastest way to batch examples that leaves each one's result unchanged."""
     eager_attention: bool = False
-    """Attention has a soft cap, sinks or other terms that only the model's own formula keeps."""
+    """Attention has terms that SDPA lacks."""
+    attention_terms: tuple[AttentionTerm, ...] = ()
+    """Those terms, if they are all that the model's own formula adds."""
     flash_attention: bool = True
-    """No attention dropout, and keys as wide as values."""
+    """No attention dropout."""
+    narrow_values: bool = False
+    """Some attention's values are not as wide as its keys."""
+    replaceable_attention: bool = False
+    """Another attention function gives the same results on padded batches. A model that packs always allows one."""
     logits: LogitTransform | None = LogitTransform()
     """None: the loss must come from the model's own logits."""
     routing: Routing | None = None

@@ -1,9 +1,11 @@
 """The plan: everything that a run will do, decided."""
 
+import re
 from typing import Annotated, Literal
 
 from shardplan.schemas.base import Count, Frozen, Natural, Positive, Unhashed, Versioned
 from shardplan.schemas.diagnostic import Diagnostics
+from shardplan.schemas.gpus import ComputeCapability, GpuFeatures, Maker
 from shardplan.schemas.graph import Quantization, StoredNames
 from shardplan.schemas.graph.families import ModelOfFamily
 from shardplan.schemas.graph.sources import Source
@@ -11,6 +13,7 @@ from shardplan.schemas.graph.tokenizer import PlannedTokenizer, TokenizerRequest
 from shardplan.schemas.objectives import Objective
 from shardplan.schemas.optimizers import ParameterGroup
 from shardplan.schemas.plan.adapters import ResolvedAdapter
+from shardplan.schemas.plan.device_checks import DeviceChecks
 from shardplan.schemas.plan.estimates import Memory, Speed
 from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.plan.layout import Layout
@@ -50,6 +53,20 @@ class PlannedCluster(Frozen):
     memory_bytes: Natural | None
     host_memory_bytes: Natural | None = None
     network_gbps: Positive | None = None
+    compute_capability: ComputeCapability | None = None
+    """None: a CPU, or a GPU of which it is not known."""
+
+    @property
+    def gpu(self) -> GpuFeatures | None:
+        """None for a CPU. A GPU of unknown capability is taken to be its maker's oldest with bf16."""
+        if self.device_type == "cpu":
+            return None
+        is_amd = re.search(r"^mi\d|amd|instinct|radeon", self.device)
+        return GpuFeatures.of(self.compute_capability or ("gfx90a" if is_amd else "8.0"))
+
+    @property
+    def maker(self) -> Maker | None:
+        return self.gpu.maker if self.gpu else None
 
     @property
     def devices(self) -> int:
@@ -85,6 +102,8 @@ class Backend(Frozen):
     """FSDP's all-gather and reduce-scatter: the process group's own, or point-to-point sends, faster on gloo."""
     keeps_freed_memory: bool = False
     """`run` tells malloc to keep freed host memory for the next step."""
+    prefetches_experts: bool = False
+    """Around dispatched experts, FSDP all-gathers a block ahead. The dispatch keeps the host from running ahead."""
 
 
 class PlannedPhase(Frozen):
@@ -136,6 +155,7 @@ class Plan(Versioned):
     parameter_groups: tuple[ParameterGroup, ...]
     micro_batch_tokens: Count
     forward: Forward
+    device_checks: DeviceChecks = DeviceChecks()
     model: PlannedModel
     adapters: tuple[ResolvedAdapter, ...]
     layout: Layout

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from shardplan.schemas.base import Count, Frozen, Natural
-from shardplan.schemas.graph.probe import Batching, LogitTransform
+from shardplan.schemas.gpus import FlashVersion
+from shardplan.schemas.graph.probe import AttentionKernel, Batching, LogitTransform
 
 
 class ChunkedLoss(Frozen):
@@ -15,6 +16,8 @@ class ChunkedLoss(Frozen):
     head: str
     transform: LogitTransform
     chunk_tokens: Count
+    fused: bool = False
+    """A chunk's softmax, loss and gradient run through `torch.compile`."""
 
 
 class ModelLoss(Frozen):
@@ -24,7 +27,7 @@ class ModelLoss(Frozen):
 
 
 LossKernel = Annotated[ChunkedLoss | ModelLoss, Field(discriminator="kind")]
-AttentionKernel = Literal["varlen", "strips", "sdpa", "eager"]
+ExpertMatmul = Literal["grouped", "looped"]
 
 
 class Forward(Frozen):
@@ -32,11 +35,25 @@ class Forward(Frozen):
 
     batching: Batching
     attention: AttentionKernel
+    flash_version: FlashVersion | None = None
+    """`varlen` runs on this FlashAttention where it is installed, and else on torch's own."""
     loss: LossKernel | None
     """How the log-probabilities of tokens are computed. None: the objective needs none."""
     fused_lora: tuple[str, ...] = ()
     """LoRA layers whose last matmul also adds the update to the output. The others run peft's forward pass."""
+    expert_matmul: ExpertMatmul = "grouped"
+    """One call for all of a layer's experts, or one for each."""
     expert_rows: Count = 1
     """Each expert's rows are padded to a multiple of this, since a CPU builds a bf16 kernel for every new shape."""
     virtual_tokens: Natural = 0
     """Positions that the model puts before each example."""
+
+    @property
+    def replaces_attention(self) -> bool:
+        """Whether attention runs through our function. Otherwise the model runs its own SDPA or eager code."""
+        return self.batching == "packed" or self.attention not in ("sdpa", "eager")
+
+    def with_unfused_loss(self) -> "Forward":
+        if not isinstance(self.loss, ChunkedLoss):
+            return self
+        return Forward(**self.fields_except("loss"), loss=ChunkedLoss(**self.loss.fields_except("fused")))

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Discriminator, Field, Tag
 
 from shardplan.schemas.base import Count, Frozen, Positive, Text
+from shardplan.schemas.gpus import ComputeCapability
 from shardplan.schemas.mesh import Parallel
 from shardplan.schemas.precision import Precision
 from shardplan.schemas.serving import LabelledOrAuto, ServingNeeds
@@ -33,6 +34,8 @@ class Cluster(Frozen):
     """cpu, h100-80gb, a100-40gb, ..."""
     memory_gib: Annotated[Positive, Field(le=2**20)] | None = None
     """Memory of one device, if it differs from the table."""
+    compute_capability: ComputeCapability | None = None
+    """Of a GPU that is not in the table: NVIDIA's, as in 8.6, or AMD's architecture, as in gfx942."""
     host_memory_gib: Annotated[Positive, Field(le=2**20)] | None = None
     """Memory of one node. If it is given, loading, offloading and the export must fit in it."""
     network_gbps: Annotated[Positive, Field(ge=0.001, le=2**20)] | None = None

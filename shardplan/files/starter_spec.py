@@ -1,12 +1,19 @@
 """The commented spec that `shardplan init` writes."""
 
+import textwrap
+
 from shardplan.compiler.devices import GPUS
+from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.files.quoting import plain_name, yaml_quoted
 from shardplan.schemas.spec import Cluster
 
 
 def starting_spec(source: str, name: str, data: str, cluster: Cluster) -> str:
-    precision = "fp32" if cluster.device == "cpu" else "bf16"
+    gpu = resolve_cluster(cluster).unwrap().gpu
+    precision = "bf16" if gpu and gpu.bf16 else "fp32"
+    devices = textwrap.fill(
+        ", ".join(["cpu", *GPUS]), 110, initial_indent="  # ", subsequent_indent="  # ", break_on_hyphens=False
+    )
     return f"""\
 # Prove this spec with `shardplan check`, then train with `shardplan run`.
 # Relative paths start at this file's folder. A line that is commented out shows an option.
@@ -16,7 +23,7 @@ model:
   # init: random
 
 cluster:
-  # cpu, {", ".join(GPUS)}
+{devices}
   device: {yaml_quoted(cluster.device)}
   nodes: {cluster.nodes}
   devices_per_node: {cluster.devices_per_node}

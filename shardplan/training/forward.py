@@ -10,13 +10,14 @@ from transformers import PreTrainedModel
 
 from shardplan.runtime.adapters.token_rows import head_rows_of
 from shardplan.runtime.compat.transformers import forget_longest_example, swap_attention
-from shardplan.runtime.conformance import plan_mismatch
 from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ModelLoss
 from shardplan.training.kernels.attention import PackedAttention
 from shardplan.training.kernels.cross_entropy import ChunkedHead, transform_logits
+from shardplan.training.kernels.example_attention import steady_sdpa
 from shardplan.training.micro_batch import MicroBatch
 from shardplan.training.model_outputs import ChunkedOutputs, LogitOutputs, ModelOutputs
 from shardplan.training.objectives.interface import Losses
+from shardplan.training.transform_check import TransformCheck
 
 LossFunction = Callable[[ModelOutputs], torch.Tensor]
 
@@ -46,9 +47,9 @@ class _LossInHead:
     The model itself gets only the logits of the last token, much as in generation.
     """
 
-    def __init__(self, batch: MicroBatch, loss_of: LossFunction, settings: ChunkedLoss, checks_transform: bool) -> None:
+    def __init__(self, batch: MicroBatch, loss_of: LossFunction, settings: ChunkedLoss, check: TransformCheck) -> None:
         self._batch, self._loss_of, self._settings = batch, loss_of, settings
-        self._checks_transform = checks_transform
+        self._check = check
 
     def install(self, model: PreTrainedModel, undo: ExitStack) -> None:
         self._model = model
@@ -68,11 +69,7 @@ class _LossInHead:
         return self._last_logits.clone()  # some models change their logits in place
 
     def finish(self, logits: torch.Tensor) -> torch.Tensor:
-        if self._checks_transform:
-            expected = transform_logits(self._last_logits, self._settings.transform)
-            is_alike = logits.shape == expected.shape
-            if not (is_alike and torch.allclose(logits.float(), expected, rtol=1e-5, equal_nan=True)):
-                raise plan_mismatch("it scales or caps its logits in another way")
+        self._check.compare(logits, transform_logits(self._last_logits, self._settings.transform))
         del self._last_logits
         return self._loss
 
@@ -96,27 +93,27 @@ class LanguageModelForward:
     def __init__(self, model: PreTrainedModel, settings: Forward) -> None:
         self._model, self._settings = model, settings
         self._attention = PackedAttention(settings.attention)
-        self._micro_batches = 0
+        self._transform_check = TransformCheck()
 
     def _set_up_attention(self, batch: MicroBatch, undo: ExitStack) -> None:
         model, settings = self._model, self._settings
         if settings.batching == "single":
             forget_longest_example(model)
-        if settings.batching == "packed":
-            lengths = [settings.virtual_tokens + length for length in batch.lengths]
-            self._attention.begin(lengths, batch.input_ids.device)
+        if settings.replaces_attention:
+            rows, width = batch.input_ids.shape
+            in_row = batch.lengths if settings.batching == "packed" else (width,)
+            self._attention.begin([settings.virtual_tokens + each for each in in_row], batch.input_ids.device, rows)
             undo.enter_context(self._attention.used_by(model))
         elif settings.attention == "eager":
             undo.callback(swap_attention, model, swap_attention(model, "eager"))
+        if settings.attention == "sdpa" and batch.input_ids.is_cuda:
+            undo.enter_context(steady_sdpa())
 
     def _loss_taker(self, batch: MicroBatch, loss_of: LossFunction) -> _LossInHead | _LossFromLogits:
         kernel = self._settings.loss
         match kernel:
             case ChunkedLoss():
-                # The check waits for the device, so it gets ever rarer. It is repeated because a wrong cap shows only
-                # once the logits have grown.
-                is_power_of_two = self._micro_batches.bit_count() == 1
-                return _LossInHead(batch, loss_of, kernel, checks_transform=is_power_of_two)
+                return _LossInHead(batch, loss_of, kernel, self._transform_check)
             case ModelLoss() | None:
                 return _LossFromLogits(batch, loss_of, self._settings.virtual_tokens)
             case _:
@@ -130,7 +127,7 @@ class LanguageModelForward:
             arguments["position_ids"] = batch.position_ids
         if with_router_logits:
             arguments["output_router_logits"] = True
-        self._micro_batches += 1
+        self._transform_check.raise_if_failed()
         taker = self._loss_taker(batch, loss_of)
 
         def to_losses(model: nn.Module, inputs: object, output: Any) -> Losses:

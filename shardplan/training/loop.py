@@ -19,6 +19,8 @@ from shardplan.runtime.saving.export import export_model
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import Epochs
 from shardplan.schemas.runs import Progress, Results
+from shardplan.training.device_checks import check_devices
+from shardplan.training.kernels.flash_versions import flash_attention
 from shardplan.training.objectives import open_prepared
 from shardplan.training.output import Output
 from shardplan.training.preparation import describe, prepare_run
@@ -53,7 +55,8 @@ def _name_the_best(output: Output) -> None:
 def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
     """Every rank calls it. It resumes from the last checkpoint. Returns the signal that stopped it early, or 0."""
     assert plan.output is not None
-    device = join_ranks(plan).device
+    ranks = join_ranks(plan)
+    device = ranks.device
     output = Output(under(plan_folder, plan.output))
     with locked_for_all(output):
         plan, data = _open_data(plan, plan_folder, output, device)
@@ -72,8 +75,10 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
         if isinstance(plan.training.length, Epochs) and (misfit := schedule.misfit_in(last_step)):
             say(f"warning: {misfit}")
 
+        run_tokens = data.order.estimated_tokens()
+        plan = check_devices(plan, plan_folder, ranks, run_tokens)
         before_model = peak_so_far(device)
-        sharded = apply_plan(plan, plan_folder, run_tokens=data.order.estimated_tokens())
+        sharded = apply_plan(plan, plan_folder, run_tokens=run_tokens)
         if saved:
             restore(sharded, saved)
             say(f"resuming after step {done.step}")
@@ -81,7 +86,7 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
             keep_freed_memory()
         if done.step < last_step:
             steps = StepLoop(sharded, data, done, results, last_step)
-            with watch(sharded.module):
+            with watch(sharded.module), flash_attention(plan.forward.flash_version):
                 if stopped_by := steps.run(output):
                     return stopped_by
             results = steps.results

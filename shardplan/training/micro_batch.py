@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from shardplan.data.examples import IGNORED, Example
+from shardplan.runtime.tensors import uploaded
 
 # Run by a rank that has no examples, so that it still joins every collective.
 _FILLER = Example(input_ids=(0, 0), labels=(IGNORED, IGNORED))
@@ -43,7 +44,7 @@ def collate(
 
     def joined(rows: Sequence[Sequence[int]]) -> torch.Tensor:
         tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-        return (torch.cat(tensors)[None] if packed else pad_sequence(tensors, batch_first=True)).to(device)
+        return uploaded(torch.cat(tensors)[None] if packed else pad_sequence(tensors, batch_first=True), device)
 
     present = examples or [_FILLER]
     lengths = tuple(len(example.input_ids) for example in present)
@@ -55,8 +56,8 @@ def collate(
         input_ids=joined([example.input_ids for example in present]),
         position_ids=joined([range(length) for length in lengths]) if packed else None,
         lengths=lengths,
-        positions=torch.cat(positions).to(device),
-        targets=torch.cat([each.values for each in targets]).to(device),
+        positions=uploaded(torch.cat(positions), device),
+        targets=uploaded(torch.cat([each.values for each in targets]), device),
         target_counts=tuple(len(each.values) for each in targets),
         real=joined([[bool(examples)] * length for length in lengths]).flatten(),
     )

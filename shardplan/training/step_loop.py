@@ -3,11 +3,8 @@
 import math
 import signal
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from shardplan.data.examples import ExampleSource, StepBatch
 from shardplan.data.order import Order
@@ -20,7 +17,7 @@ from shardplan.training.evaluation import evaluate, mean_loss
 from shardplan.training.health import Health, diverged
 from shardplan.training.objectives import objective_for
 from shardplan.training.output import Output
-from shardplan.training.step import accumulate_gradients
+from shardplan.training.step import PreparedStep, accumulate_gradients, prepare_step
 from shardplan.training.stop import stop_requests
 from shardplan.training.trackers.reporting import reporting
 
@@ -48,17 +45,27 @@ class StepLoop:
         self._health = Health(sharded.plan, results)
         self._last_sound = range(max(done.examples - 1, 0), done.examples)
         self._last_sound_loss = 0.0 if results.has_spiked else results.loss or 0.0
+        self._upcoming: tuple[range, PreparedStep] | None = None
         self.progress, self.results = done, results
 
     def _batch(self, positions: range) -> StepBatch[Any]:
         return self._data.examples.batch(self._data.order.examples_at(positions), positions.start)
 
-    def _update(self, batch: StepBatch[Any]) -> dict[str, float]:
-        losses = accumulate_gradients(self._sharded, self._objective, batch)
+    def _prepare(self, examples_done: int) -> tuple[range, PreparedStep]:
+        positions = self._data.order.step_at(examples_done)
+        return positions, prepare_step(self._sharded, self._objective, self._batch(positions))
+
+    def _update(self, step: int) -> tuple[range, StepBatch[Any], dict[str, float]]:
+        """Waits for the device once, for the gradient norm. The losses have arrived by then."""
+        positions, prepared = self._upcoming or self._prepare(self.progress.examples)
+        losses = accumulate_gradients(self._sharded, self._objective, prepared).to("cpu", non_blocking=True)
+        self._upcoming = self._prepare(positions.stop) if step < self._last_step else None
         norm = self._sharded.step()
         objective_loss, router_loss = losses.tolist()
-        metrics = {"loss": objective_loss + router_loss, "grad_norm": norm, "tokens": sum(batch.lengths)}
-        return metrics | ({"router_loss": router_loss} if self._sharded.plan.training.router_loss else {})
+        metrics = {"loss": objective_loss + router_loss, "grad_norm": norm, "tokens": sum(prepared.batch.lengths)}
+        if self._sharded.plan.training.router_loss:
+            metrics["router_loss"] = router_loss
+        return positions, prepared.batch, metrics
 
     def _is_due(self, every: Interval | None, step: int, positions: range) -> bool:
         if every == "epoch":
@@ -72,9 +79,7 @@ class StepLoop:
         batches = (self._batch(self._last_sound[:size]) for size in sizes if self._last_sound)
         if (batch := next((each for each in batches if each.label_count), None)) is None:
             return None
-        # Compiled blocks would be compiled again, for a pass without gradients.
-        with torch.compiler.set_stance("force_eager") if self._sharded.plan.layout.compiled else nullcontext():
-            return self._health.loss_problem(mean_loss(self._sharded, self._objective, [batch]), self._last_sound_loss)
+        return self._health.loss_problem(mean_loss(self._sharded, self._objective, [batch]), self._last_sound_loss)
 
     def _finish(self, saving: Checkpointing) -> None:
         """Saves at the end too, so that the run can be extended. Raises if it has diverged or learnt nothing."""
@@ -105,9 +110,8 @@ class StepLoop:
             for step in range(first_step, last_step + 1):
                 started = time.perf_counter()
                 rate = sharded.begin_step(step, last_step)
-                positions = data.order.step_at(self.progress.examples)
-                batch = self._batch(positions)
-                metrics = {"step": step, **self._update(batch)}
+                positions, batch, measured = self._update(step)
+                metrics = {"step": step, **measured}
                 stopped_by = largest(requested())
                 seconds = time.perf_counter() - started
                 metrics |= {"seconds": seconds, "lr": rate, "epoch": positions.stop / data.order.epoch}

@@ -1,11 +1,14 @@
 """Two steps of a plan as its first rank would run them, on fake tensors and a fake process group."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from shardplan.data.examples import Example, StepBatch
+from shardplan.models.tracing.cuda_kernels import cuda_kernels
 from shardplan.models.tracing.fake_tensors import dry_run
 from shardplan.models.tracing.live_bytes import LiveBytes
 from shardplan.runtime.apply import parallelize
@@ -18,6 +21,7 @@ from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.objectives import Scoring
 from shardplan.schemas.plan import Backend, Plan, PlannedModel
 from shardplan.schemas.plan.layout import Layout, PlannedParameter
+from shardplan.training.kernels.example_attention import steady_sdpa
 from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
 
@@ -81,13 +85,24 @@ def peak_of_two_steps(sharded: ShardedModel) -> int:
 
 
 def _as_traced(plan: Plan) -> Plan:
-    """The plan without weight files, gloo's sends or `torch.compile`. The estimate also assumes eager blocks."""
+    """The plan without weight files, gloo's sends or `torch.compile`, which the estimate does not assume either."""
     return Plan(
-        **plan.fields_except("model", "backend", "layout"),
+        **plan.fields_except("model", "backend", "layout", "forward"),
         model=PlannedModel(**plan.model.fields_except("init"), init="random"),
-        backend=Backend(),
+        backend=Backend(**plan.backend.fields_except("collectives")),
         layout=Layout(**plan.layout.fields_except("compiled")),
+        forward=plan.forward.with_unfused_loss(),
     )
+
+
+@contextmanager
+def _kernels_of(plan: Plan) -> Iterator[None]:
+    """The tensors say that they are on a CPU, so a GPU's choices of kernel are made here."""
+    if plan.cluster.gpu is None:
+        yield
+        return
+    with cuda_kernels(plan.cluster.gpu), steady_sdpa():
+        yield
 
 
 def traced_peak(plan: Plan, plan_folder: Path) -> int:
@@ -102,6 +117,6 @@ def traced_peak(plan: Plan, plan_folder: Path) -> int:
 
         model, _ = build_language_model(plan, plan_folder)
         units = parallelize(model, plan, ranks, run_tokens=0)
-        with dry_run():
+        with dry_run(), _kernels_of(plan):
             fill_parameters(model, layout, ranks, fake_shard)
             return peak_of_two_steps(ShardedModel(model, plan, ranks, units))

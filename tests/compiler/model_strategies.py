@@ -70,7 +70,10 @@ def some_of(**options):
 _FINDINGS = some_of(
     batching=list(get_args(Batching)),
     eager_attention=[True],
+    attention_terms=[("sinks",), ("sinks", "soft_cap")],
     flash_attention=[False],
+    narrow_values=[True],
+    replaceable_attention=[True],
     logits=[None, LogitTransform(scale=0.5, cap=30.0)],
     skips_weights=[True],
     reserved_positions=[0, 2],

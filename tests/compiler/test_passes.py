@@ -130,15 +130,28 @@ def test_auto_replicates_what_fits_and_shards_what_does_not():
     assert (mesh(512).replicate, mesh(4096).shard) == (8, 8)
 
 
+SINKS = Probe(eager_attention=True, attention_terms=("sinks",))
+REPLACEABLE = Probe(batching="padded", replaceable_attention=True)
+
+
 @pytest.mark.parametrize(
     ("fields", "sections", "expected"),
     [
         ({}, {}, ("packed", "strips", "chunked")),
         ({"probe": Probe(flash_attention=False)}, {}, ("packed", "sdpa", "chunked")),
         ({}, {"cluster": GPU}, ("packed", "varlen", "chunked")),
-        ({}, {"cluster": GPU, "precision": "fp32"}, ("packed", "sdpa", "chunked")),
-        ({}, {"cluster": {**GPU, "device": "t4", "memory_gib": 15}}, ("packed", "sdpa", "chunked")),
-        ({"head_dim": 512}, {"cluster": GPU}, ("packed", "sdpa", "chunked")),
+        ({}, {"cluster": GPU, "precision": "fp32"}, ("packed", "efficient", "chunked")),
+        ({}, {"cluster": {**GPU, "device": "t4"}, "precision": "fp32"}, ("packed", "efficient", "chunked")),
+        ({}, {"cluster": {**GPU, "device": "unlisted", "memory_gib": 15}}, ("packed", "varlen", "chunked")),
+        ({"probe": Probe(flash_attention=False)}, {"cluster": GPU}, ("packed", "efficient", "chunked")),
+        ({"probe": Probe(narrow_values=True)}, {"cluster": GPU}, ("packed", "varlen", "chunked")),
+        ({"probe": Probe(narrow_values=True)}, {}, ("packed", "sdpa", "chunked")),
+        ({"head_dim": 512}, {"cluster": GPU}, ("packed", "flex", "chunked")),
+        ({"probe": SINKS}, {"cluster": GPU}, ("packed", "flex", "chunked")),
+        ({"probe": SINKS}, {"cluster": {**GPU, "device": "t4"}, "precision": "fp32"}, ("packed", "eager", "chunked")),
+        ({"probe": SINKS}, {}, ("packed", "eager", "chunked")),
+        ({"probe": REPLACEABLE}, {"cluster": GPU}, ("padded", "varlen", "chunked")),
+        ({"probe": REPLACEABLE}, {}, ("padded", "sdpa", "chunked")),
         (
             {"probe": Probe(eager_attention=True, logits=LogitTransform(cap=30))},
             {"cluster": GPU},

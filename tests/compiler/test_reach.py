@@ -6,11 +6,10 @@ import pytest
 
 from shardplan.compiler.devices import GPUS
 from shardplan.schemas.graph.families import Family
-from shardplan.schemas.graph.probe import Batching, FailedProbe, Probe
+from shardplan.schemas.graph.probe import AttentionKernel, Batching, FailedProbe, Probe
 from shardplan.schemas.mesh import Axis
 from shardplan.schemas.objectives import Objective
 from shardplan.schemas.optimizers import Optimizer
-from shardplan.schemas.plan.forward import AttentionKernel
 from shardplan.schemas.precision import Precision
 from shardplan.schemas.spec.adapters import Adapter
 from tests.compiler.adapter_strategies import OPTIONS

@@ -12,10 +12,11 @@ LENGTHS = (9, 1, 14)
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def by_formula(query, key, value, starts, _, longest, __, scale, window_size):
+def by_formula(query, key, value, starts, _, longest, __, scale, window_size, enable_gqa=True):
     """What `varlen_attn` is documented to compute."""
     assert longest == max(LENGTHS)
     assert starts.dtype == torch.int32
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
     outputs = []
     for start, end in itertools.pairwise(starts.tolist()):
         back = torch.arange(end - start)[:, None] - torch.arange(end - start)

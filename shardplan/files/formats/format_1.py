@@ -38,8 +38,17 @@ def _with_family(model: Json, latent_side: int | None) -> Json:
     return _without(model, "own_module", "latent_side", "vocab_size") | {"family": family}
 
 
+def _trace(trace: Json, probe: Json) -> Json:
+    """Format 1's `varlen` repeated the keys and values, so its trace also serves for `sdpa`."""
+    not_in_strips = "eager" if probe.get("eager_attention", True) else "sdpa"
+    return _without(trace, "in_strips") | {"attention": "strips" if trace["in_strips"] else not_in_strips}
+
+
 def _lock(lock: Json) -> Json:
     graph = _with_family(lock["graph"], lock["graph"].get("latent_side"))
+    if activations := graph.get("activations"):
+        traces = [_trace(each, graph["probe"]) for each in activations["traces"]]
+        graph["activations"] = activations | {"traces": traces}
     if graph["family"]["kind"] != "language_model":
         graph["probe"] = None
     return lock | {"graph": graph}

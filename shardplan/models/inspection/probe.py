@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,10 +21,20 @@ from shardplan.models.inspection.structure import max_positions
 from shardplan.runtime.compat.transformers import swap_attention
 from shardplan.schemas.diagnostic import in_brief
 from shardplan.schemas.graph import ModelGraph
-from shardplan.schemas.graph.probe import Batching, FailedProbe, LogitTransform, Probe, Routing
+from shardplan.schemas.graph.probe import (
+    AttentionKernel,
+    AttentionTerm,
+    Batching,
+    FailedProbe,
+    LogitTransform,
+    Probe,
+    Routing,
+)
 from shardplan.schemas.names import enclosing, generalize
-from shardplan.schemas.plan.forward import AttentionKernel, ChunkedLoss, Forward, ModelLoss
+from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ModelLoss
+from shardplan.training.kernels.attention_formula import TERMS_BY_ARGUMENT, AttentionTerms, attention_formula
 from shardplan.training.kernels.cross_entropy import transform_logits
+from shardplan.training.kernels.example_attention import eager
 
 # Some are longer than the miniature's attention windows, and together they exceed its position limit.
 _LENGTHS = (19, 5, 13)
@@ -110,19 +120,50 @@ def _logit_transform(model: PreTrainedModel, head: str | None, row: Sequence[int
     return None
 
 
+@dataclass
+class _AttentionFeatures:
+    """Of the layers that call transformers' interface for attention functions."""
+
+    is_called: bool = False
+    extras: set[str] = field(default_factory=set)
+    """The arguments that SDPA lacks."""
+    narrow_values: bool = False
+    follows_formula: bool = True
+    """With those arguments, the model's own formula is the one that our kernels compute."""
+
+    @property
+    def terms(self) -> tuple[AttentionTerm, ...]:
+        if not (self.follows_formula and self.extras <= TERMS_BY_ARGUMENT.keys()):
+            return ()
+        return tuple(TERMS_BY_ARGUMENT[name] for name in sorted(self.extras))
+
+
+def _follows_formula(module: nn.Module, inputs: Sequence[torch.Tensor], options: dict[str, Any]) -> bool:
+    query, key, value = inputs
+    terms = AttentionTerms.of(query, options)
+    # A wide cap changes a miniature's results too little to see, so the scores are also made to reach it.
+    queries = (query, query * (terms.soft_cap or 1) / terms.scale)
+    with suppress(Exception):
+        return all(
+            _agree(attention_formula(each, key, value, terms), eager(module, each, key, value, **options))
+            for each in queries
+        )
+    return False
+
+
 @torch.no_grad()
-def _attention_features(model: PreTrainedModel, row: Sequence[int]) -> tuple[bool, bool]:
-    """Whether any layer has terms that SDPA lacks, and whether all have keys as wide as their values."""
-    extras: list[str] = []
-    same_widths: list[bool] = []
+def _attention_features(model: PreTrainedModel, row: Sequence[int]) -> _AttentionFeatures:
+    found = _AttentionFeatures()
 
     def spy(
-        _: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: object, **options: Any
+        module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: object, **options: Any
     ) -> Any:
-        # Found by their presence: a wide cap changes a miniature's results too little to see.
-        terms = (name for name, given in options.items() if isinstance(given, torch.Tensor | float))
-        extras.extend(name for name in terms if name not in _PLAIN_ATTENTION_OPTIONS)
-        same_widths.append(key.shape[-1] == value.shape[-1])
+        options.pop("attention_mask", None)
+        given = {name for name, each in options.items() if isinstance(each, torch.Tensor | float)}
+        found.is_called = True
+        found.extras |= given - _PLAIN_ATTENTION_OPTIONS
+        found.narrow_values |= key.shape[-1] != value.shape[-1]
+        found.follows_formula &= _follows_formula(module, (query, key, value), options)
         return value.new_zeros(query.shape[0], query.shape[2], query.shape[1], value.shape[-1]), None
 
     AttentionInterface.register("shardplan_spy", spy)
@@ -130,7 +171,7 @@ def _attention_features(model: PreTrainedModel, row: Sequence[int]) -> tuple[boo
     with suppress(Exception):
         _logits(model, row)
     swap_attention(model, previous)
-    return bool(extras), bool(same_widths) and all(same_widths)
+    return found
 
 
 @torch.no_grad()
@@ -186,8 +227,8 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
             return _agree(_take_gradients(model), expected)
         return False
 
-    has_extras, same_widths = _attention_features(model, rows[0])
-    ways = (way for way in _ways_to_batch(has_extras) if is_exact(*way, ModelLoss()))
+    features = _attention_features(model, rows[0])
+    ways = (way for way in _ways_to_batch(bool(features.extras)) if is_exact(*way, ModelLoss()))
     if (way := next(ways, None)) is None:
         raise ValueError("its gradients differ between two runs on the same examples")
     batching, attention = way
@@ -196,10 +237,15 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
         chunked_loss = ChunkedLoss(head=graph.head or "", transform=transform, chunk_tokens=16)
         if not is_exact(batching, attention, chunked_loss):
             transform = None
+    is_eager = attention == "eager" or (batching != "packed" and default_attention == "eager")
+    may_replace = features.is_called and batching != "packed" and not is_eager
     return Probe(
         batching=batching,
-        eager_attention=attention == "eager" or (batching != "packed" and default_attention == "eager"),
-        flash_attention=same_widths and not _has_attention_dropout(real),
+        eager_attention=is_eager,
+        attention_terms=features.terms,
+        flash_attention=features.is_called and not _has_attention_dropout(real),
+        narrow_values=features.narrow_values,
+        replaceable_attention=may_replace and is_exact(batching, "efficient", ModelLoss()),
         logits=transform,
         routing=_routing(model, real, rows[0], paths),
         uncalled=uncalled,

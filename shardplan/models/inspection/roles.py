@@ -80,7 +80,13 @@ def _attention(name: str, module: nn.Module, config: PreTrainedConfig) -> Attent
     if not heads:
         return None
     kv_heads = max(heads // (first_int(module, "num_key_value_groups") or 1), 1)
-    return Attention(name=name, heads=heads, kv_heads=kv_heads, head_dim=head_dim or (width or 0) // heads)
+    return Attention(
+        name=name,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim or (width or 0) // heads,
+        value_dim=None if value_dim == head_dim else value_dim,
+    )
 
 
 def _experts(name: str, module: nn.Module, config: PreTrainedConfig, tied: Collection[nn.Parameter]) -> Experts | None:

@@ -11,7 +11,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardplan.compiler.parallel.patterns import Names
+from shardplan.compiler.passes.kernels import ANY_GPU, expert_matmul
 from shardplan.data.examples import Example
+from shardplan.models.tracing.cuda_kernels import cuda_kernels
 from shardplan.models.tracing.fake_tensors import dry_run
 from shardplan.models.tracing.live_bytes import LiveBytes, tensors_in
 from shardplan.models.tracing.stages import Stages
@@ -141,6 +143,8 @@ def _trace(
         if gc.isenabled():  # or the graph would depend on when a cycle happens to be collected
             gc.disable()
             undo.callback(gc.enable)
+        if forward.attention in ("varlen", "flex", "efficient"):
+            undo.enter_context(cuda_kernels(ANY_GPU))
         _fill_with_fakes(modules, graph, precision, trained)
         _skip_blocks(model, blocks, skipped, undo)
         weights: list[torch.Tensor] = [each for module in modules.values() for each in module.parameters(recurse=False)]
@@ -156,7 +160,7 @@ def _trace(
     transform = forward.loss.transform if isinstance(forward.loss, ChunkedLoss) else LogitTransform()
     return ModelTrace(
         precision=precision,
-        in_strips=forward.attention == "strips",
+        attention=forward.attention,
         trained=trained,
         stream=stages.stream,
         stem=stem,
@@ -192,7 +196,7 @@ def record_activations(
     model: PreTrainedModel, graph: ModelGraph, ways: Sequence[tuple[DType, Forward]]
 ) -> Activations | None:
     """None if the model does not run on fake tensors. The model is left with fake weights."""
-    group_experts(model, graph.standard_experts)
+    group_experts(model, graph.standard_experts, expert_matmul(graph, "bf16"))
     if not graph.blocks:
         return None
     for kind_of in _groupings(model):

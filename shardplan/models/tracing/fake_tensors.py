@@ -50,7 +50,10 @@ def _as_positions(indices: list[torch.Tensor | None]) -> list[torch.Tensor | Non
 
 
 def _grouped_mm(left: torch.Tensor, right: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """torch's own shape function takes only bf16."""
+    """torch's own shape function takes only bf16. The real kernels also take fp32, with the same rule on strides."""
+    for matrix in (left, right):
+        if (stride := max(matrix.stride()[-2:]) * matrix.element_size()) % 16:
+            raise RuntimeError(f"a grouped matmul needs strides of a multiple of 16 bytes, not {stride}")
     groups = (len(offsets),) if left.ndim == right.ndim == 2 else ()
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
 

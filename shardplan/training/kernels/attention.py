@@ -1,54 +1,32 @@
-"""Attention over a row of packed examples, in which each example sees only itself."""
+"""The attention function that a model gets in place of its own. Each example sees only itself."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import cache, partial
+from typing import Any, assert_never
 
 import torch
 from torch import nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
-from shardplan.runtime.compat.transformers import eager_attention_of, swap_attention
-from shardplan.schemas.plan.forward import AttentionKernel
-from shardplan.training.kernels.strip_attention import Strip, split_into_strips, strip_attention
+from shardplan.runtime.compat.transformers import swap_attention
+from shardplan.schemas.graph.probe import AttentionKernel
+from shardplan.training.kernels import flex_attention
+from shardplan.training.kernels.attention_formula import AttentionTerms
+from shardplan.training.kernels.example_attention import eager, efficient, sdpa
+from shardplan.training.kernels.strip_attention import split_into_strips, strip_attention
+from shardplan.training.kernels.varlen_attention import Bounds, varlen_attention
 
-_NAME = "shardplan_packed"
+_ATTRIBUTE = "shardplan_attention"
+_INSIDE_GRAPH, _OUTSIDE_GRAPH = "shardplan_inside_graph", "shardplan_outside_graph"
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attention_of_module(module: nn.Module, *tensors: Any, **options: Any) -> Any:
     """The entry in transformers' registry. The state is on each module, so models in one process share none."""
-    return vars(module)[_NAME](module, *tensors, **options)
+    return getattr(module, _ATTRIBUTE)(module, *tensors, **options)
 
 
-def _visible(length: int, window: int | None, device: torch.device) -> torch.Tensor:
-    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-    return causal if window is None else causal.triu(1 - window)
-
-
-def _sdpa(_: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
-    length, window = query.shape[2], options.get("sliding_window")
-    mask = _visible(length, window, query.device) if window is not None and length > window else None
-    return scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask=mask,
-        is_causal=mask is None,
-        dropout_p=options.get("dropout", 0.0),
-        scale=options.get("scaling"),
-        enable_gqa=query.shape[1] != key.shape[1],
-    ).transpose(1, 2)
-
-
-def _eager(
-    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
-) -> torch.Tensor:
-    visible = _visible(query.shape[2], options.get("sliding_window"), query.device)
-    mask = torch.zeros_like(visible, dtype=query.dtype).masked_fill(~visible, torch.finfo(query.dtype).min)
-    return eager_attention_of(module)(module, query, key, value, mask[None, None], **options)[0]
+_REGISTERED = {_INSIDE_GRAPH: _attention_of_module, _OUTSIDE_GRAPH: torch.compiler.disable(_attention_of_module)}
 
 
 class PackedAttention:
@@ -56,21 +34,25 @@ class PackedAttention:
 
     def __init__(self, kernel: AttentionKernel) -> None:
         self._kernel = kernel
-        self.begin((), torch.device("cpu"))
 
-    def begin(self, lengths: Sequence[int], device: torch.device) -> None:
+    def begin(self, lengths: Sequence[int], device: torch.device, rows: int = 1) -> None:
+        """Each of the micro-batch's rows has examples of these lengths."""
         self._lengths = list(lengths)
-        self._strips_by_window: dict[int | None, list[Strip]] = {}
+        all_lengths = self._lengths * rows
+        self._strips = cache(partial(split_into_strips, self._lengths))
+        self._block_mask = cache(partial(flex_attention.block_mask, all_lengths, device=device))
         if self._kernel == "varlen":
-            self._starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+            self._bounds = Bounds.of(all_lengths, device)
 
     @contextmanager
     def used_by(self, model: PreTrainedModel) -> Iterator[None]:
-        if vars(model).get(_NAME) is not self:
-            AttentionInterface.register(_NAME, _attention_of_module)
+        # Only `varlen` takes the lengths as tensors. With the others, a block would be compiled anew for each batch.
+        name = _INSIDE_GRAPH if self._kernel == "varlen" else _OUTSIDE_GRAPH
+        if vars(model).get(_ATTRIBUTE) is not self:
+            AttentionInterface.register(name, _REGISTERED[name])
             for module in model.modules():
-                vars(module)[_NAME] = self
-        previous = swap_attention(model, _NAME)
+                vars(module)[_ATTRIBUTE] = self
+        previous = swap_attention(model, name)
         try:
             yield
         finally:
@@ -85,45 +67,25 @@ class PackedAttention:
         attention_mask: torch.Tensor | None = None,
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
-        """From (1, heads, tokens, head_dim) to (1, tokens, heads, head_dim)."""
+        """From (rows, heads, tokens, head_dim) to (rows, tokens, heads, head_dim)."""
         if attention_mask is not None:
             raise ValueError("the model builds a mask of its own, which packing would not keep")
         query, key = query.to(value.dtype), key.to(value.dtype)
-        if self._kernel == "varlen":
-            return self._varlen(query, key, value, options.get("scaling"), options.get("sliding_window")), None
-        if self._kernel == "strips":
-            strips = self._strips(options.get("sliding_window"))
-            return strip_attention(query, key, value, strips, options.get("scaling")), None
-        attend: Callable[..., torch.Tensor] = _eager if self._kernel == "eager" else _sdpa
+        kernel, terms = self._kernel, AttentionTerms.of(query, options)
+        match kernel:
+            case "varlen":
+                return varlen_attention(query, key, value, self._bounds, terms), None
+            case "flex":
+                return flex_attention.flex(query, key, value, self._block_mask(terms.window), terms), None
+            case "strips":
+                return strip_attention(query, key, value, self._strips(terms.window), terms.scale), None
+            case "efficient":
+                attend = partial(efficient, terms=terms)
+            case "sdpa":
+                attend = partial(sdpa, terms=terms)
+            case "eager":
+                attend = partial(eager, module, **options)
+            case _:
+                assert_never(kernel)
         examples = zip(*(tensor.split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True)
-        return torch.cat([attend(module, *example, **options) for example in examples], dim=1).to(value.dtype), None
-
-    def _strips(self, window: int | None) -> list[Strip]:
-        if window not in self._strips_by_window:
-            self._strips_by_window[window] = split_into_strips(self._lengths, window)
-        return self._strips_by_window[window]
-
-    def _varlen(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, window: int | None
-    ) -> torch.Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
-        # Key/value heads are repeated, because torch 2.11 has no `enable_gqa` here.
-        groups = query.shape[1] // key.shape[1]
-        longest = max(self._lengths)
-        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-        window_size = (-1 if window is None else window - 1, 0)
-        output = varlen_attn(
-            query.contiguous(),
-            key,
-            value,
-            self._starts,
-            self._starts,
-            longest,
-            longest,
-            scale=scale,
-            window_size=window_size,
-        )
-        assert isinstance(output, torch.Tensor)
-        return output[None]
+        return torch.cat([attend(*example) for example in examples], dim=1).to(value.dtype), None

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, assert_never
 
 import torch
+from transformers import PreTrainedModel
 
 from shardplan.data.examples import ExampleSource
 from shardplan.data.token_files import open_data
@@ -18,6 +19,7 @@ from shardplan.training.objectives.interface import TrainingObjective
 from shardplan.training.objectives.noising import Noiser, open_images
 from shardplan.training.objectives.scoring import ScoringObjective
 from shardplan.training.objectives.sft import SftObjective
+from shardplan.training.objectives.tokens import TokenObjective
 
 
 def open_prepared(
@@ -33,14 +35,20 @@ def open_prepared(
             assert_never(plan.objective)
 
 
+def token_objective(model: PreTrainedModel, plan: Plan) -> TokenObjective:
+    objective = plan.objective
+    assert not isinstance(objective, Diffusion)
+    match objective:
+        case Sft():
+            return SftObjective(model, plan.forward)
+        case Scoring():
+            return ScoringObjective(model, plan.forward)
+        case _:
+            assert_never(objective)
+
+
 def objective_for(sharded: ShardedModel[Any]) -> TrainingObjective:
     plan = sharded.plan
-    match plan.objective:
-        case Sft():
-            return SftObjective(sharded.module, plan.forward)
-        case Scoring():
-            return ScoringObjective(sharded.module, plan.forward)
-        case Diffusion():
-            return DiffusionObjective(sharded.module, TORCH_DTYPES[plan.dtypes.compute])
-        case _:
-            assert_never(plan.objective)
+    if isinstance(plan.objective, Diffusion):
+        return DiffusionObjective(sharded.module, TORCH_DTYPES[plan.dtypes.compute])
+    return token_objective(sharded.module, plan)

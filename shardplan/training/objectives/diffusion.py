@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardplan.data.examples import StepBatch
+from shardplan.runtime.tensors import uploaded
 from shardplan.training.objectives.interface import Losses
 
 
@@ -33,16 +34,15 @@ def _denoising_loss(unet: nn.Module, batch: Noised) -> torch.Tensor:
 
 def _stacked(examples: Sequence[Noised], device: torch.device, dtype: torch.dtype) -> Noised:
     batch: Noised = torch.utils.data.default_collate(list(examples))
+    extras = {key: uploaded(each, device) for key, each in batch.extras.items()}
     return Noised(
-        latents=batch.latents.to(device, dtype),
-        timestep=batch.timestep.to(device),
-        caption=batch.caption.to(device, dtype),
+        latents=uploaded(batch.latents, device).to(dtype),
+        timestep=uploaded(batch.timestep, device),
+        caption=uploaded(batch.caption, device).to(dtype),
         # Sizes are whole numbers, which bf16 would round.
-        extras={
-            key: each.to(device, dtype if each.is_floating_point() else None) for key, each in batch.extras.items()
-        },
-        target=batch.target.to(device),
-        weight=batch.weight.to(device),
+        extras={key: each.to(dtype) if each.is_floating_point() else each for key, each in extras.items()},
+        target=uploaded(batch.target, device),
+        weight=uploaded(batch.weight, device),
     )
 
 

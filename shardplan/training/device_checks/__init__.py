@@ -1,0 +1,144 @@
+"""Tests the real devices against the plan before any weight loads, and takes the plan's fallback for what fails."""
+
+import gc
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import assert_never
+
+import torch
+
+from shardplan.runtime.parallel.control import from_every_rank, say
+from shardplan.runtime.parallel.ranks import Ranks
+from shardplan.schemas import codes
+from shardplan.schemas.base import GIB
+from shardplan.schemas.diagnostic import ShardplanError, in_brief
+from shardplan.schemas.graph.families import LanguageModel
+from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.device_checks import Fallback, FastKernel, Replacement
+from shardplan.schemas.plan.forward import Forward
+from shardplan.schemas.plan.layout import Layout
+from shardplan.training.device_checks.blocks import FirstBlocks, require_compiler
+from shardplan.training.device_checks.card import require_card, usable_bytes
+from shardplan.training.device_checks.collectives import require_collectives
+from shardplan.training.device_checks.kernels import attention_problem, experts_problem, loss_problem
+from shardplan.training.kernels.flash_versions import flash_attention, is_installed
+
+
+def with_fallback(plan: Plan, instead: Replacement) -> Plan:
+    forward, layout = plan.forward, plan.layout
+    match instead:
+        case "FA2":
+            forward = Forward(**forward.fields_except("flash_version"))
+        case "efficient" | "eager":
+            forward = Forward(**forward.fields_except("attention", "flash_version"), attention=instead)
+        case "unfused_loss":
+            forward = forward.with_unfused_loss()
+        case "looped_experts":
+            forward = Forward(**forward.fields_except("expert_matmul"), expert_matmul="looped")
+        case "plain_blocks":
+            layout = Layout(**layout.fields_except("compiled"))
+        case _:
+            assert_never(instead)
+    return Plan(**plan.fields_except("forward", "layout"), forward=forward, layout=layout)
+
+
+def _on_any_rank(find_problem: Callable[[], str | None]) -> str | None:
+    """A collective. What went wrong on the first rank on which something did."""
+
+    def caught() -> str | None:
+        try:
+            return find_problem()
+        except ShardplanError:
+            raise
+        except Exception as error:  # a kernel or a compiler may raise anything
+            return f"{type(error).__name__}: {in_brief(error)}"
+
+    found = (f"on rank {rank}, {problem}" for rank, problem in enumerate(from_every_rank(caught)) if problem)
+    return next(found, None)
+
+
+def _blocks_problem(plan: Plan, plan_folder: Path, ranks: Ranks) -> str | None:
+    if not plan.layout.compiled:
+        return None
+    if problem := _on_any_rank(lambda: require_compiler(ranks.device)):
+        return problem
+    if not isinstance(plan.model.family, LanguageModel):
+        return None
+    built: list[FirstBlocks] = []
+    if obstacle := _on_any_rank(lambda: built.append(FirstBlocks(plan, plan_folder, ranks))):
+        return f"they cannot be tested, since the first blocks do not run alone: {obstacle}"
+    problem = _on_any_rank(built[0].compiled_problem)
+    built[0].free()
+    return problem
+
+
+def _problem(kernel: FastKernel, plan: Plan, plan_folder: Path, ranks: Ranks) -> str | None:
+    """A collective. Tests what the plan now has in that kernel's place."""
+    match kernel:
+        case "FA3" | "FA4" | "varlen" | "flex":
+            return _on_any_rank(lambda: attention_problem(plan, ranks.device))
+        case "fused_loss":
+            return _on_any_rank(lambda: loss_problem(plan, ranks.device))
+        case "grouped_experts":
+            return _on_any_rank(lambda: experts_problem(plan, ranks.device))
+        case "compiled_blocks":
+            with flash_attention(plan.forward.flash_version):
+                return _blocks_problem(plan, plan_folder, ranks)
+        case _:
+            assert_never(kernel)
+
+
+def _failed(message: str, hint: str) -> ShardplanError:
+    return ShardplanError(codes.KERNEL_FAILED.at("cluster", message, hint))
+
+
+_REPAIR = "check the driver, and that torch and Triton were built for this GPU"
+
+
+def _require_room(plan: Plan, ranks: Ranks, fallback: Fallback, failure: str) -> None:
+    needed = plan.memory.needed_bytes + fallback.extra_bytes
+    usable = min(from_every_rank(lambda: usable_bytes(plan, ranks.device)))
+    if fallback.extra_bytes and needed > usable:
+        memory = f"{fallback.instead} would need {needed / GIB:.1f} GiB a device, which has {usable / GIB:.1f}"
+        raise _failed(f"{failure}; {memory}", f"{_REPAIR}; or lower data.max_length or train.micro_batch_tokens")
+
+
+def check_kernels(plan: Plan, plan_folder: Path, ranks: Ranks) -> Plan:
+    """A collective. Returns the plan with the fallback of each kernel that failed on any rank."""
+    version = plan.forward.flash_version
+    if version and not all(from_every_rank(partial(is_installed, version))):
+        say(f"{version} is not installed, so attention runs on torch's FlashAttention 2, which is slower on this GPU")
+        plan = with_fallback(plan, "FA2")
+    is_last_resort = plan.forward.attention == "efficient"
+    if is_last_resort and (problem := _on_any_rank(partial(attention_problem, plan, ranks.device))):
+        raise _failed(f"efficient attention failed its test: {problem}", _REPAIR)
+    for fallback in plan.device_checks.fallbacks:
+        replaced = with_fallback(plan, fallback.instead)
+        if replaced == plan or not (problem := _problem(fallback.kernel, plan, plan_folder, ranks)):
+            continue
+        failure = f"{fallback.kernel} failed its test: {problem}"
+        _require_room(plan, ranks, fallback, failure)
+        # FlashAttention 2 has a test and a fallback of its own.
+        if fallback.instead != "FA2" and (problem := _problem(fallback.kernel, replaced, plan_folder, ranks)):
+            raise _failed(f"{failure}; so did {fallback.instead}: {problem}", _REPAIR)
+        say(f"warning: {failure}. Every rank uses {fallback.instead} in its place")
+        plan = replaced
+    return plan
+
+
+def check_devices(plan: Plan, plan_folder: Path, ranks: Ranks, run_tokens: int) -> Plan:
+    """A collective. Returns the plan to run."""
+    if ranks.device.type == "cpu":
+        return plan
+    differences = from_every_rank(lambda: require_card(plan, ranks.device, ranks.rank))
+    if difference := next(filter(None, differences), None):
+        say(f"warning: {difference}")
+    from_every_rank(lambda: require_collectives(ranks))
+    if run_tokens < plan.layout.compile_from_tokens:
+        plan = with_fallback(plan, "plain_blocks")
+    plan = check_kernels(plan, plan_folder, ranks)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(ranks.device)
+    return plan

@@ -1,0 +1,48 @@
+"""Tries a collective on each process group of the mesh."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shardplan.runtime.parallel.ranks import Ranks
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import ShardplanError, in_brief
+from shardplan.schemas.mesh import Axis
+
+# Large enough to take the transport that gradients will.
+_ELEMENTS = 2**18
+_PATIENCE = timedelta(minutes=5)
+
+
+def _all_reduce_is_right(group: dist.ProcessGroup, device: torch.device) -> bool:
+    # Small whole numbers, so that the sum is exact on any number of ranks.
+    values = torch.full((_ELEMENTS,), 1.0 + group.rank() % 3, device=device)
+    dist.all_reduce(values, group=group, async_op=True).wait(_PATIENCE)
+    return bool((values == sum(1 + rank % 3 for rank in range(group.size()))).all())
+
+
+def _all_to_all_is_right(group: dist.ProcessGroup, device: torch.device) -> bool:
+    sent = torch.full((group.size(),), float(group.rank()), device=device)
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group, async_op=True).wait(_PATIENCE)
+    return received.tolist() == list(range(group.size()))
+
+
+def require_collectives(ranks: Ranks) -> None:
+    """A collective."""
+    groups = {f"the {axis} axis": ranks.submesh(axis).get_group() for axis in ranks.mesh.used_axes}
+    if ranks.mesh.devices > 1 and dist.group.WORLD:
+        groups["all ranks"] = dist.group.WORLD
+    for name, group in groups.items():
+        try:
+            is_right = _all_reduce_is_right(group, ranks.device)
+            if name == f"the {Axis.EXPERT} axis":
+                is_right &= _all_to_all_is_right(group, ranks.device)
+            problem = None if is_right else "gave a wrong result"
+        except RuntimeError as error:
+            problem = f"failed: {in_brief(error)}"
+        if problem:
+            message = f"on rank {ranks.rank}, a test collective over {name} {problem}"
+            hint = "run again with NCCL_DEBUG=INFO, and check the links between these devices"
+            raise ShardplanError(codes.COLLECTIVE_FAILED.at("cluster", message, hint))
