@@ -1,7 +1,9 @@
 """Coordination between ranks. It uses a gloo group of its own, so it never waits for a GPU."""
 
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import TypeVar, cast
@@ -14,11 +16,35 @@ from shardplan.schemas.diagnostic import ShardplanError
 
 T = TypeVar("T")
 
+_LAZY_VARIABLE = "TORCH_GLOO_LAZY_INIT"
+# Up to here a full mesh is cheap, and it has a merit: a rank that dies before its first message is noticed at once.
+_MOST_RANKS_IN_FULL_MESH = 128
+_LARGEST_TAG = 1
+"""Keeps the messages of `largest` apart from other sends on the side group, which have the tag 0."""
+
+
+@contextmanager
+def connecting_on_demand(world_size: int) -> Iterator[None]:
+    """In a large job, gloo groups that are made inside it connect two ranks only once those exchange a message.
+
+    Otherwise every pair of ranks connects at the start, which fails at about a thousand. The variable is torch's only
+    switch for the groups that it makes itself.
+    """
+    if world_size <= _MOST_RANKS_IN_FULL_MESH or _LAZY_VARIABLE in os.environ:
+        yield
+        return
+    os.environ[_LAZY_VARIABLE] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_LAZY_VARIABLE]
+
 
 @cache
 def _gloo_group_for(world: dist.ProcessGroup, purpose: str) -> dist.ProcessGroup:
     # Tokenising may take hours. A rank that dies closes its connections, and `run` notices one that falls silent.
-    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=365)))
+    with connecting_on_demand(world.size()):
+        return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=365)))
 
 
 def side_group() -> dist.ProcessGroup:
@@ -68,10 +94,20 @@ def say(message: str) -> None:
 
 
 def largest(value: int) -> int:
-    """A collective: the largest of the ranks' values."""
-    tensor = torch.tensor(value)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, side_group())
-    return int(tensor)
+    """A collective: the largest of the ranks' values.
+
+    Each step of a run calls it. It takes log2(ranks) messages in a row, where gloo's all-reduce goes round all ranks.
+    """
+    group, rank, ranks = side_group(), dist.get_rank(), dist.get_world_size()
+    value, distance = int(value), 1
+    while distance < ranks:
+        sent, received = torch.tensor([value]), torch.tensor([0])
+        sending = group.send([sent], (rank + distance) % ranks, _LARGEST_TAG)
+        group.recv([received], (rank - distance) % ranks, _LARGEST_TAG).wait()
+        sending.wait()
+        value = max(value, int(received))
+        distance *= 2
+    return value
 
 
 def rank_where(condition: bool) -> int | None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardplan.runtime.compat.torch import set_group_timeout
-from shardplan.runtime.parallel.control import require_one_plan
+from shardplan.runtime.parallel.control import connecting_on_demand, require_one_plan
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis, Mesh, view_of
@@ -19,8 +19,9 @@ from shardplan.schemas.plan import Plan, PlannedCluster
 
 @cache
 def _view(device_type: str, mesh: Mesh, axes: tuple[Axis, ...], group: dist.ProcessGroup) -> DeviceMesh:
-    """Cached, because a mesh opens process groups. `group` is the world group, and is only part of the key."""
-    return init_device_mesh(device_type, tuple(map(mesh.size, axes)), mesh_dim_names=tuple(map(str, axes)))
+    """Cached, because a mesh opens process groups. `group` is the world group."""
+    with connecting_on_demand(group.size()):
+        return init_device_mesh(device_type, tuple(map(mesh.size, axes)), mesh_dim_names=tuple(map(str, axes)))
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def join_ranks(plan: Plan) -> Ranks:
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend)
+            with connecting_on_demand(plan.cluster.devices):
+                dist.init_process_group(backend)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     require_one_plan(plan.fingerprint)
