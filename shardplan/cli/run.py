@@ -13,6 +13,7 @@ from shardplan.checking.preflight import preflight_to_run
 from shardplan.checking.runnable import missing_from_plan
 from shardplan.cli.output import SetOption, report, set_arguments
 from shardplan.launch.local import as_rank, is_launched, launch
+from shardplan.launch.settings import share_cores, use_expandable_segments
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
@@ -35,6 +36,7 @@ def run(
     overrides: SetOption,
 ) -> None:
     """Execute a plan. Without torchrun, launch it on this node. Running it again resumes it."""
+    use_expandable_segments()  # compiling a spec may import torch
     plan = load_plan(file, overrides)
     cluster = plan.cluster
     starts_ranks = not is_launched() and cluster.devices_per_node > 1
@@ -56,6 +58,7 @@ def run(
         from shardplan.runtime.parallel.ranks import join_ranks, wait_at_most
         from shardplan.training.loop import train
 
+        share_cores(cluster.devices_per_node)
         timeout = plan.training.timeout_seconds
         wait_at_most(join_ranks(plan), max(timeout, DEFAULT_TIMEOUT_SECONDS))
         with ending_together(timeout):

@@ -34,9 +34,9 @@ def plan(tmp_path):
     return folder / "plan.json"
 
 
-def torchrun_arguments(script, folder):
+def torchrun_arguments(script, folder, shown='"$@"'):
     """What torchrun would get from the script, with stand-ins for the cluster's programs."""
-    programs = {"torchrun": 'printf "%s\\0" "$@"', "scontrol": "echo node1; echo node2", "srun": 'shift 2; "$@"'}
+    programs = {"torchrun": f'printf "%s\\0" {shown}', "scontrol": "echo node1; echo node2", "srun": 'shift 2; "$@"'}
     for name, body in programs.items():
         (folder / name).write_text(f"#!/bin/sh\n{body}\n")
         (folder / name).chmod(0o755)
@@ -81,13 +81,71 @@ def test_a_kubernetes_job(plan, tmp_path):
     pod = job["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     assert service["metadata"]["name"] == pod["subdomain"] == job["metadata"]["name"] == "job-7b-touch-x"
-    assert job["spec"]["completions"] == 2 and container["resources"]["limits"] == {"nvidia.com/gpu": 8}
+    assert job["spec"]["completions"] == 2
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 8, "rdma/ib": 1}
+    assert container["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
     assert container["image"] == ODD and 'claimName: "no"' in text
     expanded = [
         re.sub(r"\$\$|\$\(.*?\)", lambda found: "$" if found[0] == "$$" else "1", each) for each in container["command"]
     ]
     parsed, command = as_torchrun_reads(expanded[1:])
     assert (parsed.node_rank, command) == (1, ["run", str(plan)])
+
+
+def container_of(plan, *options):
+    result = cli("launch", plan, "--format", "kubernetes", "--image", "i", "--volume", f"c:{plan.parents[1]}", *options)
+    _, job = YAML(typ="safe").load_all(result.stdout)
+    return job["spec"]["template"]["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "limits"),
+    [
+        (["--rdma", "vpc.amazonaws.com/efa=32"], {"nvidia.com/gpu": 8, "vpc.amazonaws.com/efa": 32}),
+        (["--rdma", "none"], {"nvidia.com/gpu": 8}),
+        (["--set", "cluster.nodes=1"], {"nvidia.com/gpu": 8}),
+        (["--set", "cluster.device=mi300x"], {"amd.com/gpu": 8, "rdma/ib": 1}),
+        (["--set", "cluster.device=cpu"], {}),
+    ],
+)
+def test_pods_request_rdma_where_gpus_span_nodes(plan, options, limits):
+    container = container_of(plan.with_name("job.yaml"), *options)
+    assert container["resources"]["limits"] == limits
+    assert ("securityContext" in container) == (len(limits) == 2)
+
+
+def test_pods_share_a_cache_and_get_the_token_only_from_a_secret(plan, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_private")
+    default, chosen = container_of(plan), container_of(plan, "--hf-home", f"/{ODD}", "--hf-secret", "hub:read")
+    assert "hf_private" not in str(default)
+    assert default["env"][1:] == [
+        {"name": "HF_HOME", "value": f"{plan.parents[1]}/huggingface"},
+        {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hf-token", "key": "token", "optional": True}}},
+    ]
+    assert chosen["env"][1]["value"] == "/" + ODD.replace("$", "$$")
+    assert chosen["env"][2]["valueFrom"]["secretKeyRef"] == {"name": "hub", "key": "read", "optional": False}
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("--hf-secret", "hf_private"), ("--rdma", "infiniband"), ("--rdma", "rdma/ib=0"), ("--hf-home", "relative")],
+)
+def test_a_bad_option_is_refused_and_not_repeated(plan, tmp_path, option, value):
+    result = cli("launch", plan, "--format", "kubernetes", "--image", "i", "--volume", f"c:{tmp_path}", option, value)
+    assert result.exit_code == 2 and option in re.sub(r"\x1b\[[0-9;]*m", "", result.output)
+    assert value not in result.output
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
+def test_a_script_gives_torchrun_the_cache(plan, tmp_path, launcher):
+    script = cli("launch", plan, "--format", launcher, "--hf-home", f"/{ODD}").stdout
+    assert torchrun_arguments(script, tmp_path, shown='"$HF_HOME"') == [f"/{ODD}"]
+
+
+def test_slurm_lets_ranks_lock_as_much_memory_as_the_node_allows(plan, tmp_path):
+    script = "ulimit -Sl 0\n" + cli("launch", plan, "--format", "slurm").stdout
+    soft, hard = torchrun_arguments(script, tmp_path, shown='"$(ulimit -Sl)" "$(ulimit -Hl)"')
+    assert soft == hard
 
 
 @pytest.mark.parametrize(
