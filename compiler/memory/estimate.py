@@ -1,5 +1,6 @@
 """The memory of a job on one mesh, under any settings."""
 
+import math
 from collections import Counter
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -9,8 +10,10 @@ from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.loading import loading_bytes
 from shardplan.compiler.memory.replay import Peak, Segment, replay, reshards, segments_of
+from shardplan.compiler.memory.sizes import FP32
 from shardplan.compiler.memory.stage_bytes import stage_bytes
 from shardplan.schemas.base import GIB
+from shardplan.schemas.merging import weights_to_merge
 from shardplan.schemas.names import enclosing
 from shardplan.schemas.peft_layout import whole_matrices_for_peft
 from shardplan.schemas.plan import PlannedCluster
@@ -24,6 +27,8 @@ CONTEXT_BYTES = GIB
 NCCL_BYTES = GIB
 # The search assumes this of a CPU with no `memory_gib` or `host_memory_gib`. A job that needs more is not refused.
 ASSUMED_CPU_BYTES = 8 * GIB
+# For each element of a weight that is being merged: in fp32 the weight and the result, and the result in bf16.
+_MERGING_BYTES = 2 * FP32 + DTYPE_BYTES["bf16"]
 
 
 def _fixed_headroom(cluster: PlannedCluster) -> int:
@@ -47,8 +52,11 @@ def room_for_tensors(cluster: PlannedCluster, other_host_bytes: int = 0) -> int:
 
 class _ExportedTensor(NamedTuple):
     name: str
+    elements: int
     size: int
-    is_sharded: bool
+    is_merged: bool
+    is_sent: bool
+    """Between ranks, and so through the device."""
     blocks: int
     """How many blocks have such a tensor: the footprint keeps one block of each kind."""
 
@@ -76,18 +84,36 @@ class Estimator:
     @cached_property
     def _exported(self) -> list[_ExportedTensor]:
         exported = []
-        for_peft = whole_matrices_for_peft(self.job.placing.network.adapters)
-        for local, count in self.footprint.parameter_counts:
+        adapters, counts = self.job.placing.network.adapters, self.footprint.parameter_counts
+        for_peft = whole_matrices_for_peft(adapters)
+        merges = bool(adapters) and self._exports_whole_model
+        merged = weights_to_merge(adapters, (local.parameter for local, _ in counts)) if merges else set()
+        has_other_ranks = self.job.cluster.devices > 1
+        for local, count in counts:
             parameter = local.parameter
             if self._exports_whole_model or parameter.trainable or parameter.origin.base_name in for_peft:
+                elements = math.prod(parameter.unpacked or parameter.shape)
                 dtype = parameter.compute_dtype if self._exports_whole_model else parameter.dtype
-                size = parameter.elements * DTYPE_BYTES[dtype]
-                exported.append(_ExportedTensor(parameter.name, size, is_sharded=bool(parameter.splits), blocks=count))
+                size = elements * DTYPE_BYTES[self.job.dtypes.compute if parameter.unpacked else dtype]
+                is_merged = parameter.name in merged
+                is_sent = bool(parameter.splits) or (has_other_ranks and merges)
+                exported.append(_ExportedTensor(parameter.name, elements, size, is_merged, is_sent, blocks=count))
         return exported
+
+    def _merging_bytes(self, largest_layer: int) -> int:
+        """On a node. Each rank keeps the adapters, and merges one weight at a time out of a file's worth of layers."""
+        merged = [tensor for tensor in self._exported if tensor.is_merged]
+        if not merged:
+            return 0
+        ranks, counts = self.job.cluster.devices_per_node, self.footprint.parameter_counts
+        added = sum(local.parameter.elements * count for local, count in counts if not local.parameter.origin.base_name)
+        largest_first = sorted((tensor.elements for tensor in merged for _ in range(tensor.blocks)), reverse=True)
+        in_a_file = (EXPORT_FILE_BYTES + largest_layer) // DTYPE_BYTES[self.job.dtypes.compute]
+        return ranks * added * FP32 + min(sum(largest_first[:ranks]), in_a_file) * _MERGING_BYTES
 
     @cached_property
     def export_peak(self) -> int:
-        largest_gather = max((tensor.size for tensor in self._exported if tensor.is_sharded), default=0)
+        largest_gather = max((tensor.size for tensor in self._exported if tensor.is_sent), default=0)
         if self._exports_whole_model:
             largest_gather = min(largest_gather, GATHER_PIECE_BYTES)
         # A gather's output is copied once more, to remove its padding or restore its order.
@@ -117,9 +143,10 @@ class Estimator:
         for tensor in self._exported:
             layers[enclosing(tensor.name, blocks)] += tensor.size
         total = sum(tensor.size * tensor.blocks for tensor in self._exported)
-        # Rank 0 keeps one file's worth of layers, and two copies of the next layer.
-        export = min(total, EXPORT_FILE_BYTES) + 2 * max(layers.values(), default=0)
-        load = max(loading_bytes(local, self.job, self.footprint.mesh) for local, _ in self.footprint.parameter_counts)
+        largest_layer = max(layers.values(), default=0)
+        # The node keeps one file's worth of layers, and two more copies of one.
+        export = min(total, EXPORT_FILE_BYTES) + 2 * largest_layer + self._merging_bytes(largest_layer)
+        load = max(loading_bytes(local, self.job) for local, _ in self.footprint.parameter_counts)
         return HostMemory(
             offload_bytes=ranks * (offloaded.parameters + offloaded.gradients + offloaded.optimizer),
             load_bytes=ranks * load,

@@ -4,16 +4,14 @@ import math
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.sizes import FP32, LocalParameter
-from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Experts
-from shardplan.schemas.mesh import Mesh
 from shardplan.schemas.names import enclosing, parent_of
 from shardplan.schemas.origins import Stored
 from shardplan.schemas.plan.layout import PlannedParameter
 
-# For each element: the stored byte, and in fp32 its value, its scale and their product.
-_DEQUANTIZING_BYTES = 1 + 3 * FP32
+# For each element: in fp32 its value and its scale, the stored byte, and half of an index that looks up two FP4 values.
+_DEQUANTIZING_BYTES = 2 * FP32 + 1 + 2
 
 
 def _stays_fused_on_disk(name: str, graph: ModelGraph) -> bool:
@@ -21,23 +19,21 @@ def _stays_fused_on_disk(name: str, graph: ModelGraph) -> bool:
     return any(isinstance(each, Experts) and each.transposed and each.name == parent_of(name) for each in graph.modules)
 
 
-def _dequantized_elements(parameter: PlannedParameter, graph: ModelGraph, mesh: Mesh) -> int:
-    """A quantised matrix is expanded whole, however small the rank's shard of it. So is each of the rank's experts."""
+def _dequantized_elements(parameter: PlannedParameter, read: int, graph: ModelGraph) -> int:
+    """A rank expands only the elements that it reads, unless transformers has to rearrange the stored tensor."""
     shape, origin = parameter.unpacked or parameter.shape, parameter.origin
     if graph.quantization is None or not isinstance(origin, Stored) or not enclosing(origin.base_name, graph.blocks):
         return 0
     is_mxfp4 = graph.quantization.method == "mxfp4"
     if len(shape) < 3:
-        return math.prod(shape) if len(shape) == 2 and not is_mxfp4 else 0
-    if not is_mxfp4 and _stays_fused_on_disk(origin.base_name, graph):
-        return math.prod(shape)
-    ranks = mesh.size(*(split.axis for split in parameter.splits if split.dim == 0))
-    return ceil_div(shape[0], ranks) * math.prod(shape[1:])
+        return read if len(shape) == 2 and not is_mxfp4 else 0
+    may_be_rearranged = not is_mxfp4 and _stays_fused_on_disk(origin.base_name, graph)
+    return math.prod(shape) if may_be_rearranged else read
 
 
-def loading_bytes(local: LocalParameter, job: Job, mesh: Mesh) -> int:
+def loading_bytes(local: LocalParameter, job: Job) -> int:
     """A rank reads or samples its shard, and casts it. To quantise a parameter to NF4, it reads all of it."""
     unpacked = local.parameter.unpacked
     read = math.prod(unpacked) if unpacked else local.stored
-    dequantized = _dequantized_elements(local.parameter, job.placing.graph, mesh)
+    dequantized = _dequantized_elements(local.parameter, read, job.placing.graph)
     return max(read * 2 * FP32, dequantized * _DEQUANTIZING_BYTES)

@@ -36,13 +36,14 @@ def export_saved_weights(
     model, read_base = planned_model(plan, plan_folder)
     adapt(model, plan)
     saved.fill_buffers(model)
-    computed = computed_starts(model, plan, read_base, torch.device("cpu"))
+    device = torch.device("cpu")
+    computed = computed_starts(model, plan, read_base, device)
 
-    def read(planned: PlannedParameter) -> torch.Tensor:
+    def read(planned: PlannedParameter, _rank: int) -> torch.Tensor:
         if planned.trainable:
             return saved.weight(planned)
         if planned.name in computed:
             return computed[planned.name]()
         return whole_initial_values(planned, read_base, plan.training.seed).to(TORCH_DTYPES[planned.dtype])
 
-    write_export(Trained(model, plan, is_first_rank=True, gather=read), folder, plan_folder, results)
+    write_export(Trained(model, plan, device, gather=read), folder, plan_folder, results)

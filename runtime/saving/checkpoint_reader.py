@@ -16,7 +16,7 @@ from shardplan.files.checkpoint_folders import Checkpoint, bad_checkpoint
 from shardplan.files.checksums import checksum_of
 from shardplan.files.durable import cause_of
 from shardplan.runtime.compat.torch import CHECKPOINT_INDEX, CHECKPOINT_INDEX_NAMES, stored_pieces
-from shardplan.runtime.parallel.control import from_every_rank
+from shardplan.runtime.parallel.control import from_every_rank, side_group
 from shardplan.schemas.diagnostic import ShardplanError
 
 
@@ -99,6 +99,6 @@ class CheckpointReader(dcp.FileSystemReader):
     def load_into(self, state: dict[str, torch.Tensor]) -> None:
         """A collective."""
         try:
-            dcp.load(state, storage_reader=self)
+            dcp.load(state, storage_reader=self, process_group=side_group())  # which waits for the slowest reader
         except dcp.CheckpointException as error:
             raise self.unreadable(first_failure(error)) from None

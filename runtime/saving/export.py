@@ -8,12 +8,13 @@ from transformers import PreTrainedModel
 
 from shardplan.files.durable import writing
 from shardplan.files.export_folders import MODEL_CARD, begin_export, discard_export, publish_export
-from shardplan.runtime.adapters.saved import save_adapters, under_every_name
+from shardplan.runtime.adapters.saved import save_adapters
 from shardplan.runtime.adapters.scheme import Tensors
 from shardplan.runtime.compat.torch import whole
 from shardplan.runtime.parallel.control import on_first_rank
 from shardplan.runtime.saving.descriptors import describe_adapter, write_config
-from shardplan.runtime.saving.gathering import gather_on_first
+from shardplan.runtime.saving.gathering import gather_on
+from shardplan.runtime.saving.layers import write_layers
 from shardplan.runtime.saving.model_card import model_card
 from shardplan.runtime.saving.tokenizer import write_companions
 from shardplan.runtime.saving.trained import Trained
@@ -33,19 +34,22 @@ def _is_whole_model(plan: Plan) -> bool:
     return not plan.adapters or any(adapter.merge for adapter in plan.adapters)
 
 
-def _write_adapter(trained: Trained, folder: Path, plan_folder: Path) -> Tensors:
-    """A collective. The first rank gets the adapter's weights, each under all of its names."""
+def _write_adapter(trained: Trained, folder: Path, plan_folder: Path, target: Path) -> Tensors:
+    """A collective. The first rank gets the adapter's weights. Errors name `target`."""
     plan = trained.plan
     by_name = {each.name: each for each in plan.layout.parameters}
     by_base_name = {each.origin.base_name: each for each in plan.layout.parameters}
     weights = trained.gathered({name: by_name[name] for adapter in plan.adapters for name in adapter.weights})
     matrices = trained.gathered({name: by_base_name[name] for name in whole_matrices_for_peft(plan.adapters)})
-    if not (plan.adapters and trained.is_first_rank):
-        return {}
     adapter_folder = folder / _ADAPTER_BESIDE_MERGED if _is_whole_model(plan) else folder
-    adapter_folder.mkdir(exist_ok=True)
-    save_adapters(trained.module, describe_adapter(plan, plan_folder), weights, matrices, adapter_folder)
-    return under_every_name(plan.adapters, weights)
+
+    def write() -> None:
+        with writing(target):
+            adapter_folder.mkdir(exist_ok=True)
+            save_adapters(trained.module, describe_adapter(plan, plan_folder), weights, matrices, adapter_folder)
+
+    on_first_rank(write)
+    return weights
 
 
 def _finish_model(trained: Trained, writer: WeightWriter, folder: Path) -> int:
@@ -76,11 +80,9 @@ def write_export(trained: Trained, folder: Path, plan_folder: Path, results: Res
         publish_export(target)
 
     try:
-        with writing(target):
-            adapter_weights = _write_adapter(trained, partial, plan_folder)
-            if _is_whole_model(plan):
-                for layer in trained.layers(adapter_weights):
-                    writer.add(layer)
+        adapter_weights = _write_adapter(trained, partial, plan_folder, target) if plan.adapters else {}
+        if _is_whole_model(plan):
+            write_layers(trained, adapter_weights, writer, target)
         on_first_rank(finish)
     except ShardplanError:
         if trained.is_first_rank:
@@ -97,12 +99,12 @@ def export_model(
     """
     ranks = sharded.ranks
 
-    def gather(planned: PlannedParameter) -> torch.Tensor | None:
+    def gather(planned: PlannedParameter, rank: int) -> torch.Tensor | None:
         parameter = sharded.parameters[planned.name]
         if planned.origin.base_name:
-            return gather_on_first(parameter, planned, ranks)
+            return gather_on(rank, parameter, planned, ranks)
         gathered = whole(parameter, ranks.device)
-        return gathered.cpu() if ranks.rank == 0 else None
+        return gathered.cpu() if ranks.rank == rank else None
 
-    trained = Trained(sharded.module, sharded.plan, ranks.rank == 0, gather)
+    trained = Trained(sharded.module, sharded.plan, ranks.device, gather)
     write_export(trained, Path(folder), Path(plan_folder), results)

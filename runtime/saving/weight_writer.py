@@ -11,6 +11,10 @@ from shardplan.runtime.adapters.scheme import Tensors, Weights
 from shardplan.schemas.plan.layout import EXPORT_FILE_BYTES
 
 
+def fills_a_file(size: int) -> bool:
+    return size >= EXPORT_FILE_BYTES
+
+
 class WeightWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -30,7 +34,7 @@ class WeightWriter:
             self._pending[name] = tensor.clone(memory_format=torch.contiguous_format)
             self._pending_bytes += tensor.nbytes
             self._file_of[name] = self._files
-        if self._pending_bytes >= EXPORT_FILE_BYTES:
+        if fills_a_file(self._pending_bytes):
             self._write_pending()
 
     def _write_pending(self) -> None:

@@ -24,10 +24,11 @@ def _hash_of(name: str, tensor: StoredTensor) -> int:
 
 
 def identify_base_weights(model: PlannedModel, plan_folder: Path) -> BaseWeights | None:
-    """A collective, in which each rank reads its share of the tensors. None unless the weights are in a folder."""
+    """A collective, in which each rank reads its share of the tensors. None unless the weights are in a folder.
+
+    Even then the ranks meet here, so that one which is slow to download or load is waited for with no timeout.
+    """
     files = base_weight_files(model, plan_folder)
-    if not files:
-        return None
     tensors = {
         f"{Path(name).parent}/{key}": tensor
         for name, file in files.items()
@@ -36,4 +37,4 @@ def identify_base_weights(model: PlannedModel, plan_folder: Path) -> BaseWeights
     own = sorted(tensors)[dist.get_rank() :: dist.get_world_size()]
     # A sum does not depend on how the tensors were shared out.
     total = sum(from_every_rank(lambda: sum(_hash_of(name, tensors[name]) for name in own)))
-    return BaseWeights(digest=f"{total % 2**128:032x}", stamp=stamp_of(files))
+    return BaseWeights(digest=f"{total % 2**128:032x}", stamp=stamp_of(files)) if files else None

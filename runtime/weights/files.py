@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from shardplan.files.weight_headers import MXFP4_BLOCKS, WeightHeaders, bad_weights, fetch_weights, main_file
 from shardplan.runtime.tensors import slices
-from shardplan.runtime.weights.dequantize import dequantize_blocks, dequantize_mxfp4
+from shardplan.runtime.weights.dequantize import block_factors, fp4_part, mxfp4_part
 from shardplan.schemas.plan import PlannedModel
 from shardplan.schemas.plan.layout import Box
 
@@ -27,21 +27,29 @@ class WeightFiles(WeightHeaders):
         tensor: torch.Tensor = self._opened[self.stored[key].file].get_tensor(key)
         return tensor
 
+    def _dequantized(self, key: str, box: Box) -> torch.Tensor:
+        assert self._quantization is not None
+        if key not in self.stored:
+            blocks = key + MXFP4_BLOCKS
+            return mxfp4_part(self._slice(blocks), self._slice(self.scales[key]), self.stored[blocks].shape[-1], box)
+        try:
+            factors = block_factors(self._whole(self.scales[key]), self._quantization.block, self.shape(key), box)
+        except ValueError as error:
+            raise bad_weights(f"cannot dequantise {key}: {error}", "use the model's bf16 checkpoint") from None
+        is_fp4 = self.stored[key].dtype == "I8"
+        values = fp4_part(self._slice(key), box) if is_fp4 else self._stored_part(key, box).float()
+        return values.mul_(factors)
+
+    def _stored_part(self, key: str, box: Box | None) -> torch.Tensor:
+        part: torch.Tensor = self._slice(key)[slices(box)] if box else self._whole(key)
+        return part
+
     def read(self, key: str, box: Box | None = None) -> torch.Tensor:
         if box and not all(box):
             return torch.empty(tuple(map(len, box)))
-        wanted = slices(box or ())
-        if key not in self.stored:
-            blocks, scales = (self._slice(name)[wanted[:1] or ...] for name in (key + MXFP4_BLOCKS, self.scales[key]))
-            return dequantize_mxfp4(blocks, scales)[(slice(None), *wanted[1:])]
-        if self._quantization and key in self.scales:
-            try:
-                weight = dequantize_blocks(self._whole(key), self._whole(self.scales[key]), self._quantization.block)
-            except ValueError as error:
-                raise bad_weights(f"cannot dequantise {key}: {error}", "use the model's bf16 checkpoint") from None
-            return weight[wanted]
-        part: torch.Tensor = self._slice(key)[wanted] if wanted else self._whole(key)
-        return part
+        if key in self.scales:
+            return self._dequantized(key, box or tuple(map(range, self.shape(key))))
+        return self._stored_part(key, box)
 
     def read_weight(self, key: str, box: Box | None = None) -> torch.Tensor:
         """As `read`, but raises if the tensor is quantised and has no scales."""

@@ -14,6 +14,7 @@ from shardplan.runtime.precision import cast_unmanaged_on_use
 from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name, set_tensor, slices
 from shardplan.runtime.weights.model_init import Initial
 from shardplan.runtime.weights.random_init import random_shard
+from shardplan.runtime.weights.sharing import computed_in_turns
 from shardplan.runtime.weights.vocabulary import chosen_rows, extended_part
 from shardplan.schemas.origins import (
     BaseOrigin,
@@ -75,10 +76,31 @@ def whole_initial_values(planned: PlannedParameter, read_base: ReadBase, seed: i
     return initial_values(planned, tuple(map(range, planned.unpacked or planned.shape)), read_base, seed)
 
 
+def _device_of(planned: PlannedParameter, layout: Layout, ranks: Ranks) -> torch.device:
+    return torch.device("cpu") if layout.cpu_offload and planned.unit else ranks.device
+
+
+def _shared_out_shards(plan: Plan, ranks: Ranks, starts: Starts) -> dict[str, torch.Tensor]:
+    """A collective. This rank's shards of the weights that adapters compute. Only one rank computes each."""
+    if plan.model.init != "pretrained":  # reading a caller's module is a collective, so all must read the same weight
+        return {}
+    layout = plan.layout
+    computed = [each for each in layout.parameters if each.unpacked or isinstance(each.origin, Computed)]
+    wanted = [each for each in computed if each.name in starts]
+    shards = {}
+    for planned, whole in computed_in_turns(wanted, lambda planned: starts[planned.name](), ranks):
+        shard = whole[slices(planned.box(layout.mesh, ranks.coordinates))]
+        shards[planned.name] = shard.to(_device_of(planned, layout, ranks), copy=True)
+    return shards
+
+
 def starting_shards(plan: Plan, ranks: Ranks, read_base: ReadBase, starts: Starts) -> ReadShard:
-    """A weight in `starts` takes its values from there, and any other from its origin."""
+    """A collective. A weight in `starts` takes its values from there, and any other from its origin."""
+    ready = _shared_out_shards(plan, ranks, starts)
 
     def read(planned: PlannedParameter) -> torch.Tensor:
+        if planned.name in ready:
+            return ready.pop(planned.name)
         box = planned.box(plan.layout.mesh, ranks.coordinates)
         if planned.name in starts:
             return starts[planned.name]()[slices(box)]
@@ -92,7 +114,7 @@ def fill_parameters(model: nn.Module, layout: Layout, ranks: Ranks, read_shard: 
     live = parameters_by_name(model)
     aliases = {tie[0]: tie for tie in layout.ties}
     for planned in layout.parameters:
-        device = torch.device("cpu") if layout.cpu_offload and planned.unit else ranks.device
+        device = _device_of(planned, layout, ranks)
         dtype = TORCH_DTYPES[planned.dtype]
         shard = read_shard(planned).to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         filled = nn.Parameter(like(live[planned.name], shard), requires_grad=planned.trainable)

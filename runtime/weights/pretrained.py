@@ -2,7 +2,9 @@
 
 import sys
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,6 +20,8 @@ from shardplan.runtime.weights.loading import ReadBase
 from shardplan.schemas.origins import BaseOrigin
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Box
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,47 @@ def require_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) ->
         raise wrong_shape(name, found, wanted)
 
 
+def _joining_of(model: PreTrainedModel, recipe: Recipe, name: str, dims: int) -> tuple[list[list[str]], int]:
+    """How an expert's stored pieces, such as its gate and its up, are joined: in which order, and along which dim.
+
+    A piece is given as its key in each expert. Converting one number for each piece shows the answer.
+    """
+    pieces = list(recipe.keys.values())
+    numbers = {keys[0]: torch.full((1,) * dims, number) for number, keys in enumerate(pieces)}
+    (joined,) = recipe.convert(model, numbers.__getitem__, only=0)[name]
+    return [pieces[number] for number in joined.flatten().tolist()], joined.shape.index(len(pieces))
+
+
+def _replaced(values: tuple[T, ...], index: int, value: T) -> tuple[T, ...]:
+    return (*values[:index], value, *values[index + 1 :])
+
+
+def _read_experts(
+    model: PreTrainedModel, files: WeightFiles, recipe: Recipe, name: str, shape: tuple[int, ...], box: Box
+) -> torch.Tensor:
+    """For a weight that is stored an expert at a time. Of each stored tensor, only what lies in `box` is read."""
+    if any(len(keys) != shape[0] for keys in recipe.keys.values()):
+        raise bad_weights(f"the weight files do not hold all {shape[0]} experts of {name}")
+    if not all(box):
+        return torch.empty(tuple(map(len, box)))
+    expert_shape, inner = shape[1:], box[1:]
+    pieces, dim = _joining_of(model, recipe, name, len(expert_shape))
+
+    def read_expert(index: int) -> torch.Tensor:
+        keys = [piece[index] for piece in pieces]
+        shapes = [files.shape(key) for key in keys]
+        widths = [found[dim] if dim < len(found) else 0 for found in shapes]
+        for found in shapes:
+            require_shape(name, (shape[0], *_replaced(found, dim, sum(widths))), shape)
+        parts = []
+        for key, start, width in zip(keys, accumulate(widths, initial=0), widths, strict=False):
+            if span := range(max(inner[dim].start - start, 0), min(inner[dim].stop - start, width)):
+                parts.append(files.read_weight(key, _replaced(inner, dim, span)))
+        return torch.cat(parts, dim)
+
+    return torch.stack([read_expert(index) for index in box[0]])
+
+
 def _read(
     model: PreTrainedModel, files: WeightFiles, recipe: Recipe, name: str, shape: tuple[int, ...], box: Box
 ) -> torch.Tensor:
@@ -51,18 +96,11 @@ def _read(
         key = recipe.plain_key
         require_shape(name, files.shape(key), shape)
         return files.read_weight(key, box)
-    if not recipe.stacks_experts:
-        converted = recipe.convert(model, files.read_weight)[name]
-        require_shape(name, tuple(converted.shape), shape)
-        return converted[slices(box)]
-    if any(len(keys) != shape[0] for keys in recipe.keys.values()):
-        raise bad_weights(f"the weight files do not hold all {shape[0]} experts of {name}")
-    experts = []
-    for index in box[0]:
-        (expert,) = recipe.convert(model, files.read_weight, only=index)[name]
-        require_shape(name, (shape[0], *expert.shape), shape)
-        experts.append(expert[slices(box[1:])].contiguous())
-    return torch.stack(experts) if experts else torch.empty(tuple(map(len, box)))
+    if recipe.stacks_experts:
+        return _read_experts(model, files, recipe, name, shape, box)
+    converted = recipe.convert(model, files.read_weight)[name]
+    require_shape(name, tuple(converted.shape), shape)
+    return converted[slices(box)]
 
 
 def pretrained_base(model: PreTrainedModel, plan: Plan, base: Path) -> ReadBase:

@@ -206,9 +206,9 @@ def test_loading_counts_the_fp32_copies_of_a_quantised_weight():
 
     matrix = 256 * 1024
     assert load_bytes(None) == load_bytes("fp8", init="random") == load_bytes("mxfp4") == 8 * matrix // 8
-    assert load_bytes("fp8") == 13 * matrix
+    assert load_bytes("fp8") == 11 * matrix // 8
     # Each rank expands its own two experts, whose gate and up are one tensor.
-    assert load_bytes("mxfp4", experts=16) == load_bytes("fp8", experts=16) == 13 * 2 * 2 * matrix
+    assert load_bytes("mxfp4", experts=16) == load_bytes("fp8", experts=16) == 11 * 2 * 2 * matrix
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,9 @@ def test_each_rank_loads_its_own_part(tmp_path, model, parallel, sections):
         assert torch.equal(value, plain.get_parameter(name)), name
     for planned in sharded.plan.layout.parameters:
         with mock.patch.object(gathering, "GATHER_PIECE_BYTES", 3000):
-            gathered = gathering.gather_on_first(sharded.parameters[planned.name], planned, sharded.ranks)
-        assert dist.get_rank() or torch.equal(gathered, plain.get_parameter(planned.name)), planned.name
+            gathered = gathering.gather_on(3, sharded.parameters[planned.name], planned, sharded.ranks)
+        assert (gathered is not None) == (dist.get_rank() == 3)
+        assert gathered is None or torch.equal(gathered, plain.get_parameter(planned.name)), planned.name
     for name, buffer in plain.named_buffers():
         assert torch.equal(sharded.module.get_buffer(name), buffer), name
     assert (sharded.module.lm_head.weight is sharded.module.model.embed_tokens.weight) == (model == "tied_llama")

@@ -12,7 +12,7 @@ from shardplan.data.examples import Example, StepBatch
 from shardplan.runtime import apply
 from shardplan.runtime.compat.torch import local
 from shardplan.runtime.saving import export, weight_writer
-from shardplan.runtime.saving.gathering import gather_on_first
+from shardplan.runtime.saving.gathering import gather_on
 from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
 from tests.jobs import LORA, id_rows, plan_for, share_model, write_config
@@ -94,16 +94,16 @@ def test_the_export_writes_each_layer_before_it_gathers_the_next(tmp_path):
     plain = share_model(tmp_path / "model", "llama", num_hidden_layers=6)
     sharded, save_file, held = apply_plan(plan_for(tmp_path, {"shard": 2}), tmp_path), weight_writer.save_file, [0]
 
-    def gather(tensor, *where):
+    def gather(rank, tensor, *where):
         held[-1] += tensor.numel()
-        return gather_on_first(tensor, *where)
+        return gather_on(rank, tensor, *where)
 
     def write(*arguments, **options):
         held.append(0)
         save_file(*arguments, **options)
 
     with (
-        mock.patch.object(export, "gather_on_first", gather),
+        mock.patch.object(export, "gather_on", gather),
         mock.patch.multiple(weight_writer, save_file=write, EXPORT_FILE_BYTES=1),
     ):
         export_model(sharded, tmp_path / "out", tmp_path)
