@@ -15,6 +15,8 @@ UNCHUNKED_LOGIT_BYTES = 3 * FP32
 # For the guess: besides each linear layer's input and output, a block saves the results of norms and activations.
 _SAVED_PER_LINEAR = 1.5
 _PEAK_OVER_SAVED = 1.3
+# A kernel that was not traced stores no scores. The last of these is the most like it.
+_LIKENESS_TO_FUSED = ("eager", "strips", "sdpa", "efficient", "flex", "varlen")
 
 
 def _guessed(graph: ModelGraph, precision: DType) -> Activations:
@@ -61,7 +63,7 @@ def trace_of(job: Job, activations: Activations, trained: bool) -> ModelTrace:
         key=lambda each: (
             each.precision == job.dtypes.compute,
             each.attention == job.forward.attention,
-            each.attention != "strips",
+            _LIKENESS_TO_FUSED.index(each.attention),
             each.trained == trained,
         ),
     )

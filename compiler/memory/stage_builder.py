@@ -64,9 +64,11 @@ class StageBuilder:
         for styled in layout.tensor_styles:
             self._styles[self._stage_of(styled.name)][without_base_layer(styled.name)] = styled.style
         self._attention_widths: Counter[str] = Counter()
+        self._key_widths: Counter[str] = Counter()
         for module in graph.modules:
             if isinstance(module, Attention) and is_called(module.name, graph):
                 self._attention_widths[self._stage_of(module.name)] += module.heads * module.head_dim
+                self._key_widths[self._stage_of(module.name)] += module.kv_heads * module.head_dim
 
     def _enclosing_stage(self, name: str) -> str | None:
         return self._stages.get(enclosing(name, self._stages) or "")
@@ -134,6 +136,7 @@ class StageBuilder:
             trained_multiplies=sum(self._multiplies(each) for each in multiplied if each.parameter.trainable),
             matrix_elements=sum(math.prod(each.parameter.unpacked or (each.gathered,)) for each in multiplied),
             attention_width=self._attention_widths[name] // head_shards,
+            key_width=self._key_widths[name] // head_shards,
             forward_all_reduces=sum("rowwise" in style for style in base_styles),
             backward_all_reduces=sum("colwise" in style for style in base_styles),
             adapter_all_reduces=len(styles) - len(base_styles),

@@ -63,6 +63,15 @@ def _window_masks(job: Job, window: int | None, batches: MicroBatches) -> int:
     return batches.tokens * batches.length * DTYPE_BYTES[job.dtypes.compute]
 
 
+def _untraced_attention(job: Job, model: ModelTrace, stage: Stage, tokens: int) -> int:
+    """What `efficient` keeps beyond the kernel that was traced: repeated keys and values, and each example's output."""
+    if job.forward.attention != "efficient" or model.attention == "efficient" or not stage.is_block:
+        return 0
+    work = stage.work
+    outputs = 0 if model.attention == "sdpa" else work.attention_width
+    return tokens * (2 * (work.attention_width - work.key_width) + outputs) * DTYPE_BYTES[job.dtypes.compute]
+
+
 def _highest(peaks: list[LocalPeak]) -> tuple[LocalPeak, ...]:
     """The peak with most bytes, and that with most activations, which is higher if gradients accumulate in place."""
     return tuple({max(peaks, key=sum), max(peaks)}) if peaks else ()
@@ -143,9 +152,10 @@ def stage_bytes(
     extra = _extra_bytes(stage, trace, order, scaling, batches.tokens)
     hidden_state = int(model.stream * scaling.token_ratio)
     masks = _window_masks(job, activations.windows[stage.kind], batches) if isinstance(stage.kind, int) else 0
+    attention = masks + _untraced_attention(job, model, stage, batches.tokens)
 
     def size(usage: Usage) -> int:
-        return scaling.activations(usage) + masks
+        return scaling.activations(usage) + attention
 
     def backward_peak(moment: Moment, experts_reduced: bool) -> LocalPeak:
         if model.trained and stage.is_block:

@@ -18,6 +18,7 @@ class Work:
     matrix_elements: int
     """Elements of the rank's all-gathered weights, including experts that this token is not routed to."""
     attention_width: int
+    key_width: int
     forward_all_reduces: int
     """All-reduces of the hidden state over the tensor axis: one for each rowwise layer."""
     backward_all_reduces: int

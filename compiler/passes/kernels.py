@@ -6,7 +6,7 @@ from typing import assert_never, get_args
 
 from shardplan.compiler.network import Network
 from shardplan.compiler.parallel.placement import PlacementInputs
-from shardplan.compiler.passes.attention import attention_fallback, choose_attention
+from shardplan.compiler.passes.attention import choose_attention
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.gpus import GpuFeatures
@@ -108,14 +108,15 @@ def probe_of(graph: ModelGraph) -> Probe:
 
 
 def ways_to_run(graph: ModelGraph) -> list[tuple[DType, Forward]]:
-    """The forward passes to trace: one for each compute dtype and attention kernel that a run can come to."""
+    """The forward passes to trace: one for each compute dtype and attention kernel that a spec can lead to."""
     probe = probe_of(graph)
     loss, _ = _loss(probe, graph, Network(()), _CHUNK_LOGITS["cuda"])
     ways: list[tuple[DType, Forward]] = []
     for dtype in get_args(DType):
         kernels = [choose_attention(probe, graph, probe.batching, dtype, gpu).kernel for gpu in (ANY_GPU, None)]
-        if kernels[0] in ("varlen", "flex"):
-            kernels.append(attention_fallback(probe))
+        if probe.flash_attention and not probe.narrow_values:
+            # Then a CPU's SDPA stores no scores either, and the estimate derives this kernel from another.
+            kernels = [kernel for kernel in kernels if kernel != "efficient"]
         ways += [(dtype, Forward(batching=probe.batching, attention=kernel, loss=loss)) for kernel in kernels]
     return list(dict.fromkeys(ways))
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardplan.runtime.parallel.control import on_first_rank
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.tensors import parameters_by_name, set_tensor, slices
 from shardplan.runtime.weights.loading import ReadBase
@@ -66,11 +67,9 @@ def _from_first_rank(tensor: torch.Tensor, ranks: Ranks) -> torch.Tensor:
     return shared
 
 
-def _require_values(on_meta: list[str], ranks: Ranks) -> None:
+def _require_values(on_meta: list[str]) -> None:
     """A collective. Raises on every rank if the first rank has any tensor on the meta device."""
-    shared = [next(iter(on_meta), None)]
-    dist.broadcast_object_list(shared, src=0, device=ranks.device)
-    (name,) = shared
+    name = on_first_rank(lambda: next(iter(on_meta), None))
     if name is not None:
         message = f"{name} is on the meta device, so it has no values to start from"
         raise ShardplanError(codes.BAD_WEIGHTS.at("", message, "pass a function that builds the module on the CPU"))
@@ -89,7 +88,7 @@ def take_module(given: ModuleOrFactory, plan: Plan, plan_folder: Path, ranks: Ra
     weights = _take_weights(module)
     buffers = dict(module.named_buffers(remove_duplicate=False))
     needed = buffers if has_files else {**weights, **buffers}
-    _require_values([name for name, tensor in needed.items() if tensor.is_meta], ranks)
+    _require_values([name for name, tensor in needed.items() if tensor.is_meta])
     for name, buffer in buffers.items():
         set_tensor(module, [name], _from_first_rank(buffer, ranks))
     if has_files:

@@ -1,17 +1,13 @@
 """How much memory this process and its siblings may use."""
 
 from contextlib import suppress
-from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
+from shardplan.files.cgroups import CGROUPS, own_cgroups
 
 
 def _cgroup_limits() -> list[int]:
     """Containers and Slurm jobs are held to less than the machine has."""
-    files = [_CGROUPS / "memory" / "memory.limit_in_bytes"]
-    with suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2])
-        files += [_CGROUPS / group / "memory.max" for group in (own, *own.parents)]
+    files = [CGROUPS / "memory" / "memory.limit_in_bytes", *(group / "memory.max" for group in own_cgroups())]
     limits = []
     for file in files:
         with suppress(OSError, ValueError):  # no limit is written as "max"

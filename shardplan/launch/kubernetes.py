@@ -53,8 +53,7 @@ def _environment(pod: Pod) -> list[str]:
 
 
 def _limits(cluster: PlannedCluster, rdma: Resource | None) -> list[str]:
-    vendor = "amd" if cluster.device.startswith("mi") else "nvidia"
-    gpus = [f"{vendor}.com/gpu: {cluster.devices_per_node}"] if cluster.device_type == "cuda" else []
+    gpus = [f"{cluster.maker}.com/gpu: {cluster.devices_per_node}"] if cluster.maker else []
     return [*gpus, f"{yaml_quoted(rdma.name)}: {rdma.amount}"] if rdma else gpus
 
 

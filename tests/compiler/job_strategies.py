@@ -13,6 +13,7 @@ from shardplan.compiler.memory.estimate import FRAGMENTATION
 from shardplan.compiler.parallel.mesh import divisors
 from shardplan.compiler.parallel.tensor import resolve_tensor_plan
 from shardplan.schemas.base import GIB
+from shardplan.schemas.gpus import GpuFeatures
 from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.probe import Probe
 from shardplan.schemas.names import generalize
@@ -116,11 +117,16 @@ def _maths(draw, graph):
     return sections
 
 
-_DEVICES = st.one_of(
-    st.just({"device": "cpu"}),
-    st.sampled_from([{"device": name} for name in GPUS]),
-    st.just({"device": "unlisted-gpu", "memory_gib": 48}),
-)
+def _devices(precision):
+    listed = [name for name, each in GPUS.items() if GpuFeatures.of(each.compute_capability).has(precision)]
+    unlisted = {"device": "unlisted-gpu", "memory_gib": 48} | (
+        {"compute_capability": 9.0} if precision == "fp8" else {}
+    )
+    return st.one_of(
+        st.just({"device": "cpu"}), st.sampled_from([{"device": name} for name in listed]), st.just(unlisted)
+    )
+
+
 _NODES = some_of(host_memory_gib=[512], network_gbps=[10, 400])
 _SWITCH = [True, False, "auto"]
 _MEMORY_SWITCHES = some_of(cpu_offload=[True], keep_gathered=_SWITCH, defer_reduction=_SWITCH)
@@ -175,7 +181,9 @@ def _ways_to_run(draw, graph, maths):
     devices = mesh["replicate"] * mesh["shard"] * mesh["tensor"]
     nodes = draw(st.sampled_from(divisors(devices)))
     return {
-        "cluster": {"nodes": nodes, "devices_per_node": devices // nodes} | draw(_DEVICES) | draw(_NODES),
+        "cluster": {"nodes": nodes, "devices_per_node": devices // nodes}
+        | draw(_devices(maths["precision"]))
+        | draw(_NODES),
         "parallel": draw(st.sampled_from([mesh, mesh, mesh, "auto"])),
         "sharding": draw(_sharding(graph)),
         "train": draw(_SPEED_SWITCHES) | draw(_RESUMABLE) | draw(_LENGTHS),

@@ -214,7 +214,7 @@ def test_loading_counts_the_fp32_copies_of_a_quantised_weight():
 @pytest.mark.parametrize(
     ("device", "suggested"),
     [
-        *((other, None) for other in ("a10g", "a10", "a40", "l40", "h800", "h100-94gb", "rtx3090", "mi250x", "cuda")),
+        *((other, None) for other in ("a30", "a16", "l20", "h800", "h100-96gb", "rtx3080", "mi250x", "cuda")),
         ("a100", "a100-40gb or a100-80gb"),
         ("A100_80G", "a100-80gb"),
         ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
