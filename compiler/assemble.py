@@ -9,6 +9,7 @@ from shardplan.compiler.passes.device_checks import plan_device_checks
 from shardplan.compiler.passes.kernels import choose_backend
 from shardplan.compiler.passes.model import plan_model
 from shardplan.compiler.passes.optimizer import parameter_groups
+from shardplan.compiler.passes.precision import fp8_layers
 from shardplan.compiler.passes.tokenizer import plan_tokenizer, tokenizer_request
 from shardplan.compiler.paths import seen_from
 from shardplan.compiler.search.choices import Choice
@@ -58,6 +59,7 @@ def assemble(choice: Choice, lock: ModelLock, spec_folder: str, diagnostics: Ite
         backend=choose_backend(job.cluster),
         precision=spec.precision,
         dtypes=job.dtypes,
+        fp8_layers=tuple(layer.name for layer in fp8_layers(graph, job.dtypes)),
         objective=job.objective,
         data=resolve_data(spec.data, spec_folder) if spec.data else None,
         output=seen_from(spec_folder, spec.output) if spec.output else None,

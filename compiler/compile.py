@@ -23,7 +23,7 @@ from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.passes.kernels import choose_kernels
 from shardplan.compiler.passes.model import model_advice, model_errors
 from shardplan.compiler.passes.objective import resolve_objective
-from shardplan.compiler.passes.precision import capability_advice, precision_errors
+from shardplan.compiler.passes.precision import fp8_errors, precision_advice, precision_errors
 from shardplan.compiler.passes.tokenizer import (
     inspected_tokenizer,
     splits_conversations,
@@ -58,7 +58,11 @@ def _job(
 ) -> Checked[Job]:
     kernels = choose_kernels(objective, placing, training, cluster, may_compile=spec.train.compile is not False)
     job = Job(spec, cluster, objective, training, placing, kernels, splits_conversations(spec, lock))
-    errors = (*unevenly_split(placing.network, placing.tensor), *unbounded_padding(training, job.forward))
+    errors = (
+        *unevenly_split(placing.network, placing.tensor),
+        *unbounded_padding(training, job.forward),
+        *fp8_errors(placing, spec.degrees.tensor),
+    )
     return unless(errors, job)
 
 
@@ -135,7 +139,7 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
         *uneven_shards(choice.layout),
         *fit_diagnostics(job, choice.memory, resolver(lock)),
         *model_advice(spec.model, lock),
-        *capability_advice(job.cluster),
+        *precision_advice(job.placing, job.cluster),
         *unread_options(spec, lock),
         *network.notes,
         *unadapted_experts(network, graph),

@@ -16,6 +16,7 @@ from shardplan.runtime.building.own_module import take_module
 from shardplan.runtime.building.unet import planned_unet
 from shardplan.runtime.compat.transformers import mark_fsdp_managed
 from shardplan.runtime.conformance import require_placements, require_structure
+from shardplan.runtime.fp8 import multiply_in_fp8
 from shardplan.runtime.grouped_experts import group_experts
 from shardplan.runtime.parallel.experts import apply_expert_dispatch
 from shardplan.runtime.parallel.fsdp import apply_units
@@ -58,6 +59,7 @@ def adapt(model: Any, plan: Plan) -> None:
 def parallelize(model: Any, plan: Plan, ranks: Ranks, run_tokens: int) -> dict[Unit, FSDPModule]:
     """Adapts and shards a model whose weights are on the meta device. Returns the units that reduce gradients."""
     layout = plan.layout
+    multiply_in_fp8(map(model.get_submodule, plan.fp8_layers), emulate=ranks.device.type == "cpu")
     # Adapters are attached before FSDP wraps the model, or nothing would reduce their gradients.
     adapt(model, plan)
 

@@ -9,7 +9,7 @@ StoredType = Literal[DType, "uint8"]
 DTYPE_BYTES: dict[StoredType, int] = {"fp32": 4, "bf16": 2, "uint8": 1}
 
 MatmulType = Literal[DType, "fp8"]
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "bf16", "fp8"]
 
 
 class PrecisionPolicy(Frozen):
@@ -19,11 +19,12 @@ class PrecisionPolicy(Frozen):
     """Of activations, and of weights while they are used."""
     reduction: DType
     """Of gradients while they are summed over ranks and micro-batches."""
-    matmul: DType
-    """Of the operands of matrix multiplications."""
+    matmul: MatmulType
+    """Of the operands of matrix multiplications. fp8 is only for the layers that the plan lists."""
 
 
 POLICIES: dict[Precision, PrecisionPolicy] = {
     "fp32": PrecisionPolicy(storage="fp32", compute="fp32", reduction="fp32", matmul="fp32"),
     "bf16": PrecisionPolicy(storage="fp32", compute="bf16", reduction="fp32", matmul="bf16"),
+    "fp8": PrecisionPolicy(storage="fp32", compute="bf16", reduction="fp32", matmul="fp8"),
 }

@@ -1,7 +1,7 @@
-"""What adapters, and single trained layers, keep for the backward pass beyond what a frozen block does."""
+"""What adapters, fp8 and single trained layers need beyond what the traced block does."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ class LayerNeed(NamedTuple):
     """Kept until the backward pass leaves the layer."""
     scratch: int = 0
     """Alive only while the layer runs, such as a dequantised weight."""
+    scratch_per_token: int = 0
     is_in_experts: bool = False
 
 
@@ -108,6 +109,12 @@ def _needs(adapter: ResolvedAdapter, widths: _LocalWidths) -> Iterator[LayerNeed
             yield LayerNeed(site.after, per_token=copies * site.width + 2 * adapter.rank)
 
 
+def _fp8(name: str, widths: _LocalWidths) -> LayerNeed:
+    """Uncompiled, a cast makes two fp32 copies of its tensor. torchao saves the input even for a frozen weight."""
+    inputs, outputs = widths.inputs(name), widths.outputs(name)
+    return LayerNeed(name, keeps_input=True, scratch=4 * inputs * outputs, scratch_per_token=4 * max(inputs, outputs))
+
+
 def _trained_base_layers(layout: Layout) -> Iterator[LayerNeed]:
     for parameter in layout.parameters:
         if parameter.trainable and (base_name := parameter.origin.base_name):
@@ -117,16 +124,19 @@ def _trained_base_layers(layout: Layout) -> Iterator[LayerNeed]:
             yield LayerNeed(parent_of(base_name), keeps_input=len(parameter.shape) == 2, per_token=per_token)
 
 
-def adapter_needs(job: Job, layout: Layout, stage_of: Callable[[str], str]) -> Mapping[str, list[LayerNeed]]:
+def adapter_needs(
+    job: Job, layout: Layout, in_fp8: Collection[str], stage_of: Callable[[str], str]
+) -> Mapping[str, list[LayerNeed]]:
     """The needs of each stage, in bytes, with each layer named relative to its stage."""
     by_stage: dict[str, list[LayerNeed]] = defaultdict(list)
     graph, adapters = job.placing.graph, job.placing.network.adapters
-    if not adapters:
+    if not adapters and not in_fp8:
         return by_stage
     layers = {module.name: module for module in graph.modules if isinstance(module, Linear)}
     styles = {without_base_layer(styled.name): styled.style for styled in layout.tensor_styles}
     widths = _LocalWidths(job, layout, layers, styles)
-    needs = list(_trained_base_layers(layout))
+    needs = list(_trained_base_layers(layout)) if adapters else []
+    needs += (_fp8(name, widths) for name in sorted(in_fp8))
     for adapter in adapters:
         needs += _needs(adapter, widths)
 
@@ -139,6 +149,7 @@ def adapter_needs(job: Job, layout: Layout, stage_of: Callable[[str], str]) -> M
                 layer=need.layer.removeprefix(f"{stage}."),
                 per_token=need.per_token * element_bytes,
                 scratch=need.scratch * element_bytes,
+                scratch_per_token=need.scratch_per_token * element_bytes,
             )
             by_stage[stage].append(in_bytes)
     return by_stage

@@ -10,6 +10,7 @@ from shardplan.compiler.memory.adapters import adapter_needs
 from shardplan.compiler.memory.sizes import LocalParameter, UnitBytes
 from shardplan.compiler.memory.stages import STEM, TAIL, Divisors, Stage, Work
 from shardplan.compiler.network import in_tower, is_called, without_base_layer
+from shardplan.compiler.passes.precision import fp8_layers
 from shardplan.schemas.graph.modules import Attention, Experts
 from shardplan.schemas.names import enclosing, parent_of
 from shardplan.schemas.plan.adapters import ResolvedMlpHead
@@ -49,7 +50,8 @@ class StageBuilder:
         self._experts = {module.name: module for module in graph.modules if isinstance(module, Experts)}
         self._dispatched = set(layout.dispatched_experts)
         self._vocab_sharded = {each.name for each in layout.tensor_styles if each.style == "embedding_rowwise"}
-        self._adapters = adapter_needs(job, layout, self._stage_of)
+        self._in_fp8 = {layer.name for layer in fp8_layers(graph, job.dtypes)}
+        self._adapters = adapter_needs(job, layout, self._in_fp8, self._stage_of)
 
         self.parameters: dict[str, list[LocalParameter]] = defaultdict(list)
         self._parameters_by_unit: dict[str | None, list[LocalParameter]] = defaultdict(list)
@@ -130,10 +132,12 @@ class StageBuilder:
         styles = self._styles[name]
         base_styles = [style for layer, style in styles.items() if layer in self._module_names]
         multiplied = () if name == STEM else parameters  # an embedding is a lookup
+        in_fp8 = [each for each in multiplied if parent_of(each.parameter.origin.base_name or "") in self._in_fp8]
         head_shards = self._mesh.tensor if "colwise" in styles.values() else 1
         return Work(
             multiplies=sum(map(self._multiplies, multiplied)),
             trained_multiplies=sum(self._multiplies(each) for each in multiplied if each.parameter.trainable),
+            fp8_multiplies=sum(map(self._multiplies, in_fp8)),
             matrix_elements=sum(math.prod(each.parameter.unpacked or (each.gathered,)) for each in multiplied),
             attention_width=self._attention_widths[name] // head_shards,
             key_width=self._key_widths[name] // head_shards,

@@ -139,7 +139,8 @@ def _extra_bytes(stage: Stage, trace: StageTrace, order: dict[str, int], scaling
     for shared_input in trace.inputs:
         if readers := keeping_input.intersection(shared_input.layers):
             by_layer.append((min(readers), scaling.activations((shared_input.size,))))
-    return _ExtraBytes(by_layer, in_experts, scratch=max((need.scratch for need in stage.adapters), default=0))
+    scratch = max((need.scratch + need.scratch_per_token * tokens for need in stage.adapters), default=0)
+    return _ExtraBytes(by_layer, in_experts, scratch)
 
 
 def stage_bytes(

@@ -15,6 +15,7 @@ class Work:
 
     multiplies: float
     trained_multiplies: float
+    fp8_multiplies: float
     matrix_elements: int
     """Elements of the rank's all-gathered weights, including experts that this token is not routed to."""
     attention_width: int

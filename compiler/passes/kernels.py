@@ -138,7 +138,7 @@ def _for_tokens(
         loss, loss_reason = _loss(probe, graph, network, _CHUNK_LOGITS[cluster.device_type], fused)
         decisions.append(Decision(subject="loss", choice=loss.kind, reason=loss_reason))
 
-    pads_experts = placing.dtypes.matmul == "bf16" and cluster.device_type == "cpu"
+    pads_experts = dtype == "bf16" and gpu is None
     forward = Forward(
         batching=batching,
         attention=attention,

@@ -23,6 +23,8 @@ _OPTIMIZER_PASSES = 10
 _STRAGGLER_LOSS = 0.03
 # The backward pass of attention, in forward passes.
 _ATTENTION_BACKWARD = 2.5
+# The share of a matmul's time that fp8 saves. Its peak rate is twice that of bf16, and the casts take some back.
+_FP8_SAVING = 1 / 3
 
 
 class _Calls(NamedTuple):
@@ -78,10 +80,12 @@ class SpeedModel:
     def _flops(self, settings: Settings, batches: MicroBatches) -> float:
         per_token = 0.0
         per_overhead_token = 0.0
+        fp8_saving = _FP8_SAVING if self._job.cluster.gpu else 0.0
         for stage, count in self._footprint.stage_counts:
             work = stage.work
             forwards, backwards = self._passes(stage, settings)
-            matmuls = 2 * (work.multiplies * (forwards + backwards) + work.trained_multiplies)
+            multiplies = work.multiplies - fp8_saving * work.fp8_multiplies
+            matmuls = 2 * (multiplies * (forwards + backwards) + work.trained_multiplies)
             attention = 2 * work.attention_width * batches.length * (forwards + _ATTENTION_BACKWARD * backwards)
             per_token += count * (matmuls + attention)
             trained_share = work.trained_multiplies / max(work.multiplies, 1)
@@ -102,7 +106,8 @@ class SpeedModel:
 
     @property
     def _peak_flops(self) -> float:
-        return self._hardware.bf16_flops if self._job.dtypes.matmul == "bf16" else self._hardware.fp32_flops
+        """In fp8 too that of bf16, in which attention, the head and the weights' gradients stay."""
+        return self._hardware.bf16_flops if self._job.dtypes.compute == "bf16" else self._hardware.fp32_flops
 
     def _compute_seconds(self, settings: Settings, batches: MicroBatches) -> float:
         hardware = self._hardware

@@ -148,6 +148,8 @@ class Plan(Versioned):
     precision: Precision
     dtypes: PrecisionPolicy
     """What `precision` stands for."""
+    fp8_layers: tuple[str, ...] = ()
+    """Linear layers that multiply in fp8, by their names in the base model."""
     objective: Objective
     data: PlannedData | None
     output: str | None

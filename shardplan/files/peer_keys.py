@@ -15,7 +15,7 @@ PEER_KEYS = (
     PeerKeys("base_model model_name model_name_or_path hf_assets_path", "model.source"),
     PeerKeys("model_revision revision_of_model", "model.revision"),
     PeerKeys("output_dir dump_folder", "output"),
-    PeerKeys("bf16 fp16 pure_bf16 torch_dtype mixed_precision mixed_precision_param", "precision", "bf16 or fp32"),
+    PeerKeys("bf16 fp16 pure_bf16 torch_dtype mixed_precision mixed_precision_param", "precision", "bf16, fp32 or fp8"),
     PeerKeys("num_nodes nnodes num_machines", "cluster.nodes"),
     PeerKeys("nproc_per_node num_gpus num_processes", "cluster.devices_per_node", "it counts the devices of one node"),
     PeerKeys("deepspeed fsdp fsdp_config parallelism", "parallel", "leave it out, and the compiler chooses"),

@@ -12,11 +12,13 @@ from shardplan.compiler.devices import GPUS
 from shardplan.compiler.memory.estimate import FRAGMENTATION
 from shardplan.compiler.parallel.mesh import divisors
 from shardplan.compiler.parallel.tensor import resolve_tensor_plan
+from shardplan.compiler.passes.precision import fp8_layers
 from shardplan.schemas.base import GIB
 from shardplan.schemas.gpus import GpuFeatures
 from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.probe import Probe
 from shardplan.schemas.names import generalize
+from shardplan.schemas.precision import POLICIES
 from tests.compiler import graphs
 from tests.compiler.adapter_strategies import adapters_for, allow_tensor_parallelism, any_adapters
 from tests.compiler.graphs import FREE, KEEP
@@ -106,9 +108,10 @@ def _maths(draw, graph):
         train["batch_tokens"] = draw(st.sampled_from([48, 5000, 100_000]))
         if "router_loss" in train:  # a model that pads needs its batch_size
             train["router_loss"] = {"batch_size": 4} | train["router_loss"]
+    has_fp8_layers = bool(fp8_layers(graph, POLICIES["fp8"]))
     sections = {
         "model": {"source": "model", "init": "pretrained" if is_unet else draw(_INIT)},
-        "precision": draw(st.sampled_from(["fp32", "bf16", "bf16"])),
+        "precision": draw(st.sampled_from(["fp32", "bf16", "bf16", *["fp8"] * has_fp8_layers])),
         "adapter": adapters[0] if len(adapters) == 1 else adapters,
         "train": train,
     }
@@ -141,10 +144,10 @@ def _splits_layers(graph, degree):
 
 
 @st.composite
-def _meshes(draw, graph, adapters):
+def _meshes(draw, graph, adapters, precision):
     degrees = {"replicate": draw(_DEGREES), "shard": draw(_DEGREES)}
     # The greatest degree that the model takes, up to the one that is drawn.
-    most = draw(st.sampled_from([1, 2, 3, 4])) if allow_tensor_parallelism(adapters) else 1
+    most = draw(st.sampled_from([1, 2, 3, 4])) if allow_tensor_parallelism(adapters) and precision != "fp8" else 1
     degrees["tensor"] = next(degree for degree in range(most, 0, -1) if _splits_layers(graph, degree))
     experts = next((module.count for module in graph.modules if module.kind == "experts"), 1)
     splits = [each for each in (2, 3, 4, 6) if experts % each == 0]
@@ -177,7 +180,7 @@ def _sharding(draw, graph):
 def _ways_to_run(draw, graph, maths):
     """The sections that leave the result alone: the cluster, the layout and what may change on resuming."""
     adapter = maths["adapter"]
-    mesh = draw(_meshes(graph, adapter if isinstance(adapter, list) else [adapter]))
+    mesh = draw(_meshes(graph, adapter if isinstance(adapter, list) else [adapter], maths["precision"]))
     devices = mesh["replicate"] * mesh["shard"] * mesh["tensor"]
     nodes = draw(st.sampled_from(divisors(devices)))
     return {

@@ -8,6 +8,7 @@ from shardplan.checking.preflight.findings import Findings, Unchecked
 from shardplan.compiler.wording import gib
 from shardplan.files.host_memory import total_host_bytes
 from shardplan.schemas import codes
+from shardplan.schemas.base import GIB
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.objectives import Diffusion
 from shardplan.schemas.plan import Plan
@@ -20,6 +21,8 @@ def _optional_modules(plan: Plan) -> Iterator[tuple[str, str, str]]:
             yield tracker, f"train.{tracker}", tracker
     if any(each.unpacked for each in plan.layout.parameters):
         yield "bitsandbytes", "adapter", "qlora"
+    if plan.fp8_layers:
+        yield "torchao", "precision", "fp8"
     if isinstance(plan.objective, Diffusion):
         yield from ((module, "model.source", "diffusion") for module in ("diffusers", "PIL"))
 
@@ -36,7 +39,7 @@ def package_findings(plan: Plan) -> Findings:
 
 def host_memory_findings(plan: Plan) -> Iterator[Diagnostic]:
     has = total_host_bytes()
-    hint = f"set cluster.host_memory_gib: {has / 2**30:.0f}, and `shardplan check` will look for a change that fits"
+    hint = f"set cluster.host_memory_gib: {has / GIB:.0f}, and `shardplan check` will look for a change that fits"
     if plan.least_host_bytes > has:
         message = f"a node needs at least {gib(plan.least_host_bytes)} of host memory, and this one has {gib(has)}"
         yield codes.HOST_DOES_NOT_FIT.at("cluster", message, hint)

@@ -21,7 +21,7 @@ from shardplan.schemas.plan.layout import Layout
 from shardplan.training.device_checks.blocks import FirstBlocks, require_compiler
 from shardplan.training.device_checks.card import require_card, usable_bytes
 from shardplan.training.device_checks.collectives import require_collectives
-from shardplan.training.device_checks.kernels import attention_problem, experts_problem, loss_problem
+from shardplan.training.device_checks.kernels import attention_problem, experts_problem, fp8_problem, loss_problem
 from shardplan.training.kernels.flash_versions import flash_attention, is_installed
 
 
@@ -113,6 +113,9 @@ def check_kernels(plan: Plan, plan_folder: Path, ranks: Ranks) -> Plan:
     is_last_resort = plan.forward.attention == "efficient"
     if is_last_resort and (problem := _on_any_rank(partial(attention_problem, plan, ranks.device))):
         raise _failed(f"efficient attention failed its test: {problem}", _REPAIR)
+    # It has no fallback, since another precision is another job.
+    if plan.fp8_layers and (problem := _on_any_rank(partial(fp8_problem, plan, ranks.device))):
+        raise _failed(f"fp8 failed its test: {problem}", f"{_REPAIR}; or set precision: bf16")
     for fallback in plan.device_checks.fallbacks:
         replaced = with_fallback(plan, fallback.instead)
         if replaced == plan or not (problem := _problem(fallback.kernel, plan, plan_folder, ranks)):

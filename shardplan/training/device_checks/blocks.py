@@ -24,7 +24,7 @@ from shardplan.training.objectives import token_objective
 from shardplan.training.objectives.tokens import TokenObjective
 
 # Compiled code rounds at other places, and a gradient has been through every block twice.
-_TOLERANCES = {"fp32": 0.01, "bf16": 0.1}
+_TOLERANCES = {"fp32": 0.01, "bf16": 0.1, "fp8": 0.3}
 # A gradient that is zero but for rounding is compared with this share of the total norm.
 _SMALLEST_SHARE = 0.01
 _LENGTHS = (150, 37, 75)

@@ -9,10 +9,12 @@ from itertools import accumulate, product
 
 import torch
 from torch import nn
+from torch.func import functional_call
 from torch.nn.functional import cross_entropy, linear
 
+from shardplan.runtime.fp8 import multiply_in_fp8
 from shardplan.runtime.grouped_experts import EXPERT_MATMULS
-from shardplan.runtime.tensors import TORCH_DTYPES
+from shardplan.runtime.tensors import TORCH_DTYPES, linear_on_meta
 from shardplan.schemas.names import parent_of
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.device_checks import AttentionShape
@@ -24,6 +26,7 @@ from shardplan.training.kernels.flash_versions import flash_attention
 
 # Of the worst row. Rounding to bf16 gives a fifth of its limit, and TF32 a fifth of that for fp32.
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float32: 5e-3}
+_FP8_TOLERANCE = 0.15
 # Examples that start and end inside the kernels' tiles, one of them a single token.
 _LENGTHS = (300, 1, 77, 130)
 _WINDOW = 100
@@ -56,12 +59,14 @@ def _results(function: Function, inputs: Mapping[str, torch.Tensor]) -> dict[str
     }
 
 
-def _difference(kernel: Function, formula: Function, inputs: Mapping[str, torch.Tensor]) -> str | None:
-    dtype = next(iter(inputs.values())).dtype
+def _difference(
+    kernel: Function, formula: Function, inputs: Mapping[str, torch.Tensor], tolerance: float | None = None
+) -> str | None:
+    tolerance = tolerance or _TOLERANCES[next(iter(inputs.values())).dtype]
     found = _results(kernel, inputs)
     expected = _results(formula, {name: each.float() for name, each in inputs.items()})
     for name in expected:
-        if (error := _worst_row_error(found[name], expected[name])) > _TOLERANCES[dtype]:
+        if (error := _worst_row_error(found[name], expected[name])) > tolerance:
             return f"its {name} is off by {error:.0%}" if error < torch.inf else f"its {name} is not finite"
     return None
 
@@ -150,3 +155,21 @@ def experts_problem(plan: Plan, device: torch.device) -> str | None:
     """Some experts get no row, and must then get a gradient of zero. Models store their matrices either way round."""
     cases = product(dict.fromkeys(_expert_shapes(plan)), (False, True))
     return next(filter(None, (_experts_problem(plan, device, *case) for case in cases)), None)
+
+
+def _fp8_problem(plan: Plan, device: torch.device, shape: tuple[int, ...]) -> str | None:
+    random, layer = _random(plan, device), linear_on_meta(shape[1], shape[0])
+    multiply_in_fp8([layer], emulate=device.type == "cpu")
+
+    def kernel(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = functional_call(layer, {"weight": weight}, (rows,))
+        return output
+
+    inputs = {"rows": random(sum(_LENGTHS), shape[1]), "weight": random(shape)}
+    return _difference(kernel, lambda rows, weight: linear(rows, weight), inputs, _FP8_TOLERANCE)
+
+
+def fp8_problem(plan: Plan, device: torch.device) -> str | None:
+    names = {f"{layer}.weight" for layer in plan.fp8_layers}
+    shapes = (each.unpacked or each.shape for each in plan.layout.parameters if each.origin.base_name in names)
+    return next(filter(None, (_fp8_problem(plan, device, shape) for shape in dict.fromkeys(shapes))), None)

@@ -51,6 +51,6 @@ def peak_rate(plan: Plan, device: torch.device) -> float:
         return plan.speed.peak_flops * plan.cluster.devices
     # Ranks may share cores, so they are timed together, as they train.
     dist.barrier(side_group())
-    rate = torch.tensor(matmul_rate(device, TORCH_DTYPES[plan.dtypes.matmul]), dtype=torch.float64)
+    rate = torch.tensor(matmul_rate(device, TORCH_DTYPES[plan.dtypes.compute]), dtype=torch.float64)
     dist.all_reduce(rate, group=side_group())
     return rate.item()
