@@ -120,7 +120,7 @@ def verified(model, parallel, edit=lambda plan: plan, changes=(), **sections):
     with TemporaryDirectory() as name:
         folder = write_config(Path(name, "model"), model, **dict(changes)).parent
         spec, plan = spec_for(parallel, **sections), plan_for(folder, parallel, **sections)
-        case = prepare_case(spec, plan, folder, spec.degrees, spec.cluster, folder / "case")
+        case = prepare_case(spec, plan, folder, spec.degrees, spec.cluster, folder / "case", spec.precision)
         return compare_case(edit(case), folder / "case")
 
 

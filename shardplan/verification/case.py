@@ -1,9 +1,9 @@
-"""Builds the test case for a job: the same job on a miniature of its model, in fp32."""
+"""Builds the test case for a job: the same job on a miniature of its model."""
 
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetensors.torch import save_file
 from torch import nn
@@ -32,11 +32,14 @@ from shardplan.schemas.mesh import Parallel
 from shardplan.schemas.optimizers import Sgd
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.adapters import token_rows_in
+from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.plan.layout import ShardedUnit
+from shardplan.schemas.precision import Precision
 from shardplan.schemas.spec import Cluster, Model, Spec
 from shardplan.schemas.spec.data import Data
 from shardplan.schemas.spec.sharding import Sharding
 from shardplan.schemas.spec.train import Clip, RouterLoss, Train
+from shardplan.training.kernels.flash_versions import is_installed
 from shardplan.verification.adapters import for_miniature
 from shardplan.verification.diffusion_case import save_miniature_unet
 
@@ -46,12 +49,19 @@ _TOKENS_PER_ROW = 8
 _LOGIT_CAP = re.compile(r".*soft_?cap(ping)?")
 
 
-def _save_miniature(plan: Plan, plan_folder: Path, parallel: Parallel, folder: Path) -> PreTrainedModel:
+def _save_miniature(
+    plan: Plan, plan_folder: Path, parallel: Parallel, folder: Path, is_rounded: bool
+) -> PreTrainedModel:
     files = ModelFiles(source=plan.model.source, config=plan.model.config, quantization_config=None)
     original = build_for_inspection(files, plan_folder, plan.model.remote_code)
     # Caps of the usual size would never be reached.
     caps = {key: 1.0 for key, value in original.config.to_dict().items() if _LOGIT_CAP.fullmatch(key) and value}
-    size = Size(layers=None, kv_heads=math.lcm(2, parallel.tensor), experts=math.lcm(8, parallel.expert))
+    size = Size(
+        layers=None,
+        kv_heads=math.lcm(2, parallel.tensor),
+        experts=math.lcm(8, parallel.expert),
+        routes_to_all=is_rounded,
+    )
     try:
         miniature = build_miniature(original, size, **caps)
     except ValueError as error:
@@ -94,14 +104,43 @@ def _with_token_rows_of(plan: Plan, lock: ModelLock) -> ModelLock:
     return ModelLock(**lock.fields_except("tokenizer"), tokenizer=record)
 
 
-def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, cluster: Cluster, folder: Path) -> Plan:
+def _with_kernels_of(plan: Plan, case: Plan) -> Plan:
+    """A miniature's narrow heads and experts would get other kernels than the model's."""
+    if plan.cluster.gpu is None or case.cluster.gpu is None or plan.precision != case.precision:
+        return case
+    version = case.forward.flash_version if plan.forward.attention == "varlen" else None
+    forward = Forward(
+        **case.forward.fields_except("attention", "flash_version", "expert_matmul"),
+        attention=plan.forward.attention if case.forward.attention == "varlen" else case.forward.attention,
+        flash_version=version if version and is_installed(version) else None,
+        expert_matmul="looped" if plan.forward.expert_matmul == "looped" else case.forward.expert_matmul,
+    )
+    return Plan(**case.fields_except("forward"), forward=forward)
+
+
+def _compiling(spec: Spec, plan: Plan, cluster: Cluster, precision: Precision) -> bool | Literal["auto"]:
+    """On a GPU, the job's own precision is compiled if a long run of it would be."""
+    if cluster.device == "cpu" or precision != plan.precision:
+        return spec.train.compile is True
+    return True if plan.layout.compiled else spec.train.compile
+
+
+def prepare_case(
+    spec: Spec,
+    plan: Plan,
+    plan_folder: Path,
+    parallel: Parallel,
+    cluster: Cluster,
+    folder: Path,
+    precision: Precision = "fp32",
+) -> Plan:
     """Writes the miniature into `folder`, where the returned plan's paths start. `plan` was compiled from `spec`."""
     is_unet = isinstance(plan.model.family, DiffusionUNet)
     with quietly():
         if is_unet:
             miniature = save_miniature_unet(plan, folder)
         else:
-            miniature = _save_miniature(plan, plan_folder, parallel, folder)
+            miniature = _save_miniature(plan, plan_folder, parallel, folder, is_rounded=precision != "fp32")
     spec, _ = with_adapter_read(spec, plan_folder)
     blocks = 1 if is_unet else len(find_blocks(dict(miniature.named_modules())))
     case = Spec(
@@ -109,7 +148,7 @@ def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, 
         cluster=cluster,
         parallel=parallel,
         sharding=_rules_that_remain(_as_chosen(spec.sharding, plan), miniature),
-        precision="fp32",
+        precision=precision,
         adapter=tuple(for_miniature(adapter, blocks) for _, adapter in spec.adapters),
         data=Data(path="unused", max_length=None if is_unet else MAX_LENGTH),
         train=Train(
@@ -117,10 +156,10 @@ def prepare_case(spec: Spec, plan: Plan, plan_folder: Path, parallel: Parallel, 
             optimizer=Sgd(name="sgd", lr=1.0),
             clip=Clip(max_norm=0.05, norm_type=plan.training.clip.norm_type),
             activation_checkpointing=bool(plan.layout.checkpointed),
-            compile=spec.train.compile is True,
+            compile=_compiling(spec, plan, cluster, precision),
             micro_batch_tokens=_MICRO_BATCH_TOKENS,
             router_loss=RouterLoss(coefficient=0.5, batch_size=5) if plan.training.router_loss else None,
         ),
     )
     lock = _with_token_rows_of(plan, load_lock(case.model, folder))
-    return Report.of(compile_plan(case, lock)).unwrap()
+    return _with_kernels_of(plan, Report.of(compile_plan(case, lock)).unwrap())

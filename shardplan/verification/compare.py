@@ -1,6 +1,8 @@
 """Compares a sharded run with the single-process reference, gradient by gradient."""
 
+import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from shardplan.runtime.quiet import quietly
 from shardplan.schemas.base import Frozen
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.precision import Precision
 from shardplan.verification.objectives import objective_case
 from shardplan.verification.plain_run import run_plain
 from shardplan.verification.sharded_run import run_sharded
@@ -19,6 +22,10 @@ TOLERANCE = 1e-4
 _SMALLEST_SHARE = 1e-3
 # Storing an updated weight rounds it by about 1e-7 of its size, however small the update.
 _WEIGHT_ROUNDING = 1e-6
+# In a lower precision, a gradient may be this many times as far from fp32's as the stock model's is.
+_TIMES_STOCK_ERROR = 3
+# There, rounding alone gives a gradient about this share of the total norm.
+_SMALLEST_ROUNDED_SHARE = 1e-2
 
 
 class Difference(Frozen):
@@ -29,10 +36,13 @@ class Difference(Frozen):
     """Relative, and the worst over all steps."""
     from_step: int | None = None
     """The first step that exceeds the tolerance. If no gradient does at step 1, suspect amplified rounding."""
+    precision: Precision = "fp32"
+    """Of the sharded run. The reference is always in fp32."""
+    limit: float = TOLERANCE
 
     @property
     def ok(self) -> bool:
-        return self.error <= TOLERANCE
+        return self.error <= self.limit
 
 
 def _relative(found: torch.Tensor | None, expected: torch.Tensor | None, floor: float) -> float:
@@ -63,11 +73,33 @@ def differences(sharded: Trace, plain: Trace) -> list[Difference]:
     return found
 
 
+def rounded_differences(sharded: Trace, stock: Trace, exact: Trace, precision: Precision) -> list[Difference]:
+    """Of the first step's gradients, each with a limit from what the stock model achieves in that precision."""
+    floor = _SMALLEST_ROUNDED_SHARE * exact.numbers[0]["2-norm"]
+    ours, theirs = (
+        {name: _relative(run.gradients[0].get(name), exact.gradients[0].get(name), floor) for name in exact.start}
+        for run in (sharded, stock)
+    )
+    # A small tensor's error is a matter of luck, so none is held to less than the usual one.
+    usual = statistics.median([each for each in theirs.values() if each > 0] or [TOLERANCE])
+    limits = {name: _TIMES_STOCK_ERROR * max(error, usual) for name, error in theirs.items()}
+    return [
+        Difference(name=name, quantity="gradient", error=error, precision=precision, limit=limits[name])
+        for name, error in ours.items()
+    ]
+
+
 def compare_case(plan: Plan, folder: Path) -> list[Difference] | None:
     """A collective. Only the first rank runs the reference, and only it gets a result."""
     case = objective_case(plan)
+    if plan.precision != "fp32":
+        case = replace(case, steps=case.steps[:1])  # later steps would amplify the rounding
     with quietly():
         sharded = run_sharded(plan, folder, case.steps)
         if dist.get_rank() > 0:
             return None
-        return differences(sharded, run_plain(plan, folder, case, sharded.start))
+        exact = run_plain(plan, folder, case, sharded.start)
+        if plan.precision == "fp32":
+            return differences(sharded, exact)
+        stock = run_plain(plan, folder, case, sharded.start, is_rounded=True)
+        return rounded_differences(sharded, stock, exact, plan.precision)

@@ -42,10 +42,10 @@ def save_miniature_unet(plan: Plan, folder: Path) -> nn.Module:
     return unet
 
 
-def load_unet(folder: Path) -> nn.Module:
+def load_unet(folder: Path, dtype: torch.dtype) -> nn.Module:
     with quiet_diffusers():
         unet: nn.Module = diffusers().UNet2DConditionModel.from_pretrained((folder / UNET_CONFIG).parent)
-    return unet
+    return nn.Module.to(unet, dtype)
 
 
 def sample_noised_steps(plan: Plan, data_ranks: int) -> list[StepBatch[Noised]]:

@@ -47,7 +47,7 @@ def _sample_score(outputs: int, generator: random.Random) -> float:
 
 
 def _logits(model: nn.Module, example: Example) -> torch.Tensor:
-    logits: torch.Tensor = model(input_ids=torch.tensor([example.input_ids]), use_cache=False).logits[0]
+    logits: torch.Tensor = model(input_ids=torch.tensor([example.input_ids]), use_cache=False).logits[0].float()
     return logits
 
 
@@ -61,9 +61,14 @@ def _scoring_loss(model: nn.Module, example: Example) -> torch.Tensor:
 
 
 def _diffusion_loss(model: nn.Module, example: Noised) -> torch.Tensor:
-    extras = {key: each[None] for key, each in example.extras.items()}
-    predicted = model(example.latents[None], example.timestep, example.caption[None], added_cond_kwargs=extras)
-    return mse_loss(predicted.sample[0], example.target)
+    dtype = next(model.parameters()).dtype
+
+    def as_batch(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[None].to(dtype) if tensor.is_floating_point() else tensor[None]
+
+    extras = {key: as_batch(each) for key, each in example.extras.items()}
+    predicted = model(as_batch(example.latents), example.timestep, as_batch(example.caption), added_cond_kwargs=extras)
+    return mse_loss(predicted.sample[0].float(), example.target)
 
 
 def objective_case(plan: Plan) -> ObjectiveCase:

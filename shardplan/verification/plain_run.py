@@ -13,6 +13,8 @@ from transformers import PreTrainedModel
 from shardplan.data.examples import Example
 from shardplan.runtime.adapters import attach_trained
 from shardplan.runtime.adapters.scheme import Tensors
+from shardplan.runtime.fp8 import multiply_in_fp8
+from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import PlannedRouterLoss
@@ -21,11 +23,11 @@ from shardplan.verification.objectives import ObjectiveCase
 from shardplan.verification.trace import NORM_TYPES, Trace
 
 
-def _language_model(plan: Plan, folder: Path) -> PreTrainedModel:
+def _language_model(plan: Plan, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     loader = getattr(transformers, "AutoModelForCausalLM" if plan.model.remote_code else plan.model.architecture)
     model: PreTrainedModel = loader.from_pretrained(
         folder,
-        dtype=torch.float32,
+        dtype=dtype,
         attn_implementation="eager",
         experts_implementation="eager",
         trust_remote_code=plan.model.remote_code,
@@ -33,8 +35,12 @@ def _language_model(plan: Plan, folder: Path) -> PreTrainedModel:
     return model
 
 
-def _load(plan: Plan, folder: Path, adapter_weights: Tensors) -> Any:
-    model = load_unet(folder) if isinstance(plan.model.family, DiffusionUNet) else _language_model(plan, folder)
+def _load(plan: Plan, folder: Path, adapter_weights: Tensors, is_rounded: bool) -> Any:
+    dtype = TORCH_DTYPES[plan.dtypes.compute] if is_rounded else torch.float32
+    is_unet = isinstance(plan.model.family, DiffusionUNet)
+    model = load_unet(folder, dtype) if is_unet else _language_model(plan, folder, dtype)
+    if is_rounded:
+        multiply_in_fp8(map(model.get_submodule, plan.fp8_layers), emulate=True)
     attach_trained(model, plan.adapters, adapter_weights)
     for planned in plan.layout.parameters:
         model.get_parameter(planned.name).requires_grad_(planned.trainable)
@@ -53,8 +59,11 @@ def _router_loss(model: PreTrainedModel, examples: Sequence[Example], settings: 
     return settings.coefficient * torch.stack(terms).mean()
 
 
-def run_plain(plan: Plan, folder: Path, case: ObjectiveCase, adapter_weights: Tensors) -> Trace:
-    model = _load(plan, folder, adapter_weights)
+def run_plain(
+    plan: Plan, folder: Path, case: ObjectiveCase, adapter_weights: Tensors, is_rounded: bool = False
+) -> Trace:
+    """In fp32, or with `is_rounded` as the stock model computes in the plan's precision."""
+    model = _load(plan, folder, adapter_weights, is_rounded)
     training = plan.training
     trained = {each.name: model.get_parameter(each.name) for each in plan.layout.parameters if each.trainable}
     optimizer = torch.optim.SGD(trained.values(), lr=training.optimizer.lr or 0)

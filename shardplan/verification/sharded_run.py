@@ -15,6 +15,7 @@ from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.weights.random_init import random_shard
 from shardplan.schemas.origins import Normal
 from shardplan.schemas.plan import Plan
+from shardplan.training.kernels.flash_versions import flash_attention
 from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
 from shardplan.verification.trace import NORM_TYPES, Trace
@@ -42,7 +43,8 @@ def run_sharded(plan: Plan, folder: Path, steps: Sequence[StepBatch[Any]]) -> Tr
     device, objective = sharded.ranks.device, objective_for(sharded)
     trace = Trace(start=_gathered(sharded.trainable, device))
     for batch in steps:
-        loss = accumulate_gradients(sharded, objective, batch).sum().item()
+        with flash_attention(plan.forward.flash_version):
+            loss = accumulate_gradients(sharded, objective, batch).sum().item()
         trace.gradients.append(_gathered({name: each.grad for name, each in sharded.trainable.items()}, device))
         norms = {f"{order}-norm": clip_grad_norm(sharded.trainable.values(), 0, order).item() for order in NORM_TYPES}
         trace.numbers.append({"loss": loss, **norms})

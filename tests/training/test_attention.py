@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from torch.nn.attention import varlen
 
 from shardplan.training.kernels.attention import PackedAttention
+from shardplan.training.kernels.attention_formula import AttentionTerms, attention_formula, visible
+from shardplan.training.kernels.flex_attention import block_mask
 
 LENGTHS = (9, 1, 14)
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -73,3 +75,36 @@ def test_the_variable_length_kernel_agrees_with_sdpa(monkeypatch, window, device
     ]
     results = [results_of(kernel, LENGTHS, inputs, window) for kernel in ("varlen", "sdpa")]
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.sampled_from([1, 2, 40, 127, 128, 129, 256, 300, 700]), min_size=1, max_size=4),
+    window=st.sampled_from([None, 1, 7, 128, 129, 200, 400]),
+)
+def test_flexs_tables_list_just_the_blocks_in_which_a_token_sees_another(lengths, window):
+    cpu, tokens = torch.device("cpu"), sum(lengths)
+    mask = block_mask(lengths, window, cpu)
+    places = torch.arange(mask.seq_lengths[0])
+    seen = mask.mask_mod(0, 0, places[:, None], places)
+    assert torch.equal(seen[:tokens, :tokens], torch.block_diag(*(visible(each, window, cpu) for each in lengths)))
+
+    def listed(counts, indices):
+        return [set(row[:count].tolist()) for count, row in zip(counts[0, 0], indices[0, 0], strict=True)]
+
+    tiles = [row.split(128, dim=1) for row in seen.split(128)]
+    partial, full = listed(mask.kv_num_blocks, mask.kv_indices), listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+    for number, row in enumerate(tiles):
+        assert full[number] == {index for index, tile in enumerate(row) if index < number and tile.all()}
+        assert partial[number] == {index for index, tile in enumerate(row) if tile.any()} - full[number]
+
+
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(8, 8), (12, 5)])
+@pytest.mark.parametrize("window", [None, 4])
+def test_efficient_attention_and_the_formula_agree_with_sdpa(head_dim, value_dim, window):
+    torch.manual_seed(0)
+    shapes = ((4, head_dim), (2, head_dim), (2, value_dim))
+    inputs = [torch.randn(3, heads, 9, width, requires_grad=True) for heads, width in shapes]
+    found, expected = (results_of(kernel, [9], inputs, window) for kernel in ("efficient", "sdpa"))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(attention_formula(*inputs, AttentionTerms(0.1, window)), expected[0])

@@ -45,6 +45,8 @@ class Size:
     head_divisor: int = 1
     kv_heads: int = 2
     experts: int = 8
+    routes_to_all: bool = False
+    """Every token goes to every expert, so that rounding cannot change a choice."""
 
 
 def depths_in(config: Mapping[str, object]) -> Iterator[int]:
@@ -97,6 +99,8 @@ class _Shrinker:
         if "vocab" in key:
             is_unpadded = "unpadded" in key and value < self._config.get("vocab_size", 0)
             return min(value, VOCAB_SIZE - 8 if is_unpadded else VOCAB_SIZE)
+        if size.routes_to_all and value > 0 and (key == "topk_group" or _PER_TOKEN.fullmatch(key)):
+            return min(self._config.get("n_group") or 1, 2) if key == "topk_group" else size.experts
         if value <= 1:
             return value
         if _DEPTH.fullmatch(key):
