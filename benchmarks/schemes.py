@@ -8,8 +8,8 @@ from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.examples import tokenised_rows, write_rows
 from benchmarks.measure import SHARDPLAN, header, name_of, row, run, seconds_of, source_of, torchrun, write_spec
-from benchmarks.training import write_examples
 from shardplan import apply_plan, compile_file, export_model, load_checkpoint, load_plan, save_checkpoint
 from shardplan.data.examples import Example, StepBatch
 from shardplan.runtime.cpu.malloc import keep_freed_memory
@@ -61,7 +61,8 @@ def _time_stages(file: Path, repeats: int) -> None:
 
 def _report_scheme(model: str, name: str, settings: Namespace, folder: Path) -> None:
     extra, examples = {"label": 1.0} if name == "mlp_head" else {}, settings.batch_size // 2
-    data = write_examples(folder / "data.jsonl", settings.data, model, examples, settings.max_length, **extra)
+    rows = tokenised_rows(settings.data, model, examples, settings.max_length, folder)
+    data = write_rows(folder / "data.jsonl", [each | extra for each in rows])
     spec = write_spec(
         folder / "spec.json",
         model={"source": source_of(model)},

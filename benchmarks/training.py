@@ -1,27 +1,24 @@
-"""Times shardplan and the transformers Trainer in turn, on the same examples in the same steps."""
+"""Times shardplan beside the transformers Trainer and TRL, on the same examples in the same steps."""
 
-import json
 import os
 import re
-import statistics
-import subprocess
-import time
 from argparse import Namespace
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig
 
-from benchmarks.measure import header, row, seconds_of, source_of, torchrun, write_spec
-from shardplan import compile_file, load_plan
-from shardplan.checking.preview import preview_plan
-from shardplan.compiler.devices import GPUS
-from shardplan.schemas.base import GIB
+from benchmarks.comparison import Comparison
+from benchmarks.contenders import run_peer, run_shardplan
+from benchmarks.examples import synthetic_rows, tokenised_rows, within_vocabulary, write_rows
+from benchmarks.machine import faster_precision, matmul_rate
+from benchmarks.peers import TORCH_VARLEN, USUAL_PEERS, obstacle, packed_attention, peer_named
+from benchmarks.random_models import write_random_model
+from benchmarks.work import Work
+from shardplan.launch.settings import use_expandable_segments
 
-PEERS = ("default", "tuned-ddp", "tuned-fsdp", "tuned-tensor", "tuned-expert")
-WARM_UP_STEPS = 2
 # The peer cannot adapt experts that are split.
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 
@@ -30,42 +27,21 @@ ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 class Job:
     model: str
     lora_targets: tuple[str, ...] | None
-    contenders: dict[str, dict]
-    """Our rows, each with the spec's sections that differ from the defaults."""
+    ours: dict[str, dict]
+    """Our rows, each with its `parallel` and its keys of `train`."""
     peers: tuple[str, ...]
     plain_length: int | None = None
-    """The data is cut into plain text of this length."""
+    """The data is split into plain text of this length."""
     changes: dict = field(default_factory=dict)
     """To the model's config. Its weights are then random."""
 
 
-@dataclass(frozen=True)
-class Run:
-    speeds: list[float]
-    first_loss: float
-    to_first_step: float
-    through_first_step: float
-    peak_gib: float
-
-
-def cluster_of(device: str, ranks: int | None) -> dict:
-    if device == "cpu":
-        return {"device": device, "devices_per_node": ranks or 2}
-    found = torch.cuda.get_device_properties(0)
-    like = (name for name in GPUS if name.partition("-")[0] in found.name.lower().replace("rtx ", "rtx"))
-    return {
-        "device": next(like, device) if device == "gpu" else device,
-        "devices_per_node": ranks or torch.cuda.device_count(),
-        "memory_gib": found.total_memory / GIB,
-    }
-
-
-def jobs(settings: Namespace) -> dict[str, Job]:
-    ranks, model, ours = settings.ranks, settings.model, {"shardplan": {}}
-    data_parallel = ours | {f"shardplan, shard {ranks}": {"parallel": {"shard": ranks}}} if ranks > 1 else ours
-    compiled = {"shardplan, compiled": {"train": {"compile": True}}}
-    lora = Job(model, ("all",), data_parallel | compiled, PEERS[: 2 + (ranks > 1)])
-    plain = Job(model, ("all",), ours, ("tuned-ddp",), settings.max_length)
+def jobs(settings: Namespace, device_type: str) -> dict[str, Job]:
+    ranks, model, peers = settings.ranks, settings.model, USUAL_PEERS[device_type]
+    ours = {"shardplan": {}, "shardplan, compiled": {"compile": True}}
+    sharded = {f"shardplan, shard {ranks}": {"parallel": {"shard": ranks}}} if ranks > 1 else {}
+    lora = Job(model, ("all",), ours | sharded, peers)
+    plain = Job(model, ("all",), ours, peers, settings.max_length)
     found = {
         "LoRA": lora,
         "full": replace(lora, lora_targets=None),
@@ -74,116 +50,64 @@ def jobs(settings: Namespace) -> dict[str, Job]:
         "LoRA, 128k vocabulary, 2048 tokens": replace(plain, plain_length=2048, changes={"vocab_size": 128_256}),
     }
     if ranks == 1:
-        return found | {"LoRA on attention, experts": Job(settings.moe, ATTENTION, ours, ("tuned-ddp",))}
-    heads = {"num_attention_heads": 4 * ranks, "num_key_value_heads": ranks, "hidden_size": 256 * ranks}
-    tensor, expert = (
-        {"shardplan": {"parallel": each}} for each in ({"tensor": ranks}, {"shard": ranks, "expert": ranks})
-    )
-    return found | {
-        f"full, tensor {ranks}": Job(model, None, tensor, ("tuned-tensor",), changes=heads | {"num_hidden_layers": 12}),
-        f"LoRA on attention, expert {ranks}": Job(settings.moe, ATTENTION, expert, ("tuned-expert",)),
-    }
+        return found | {"LoRA on attention, experts": Job(settings.moe, ATTENTION, ours, peers)}
+
+    def split(layout: str, **parallel: int) -> tuple[dict, tuple[str, ...]]:
+        split_peers = tuple(f"Trainer, {batching}, {layout}" for batching in ("single", "padding-free"))
+        return {"shardplan": {"parallel": parallel}}, split_peers
+
+    sizes = {"num_attention_heads": 4 * ranks, "num_key_value_heads": ranks, "hidden_size": 256 * ranks}
+    tensor = Job(model, None, *split("tensor", tensor=ranks), changes=sizes | {"num_hidden_layers": 12})
+    expert = Job(settings.moe, ATTENTION, *split("expert", shard=ranks, expert=ranks))
+    return found | {f"full, tensor {ranks}": tensor, f"LoRA on attention, expert {ranks}": expert}
 
 
-def write_examples(file: Path, data: Path, model: str, count: int, length: int, plain: bool = False, **extra) -> Path:
-    """Tokenised once for all contenders."""
-    spec = write_spec(
-        file.with_name("examples-spec.json"),
-        model={"source": source_of(model), "init": "random"},
-        cluster={"device": "cpu"},
-        data={"path": data.resolve(), "shuffle": False, "overflow": "truncate"},
-    )
-    examples = preview_plan(load_plan(spec), file.parent, count=2**31).examples
-    rows = [{"input_ids": each.input_ids[:length], "labels": each.labels[:length]} for each in examples]
-    if plain:
-        stream = [token for each in examples for token in each.input_ids]
-        pieces = (stream[start : start + length] for start in range(0, len(stream) - length, length))
-        rows = [{"input_ids": piece, "labels": piece} for piece in pieces]
-    file.write_text("".join(json.dumps(rows[index % len(rows)] | extra) + "\n" for index in range(count)))
-    return file
+def _prepare(job: Job, settings: Namespace, precision: str, folder: Path) -> Work:
+    batch_size, length, is_plain = settings.batch_size, job.plain_length or settings.max_length, bool(job.plain_length)
+    if is_plain:  # about as many tokens in a step as a quarter of the usual batch at full length
+        batch_size = max(batch_size * settings.max_length // 4 // length // settings.ranks, 1) * settings.ranks
+    changes = job.changes | dict(settings.resize)
+    model = write_random_model(job.model, folder / "model", **changes) if changes else job.model
+    count, vocab_size = batch_size * settings.steps, AutoConfig.from_pretrained(model).get_text_config().vocab_size
+    if settings.synthetic:
+        rows = synthetic_rows(vocab_size, count, length, is_plain)
+    else:
+        rows = tokenised_rows(settings.data, job.model, count, length, folder, is_plain)
+    data = write_rows(folder / "data.jsonl", [within_vocabulary(row, vocab_size) for row in rows])
+    return Work(model, job.lora_targets, str(data), batch_size, length, precision, settings.cluster)
 
 
-def _changed_model(job: Job, folder: Path) -> str:
-    torch.manual_seed(0)
-    config = AutoConfig.from_pretrained(job.model, **job.changes)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(job.model).save_pretrained(folder)
-    return str(folder)
-
-
-def _arguments(name: str, job: Job, settings: Namespace, data: Path, output: Path) -> list[object]:
-    if name in PEERS:
-        given = {"model": job.model, "targets": job.lora_targets, "peer": name, "data": data, "output": output}
-        given |= {key: getattr(settings, key) for key in ("batch_size", "steps", "device")}
-        return ["-m", "benchmarks.trainer_peer", write_spec(output / "peer.json", **given)]
-    sections = job.contenders[name]
-    train = {"batch_size": settings.batch_size, "steps": settings.steps, "optimizer": {"lr": 1e-4}}
-    spec = write_spec(
-        output / "spec.json",
-        model={"source": source_of(job.model)},
-        cluster=settings.cluster,
-        parallel=sections.get("parallel", "auto"),
-        adapter=job.lora_targets and {"scheme": "lora", "rank": 16, "targets": job.lora_targets},
-        data={"path": data, "max_length": settings.max_length, "shuffle": False},
-        train=train | sections.get("train", {}),
-        output=output,
-    )
-    compile_file(spec, output / "plan.json").unwrap()
-    return ["-m", "shardplan", "run", output / "plan.json"]
-
-
-def _run(name: str, job: Job, settings: Namespace, data: Path) -> Run:
-    with TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        metrics = Path(folder, "metrics.jsonl")
-        command = torchrun(settings.ranks, *_arguments(name, job, settings, data, Path(folder)))
-        started, first_step = time.perf_counter(), None
-        process = subprocess.Popen(command, stdout=log, stderr=log)
-        while (ended := os.wait4(process.pid, os.WNOHANG))[0] == 0:
-            if first_step is None and metrics.exists() and metrics.stat().st_size:
-                first_step = time.perf_counter() - started
-            time.sleep(0.05)
-        printed = Path(log.name).read_text()
-        if ended[1] or first_step is None:
-            raise SystemExit(f"{name} failed:\n{printed}")
-        steps = [json.loads(line) for line in metrics.read_text().splitlines()]
-    on_gpu = re.search(r"highest peak memory of any rank: ([\d.]+) GiB of tensors", printed)
-    return Run(
-        speeds=[step["tokens"] / step["seconds"] for step in steps[WARM_UP_STEPS:]],
-        first_loss=steps[0]["loss"],
-        to_first_step=first_step - steps[0]["seconds"],
-        through_first_step=first_step,
-        peak_gib=float(on_gpu[1]) if on_gpu else ended[2].ru_maxrss / 2**20,
-    )
-
-
-def _report_job(title: str, job: Job, settings: Namespace, folder: Path) -> None:
-    if job.plain_length:  # about as many tokens in a step as a quarter of the usual batch at full length
-        examples = max(settings.batch_size * settings.max_length // 4 // job.plain_length, settings.ranks)
-        settings = Namespace(**vars(settings) | {"batch_size": examples, "max_length": job.plain_length})
-    count, is_plain = settings.batch_size * settings.steps, bool(job.plain_length)
-    data = write_examples(folder / "data.jsonl", settings.data, job.model, count, settings.max_length, is_plain)
-    job = replace(job, model=_changed_model(job, folder / "model")) if job.changes else job
-    names = [name for name in (*job.contenders, *job.peers) if re.search(settings.contenders, name)]
-    rounds = [[_run(name, job, settings, data) for name in names] for _ in range(settings.repeats)]
-    speeds = []
-    for name, runs in zip(names, zip(*rounds, strict=True), strict=True):
-        speeds.append(statistics.median(speed for each in runs for speed in each.speeds))
-        loss, to_step, through_step, peak = map(statistics.median, zip(*(list(vars(e).values())[1:] for e in runs)))  # noqa: B905
-        figures = f"{speeds[-1]:.0f}", f"{speeds[0] / speeds[-1]:.2f}", f"{loss:.3f}", f"{to_step:.1f}"
-        row(title, name, *figures, f"{through_step:.1f}", f"{peak:.2f}")
-
-
-def _matmul_rate(device: str) -> float:
-    side = 2048 if device == "cpu" else 8192
-    matrix = torch.randn(side, side, dtype=torch.bfloat16, device="cpu" if device == "cpu" else "cuda")
-    torch.set_num_threads(1)
-    return 2 * side**3 / statistics.median(seconds_of(lambda: (matrix @ matrix)[0, 0].item()) for _ in range(21))
+def _compare(job: Job, work: Work, settings: Namespace, rate: float) -> bool:
+    is_chosen = re.compile(settings.contenders).search
+    ours = {name: partial(run_shardplan, work, each) for name, each in job.ours.items() if is_chosen(name)}
+    peers = {}
+    for name in filter(is_chosen, job.peers) if settings.peers is None else settings.peers:
+        if reason := obstacle(peer_named(name), work.ranks):
+            print(f"\nSkipped `{name}`: {reason}.")
+        else:
+            peers[name] = partial(run_peer, work, name)
+    return Comparison(work, rate, settings.warm_up).run(ours, peers, settings.repeats)
 
 
 def report(settings: Namespace) -> None:
-    print(f"\nOne rank multiplies bf16 matrices at {_matmul_rate(settings.device) / 1e9:,.0f} GFLOP/s.")
-    header("Job", "", "Tokens/s", "Our ratio", "First loss", "To the first step, s", "Through it, s", "Peak, GiB")
-    for title, job in jobs(settings).items():
+    if settings.batch_size % settings.ranks or settings.steps <= settings.warm_up:
+        raise SystemExit("--batch-size must be a multiple of the ranks, and --steps more than --warm-up")
+    # Every contender gets the threads and the allocator that `shardplan run` would give itself.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(os.cpu_count() // settings.ranks, 1)))
+    use_expandable_segments()
+    device_type = "cpu" if settings.device == "cpu" else "cuda"
+    precision = settings.precision or faster_precision(device_type)
+    rate, attention = matmul_rate(device_type, settings.ranks, precision), packed_attention(device_type, precision)
+    if attention == TORCH_VARLEN:
+        attention = "torch's own FlashAttention 2, since no flash-attn package is installed"
+    print(f"\nOn {settings.ranks} x {settings.cluster['device']}, in {precision}.", end=" ")
+    print(f"The matmul rate is {rate / 1e9:,.0f} GFLOP/s. Padding-free peers attend with {attention}.")
+    failed = []
+    for title, job in jobs(settings, device_type).items():
         if re.search(settings.only, title):
+            print(f"\n### {title}")
             with TemporaryDirectory() as folder:
-                _report_job(title, job, settings, Path(folder))
+                if not _compare(job, _prepare(job, settings, precision, Path(folder)), settings, rate):
+                    failed.append(title)
+    if failed:
+        raise SystemExit(f"a contender failed in: {'; '.join(failed)}")

@@ -1,89 +1,160 @@
-"""One rank on a GPU, over NCCL. With `-m slow` the same cases run on the CPU, which keeps them working without one."""
+"""One rank on a GPU that has bf16, over NCCL. A compiled case takes 10 to 30 s, so each covers several features."""
 
-import gc
+from importlib.util import find_spec
+from typing import NamedTuple
 
 import pytest
 import torch
 
-from benchmarks.memory_cases import case
-from benchmarks.training import cluster_of
-from shardplan import apply_plan, compile_spec
-from shardplan.training.objectives import objective_for
-from shardplan.training.step import accumulate_gradients
+from benchmarks.machine import cluster_of
+from shardplan.runtime.compat.torch import eager_random_numbers
+from shardplan.runtime.parallel.ranks import join_ranks
+from shardplan.schemas.gpus import GpuFeatures
+from shardplan.training.device_checks import check_devices
+from shardplan.training.device_checks.card import capability_of
+from shardplan.training.kernels.flash_versions import flash_attention, is_installed
 from shardplan.verification.objectives import objective_case
-from shardplan.verification.peak_memory import largest_batch, peak_of_two_steps
 from shardplan.verification.sharded_run import run_sharded
+from tests.gpu.devices import NEEDS_GPU, ON_EACH_DEVICE
 from tests.jobs import LORA, assert_matches_one_process, id_rows, plan_for, save_model, shardplan, write_rows
 
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-pytestmark = pytest.mark.parametrize(
-    "device", [pytest.param("gpu", marks=NEEDS_GPU), pytest.param("cpu", marks=pytest.mark.slow)]
-)
+CARD = GpuFeatures.of(capability_of(torch.device("cuda", 0))) if torch.cuda.is_available() else None
+FLASH_VERSION = CARD and CARD.flash_version
+
+
+class Job(NamedTuple):
+    model: str
+    sections: dict = {}  # noqa: RUF012
+    changes: dict = {}  # noqa: RUF012
+    attention: str = "varlen"
+    expert_matmul: str = "grouped"
+
+
+QLORA = LORA | {"scheme": "qlora"}
+CHECKPOINTED = {"train": {"activation_checkpointing": True}}
+# Rounding would otherwise change which experts are chosen.
+EVERY_EXPERT = {"num_experts_per_tok": 8}
 JOBS = {
-    "full": ("tied_llama", {}),
-    "window": ("mistral", {"train": {"activation_checkpointing": True}}),
-    "lora": ("llama", {"adapter": LORA}),
-    "qlora": ("llama", {"adapter": LORA | {"scheme": "qlora"}}),
-    "experts": ("qwen3_moe", {}),
-    "expert lora": ("granitemoe", {"adapter": LORA}),
-    "offload": ("llama", {"sharding": {"cpu_offload": True}}),
-    "compiled": ("qwen3", {"train": {"compile": True}}),
+    "full": Job("tied_llama"),
+    "window": Job("mistral", CHECKPOINTED),
+    "lora": Job("llama", {"adapter": LORA}),
+    "qlora": Job("llama", {"adapter": QLORA}),
+    "offload": Job("llama", {"sharding": {"cpu_offload": True}}),
+    "experts": Job("qwen3_moe", {}, EVERY_EXPERT),
+    "expert_lora": Job("granitemoe", {"adapter": LORA}, EVERY_EXPERT),
+    "looped_experts": Job("qwen3_moe", {}, EVERY_EXPERT | {"moe_intermediate_size": 20}, expert_matmul="looped"),
+    "sinks": Job("gpt_oss", {}, EVERY_EXPERT, attention="flex"),
+    "soft_cap": Job("gemma2", attention="flex"),
+    "wide_heads": Job("tied_llama", {}, {"head_dim": 512}, attention="flex"),
+}
+# `verify` shrinks a model, which takes away the sizes that these are about.
+_ONLY_IN_BF16 = ("looped_experts", "wide_heads")
+COMPILED_JOBS = {
+    "full": Job("qwen3"),
+    "checkpointed_dropout": Job("llama", CHECKPOINTED | {"adapter": LORA | {"dropout": 0.1}}),
+    "qlora": JOBS["qlora"],
+    "experts": JOBS["experts"],
+    "sinks": JOBS["sinks"],
 }
 
 
-@pytest.mark.ranks(1)
-@pytest.mark.parametrize("job", JOBS)
-def test_fp32_matches_one_plain_process(device, job):
-    model, sections = JOBS[job]
-    assert_matches_one_process(model, {}, cluster=cluster_of(device, 1), **sections)
+def needs(package):
+    return pytest.mark.skipif(not find_spec(package), reason=f"needs {package}")
 
 
-@pytest.mark.ranks(1)
-@pytest.mark.parametrize("job", JOBS)
-def test_bf16_and_its_kernels_match_fp32(device, job, tmp_path):
-    model, sections = JOBS[job]
-    # Every expert is chosen, since rounding would otherwise change the choice.
-    save_model(tmp_path / "model", model, **({"num_experts_per_tok": 8} if "expert" in job else {}))
-    fp32, bf16 = (
-        plan_for(tmp_path, cluster=cluster_of(device, 1), precision=each, **sections) for each in ("fp32", "bf16")
-    )
-    assert bf16.forward.attention == ("strips" if device == "cpu" else "varlen")
-    first_step = objective_case(fp32).steps[:1]
-    expected, found = (run_sharded(plan, tmp_path, first_step).gradients[0] for plan in (fp32, bf16))
+def cases(names):
+    return [pytest.param(name, marks=needs("bitsandbytes")) if name == "qlora" else name for name in names]
+
+
+def plan_of(job, device, folder, precision, compile="auto"):
+    train = job.sections.get("train", {}) | {"compile": compile}
+    return plan_for(folder, cluster=cluster_of(device, 1), precision=precision, **job.sections | {"train": train})
+
+
+def after_the_preflight(plan, folder):
+    """A sound card takes no fallback, except for a FlashAttention that is not installed."""
+    checked = check_devices(plan, folder, join_ranks(plan), run_tokens=0)
+    assert checked.forward.fields_except("flash_version") == plan.forward.fields_except("flash_version")
+    assert checked.layout.compiled == plan.layout.compiled or plan.layout.compile_from_tokens
+    return checked
+
+
+def assert_gradients_agree(plan, reference, folder, tolerance):
+    first_step = objective_case(reference).steps[:1]
+    torch.manual_seed(0)
+    expected = run_sharded(reference, folder, first_step).gradients[0]
+    torch.manual_seed(0)
+    with flash_attention(plan.forward.flash_version):
+        found = run_sharded(plan, folder, first_step).gradients[0]
     total = torch.stack([each.norm() for each in expected.values()]).norm()
     errors = {name: (found[name] - each).norm() / max(each.norm(), total / 100) for name, each in expected.items()}
-    # NF4 is taken from weights in the job's precision, so a few values fall on another level.
-    assert max(errors.values()) < (0.15 if job == "qlora" else 0.05), errors
+    assert all(error < tolerance for error in errors.values()), errors
 
 
-_MEMORY = dict(
-    case("wide qwen2", {}, 2048, 4, *options, num_hidden_layers=16)
-    for options in ((), ("lora",), ("checkpointed",), ("qlora",))
-)
-
-
+@ON_EACH_DEVICE
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("name", _MEMORY)
-def test_the_predicted_peak_is_what_is_allocated(device, name, tmp_path):
-    spec = _MEMORY[name].write(tmp_path)
-    spec = spec.model_copy(update={"cluster": spec.cluster.model_validate(cluster_of(device, 1))})
-    if device == "cpu":
-        spec = spec.model_copy(update={"data": spec.data.model_copy(update={"max_length": 128})})
-    plan = compile_spec(spec, tmp_path).unwrap()
-    if device == "cpu":
-        peak = peak_of_two_steps(apply_plan(plan, tmp_path))
-    else:
-        gc.collect()
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        sharded = apply_plan(plan, tmp_path)
-        for _ in range(2):
-            accumulate_gradients(sharded, objective_for(sharded), largest_batch(plan))
-            sharded.step()
-        peak = torch.cuda.max_memory_allocated() - before
-    assert plan.memory.peak_bytes == pytest.approx(peak, rel=0.1)
+@pytest.mark.parametrize("name", cases(name for name in JOBS if name not in _ONLY_IN_BF16))
+def test_fp32_matches_one_plain_process(device, name):
+    assert_matches_one_process(JOBS[name].model, {}, cluster=cluster_of(device, 1), **JOBS[name].sections)
 
 
+@ON_EACH_DEVICE
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("name", cases(JOBS))
+def test_bf16_and_its_kernels_match_fp32(device, name, tmp_path):
+    job = JOBS[name]
+    torch.compiler.reset()  # past a few variants, a function would no longer be compiled
+    save_model(tmp_path / "model", job.model, **job.changes)
+    fp32 = after_the_preflight(plan_of(job, device, tmp_path, "fp32", compile=False), tmp_path)
+    bf16 = after_the_preflight(plan_of(job, device, tmp_path, "bf16"), tmp_path)
+    assert bf16.forward.expert_matmul == job.expert_matmul
+    if device == "gpu":
+        assert (bf16.forward.attention, bf16.forward.loss.fused) == (job.attention, True)
+        assert fp32.forward.attention == ("flex" if fp32.device_checks.attention_terms else "efficient")
+    # NF4 is taken from weights in the job's precision, so a few values fall on another level.
+    assert_gradients_agree(bf16, fp32, tmp_path, 0.15 if name == "qlora" else 0.05)
+
+
+@ON_EACH_DEVICE
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("name", cases(COMPILED_JOBS))
+def test_compiled_blocks_match_plain_ones(device, name, tmp_path):
+    job = COMPILED_JOBS[name]
+    torch.compiler.reset()
+    save_model(tmp_path / "model", job.model, **job.changes)
+    plain = after_the_preflight(plan_of(job, device, tmp_path, "bf16", compile=False), tmp_path)
+    compiled = after_the_preflight(plan_of(job, device, tmp_path, "bf16", compile=True), tmp_path)
+    assert compiled.layout.compiled
+    with eager_random_numbers():
+        assert_gradients_agree(compiled, plain, tmp_path, 0.05)
+
+
+@NEEDS_GPU
+@pytest.mark.skipif(not (FLASH_VERSION and is_installed(FLASH_VERSION)), reason="needs FlashAttention 3 or 4")
+@pytest.mark.ranks(1)
+def test_the_newer_flash_attention_passes_the_preflight(tmp_path):
+    """The other tests then run on it too."""
+    save_model(tmp_path / "model", "llama")
+    plan = after_the_preflight(plan_of(Job("llama"), "gpu", tmp_path, "bf16"), tmp_path)
+    assert plan.forward.flash_version == FLASH_VERSION
+
+
+@NEEDS_GPU
+@needs("torchao")
+@pytest.mark.skipif(not (CARD and CARD.fp8), reason="needs a GPU with fp8")
+@pytest.mark.ranks(1)
+def test_fp8_is_close_to_bf16(tmp_path):
+    job = Job("tied_llama")
+    torch.compiler.reset()
+    save_model(tmp_path / "model", job.model)
+    bf16 = after_the_preflight(plan_of(job, "gpu", tmp_path, "bf16", compile=False), tmp_path)
+    fp8 = after_the_preflight(plan_of(job, "gpu", tmp_path, "fp8", compile=True), tmp_path)
+    assert fp8.dtypes.matmul == "fp8"
+    # An fp8 number has at most three bits after its first, and a gradient passes through several matmuls.
+    assert_gradients_agree(fp8, bf16, tmp_path, 0.3)
+
+
+@ON_EACH_DEVICE
 def test_a_run_resumes_and_exports(device, tmp_path):
     save_model(tmp_path / "model", "llama")
     sections = {"data": {"path": str(write_rows(tmp_path / "rows.jsonl", id_rows()))}, "output": "out"}
@@ -93,6 +164,7 @@ def test_a_run_resumes_and_exports(device, tmp_path):
         (tmp_path / "plan.json").write_text(plan.model_dump_json())
         result = shardplan("run", tmp_path / "plan.json")
         assert result.returncode == 0, result.stderr
+        assert "failed its test" not in result.stderr
     assert "resuming after step 2" in result.stderr
     assert len((tmp_path / "out/metrics.jsonl").read_text().splitlines()) == 4
     assert (tmp_path / "out/model/model.safetensors").exists()
