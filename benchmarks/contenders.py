@@ -15,7 +15,7 @@ from shardplan.schemas.base import GIB
 
 # A peer that runs out of memory takes these in turn, the cheapest first.
 _MEMORY_SAVERS = ("4 passes", "checkpointing")
-_NOTE = re.compile(r"^(the device preflight took .*|highest peak memory .*|.* failed its test.*|FA\d is not .*)$", re.M)
+_NOTE = re.compile(r"(^the device preflight took .*|(?<=; )predicted: .*|^.* failed its test.*|^FA\d is not .*)$", re.M)
 
 
 class RunFailed(Exception):

@@ -16,7 +16,7 @@ from shardplan.training.kernels.flash_versions import flash_attention, is_instal
 from shardplan.verification.objectives import objective_case
 from shardplan.verification.sharded_run import run_sharded
 from tests.gpu.devices import NEEDS_GPU, ON_EACH_DEVICE
-from tests.jobs import LORA, assert_matches_one_process, id_rows, plan_for, save_model, shardplan, write_rows
+from tests.jobs import LORA, assert_matches_one_process, id_rows, plan_for, save_model, shardplan, verified, write_rows
 
 CARD = GpuFeatures.of(capability_of(torch.device("cuda", 0))) if torch.cuda.is_available() else None
 FLASH_VERSION = CARD and CARD.flash_version
@@ -79,7 +79,7 @@ def after_the_preflight(plan, folder):
     return checked
 
 
-def assert_gradients_agree(plan, reference, folder, tolerance):
+def assert_gradients_agree(plan, reference, folder, tolerance=0.05):
     first_step = objective_case(reference).steps[:1]
     torch.manual_seed(0)
     expected = run_sharded(reference, folder, first_step).gradients[0]
@@ -126,7 +126,7 @@ def test_compiled_blocks_match_plain_ones(device, name, tmp_path):
     compiled = after_the_preflight(plan_of(job, device, tmp_path, "bf16", compile=True), tmp_path)
     assert compiled.layout.compiled
     with eager_random_numbers():
-        assert_gradients_agree(compiled, plain, tmp_path, 0.05)
+        assert_gradients_agree(compiled, plain, tmp_path)
 
 
 @NEEDS_GPU
@@ -143,15 +143,13 @@ def test_the_newer_flash_attention_passes_the_preflight(tmp_path):
 @needs("torchao")
 @pytest.mark.skipif(not (CARD and CARD.fp8), reason="needs a GPU with fp8")
 @pytest.mark.ranks(1)
-def test_fp8_is_close_to_bf16(tmp_path):
-    job = Job("tied_llama")
+def test_fp8_passes_the_preflight_and_matches_its_emulation(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512}
     torch.compiler.reset()
-    save_model(tmp_path / "model", job.model)
-    bf16 = after_the_preflight(plan_of(job, "gpu", tmp_path, "bf16", compile=False), tmp_path)
-    fp8 = after_the_preflight(plan_of(job, "gpu", tmp_path, "fp8", compile=True), tmp_path)
-    assert fp8.dtypes.matmul == "fp8"
-    # An fp8 number has at most three bits after its first, and a gradient passes through several matmuls.
-    assert_gradients_agree(fp8, bf16, tmp_path, 0.3)
+    save_model(tmp_path / "model", "llama", **sizes)
+    assert after_the_preflight(plan_of(Job("llama"), "gpu", tmp_path, "fp8", compile=True), tmp_path).fp8_layers
+    found = verified("llama", {}, changes=sizes, cluster=cluster_of("gpu", 1), precision="fp8", train={"compile": True})
+    assert found and all(each.ok for each in found), found
 
 
 @ON_EACH_DEVICE

@@ -59,10 +59,11 @@ def test_the_peers_stand_in_for_flash_attention_keeps_examples_apart(monkeypatch
     work = Work(str(tmp_path), ("all",), "unused", 2, 16, "bf16", {"device": "cpu", "devices_per_node": 1})
     peer = peer_named("Trainer, padding-free")
     rows = [{"input_ids": ids, "labels": ids} for ids in (list(range(3, 3 + length)) for length in LENGTHS)]
-    expected = torch.cat([load_model(peer, work)(torch.tensor([row["input_ids"]])).logits for row in rows], dim=1)
+    plain = load_model(peer, work)
     monkeypatch.setattr(varlen, "varlen_attn", by_formula)
     monkeypatch.setattr("benchmarks.peer_model.packed_attention", lambda *_: TORCH_VARLEN)
     with torch.autocast("cpu", torch.bfloat16):
+        expected = torch.cat([plain(torch.tensor([row["input_ids"]])).logits for row in rows], dim=1)
         found = load_model(peer, work)(**Collator(peer, max(LENGTHS))(rows)).logits
     assert (found - expected).norm() < 0.03 * expected.norm()
 
