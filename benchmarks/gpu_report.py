@@ -49,14 +49,14 @@ ON_A_GPU = Schedule(
     steps=12,
     listing_until=45,
     checks_until=190,
-    timings=(Timing("1B", 24, 1024, until=315), Timing("8B", 8, 1024, until=470)),
+    timings=(Timing("1B", 20, 1024, until=315), Timing("8B", 8, 1024, until=470)),
     peers=("Trainer, padding-free, Liger", _COMPILED_PEER),
 )
 REHEARSAL = Schedule(
     device="cpu",
     tests=("-m", "slow", "-k", "bf16 and (full or window)"),
     test_processes=2,
-    memory_cases=", lora",
+    memory_cases=", fp32",
     steps=3,
     listing_until=120,
     checks_until=900,
@@ -100,8 +100,8 @@ def _preparations(schedule: Schedule, timing: Timing, folder: Path) -> list[Part
     two_blocks = _benchmark(schedule, timing, config, "--resize", "num_hidden_layers=2", "--steps", 3)
     commands = {
         "random weights": weights,
-        "cold compile of shardplan, on two blocks": (*two_blocks, "--contenders", _OURS, "--peers"),
-        "cold compile of the peer, on two blocks": (*two_blocks, "--contenders", "^$", "--peers", _COMPILED_PEER),
+        "shardplan compiles two blocks on a busy device": (*two_blocks, "--contenders", _OURS, "--peers"),
+        "the peer compiles two blocks on a busy device": (*two_blocks, "--contenders", "^$", "--peers", _COMPILED_PEER),
     }
     return [Part(f"{shape}, {title}", command, until, variables=_SHARING) for title, command in commands.items()]
 
