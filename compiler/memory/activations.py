@@ -57,12 +57,13 @@ def activations_of(job: Job) -> Activations:
 
 
 def trace_of(job: Job, activations: Activations, trained: bool) -> ModelTrace:
-    """The closest trace: by dtype first, then by attention kernel, then by whether the weights are trained."""
+    """The closest trace: by dtype first, then by the kernels, then by whether the weights are trained."""
     return max(
         activations.traces,
         key=lambda each: (
             each.precision == job.dtypes.compute,
             each.attention == job.forward.attention,
+            each.hybrid == job.forward.hybrid,
             _LIKENESS_TO_FUSED.index(each.attention),
             each.trained == trained,
         ),

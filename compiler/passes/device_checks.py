@@ -9,28 +9,31 @@ from shardplan.compiler.passes.attention import attention_fallback, text_attenti
 from shardplan.compiler.passes.kernels import probe_of
 from shardplan.compiler.search.choices import Choice
 from shardplan.schemas.graph import ModelGraph
-from shardplan.schemas.graph.probe import AttentionKernel
+from shardplan.schemas.graph.hybrid import ConvolutionShape, HybridKernel, HybridShape, ScanShape
 from shardplan.schemas.names import parent_of
 from shardplan.schemas.plan.device_checks import AttentionShape, DeviceChecks, Fallback
 from shardplan.schemas.plan.forward import ChunkedLoss, Forward
 
 
-def _extra_bytes(choice: Choice, attention: AttentionKernel) -> int:
+def _extra_bytes(choice: Choice, forward: Forward) -> int:
     job = choice.job
-    forward = Forward(**job.forward.fields_except("attention"), attention=attention)
     changed = replace(job, kernels=replace(job.kernels, forward=forward))
     memory = Estimator(changed, choice.footprint).memory(choice.settings)
     return max(memory.needed_bytes - choice.memory.needed_bytes, 0)
 
 
 def _fallbacks(choice: Choice) -> Iterator[Fallback]:
-    """Only attention's takes more memory. The estimate is already that of the others' fallbacks."""
+    """Only those of attention and fla take more memory. The estimate is already that of the others' fallbacks."""
     forward, layout = choice.job.forward, choice.layout
     if forward.flash_version:
         yield Fallback(kernel=forward.flash_version, instead="FA2")
     if forward.attention == "varlen" or forward.attention == "flex":
         instead = attention_fallback(probe_of(choice.job.placing.graph))
-        yield Fallback(kernel=forward.attention, instead=instead, extra_bytes=_extra_bytes(choice, instead))
+        slower = Forward(**forward.fields_except("attention"), attention=instead)
+        yield Fallback(kernel=forward.attention, instead=instead, extra_bytes=_extra_bytes(choice, slower))
+    if forward.hybrid == "fla":
+        slower = Forward(**forward.fields_except("hybrid"), hybrid="reference")
+        yield Fallback(kernel="fla", instead="reference_code", extra_bytes=_extra_bytes(choice, slower))
     if isinstance(forward.loss, ChunkedLoss) and forward.loss.fused:
         yield Fallback(kernel="fused_loss", instead="unfused_loss")
     if layout.grouped_experts and forward.expert_matmul == "grouped":
@@ -54,6 +57,19 @@ def _attention_shapes(choice: Choice) -> Iterator[AttentionShape]:
             )
 
 
+def _usual_shape(kernel: HybridKernel) -> HybridShape:
+    if kernel == "convolution":
+        return ConvolutionShape(channels=4096, width=4, bias=True, silu=True)
+    return ScanShape(kernel=kernel, heads=16, key_heads=16, key_dim=128, value_dim=128)
+
+
+def _hybrid_shapes(graph: ModelGraph) -> Iterator[HybridShape]:
+    """The model's own are known only if it could be traced."""
+    if graph.activations is None:
+        return map(_usual_shape, probe_of(graph).hybrid_kernels)
+    return (shape for trace in graph.activations.traces for shape in trace.hybrid_shapes)
+
+
 def _blocks_of_each_kind(graph: ModelGraph) -> int:
     if graph.activations is None:
         return len(called_blocks(graph))
@@ -70,5 +86,6 @@ def plan_device_checks(choice: Choice) -> DeviceChecks:
         fallbacks=tuple(_fallbacks(choice)),
         attention_shapes=tuple(dict.fromkeys(_attention_shapes(choice))),
         attention_terms=probe_of(graph).attention_terms,
+        hybrid_shapes=tuple(dict.fromkeys(_hybrid_shapes(graph))),
         blocks=_blocks_of_each_kind(graph),
     )

@@ -11,6 +11,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.gpus import GpuFeatures
 from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.hybrid import HybridImplementation
 from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.graph.probe import Batching, Probe
 from shardplan.schemas.names import parent_of
@@ -56,6 +57,16 @@ def _batching(probe: Probe, graph: ModelGraph, training: Training) -> tuple[Batc
         "single": "both packing and padding would change an example's result",
     }
     return probe.batching, reasons[probe.batching]
+
+
+def _hybrid(probe: Probe, dtype: DType, gpu: GpuFeatures | None) -> tuple[HybridImplementation | None, str]:
+    if not probe.hybrid_kernels:
+        return None, ""
+    kernels = " and ".join(probe.hybrid_kernels).replace("_", " ")
+    # In fp32, Triton's matmuls would round their inputs to TF32.
+    if gpu and gpu.fast_kernels and dtype == "bf16":
+        return "fla", f"one fused kernel covers all examples, for the model's {kernels}"
+    return "reference", f"the fused kernels for the model's {kernels} need bf16 and a recent GPU"
 
 
 def _loss(
@@ -108,7 +119,7 @@ def probe_of(graph: ModelGraph) -> Probe:
 
 
 def ways_to_run(graph: ModelGraph) -> list[tuple[DType, Forward]]:
-    """The forward passes to trace: one for each compute dtype and attention kernel that a spec can lead to."""
+    """The forward passes to trace: one for each compute dtype and choice of kernels that a spec can lead to."""
     probe = probe_of(graph)
     loss, _ = _loss(probe, graph, Network(()), _CHUNK_LOGITS["cuda"])
     ways: list[tuple[DType, Forward]] = []
@@ -117,7 +128,10 @@ def ways_to_run(graph: ModelGraph) -> list[tuple[DType, Forward]]:
         if probe.flash_attention and not probe.narrow_values:
             # Then a CPU's SDPA stores no scores either, and the estimate derives this kernel from another.
             kernels = [kernel for kernel in kernels if kernel != "efficient"]
-        ways += [(dtype, Forward(batching=probe.batching, attention=kernel, loss=loss)) for kernel in kernels]
+        on_gpu, on_cpu = (_hybrid(probe, dtype, gpu)[0] for gpu in (ANY_GPU, None))
+        # A GPU's attention goes with both, since the CPU's way is also the fallback.
+        for kernel, hybrid in ((kernels[0], on_gpu), *((each, on_cpu) for each in kernels)):
+            ways.append((dtype, Forward(batching=probe.batching, attention=kernel, hybrid=hybrid, loss=loss)))
     return list(dict.fromkeys(ways))
 
 
@@ -132,6 +146,9 @@ def _for_tokens(
         Decision(subject="batching", choice=batching, reason=batching_reason),
         Decision(subject="attention", choice=attention, reason=attention_reason),
     ]
+    hybrid, hybrid_reason = _hybrid(probe, dtype, gpu)
+    if hybrid:
+        decisions.append(Decision(subject="hybrid layers", choice=hybrid, reason=hybrid_reason))
     loss = None
     if predicts_tokens:
         fused = may_compile and gpu is not None and gpu.fast_kernels
@@ -143,6 +160,7 @@ def _for_tokens(
         batching=batching,
         attention=attention,
         flash_version=gpu.flash_version if gpu and attention == "varlen" else None,
+        hybrid=hybrid,
         loss=loss,
         expert_matmul=expert_matmul(graph, dtype, gpu),
         fused_lora=_fused_lora(placing),

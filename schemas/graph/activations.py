@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from shardplan.schemas.base import Frozen
+from shardplan.schemas.graph.hybrid import HybridImplementation, HybridShape
 from shardplan.schemas.graph.probe import AttentionKernel
 from shardplan.schemas.precision import DType
 
@@ -61,6 +62,9 @@ class StageTrace(Frozen):
 class ModelTrace(Frozen):
     precision: DType
     attention: AttentionKernel
+    hybrid: HybridImplementation | None = None
+    hybrid_shapes: tuple[HybridShape, ...] = ()
+    """Of the calls to fla."""
     trained: bool
     """False: gradients flow through the weights, but none is taken for them."""
     stream: int

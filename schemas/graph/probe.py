@@ -3,6 +3,7 @@
 from typing import Literal
 
 from shardplan.schemas.base import Frozen
+from shardplan.schemas.graph.hybrid import HybridKernel
 
 
 class LogitTransform(Frozen):
@@ -53,6 +54,8 @@ class Probe(Frozen):
     """Some attention's values are not as wide as its keys."""
     replaceable_attention: bool = False
     """Another attention function gives the same results on padded batches. A model that packs always allows one."""
+    hybrid_kernels: tuple[HybridKernel, ...] = ()
+    """The convolutions and scans that the model calls. `batching` is exact once they are replaced by ours."""
     logits: LogitTransform | None = LogitTransform()
     """None: the loss must come from the model's own logits."""
     routing: Routing | None = None

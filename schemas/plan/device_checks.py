@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from shardplan.schemas.base import Count, Frozen, Natural, Unhashed
 from shardplan.schemas.gpus import FlashVersion
+from shardplan.schemas.graph.hybrid import HybridShape
 from shardplan.schemas.graph.probe import AttentionTerm
 
-FastKernel = Literal[FlashVersion, "varlen", "flex", "fused_loss", "grouped_experts", "compiled_blocks"]
-Replacement = Literal["FA2", "efficient", "eager", "unfused_loss", "looped_experts", "plain_blocks"]
+FastKernel = Literal[FlashVersion, "varlen", "flex", "fla", "fused_loss", "grouped_experts", "compiled_blocks"]
+Replacement = Literal["FA2", "efficient", "eager", "reference_code", "unfused_loss", "looped_experts", "plain_blocks"]
 
 
 class Fallback(Frozen):
@@ -31,5 +32,6 @@ class DeviceChecks(Frozen):
     """In the order in which their kernels are tested."""
     attention_shapes: tuple[AttentionShape, ...] = ()
     attention_terms: tuple[AttentionTerm, ...] = ()
+    hybrid_shapes: tuple[HybridShape, ...] = ()
     blocks: Natural = 0
     """This many blocks from the first include one of each kind. Compiling is tested on them."""

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from shardplan.schemas.base import Count, Frozen, Natural
 from shardplan.schemas.gpus import FlashVersion
+from shardplan.schemas.graph.hybrid import HybridImplementation
 from shardplan.schemas.graph.probe import AttentionKernel, Batching, LogitTransform
 
 
@@ -37,6 +38,8 @@ class Forward(Frozen):
     attention: AttentionKernel
     flash_version: FlashVersion | None = None
     """`varlen` runs on this FlashAttention where it is installed, and else on torch's own."""
+    hybrid: HybridImplementation | None = None
+    """What runs the model's convolutions and scans. None: it has none, or transformers chooses."""
     loss: LossKernel | None
     """How the log-probabilities of tokens are computed. None: the objective needs none."""
     fused_lora: tuple[str, ...] = ()

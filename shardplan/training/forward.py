@@ -9,11 +9,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardplan.runtime.adapters.token_rows import head_rows_of
+from shardplan.runtime.compat.hybrid_layers import unfuse_mixers
 from shardplan.runtime.compat.transformers import forget_longest_example, swap_attention
 from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ModelLoss
 from shardplan.training.kernels.attention import PackedAttention
 from shardplan.training.kernels.cross_entropy import ChunkedHead, transform_logits
 from shardplan.training.kernels.example_attention import steady_sdpa
+from shardplan.training.kernels.hybrid import HybridKernels
 from shardplan.training.micro_batch import MicroBatch
 from shardplan.training.model_outputs import ChunkedOutputs, LogitOutputs, ModelOutputs
 from shardplan.training.objectives.interface import Losses
@@ -93,16 +95,20 @@ class LanguageModelForward:
     def __init__(self, model: PreTrainedModel, settings: Forward) -> None:
         self._model, self._settings = model, settings
         self._attention = PackedAttention(settings.attention)
+        self._hybrid = HybridKernels(model, settings.hybrid) if settings.hybrid else None
         self._transform_check = TransformCheck()
+        unfuse_mixers(model)
+
+    def _lengths_in_row(self, batch: MicroBatch) -> list[int]:
+        lengths = batch.lengths if self._settings.batching == "packed" else (batch.input_ids.shape[1],)
+        return [self._settings.virtual_tokens + each for each in lengths]
 
     def _set_up_attention(self, batch: MicroBatch, undo: ExitStack) -> None:
         model, settings = self._model, self._settings
         if settings.batching == "single":
             forget_longest_example(model)
         if settings.replaces_attention:
-            rows, width = batch.input_ids.shape
-            in_row = batch.lengths if settings.batching == "packed" else (width,)
-            self._attention.begin([settings.virtual_tokens + each for each in in_row], batch.input_ids.device, rows)
+            self._attention.begin(self._lengths_in_row(batch), batch.input_ids.device, rows=len(batch.input_ids))
             undo.enter_context(self._attention.used_by(model))
         elif settings.attention == "eager":
             undo.callback(swap_attention, model, swap_attention(model, "eager"))
@@ -135,6 +141,9 @@ class LanguageModelForward:
 
         with ExitStack() as undo:
             self._set_up_attention(batch, undo)
+            if self._hybrid:
+                self._hybrid.begin(self._lengths_in_row(batch), batch.input_ids.device)
+                undo.enter_context(self._hybrid.in_use())
             taker.install(self._model, undo)
             # Before FSDP's own hook, which must see the tensors that the backward pass starts from.
             undo.enter_context(self._model.register_forward_hook(to_losses, prepend=True))

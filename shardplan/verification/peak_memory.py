@@ -10,6 +10,7 @@ import torch
 from shardplan.data.examples import Example, StepBatch
 from shardplan.models.tracing.cuda_kernels import cuda_kernels
 from shardplan.models.tracing.fake_tensors import dry_run
+from shardplan.models.tracing.fla_kernels import fla_kernels
 from shardplan.models.tracing.live_bytes import LiveBytes
 from shardplan.runtime.apply import parallelize
 from shardplan.runtime.building.language_model import build_language_model
@@ -101,7 +102,7 @@ def _kernels_of(plan: Plan) -> Iterator[None]:
     if plan.cluster.gpu is None:
         yield
         return
-    with cuda_kernels(plan.cluster.gpu), steady_sdpa():
+    with cuda_kernels(plan.cluster.gpu), fla_kernels(), steady_sdpa():
         yield
 
 

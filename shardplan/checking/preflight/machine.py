@@ -27,7 +27,24 @@ def _optional_modules(plan: Plan) -> Iterator[tuple[str, str, str]]:
         yield from ((module, "model.source", "diffusion") for module in ("diffusers", "PIL"))
 
 
+def _fla_findings(plan: Plan) -> Findings:
+    """No error for a run, which decides on the real device whether the fallback fits."""
+    for fallback in plan.device_checks.fallbacks:
+        if fallback.kernel == "fla" and find_spec("fla") is None:
+            needed, has = plan.memory.needed_bytes + fallback.extra_bytes, plan.cluster.memory_bytes
+            if has is not None and needed > has:
+                cost = f"would need {gib(needed)} a device, which has {gib(has)}, so a run would stop"
+            elif fallback.extra_bytes:
+                cost = f"is slower, and needs {gib(fallback.extra_bytes)} more a device"
+            else:
+                cost = "is slower"
+            message = f"the model's hybrid layers run on fla, which is not installed. Their reference code {cost}"
+            hint = "pip install 'shardplan[hybrid]' where the job runs"
+            yield Unchecked("the package fla", codes.EXTRA_NOT_FOUND.at("model.source", message, hint))
+
+
 def package_findings(plan: Plan) -> Findings:
+    yield from _fla_findings(plan)
     for module, key, extra in _optional_modules(plan):
         if find_spec(module) is None:
             message, hint = f"{key} needs {module}, which is not installed", f"pip install 'shardplan[{extra}]'"

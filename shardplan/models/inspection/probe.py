@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +19,11 @@ from shardplan.models.inspection.miniature import build_miniature
 from shardplan.models.inspection.roles import experts_per_token
 from shardplan.models.inspection.shrink import POSITIONS, TOKENS, Size
 from shardplan.models.inspection.structure import max_positions
+from shardplan.runtime.compat.hybrid_layers import KernelSlot, kernel_slots, slots_filled
 from shardplan.runtime.compat.transformers import swap_attention
 from shardplan.schemas.diagnostic import in_brief
 from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph.hybrid import HybridImplementation, HybridKernel
 from shardplan.schemas.graph.probe import (
     AttentionKernel,
     AttentionTerm,
@@ -35,6 +38,7 @@ from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ModelLoss
 from shardplan.training.kernels.attention_formula import TERMS_BY_ARGUMENT, AttentionTerms, attention_formula
 from shardplan.training.kernels.cross_entropy import transform_logits
 from shardplan.training.kernels.example_attention import eager
+from shardplan.training.kernels.hybrid import carries_state
 
 # Some are longer than the miniature's attention windows, and together they exceed its position limit.
 _LENGTHS = (19, 5, 13)
@@ -175,6 +179,21 @@ def _attention_features(model: PreTrainedModel, row: Sequence[int]) -> _Attentio
 
 
 @torch.no_grad()
+def _hybrid_kernels(model: PreTrainedModel, row: Sequence[int]) -> tuple[HybridKernel, ...]:
+    """The convolutions and scans that the model calls. None at all, if one of them cannot be replaced."""
+    called: dict[HybridKernel | None, None] = {}
+
+    def spy(slot: KernelSlot, function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        called[None if carries_state(options) else slot.kernel] = None
+        return function(*inputs, **options)
+
+    if spies := {slot: partial(spy, slot, slot.function) for slot in kernel_slots(model)}:
+        with slots_filled(spies):
+            _logits(model, row)
+    return () if None in called else tuple(filter(None, called))
+
+
+@torch.no_grad()
 def _reserved_positions(model: PreTrainedModel) -> int | None:
     """How far below its stated position limit the model starts to fail. None if it has no hard limit."""
     if not max_positions(model.config):
@@ -219,11 +238,13 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
     expected, uncalled = _plain_pass(model, rows)
     fused_qkv = fused_qkv_order(model, graph, rows[0])
     swap_attention(model, default_attention)
+    hybrid_kernels = _hybrid_kernels(model, rows[0])
 
     def is_exact(batching: Batching, attention: AttentionKernel, loss: ChunkedLoss | ModelLoss) -> bool:
         model.zero_grad()
         with suppress(Exception):  # a way that the model refuses is not exact
-            paths.backward(model, Forward(batching=batching, attention=attention, loss=loss), rows)
+            hybrid: HybridImplementation | None = "reference" if hybrid_kernels else None
+            paths.backward(model, Forward(batching=batching, attention=attention, hybrid=hybrid, loss=loss), rows)
             return _agree(_take_gradients(model), expected)
         return False
 
@@ -246,6 +267,7 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
         flash_attention=features.is_called and not _has_attention_dropout(real),
         narrow_values=features.narrow_values,
         replaceable_attention=may_replace and is_exact(batching, "efficient", ModelLoss()),
+        hybrid_kernels=hybrid_kernels,
         logits=transform,
         routing=_routing(model, real, rows[0], paths),
         uncalled=uncalled,

@@ -15,6 +15,7 @@ from shardplan.compiler.passes.kernels import ANY_GPU, expert_matmul
 from shardplan.data.examples import Example
 from shardplan.models.tracing.cuda_kernels import cuda_kernels
 from shardplan.models.tracing.fake_tensors import dry_run
+from shardplan.models.tracing.fla_kernels import fla_kernels
 from shardplan.models.tracing.live_bytes import LiveBytes, tensors_in
 from shardplan.models.tracing.stages import Stages
 from shardplan.models.tracing.timeline import SplitPoints, Timeline
@@ -137,7 +138,8 @@ def _trace(
     modules = {name: module for name, module in model.named_modules() if not enclosing(name, unused)}
     split_points = _split_points(graph)
     tokens = _length(model, graph)
-    objective = SftObjective(model, forward)
+    with fla_kernels() as hybrid_shapes:
+        objective = SftObjective(model, forward)
     batch = objective.collate([Example([0] * tokens, [0] * tokens)], torch.device("cpu"))
     with dry_run(), ExitStack() as undo:
         if gc.isenabled():  # or the graph would depend on when a cycle happens to be collected
@@ -161,6 +163,8 @@ def _trace(
     return ModelTrace(
         precision=precision,
         attention=forward.attention,
+        hybrid=forward.hybrid,
+        hybrid_shapes=tuple(dict.fromkeys(hybrid_shapes)),
         trained=trained,
         stream=stages.stream,
         stem=stem,

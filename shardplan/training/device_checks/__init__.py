@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import assert_never
 
@@ -21,6 +22,7 @@ from shardplan.schemas.plan.layout import Layout
 from shardplan.training.device_checks.blocks import FirstBlocks, require_compiler
 from shardplan.training.device_checks.card import require_card, usable_bytes
 from shardplan.training.device_checks.collectives import require_collectives
+from shardplan.training.device_checks.hybrid import hybrid_problem
 from shardplan.training.device_checks.kernels import attention_problem, experts_problem, fp8_problem, loss_problem
 from shardplan.training.kernels.flash_versions import flash_attention, is_installed
 
@@ -32,6 +34,8 @@ def with_fallback(plan: Plan, instead: Replacement) -> Plan:
             forward = Forward(**forward.fields_except("flash_version"))
         case "efficient" | "eager":
             forward = Forward(**forward.fields_except("attention", "flash_version"), attention=instead)
+        case "reference_code":
+            forward = Forward(**forward.fields_except("hybrid"), hybrid="reference")
         case "unfused_loss":
             forward = forward.with_unfused_loss()
         case "looped_experts":
@@ -78,6 +82,8 @@ def _problem(kernel: FastKernel, plan: Plan, plan_folder: Path, ranks: Ranks) ->
     match kernel:
         case "FA3" | "FA4" | "varlen" | "flex":
             return _on_any_rank(lambda: attention_problem(plan, ranks.device))
+        case "fla":
+            return _on_any_rank(lambda: hybrid_problem(plan, plan_folder, ranks.device))
         case "fused_loss":
             return _on_any_rank(lambda: loss_problem(plan, ranks.device))
         case "grouped_experts":
@@ -94,14 +100,22 @@ def _failed(message: str, hint: str) -> ShardplanError:
 
 
 _REPAIR = "check the driver, and that torch and Triton were built for this GPU"
+_INSTALL_FLA = "pip install 'shardplan[hybrid]'"
 
 
-def _require_room(plan: Plan, ranks: Ranks, fallback: Fallback, failure: str) -> None:
-    needed = plan.memory.needed_bytes + fallback.extra_bytes
+def _failure(kernel: FastKernel, plan: Plan, plan_folder: Path, ranks: Ranks) -> tuple[str, str] | None:
+    """A collective. Why the kernel cannot run, and what to do about it."""
+    if kernel == "fla" and not all(from_every_rank(lambda: find_spec("fla") is not None)):
+        return "fla, of the `hybrid` extra, is not installed", _INSTALL_FLA
+    problem = _problem(kernel, plan, plan_folder, ranks)
+    return (f"{kernel} failed its test: {problem}", _REPAIR) if problem else None
+
+
+def _require_room(plan: Plan, ranks: Ranks, fallback: Fallback, needed: int, failure: str, repair: str) -> None:
     usable = min(from_every_rank(lambda: usable_bytes(plan, ranks.device)))
     if fallback.extra_bytes and needed > usable:
         memory = f"{fallback.instead} would need {needed / GIB:.1f} GiB a device, which has {usable / GIB:.1f}"
-        raise _failed(f"{failure}; {memory}", f"{_REPAIR}; or lower data.max_length or train.micro_batch_tokens")
+        raise _failed(f"{failure}; {memory}", f"{repair}; or lower data.max_length or train.micro_batch_tokens")
 
 
 def check_kernels(plan: Plan, plan_folder: Path, ranks: Ranks) -> Plan:
@@ -116,12 +130,14 @@ def check_kernels(plan: Plan, plan_folder: Path, ranks: Ranks) -> Plan:
     # It has no fallback, since another precision is another job.
     if plan.fp8_layers and (problem := _on_any_rank(partial(fp8_problem, plan, ranks.device))):
         raise _failed(f"fp8 failed its test: {problem}", f"{_REPAIR}; or set precision: bf16")
+    needed = plan.memory.needed_bytes
     for fallback in plan.device_checks.fallbacks:
         replaced = with_fallback(plan, fallback.instead)
-        if replaced == plan or not (problem := _problem(fallback.kernel, plan, plan_folder, ranks)):
+        if replaced == plan or not (found := _failure(fallback.kernel, plan, plan_folder, ranks)):
             continue
-        failure = f"{fallback.kernel} failed its test: {problem}"
-        _require_room(plan, ranks, fallback, failure)
+        failure, repair = found
+        needed += fallback.extra_bytes
+        _require_room(plan, ranks, fallback, needed, failure, repair)
         # FlashAttention 2 has a test and a fallback of its own.
         if fallback.instead != "FA2" and (problem := _problem(fallback.kernel, replaced, plan_folder, ranks)):
             raise _failed(f"{failure}; so did {fallback.instead}: {problem}", _REPAIR)

@@ -28,7 +28,7 @@ from shardplan.training.kernels.flash_versions import flash_attention
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float32: 5e-3}
 _FP8_TOLERANCE = 0.15
 # Examples that start and end inside the kernels' tiles, one of them a single token.
-_LENGTHS = (300, 1, 77, 130)
+LENGTHS = (300, 1, 77, 130)
 _WINDOW = 100
 _SOFT_CAP = 2.0
 _LOSS_ROWS, _LOSS_WIDTH = 67, 64
@@ -59,7 +59,7 @@ def _results(function: Function, inputs: Mapping[str, torch.Tensor]) -> dict[str
     }
 
 
-def _difference(
+def difference(
     kernel: Function, formula: Function, inputs: Mapping[str, torch.Tensor], tolerance: float | None = None
 ) -> str | None:
     tolerance = tolerance or _TOLERANCES[next(iter(inputs.values())).dtype]
@@ -76,7 +76,7 @@ def _random(plan: Plan, device: torch.device) -> Callable[..., torch.Tensor]:
 
 
 def _attention_problem(plan: Plan, device: torch.device, shape: AttentionShape, window: int | None) -> str | None:
-    terms, random, tokens = plan.device_checks.attention_terms, _random(plan, device), sum(_LENGTHS)
+    terms, random, tokens = plan.device_checks.attention_terms, _random(plan, device), sum(LENGTHS)
     options = {"sliding_window": window, "softcap": _SOFT_CAP if "soft_cap" in terms else None}
     inputs = {
         "query": random(tokens, shape.heads, shape.head_dim),
@@ -88,16 +88,16 @@ def _attention_problem(plan: Plan, device: torch.device, shape: AttentionShape, 
 
     def kernel(sinks: torch.Tensor | None = None, **tensors: torch.Tensor) -> torch.Tensor:
         attention = PackedAttention(plan.forward.attention)
-        attention.begin(_LENGTHS, device)
+        attention.begin(LENGTHS, device)
         query, key, value = (each[None].transpose(1, 2) for each in tensors.values())
         return attention(nn.Identity(), query, key, value, None, s_aux=sinks, **options)[0][0]
 
     def formula(sinks: torch.Tensor | None = None, **tensors: torch.Tensor) -> torch.Tensor:
         with_sinks = AttentionTerms.of(tensors["query"], options | {"s_aux": sinks})
-        examples = zip(*(each[None].transpose(1, 2).split(_LENGTHS, dim=2) for each in tensors.values()), strict=True)
+        examples = zip(*(each[None].transpose(1, 2).split(LENGTHS, dim=2) for each in tensors.values()), strict=True)
         return torch.cat([attention_formula(query, key, value, with_sinks)[0] for query, key, value in examples])
 
-    return _difference(kernel, formula, inputs)
+    return difference(kernel, formula, inputs)
 
 
 def attention_problem(plan: Plan, device: torch.device) -> str | None:
@@ -124,7 +124,7 @@ def loss_problem(plan: Plan, device: torch.device) -> str | None:
 
     # Logits of about 2, so that the softmax is neither flat nor a single peak.
     weight = random(vocabulary, _LOSS_WIDTH) * (2 / scale / _LOSS_WIDTH**0.5)
-    return _difference(kernel, formula, {"hidden": random(_LOSS_ROWS, _LOSS_WIDTH), "weight": weight})
+    return difference(kernel, formula, {"hidden": random(_LOSS_ROWS, _LOSS_WIDTH), "weight": weight})
 
 
 def _expert_shapes(plan: Plan) -> Iterator[tuple[int, ...]]:
@@ -148,7 +148,7 @@ def _experts_problem(plan: Plan, device: torch.device, shape: tuple[int, ...], i
         return torch.cat([linear(*each) for each in zip(rows.split(counts), matrices, strict=True)])
 
     width = shape[1] if is_transposed else shape[2]
-    return _difference(kernel, formula, {"rows": random(sum(counts), width), "weight": random(shape)})
+    return difference(kernel, formula, {"rows": random(sum(counts), width), "weight": random(shape)})
 
 
 def experts_problem(plan: Plan, device: torch.device) -> str | None:
@@ -165,8 +165,8 @@ def _fp8_problem(plan: Plan, device: torch.device, shape: tuple[int, ...]) -> st
         output: torch.Tensor = functional_call(layer, {"weight": weight}, (rows,))
         return output
 
-    inputs = {"rows": random(sum(_LENGTHS), shape[1]), "weight": random(shape)}
-    return _difference(kernel, lambda rows, weight: linear(rows, weight), inputs, _FP8_TOLERANCE)
+    inputs = {"rows": random(sum(LENGTHS), shape[1]), "weight": random(shape)}
+    return difference(kernel, lambda rows, weight: linear(rows, weight), inputs, _FP8_TOLERANCE)
 
 
 def fp8_problem(plan: Plan, device: torch.device) -> str | None:
