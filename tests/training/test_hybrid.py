@@ -159,14 +159,12 @@ def test_a_compiled_block_is_not_compiled_again_as_lengths_change(name, monkeypa
 
 
 def parity_cases():
-    ways = {
-        "full": {},
-        "lora": {"adapter": {**LORA, "targets": ["out_proj"]}, "train": {"activation_checkpointing": True}},
-    }
     for name in HYBRIDS:
-        for way, sections in ways.items():
-            is_quick = (name, way) == ("nemotron_h", "lora")
-            yield pytest.param(name, sections, id=f"{name}-{way}", marks=() if is_quick else pytest.mark.slow)
+        # peft cannot load a LoRA on a Mamba mixer's out_proj, so the compiler refuses one.
+        targets = ["out_proj"] if name in SCANS else ["in_proj"]
+        lora = {"adapter": {**LORA, "targets": targets}, "train": {"activation_checkpointing": True}}
+        yield pytest.param(name, {}, id=f"{name}-full", marks=pytest.mark.slow)
+        yield pytest.param(name, lora, id=f"{name}-lora", marks=() if name == "nemotron_h" else pytest.mark.slow)
 
 
 @pytest.mark.ranks(2)
