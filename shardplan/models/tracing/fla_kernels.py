@@ -71,9 +71,10 @@ def _scan_bytes(shape: ScanShape, element: int) -> _Bytes:
     if shape.kernel == "mamba2_scan":
         return _Bytes(kept=0, forward=states * element, backward=2 * states * _FP32)
     # The delta rule also keeps each chunk's triangular system, and from it makes corrected keys and values.
+    # Its normalised queries and keys are kept in place of those it was given.
     kept = within_chunk * element
-    forward = (states + key + 2 * value) * element
-    backward = (2 * states + 3 * key + 4 * value) * element
+    forward = (states + 3 * key + 2 * value) * element
+    backward = (2 * states + key + 4 * value) * element
     if shape.kernel == "gated_delta_rule":
         return _Bytes(kept, forward, backward)
     # With a decay for each channel come the scores, decayed queries and keys, and gradients in fp32.
