@@ -14,6 +14,7 @@ from shardplan.runtime.adapters.start import adapter_starts
 from shardplan.runtime.building.language_model import planned_language_model
 from shardplan.runtime.building.own_module import take_module
 from shardplan.runtime.building.unet import planned_unet
+from shardplan.runtime.compat.hybrid_layers import unfuse_mixers
 from shardplan.runtime.compat.transformers import mark_fsdp_managed
 from shardplan.runtime.conformance import require_placements, require_structure
 from shardplan.runtime.fp8 import multiply_in_fp8
@@ -52,6 +53,7 @@ def planned_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
 def adapt(model: Any, plan: Plan) -> None:
     """Gives a model on the meta device the modules and the weights that the plan lists."""
     group_experts(model, plan.layout.grouped_experts, plan.forward.expert_matmul, plan.forward.expert_rows)
+    unfuse_mixers(model)
     attach_adapters(model, plan.adapters)
     require_structure(model, plan.layout)
 

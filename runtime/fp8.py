@@ -38,5 +38,5 @@ def multiply_in_fp8(layers: Iterable[nn.Module], emulate: bool) -> None:
         return
     pattern = _pattern(emulate)
     for layer in layers:
-        layer.__class__ = _fp8_class(type(layer), type(pattern))
+        layer.__class__ = _fp8_class(type(layer), type(pattern))  # type: ignore[arg-type]
         vars(layer).update({name: value for name, value in vars(pattern).items() if name not in vars(layer)})

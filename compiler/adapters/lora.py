@@ -108,7 +108,7 @@ def _target_errors(lora: Lora | QLora, targets: Sequence[Target], request: Reque
         f"{parent_of(each.name)}.out_proj" for each in request.graph.parameters if leaf_of(each.name) == "D"
     }
     if skipped := next((target.name for target in targets if target.name in mamba_outputs), None):
-        message = f"Mamba's fused kernel reads the weight of {skipped} directly, and would skip its adapter"
+        message = f"peft cannot load an adapter on {skipped}, since Mamba's fused kernel would skip it"
         yield request.conflict("targets", message, "add exclude: [out_proj]")
 
 

@@ -9,7 +9,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardplan.runtime.adapters.token_rows import head_rows_of
-from shardplan.runtime.compat.hybrid_layers import unfuse_mixers
 from shardplan.runtime.compat.transformers import forget_longest_example, swap_attention
 from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ModelLoss
 from shardplan.training.kernels.attention import PackedAttention
@@ -97,7 +96,6 @@ class LanguageModelForward:
         self._attention = PackedAttention(settings.attention)
         self._hybrid = HybridKernels(model, settings.hybrid) if settings.hybrid else None
         self._transform_check = TransformCheck()
-        unfuse_mixers(model)
 
     def _lengths_in_row(self, batch: MicroBatch) -> list[int]:
         lengths = batch.lengths if self._settings.batching == "packed" else (batch.input_ids.shape[1],)
