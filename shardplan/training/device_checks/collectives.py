@@ -29,20 +29,27 @@ def _all_to_all_is_right(group: dist.ProcessGroup, device: torch.device) -> bool
     return received.tolist() == list(range(group.size()))
 
 
+def _failed(ranks: Ranks, group_name: str, problem: str) -> ShardplanError:
+    message = f"on rank {ranks.rank}, a test collective over {group_name} {problem}"
+    hint = "run again with NCCL_DEBUG=INFO, and check the links between these devices"
+    return ShardplanError(codes.COLLECTIVE_FAILED.at("cluster", message, hint))
+
+
 def require_collectives(ranks: Ranks) -> None:
     """A collective."""
     groups = {f"the {axis} axis": ranks.submesh(axis).get_group() for axis in ranks.mesh.used_axes}
     if ranks.mesh.devices > 1 and dist.group.WORLD:
         groups["all ranks"] = dist.group.WORLD
+    # A rank with a wrong result goes on, since the others may have got the right one and would wait for it.
+    wrong = []
     for name, group in groups.items():
         try:
             is_right = _all_reduce_is_right(group, ranks.device)
             if name == f"the {Axis.EXPERT} axis":
                 is_right &= _all_to_all_is_right(group, ranks.device)
-            problem = None if is_right else "gave a wrong result"
         except RuntimeError as error:
-            problem = f"failed: {in_brief(error)}"
-        if problem:
-            message = f"on rank {ranks.rank}, a test collective over {name} {problem}"
-            hint = "run again with NCCL_DEBUG=INFO, and check the links between these devices"
-            raise ShardplanError(codes.COLLECTIVE_FAILED.at("cluster", message, hint))
+            raise _failed(ranks, name, f"failed: {in_brief(error)}") from None
+        if not is_right:
+            wrong.append(name)
+    if wrong:
+        raise _failed(ranks, wrong[0], "gave a wrong result")
