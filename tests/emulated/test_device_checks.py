@@ -27,6 +27,7 @@ from tests.emulated.twins import (
     cases,
     on_its_card,
     run_plan,
+    tracing_all,
 )
 from tests.jobs import LORA
 
@@ -66,15 +67,11 @@ SOUND_BUT_SLOW = {
 @pytest.mark.parametrize("name", cases(SOUND, SOUND_BUT_SLOW))
 def test_sound_kernels_pass_in_silence(name, tmp_path):
     job = (SOUND | SOUND_BUT_SLOW)[name]
-    torch._dynamo.utils.counters.clear()
-    with on_its_card(job, tmp_path) as plan, flash.third_version_installed():
+    with on_its_card(job, tmp_path) as plan, flash.third_version_installed(), tracing_all():
         result, said = checked(plan, tmp_path)
     assert (said, result) == ("", plan)
     if job.train.get("compile"):
         assert "compiled_blocks" in [each.kernel for each in plan.device_checks.fallbacks]
-        # A block that cannot be traced only logs that, and runs as it is.
-        frames = torch._dynamo.utils.counters["frames"]
-        assert frames["ok"] == frames["total"]
 
 
 LLAMA = Job("llama")

@@ -26,6 +26,7 @@ from tests.emulated.twins import (
     emulating,
     on_its_card,
     steps_for,
+    tracing_all,
 )
 from tests.jobs import LORA, assert_matches_one_process
 
@@ -88,7 +89,7 @@ JOBS = QUICK | SLOW
 @pytest.mark.parametrize("name", cases(QUICK, SLOW))
 def test_matches_its_twin(name, tmp_path):
     job, attention = JOBS[name]
-    with on_its_card(job, tmp_path) as plan, recorded_backends() as backends:
+    with on_its_card(job, tmp_path) as plan, recorded_backends() as backends, tracing_all():
         assert plan.forward.attention == attention
         assert (plan.forward.batching == "padded") == (job.model in ("convolving", "bloom", "mamba"))
         assert_matches_twin(job, plan, tmp_path)

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import pytest
+from torch._dynamo.utils import counters
 
 from shardplan.runtime.parallel.control import on_first_rank
 from shardplan.runtime.quiet import quietly
@@ -92,6 +93,14 @@ def on_its_card(job, folder):
     with emulating(job.card):
         share_model(folder / "model", MODELS[job.model])
         yield job.plan(folder)
+
+
+@contextmanager
+def tracing_all():
+    """Fails if a frame cannot be traced. A block only logs that, and runs as it is."""
+    counters.clear()
+    yield
+    assert counters["frames"]["ok"] == counters["frames"]["total"], "a frame was not compiled"
 
 
 def steps_for(plan):
