@@ -24,7 +24,8 @@ def torchrun(count, *arguments, timeout, cwd=ROOT):
 
 
 def run(command, timeout, cwd=ROOT, **variables):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | variables
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, **pipes) as process:
         try:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from shardplan.runtime.adapters.ptuning import EXAMPLES_IN_ROW
 from shardplan.runtime.adapters.token_rows import head_rows_of
 from shardplan.runtime.compat.transformers import forget_longest_example, swap_attention
 from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ModelLoss
@@ -129,6 +130,8 @@ class LanguageModelForward:
         arguments: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.position_ids is not None:
             arguments["position_ids"] = batch.position_ids
+        if self._settings.virtual_tokens:
+            arguments[EXAMPLES_IN_ROW] = len(self._lengths_in_row(batch))
         if with_router_logits:
             arguments["output_router_logits"] = True
         self._transform_check.raise_if_failed()

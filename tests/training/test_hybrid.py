@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from shardplan import ShardplanError
 from shardplan.checking.preflight.machine import package_findings
 from shardplan.data.examples import Example
-from shardplan.runtime.compat.hybrid_layers import kernel_slots
+from shardplan.runtime.compat.hybrid_layers import kernel_slots, unfuse_mixers
 from shardplan.runtime.compat.torch import compile_with_fallback
 from shardplan.schemas.plan import Plan, PlannedCluster
 from shardplan.schemas.plan.device_checks import DeviceChecks
@@ -128,6 +128,7 @@ def test_an_installed_fused_mixer_does_not_bypass_its_layers(config, fused, monk
 
     monkeypatch.setattr(sys.modules[type(model).__module__], fused, lambda *_, **__: torch.zeros(1, 9, 32))
     assert stock_gradients(model, rows).keys() < expected.keys()
+    unfuse_mixers(model)
     objective = SftObjective(model, Forward(batching="padded", attention="eager", loss=ModelLoss()))
     model.eval().train()
     assert layer.training
