@@ -53,8 +53,8 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def _compiled(function: Callable[..., Any], whole: bool) -> Callable[..., Any]:
-    compiled = torch.compile(function, dynamic=True, fullgraph=whole)
+def _compiled(function: Callable[..., Any], whole: bool, **inductor: bool) -> Callable[..., Any]:
+    compiled = torch.compile(function, dynamic=True, fullgraph=whole, options={**inductor})
 
     def run(*inputs: Any, **options: Any) -> Any:
         # Sizes that are equal by chance must not be taken for one, or the next batch would be compiled again.
@@ -67,9 +67,14 @@ def _compiled(function: Callable[..., Any], whole: bool) -> Callable[..., Any]:
     return run
 
 
-def compile_whole(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` for any shapes, as one graph. It raises if that fails."""
-    return _compiled(function, whole=True)
+def compile_whole(function: Callable[..., Any], **inductor: bool) -> Callable[..., Any]:
+    """`torch.compile` for any shapes, as one graph, with these settings of Inductor. It raises if that fails."""
+    return _compiled(function, whole=True, **inductor)
+
+
+def mark_static(tensor: torch.Tensor, dim: int) -> None:
+    """Code that is compiled for this input takes the dim's size as a constant."""
+    torch._dynamo.mark_static(tensor, dim)
 
 
 def compile_with_fallback(function: Callable[..., Any]) -> Callable[..., Any]:

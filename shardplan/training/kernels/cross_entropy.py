@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 from shardplan.runtime.adapters.token_rows import HeadRows
 from shardplan.schemas.graph.probe import LogitTransform
 from shardplan.schemas.plan.forward import ChunkedLoss
+from shardplan.training.kernels.fused_softmax import FusedSoftmax
 
 
 def transform_logits(logits: torch.Tensor, transform: LogitTransform) -> torch.Tensor:
@@ -44,6 +45,18 @@ def _loss_and_gradient(
     if transform != LogitTransform():
         gradient.mul_(slope)
     return (sums[0].log() - sums[1]).squeeze(1), gradient
+
+
+class _PlainSoftmax:
+    """As `FusedSoftmax`, with torch's own operators on an fp32 copy of the logits."""
+
+    def __init__(
+        self, logits: torch.Tensor, targets: torch.Tensor, transform: LogitTransform, group: dist.ProcessGroup | None
+    ) -> None:
+        self.losses, self._gradient = _loss_and_gradient(logits, targets, transform, group)
+
+    def gradient(self, weights: torch.Tensor | None) -> torch.Tensor:
+        return self._gradient if weights is None else self._gradient.mul_(weights[:, None])
 
 
 @dataclass(frozen=True)
@@ -90,23 +103,26 @@ class ChunkedHead:
         bias: torch.Tensor | None = head.bias
         return cls(weight, None if bias is None else plain(bias), settings, group, trained)
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """In fp32, before the model's scale and cap."""
+    def _linear(self, hidden: torch.Tensor) -> torch.Tensor:
         hidden = hidden.to(self.weight.dtype)
         logits = linear(hidden, self.weight, self.bias)
         if trained := self.trained:
             bias = None if self.bias is None else self.bias[trained.columns]
             logits.index_copy_(-1, trained.columns, linear(hidden, trained.weight[trained.own], bias))
-        return logits.float()
+        return logits
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """In fp32, before the model's scale and cap."""
+        return self._linear(hidden).float()
 
     def chunks(self, rows: int) -> list[slice]:
         size = self.settings.chunk_tokens
         return [slice(start, start + size) for start in range(0, rows, size)]
 
-    def loss_and_gradient(
-        self, hidden: torch.Tensor, targets: torch.Tensor, rows: slice
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        return _loss_and_gradient(self.logits(hidden[rows]), targets[rows], self.settings.transform, self.group)
+    def softmax(self, hidden: torch.Tensor, targets: torch.Tensor) -> FusedSoftmax | _PlainSoftmax:
+        if self.settings.fused:
+            return FusedSoftmax(self._linear(hidden), targets, self.settings.transform, self.group)
+        return _PlainSoftmax(self.logits(hidden), targets, self.settings.transform, self.group)
 
     def _apply(self, function: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         # The weights are arguments of their own, so that autograd sees them.
@@ -130,7 +146,10 @@ class _Gradients:
         self._hidden, self._head = hidden, head
         needs_hidden, needs_weight, needs_bias, needs_token_rows = needed[:4]
         self._grad_hidden = torch.zeros_like(hidden) if needs_hidden else None
-        self._grad_weight = torch.zeros_like(head.weight) if needs_weight else None
+        # The first chunk overwrites the weight's gradient, which saves a pass that fills it with zeros.
+        self._overwrites = head.settings.fused and len(hidden) > 0
+        allocate = torch.empty_like if self._overwrites else torch.zeros_like
+        self._grad_weight = allocate(head.weight) if needs_weight else None
         self._grad_bias = torch.zeros_like(head.bias) if head.bias is not None and needs_bias else None
         self._grad_token_rows = torch.zeros_like(head.trained.weight) if head.trained and needs_token_rows else None
 
@@ -146,7 +165,8 @@ class _Gradients:
             if trained:
                 self._grad_hidden[rows].addmm_(grad_columns, trained.weight[trained.own])
         if self._grad_weight is not None:
-            self._grad_weight.addmm_(grad_logits.T, self._hidden[rows])
+            self._grad_weight.addmm_(grad_logits.T, self._hidden[rows], beta=0 if self._overwrites else 1)
+            self._overwrites = False
         if trained and self._grad_token_rows is not None:
             self._grad_token_rows[trained.own].addmm_(grad_columns.T, self._hidden[rows])
 
@@ -173,10 +193,10 @@ class _CrossEntropy(torch.autograd.Function):
         gradients = _Gradients(hidden, head, ctx.needs_input_grad)
         total = hidden.new_zeros((), dtype=torch.float32)
         for rows in head.chunks(len(targets)):
-            losses, grad_logits = head.loss_and_gradient(hidden, targets, rows)
-            total += losses.sum()
-            del losses
-            grad_logits = grad_logits.to(hidden.dtype)
+            softmax = head.softmax(hidden[rows], targets[rows])
+            total += softmax.losses.sum()
+            grad_logits = softmax.gradient(None).to(hidden.dtype)
+            del softmax
             gradients.add(rows, grad_logits)
             del grad_logits  # before the next chunk's logits are made
         ctx.gradients = gradients.totals()
@@ -205,7 +225,7 @@ class _LogProbs(torch.autograd.Function):
         ctx.head = head
         log_probs = hidden.new_empty(len(targets), dtype=torch.float32)
         for rows in head.chunks(len(targets)):
-            log_probs[rows] = -head.loss_and_gradient(hidden, targets, rows)[0]
+            log_probs[rows] = -head.softmax(hidden[rows], targets[rows]).losses
         return log_probs
 
     @staticmethod
@@ -213,7 +233,7 @@ class _LogProbs(torch.autograd.Function):
         hidden, targets = ctx.saved_tensors
         gradients = _Gradients(hidden, ctx.head, ctx.needs_input_grad)
         for rows in ctx.head.chunks(len(targets)):
-            grad_logits = ctx.head.loss_and_gradient(hidden, targets, rows)[1]
-            gradients.add(rows, grad_logits.mul_(-upstream[rows, None]).to(hidden.dtype))
+            grad_logits = ctx.head.softmax(hidden[rows], targets[rows]).gradient(-upstream[rows])
+            gradients.add(rows, grad_logits.to(hidden.dtype))
             del grad_logits
         return (*gradients.totals(), None, None)
