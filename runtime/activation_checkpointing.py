@@ -5,6 +5,7 @@ from functools import partial
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from shardplan.runtime.torch_compile import CompiledForward
 from shardplan.schemas.plan.layout import Layout
 
 
@@ -12,4 +13,7 @@ def apply_checkpointing(model: nn.Module, layout: Layout) -> None:
     """Wraps each block's `forward`, not the block, so that parameter names stay and FSDP's hooks run once."""
     for name in layout.checkpointed:
         block = model.get_submodule(name)
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if isinstance(block.forward, CompiledForward):
+            block.forward = block.forward.checkpointed
+        else:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)

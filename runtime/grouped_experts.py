@@ -56,6 +56,24 @@ class TokenCopies:
         return moved(rows, self._add_up, self._copy)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _padded(
+    chosen: torch.Tensor, order: torch.Tensor, weights: torch.Tensor, expert_ids: torch.Tensor, multiple: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Pads each expert's rows to a multiple, with copies of the first token at a weight of zero."""
+    padding = expert_ids.repeat_interleave(-chosen.bincount(minlength=len(expert_ids)) % multiple)
+    chosen, places = torch.cat([chosen, padding]).sort(stable=True)
+    return chosen, pad(order, (0, len(padding)))[places], pad(weights, (0, 0, 0, len(padding)))[places]
+
+
+def _bias_of_rows(biases: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    if torch.compiler.is_compiling() and biases.requires_grad:
+        # Compiled, an index's gradient is summed with atomic additions: in bf16, and in no fixed order.
+        is_chosen = chosen[:, None] == torch.arange(len(biases), device=chosen.device)
+        return is_chosen.to(biases.dtype) @ biases
+    return biases[chosen]
+
+
 @dataclass(frozen=True)
 class GroupedExperts:
     """The forward pass of an experts module that follows transformers' standard."""
@@ -72,12 +90,11 @@ class GroupedExperts:
         by_expert = partial(EXPERT_MATMULS[self.matmul], ends=ends)
         result = by_expert(rows, weights.mT if experts.is_transposed else weights)
         if experts.has_bias:
-            result = result + getattr(experts, f"{name}_bias")[chosen]
+            result = result + _bias_of_rows(getattr(experts, f"{name}_bias"), chosen)
         extra = self.update(name, rows, by_expert)
         return result if extra is None else result + extra
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(
+    def forward(
         self,
         hidden_states: torch.Tensor,
         top_k_index: torch.Tensor,
@@ -90,10 +107,7 @@ class GroupedExperts:
         expert_ids = torch.arange(experts.num_experts, device=chosen.device)
         weights = top_k_weights.reshape(-1, 1).index_select(0, order)
         if self.row_multiple > 1:
-            # Pads each expert's rows to a multiple, with copies of the first token at a weight of zero.
-            padding = expert_ids.repeat_interleave(-chosen.bincount(minlength=len(expert_ids)) % self.row_multiple)
-            chosen, places = torch.cat([chosen, padding]).sort(stable=True)
-            order, weights = pad(order, (0, len(padding)))[places], pad(weights, (0, 0, 0, len(padding)))[places]
+            chosen, order, weights = _padded(chosen, order, weights, expert_ids, self.row_multiple)
         ends = torch.searchsorted(chosen, expert_ids, right=True).int()
         copies = TokenCopies(order // top_k_index.shape[-1], len(hidden_states))
         first = "gate_up_proj" if experts.has_gate else "up_proj"
@@ -109,4 +123,5 @@ class GroupedExperts:
 
 def group_experts(model: nn.Module, names: Iterable[str], matmul: ExpertMatmul, row_multiple: int = 1) -> None:
     for experts in map(model.get_submodule, names):
-        experts.forward = GroupedExperts(experts, matmul, row_multiple)
+        # A method, and not a callable object, so that compiled blocks share their code.
+        experts.forward = GroupedExperts(experts, matmul, row_multiple).forward

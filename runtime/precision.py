@@ -1,6 +1,6 @@
 """Gives parameters the dtypes of the plan's precision, where FSDP does not."""
 
-from functools import partial
+from functools import cache
 from typing import cast
 
 import torch
@@ -28,9 +28,14 @@ def cast_unmanaged_on_use(model: nn.Module, layout: Layout) -> None:
         if planned.unit is None and planned.dtype != planned.compute_dtype:
             for name in aliases.get(planned.name, [planned.name]):
                 module = model.get_submodule(parent_of(name))
-                read = partial(_read_as, name=leaf_of(name), dtype=TORCH_DTYPES[planned.compute_dtype])
-                module.__class__ = type(type(module).__name__, (type(module),), {leaf_of(name): property(read)})
+                module.__class__ = _casting_class(module.__class__, leaf_of(name), TORCH_DTYPES[planned.compute_dtype])
 
 
-def _read_as(module: nn.Module, name: str, dtype: torch.dtype) -> torch.Tensor:
-    return cast(torch.Tensor, parameter_table(module)[name]).to(dtype)
+@cache
+def _casting_class(plain: type, name: str, dtype: torch.dtype) -> type:
+    """One class for all such modules, or each block would be compiled apart."""
+
+    def read(module: nn.Module) -> torch.Tensor:
+        return cast(torch.Tensor, parameter_table(module)[name]).to(dtype)
+
+    return type(plain.__name__, (plain,), {name: property(read)})

@@ -61,7 +61,8 @@ def adapt_experts(experts: nn.Module, names: Sequence[str], lora: ResolvedLora) 
         experts.register_parameter(f"{name}_lora_A", on_meta(count, lora.rank, inputs))
         experts.register_parameter(f"{name}_lora_B", on_meta(count, outputs, lora.rank))
     if has_experts_interface(experts):
-        grouped = experts.forward if isinstance(experts.forward, GroupedExperts) else GroupedExperts(experts)
-        experts.forward = replace(grouped, update=partial(_update, experts, lora, names))
+        owner = getattr(experts.forward, "__self__", None)
+        grouped = owner if isinstance(owner, GroupedExperts) else GroupedExperts(experts)
+        experts.forward = replace(grouped, update=partial(_update, experts, lora, names)).forward
     else:
         experts.forward = partial(_with_merged_weights, experts, experts.forward, lora.scale, names)

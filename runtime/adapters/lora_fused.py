@@ -1,7 +1,7 @@
 """A LoRA layer whose last matmul also adds the update. That saves peft's two passes over the layer's output."""
 
 from collections.abc import Iterable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -32,4 +32,5 @@ def _forward(layer: Any, input: torch.Tensor, *more: Any, **options: Any) -> Any
 
 def fuse_lora(model: nn.Module, layers: Iterable[str]) -> None:
     for layer in map(model.get_submodule, layers):
-        layer.forward = partial(_forward, layer)
+        # Not a `partial`, which compiled code knows by its identity: each block would be compiled apart.
+        layer.forward = MethodType(_forward, layer)

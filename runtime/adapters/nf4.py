@@ -1,6 +1,7 @@
 """Linear layers whose weight is stored in NF4. Values are quantised bit for bit as bitsandbytes does it."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -65,6 +66,17 @@ def unpack(packed: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> 
     return flat.view(shape)
 
 
+@torch.library.custom_op("shardplan::unpack_nf4", mutates_args=())
+def _unpack_in_graph(packed: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """One node of a compiled graph, so that compiling does not depend on how bitsandbytes is written."""
+    return unpack(packed, tuple(shape), dtype)
+
+
+@_unpack_in_graph.register_fake
+def _unpacked_shape(packed: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return packed.new_empty(shape, dtype=dtype)
+
+
 class Nf4Layer(nn.Module):
     """A mixin for linear layers. `weight` is dequantised on each use, and again for the backward pass."""
 
@@ -77,7 +89,8 @@ class Nf4Layer(nn.Module):
         return pack((weight.T if isinstance(self, Conv1D) else weight).to(self.rounded_to))
 
     def unpack(self, packed: torch.Tensor) -> torch.Tensor:
-        rows = unpack(packed, self.rows_shape, self.compute_dtype)
+        dequantize = _unpack_in_graph if torch.compiler.is_compiling() else unpack
+        rows: torch.Tensor = dequantize(packed, self.rows_shape, self.compute_dtype)
         return rows.T if isinstance(self, Conv1D) else rows
 
     @property
@@ -88,12 +101,18 @@ class Nf4Layer(nn.Module):
         return checkpoint(super().forward, hidden, use_reentrant=False, preserve_rng_state=False)
 
 
+@cache
+def _nf4_class(plain: type) -> type:
+    """One class for all such layers, or each block would be compiled apart."""
+    return type(f"Nf4{plain.__name__}", (Nf4Layer, plain), {})
+
+
 def quantize_layer(layer: nn.Module, precision: torch.dtype) -> None:
     """Turns the layer into an `Nf4Layer`, in place. On the meta device, the packed bytes are filled in later."""
     _kernels()
     weight = layer.get_parameter("weight").detach()
     del layer.weight
-    layer.__class__ = type(f"Nf4{type(layer).__name__}", (Nf4Layer, type(layer)), {})
+    layer.__class__ = _nf4_class(layer.__class__)
     assert isinstance(layer, Nf4Layer)
     layer.rows_shape = tuple((weight.T if isinstance(layer, Conv1D) else weight).shape)
     layer.rounded_to = precision

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo.exc import TorchDynamoException
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -53,15 +54,35 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+# Compiling
+
+NOT_ONE_GRAPH = TorchDynamoException
+"""What `compile_whole` raises for a graph break, or for code that does not compile."""
+
+
+def _for_any_length() -> dict[str, bool]:
+    """By default, whether a norm's two gradients share a kernel depends on the number of tokens in the first batch."""
+    from torch._inductor import config
+
+    if hasattr(config.triton, "mix_order_reduction_non_strict_mode"):
+        return {"triton.mix_order_reduction_non_strict_mode": True}
+    return {"triton.mix_order_reduction": False}
+
+
 def _compiled(function: Callable[..., Any], whole: bool, **inductor: bool) -> Callable[..., Any]:
-    compiled = torch.compile(function, dynamic=True, fullgraph=whole, options={**inductor})
+    compiled = torch.compile(function, dynamic=True, fullgraph=whole, options={**_for_any_length(), **inductor})
+
+    settings = {
+        "suppress_errors": not whole,
+        "specialize_float": True,
+        "recompile_limit": 64,
+        # Some models note in a global variable which layer is running. A recomputation needs no such note.
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+    }
 
     def run(*inputs: Any, **options: Any) -> Any:
         # Sizes that are equal by chance must not be taken for one, or the next batch would be compiled again.
-        with (
-            torch._dynamo.config.patch(suppress_errors=not whole, specialize_float=True, recompile_limit=64),
-            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-        ):
+        with torch._dynamo.config.patch(settings), shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return compiled(*inputs, **options)
 
     return run

@@ -1,7 +1,7 @@
 """Expert parallelism. A token goes once to each rank that has any of its experts, and comes back as their sum."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
+from shardplan.runtime.compat.torch import compile_with_fallback
 from shardplan.runtime.compat.transformers import dispatch_experts
 from shardplan.runtime.grouped_experts import TokenCopies, moved
 from shardplan.runtime.parallel.ranks import Ranks
@@ -27,7 +28,8 @@ class Dispatch:
     """Replaces the forward pass of an experts module whose weights are sharded by expert."""
 
     def __init__(self, experts: nn.Module, expert: DeviceMesh, tensor: DeviceMesh) -> None:
-        self._run: Callable[..., torch.Tensor] = experts.forward
+        self._experts: Any = experts
+        self._run = self._experts.local_forward = experts.forward
         self._local_experts = int(vars(experts)["num_experts"])
         self._group, self._tensor = expert.get_group(), tensor
 
@@ -35,10 +37,14 @@ class Dispatch:
         self, tokens: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, choices: int
     ) -> torch.Tensor:
         if choices:
-            return self._run(tokens, index, weights, choices)
+            # A single token would be compiled apart.
+            run = self._experts.local_forward if len(tokens) > 1 else self._run
+            result: torch.Tensor = run(tokens, index, weights, choices)
+            return result
         # A row of zeros keeps this rank in the collectives of the backward pass.
         zeros = tokens.sum(0, keepdim=True), index.sum(0, keepdim=True), weights.sum(0, keepdim=True)
-        return self._run(*zeros)[:0]
+        nothing: torch.Tensor = self._run(*zeros)[:0]
+        return nothing
 
     def _dispatch(self, tokens: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         group, local_experts = self._group, self._local_experts
@@ -63,7 +69,6 @@ class Dispatch:
         )
         return copies.collect(moved(result, back, there))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, tokens: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         mesh = self._tensor
         if mesh.size() == 1:
@@ -80,3 +85,11 @@ def apply_expert_dispatch(model: PreTrainedModel, layout: Layout, ranks: Ranks) 
     if layout.dispatched_experts:
         meshes = ranks.submesh(Axis.EXPERT), ranks.submesh(Axis.TENSOR)
         dispatch_experts(model, layout.dispatched_experts, *meshes, Dispatch)
+        for experts in map(model.get_submodule, layout.dispatched_experts):
+            # How many rows go where is known only from the data, so a compiled block stops here.
+            experts.forward = torch.compiler.disable(experts.forward)
+
+
+def compile_local_experts(experts: Any) -> None:
+    """Compiles what a dispatched module does between the two exchanges."""
+    experts.local_forward = compile_with_fallback(experts.local_forward)

@@ -1,0 +1,141 @@
+"""Has Inductor lower graphs for an H100 that is only described. It needs a CUDA build of torch, and no driver.
+
+Tensors are fake, so no kernel runs. This changes torch for the rest of the process.
+"""
+
+import atexit
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import MagicMock, patch
+
+import torch
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor import compile_fx, config
+from torch._inductor.graph import GraphLowering
+from torch._subclasses import fake_tensor
+
+H100 = SimpleNamespace(
+    name="NVIDIA H100 80GB HBM3",
+    gcnArchName="NVIDIA H100 80GB HBM3",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    warp_size=32,
+    total_memory=80 * 2**30,
+    L2_cache_size=50 * 2**20,
+    shared_memory_per_block=49152,
+    shared_memory_per_block_optin=232448,
+    shared_memory_per_multiprocessor=233472,
+)
+DEVICE = torch.device("cuda", 0)
+_ALWAYS_FALSE = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int8)(lambda *_: False)
+_VTABLE = (ctypes.c_void_p * 128)()
+_VTABLE_HEADER, _HAS_PRIMARY_CONTEXT = 2, 4
+
+
+def _keep_autograd_from_the_driver() -> None:
+    """The engine asks the C++ method `CUDAHooks::hasPrimaryContext`, which Python cannot patch in any other way."""
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    get_hooks = library["_ZN2at6detail12getCUDAHooksEv"]
+    get_hooks.restype = ctypes.POINTER(ctypes.c_void_p)
+    hooks, header_bytes = get_hooks(), _VTABLE_HEADER * ctypes.sizeof(ctypes.c_void_p)
+    ctypes.memmove(_VTABLE, hooks[0] - header_bytes, ctypes.sizeof(_VTABLE))
+    _VTABLE[_VTABLE_HEADER + _HAS_PRIMARY_CONTEXT] = ctypes.cast(_ALWAYS_FALSE, ctypes.c_void_p)
+    atexit.register(hooks.__setitem__, 0, hooks[0])
+    hooks[0] = ctypes.addressof(_VTABLE) + header_bytes
+    torch.autograd.set_multithreading_enabled(False)
+
+
+def describe_gpu() -> None:
+    """Call it once a plan is compiled: libraries look for a GPU as they are imported."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    if not torch.version.cuda or torch.cuda.is_available():
+        raise SystemExit("this needs a CUDA build of torch that sees no GPU: set CUDA_VISIBLE_DEVICES to nothing")
+    torch._C._ensureCUDADeviceGuardSet()
+    torch._C._set_only_lift_cpu_tensors(True)
+    _keep_autograd_from_the_driver()
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "current_device": 0,
+        "get_device_properties": H100,
+        "get_device_capability": (H100.major, H100.minor),
+        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
+        "is_current_stream_capturing": False,
+        "_exchange_device": 0,
+        "_maybe_exchange_device": 0,
+        "set_rng_state": None,
+        "_lazy_init": None,
+    }
+    for name, answer in answers.items():
+        for owner in (torch.cuda, CudaInterface):
+            setattr(owner, name, staticmethod(lambda *_, answer=answer, **__: answer))
+    torch.accelerator.is_available = lambda: False
+    torch.cuda.Event = MagicMock(return_value=MagicMock(query=lambda: False))
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    fake_tensor.init_gpu_context = lambda device: None
+    fake_tensor.FakeTensorMode.avoid_device_init = True
+    target = GPUTarget("cuda", 10 * H100.major + H100.minor, H100.warp_size)
+    triton.runtime.driver.set_active(MagicMock(get_current_target=lambda: target))
+    torch.utils._triton.has_triton.cache_clear()
+    config.force_disable_caches = True
+    config.joint_graph_constant_folding = False  # it computes on the device
+    config.compile_threads = 1
+
+
+@dataclass
+class Lowered:
+    """A forward or a backward graph."""
+
+    lowering: GraphLowering
+    code: str
+    """Inductor's Python module, with the source of each Triton kernel."""
+    calls: int = 0
+
+
+@dataclass
+class Lowerings:
+    graphs: list[Lowered] = field(default_factory=list)
+    is_in_graph: bool = False
+
+    def _codegen(self, lowering: GraphLowering) -> Any:
+        self.graphs.append(Lowered(lowering, lowering.codegen()[0].value))
+        lowering.cache_key, lowering.cache_path, lowering.cache_linemap = "", __file__, []
+        return SimpleNamespace(call=lambda arguments: None, key="", __file__=__file__)
+
+    def _compile(self, real: Callable[..., Any], graph: torch.fx.GraphModule, *inputs: Any, **options: Any) -> Any:
+        shapes_of = torch.fx.GraphModule(graph, graph.graph.__deepcopy__())
+        compiled = real(graph, *inputs, **options)
+        lowered = self.graphs[-1]
+
+        def run(arguments: list[Any]) -> Any:
+            lowered.calls += 1
+            with patch.object(self, "is_in_graph", True):
+                return shapes_of(*arguments)
+
+        compiled.current_callable = run
+        return compiled
+
+
+@contextmanager
+def lowering_only() -> Iterator[Lowerings]:
+    """Inside, tensors are fake. `torch.compile` stops at Triton's source, and a call only gives the results' shapes."""
+    lowerings, real = Lowerings(), compile_fx._compile_fx_inner
+    with (
+        patch.object(GraphLowering, "compile_to_module", lambda lowering: lowerings._codegen(lowering)),
+        patch.object(
+            compile_fx, "_compile_fx_inner", lambda *args, **kwargs: lowerings._compile(real, *args, **kwargs)
+        ),
+        fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
+    ):
+        yield lowerings
