@@ -31,7 +31,7 @@ from shardplan.training.objectives.sft import SftObjective
 
 _LENGTHS = (2048,) * 4
 _ADAPTERS = {"full": {}, "LoRA": {"adapter": {"scheme": "lora", "rank": 16}}}
-_LEFT_OUT = {"mm", "addmm", "addmm_", "bmm", "_grouped_mm", "_varlen_attn", "_varlen_attn_backward"}
+_LEFT_OUT = {"mm", "addmm", "addmm_", "bmm", "_grouped_mm", "lora_linear", "_varlen_attn", "_varlen_attn_backward"}
 _MOVE_NOTHING = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh"}
 _ONLY_WRITE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "zero_", "fill_"}
 _GATHERS = {"embedding", "index", "index_select", "gather"}

@@ -5,14 +5,15 @@ from typing import NamedTuple
 from shardplan.compiler.job import Job
 from shardplan.compiler.network import called_blocks
 from shardplan.compiler.search.ranking import Option
-from shardplan.schemas.graph.modules import Experts
+from shardplan.schemas.graph.modules import Experts, Linear, Role
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.plan.adapters import ResolvedLora, spec_adapters
 
-# Compiling took about a minute on a CPU, with no cache. A run must save twice that.
-_SECONDS_TO_REPAY = 120
+# Compiling took about a minute on a CPU, with no cache. A run must save twice that. On a GPU it must save it once:
+# the speed model counts only half of the bytes that `benchmarks/traffic.py` finds in blocks that are not compiled.
+_SECONDS_TO_REPAY = {"cpu": 120, "cuda": 60}
 # The share of a block's passes over memory that fusing them saves.
-_FUSED_AWAY = 0.5
+_FUSED_AWAY = {"cpu": 0.5, "cuda": 0.75}
 
 
 class Compiling(NamedTuple):
@@ -21,20 +22,35 @@ class Compiling(NamedTuple):
     decisions: tuple[Decision, ...] = ()
 
 
-def _obstacle(job: Job, option: Option) -> str | None:
-    """Why compiling is not dependable here: graph breaks that vary with the data, or blocks that are recomputed."""
+def _obstacle_on_cpu(job: Job, option: Option) -> str | None:
+    """What has not been measured to gain on a CPU, where compiling takes the cores that would train."""
     adapters = spec_adapters(job.placing.network.adapters)
-    if job.forward.batching != "packed" or job.placing.graph.own_module:
-        return "the model does not run packed"
     if option.parallel.tensor > 1:
         return "tensor parallelism"
     if any(isinstance(module, Experts) for module in job.placing.graph.modules):
         return "the model has experts"
     if not all(isinstance(each, ResolvedLora) and not (each.quantized or each.dropout) for each in adapters):
         return "the adapter is not plain LoRA"
-    if option.settings.checkpointed_blocks:
-        return "blocks are checkpointed"
-    return None if called_blocks(job.placing.graph) else "the model has no blocks"
+    return "blocks are checkpointed" if option.settings.checkpointed_blocks else None
+
+
+def _obstacle(job: Job, option: Option) -> str | None:
+    """Why compiling is not dependable here: mostly, code that would be compiled again for each length."""
+    graph, gpu = job.placing.graph, job.cluster.gpu
+    if job.forward.batching != "packed" or graph.own_module:
+        return "the model does not run packed"
+    if not called_blocks(graph):
+        return "the model has no blocks"
+    if any(isinstance(module, Linear) and module.role == Role.MIXER for module in graph.modules):
+        return "the model has recurrent or convolutional layers"
+    if any(isinstance(each, ResolvedLora) and each.dora for each in job.placing.network.adapters):
+        return "peft's DoRA layers would split a block into many graphs"
+    if gpu is None:
+        return _obstacle_on_cpu(job, option)
+    if not gpu.fast_kernels:
+        return "Triton has no fast kernels for this GPU"
+    experts = {module.name for module in graph.modules if isinstance(module, Experts)}
+    return None if experts <= set(graph.standard_experts) else "the model runs its experts in its own way"
 
 
 def choose_compiling(job: Job, option: Option) -> Compiling:
@@ -44,8 +60,9 @@ def choose_compiling(job: Job, option: Option) -> Compiling:
         return Compiling(blocks if asked else ())
     if obstacle := _obstacle(job, option):
         return Compiling(decisions=(Decision(subject="compile", choice="off", reason=obstacle),))
-    seconds_saved_per_token = _FUSED_AWAY * option.model.elementwise_seconds(option.settings)
-    break_even_tokens = option.parallel.data_ranks * _SECONDS_TO_REPAY / seconds_saved_per_token
+    device = job.cluster.device_type
+    seconds_saved_per_token = _FUSED_AWAY[device] * option.model.elementwise_seconds(option.settings)
+    break_even_tokens = option.parallel.data_ranks * _SECONDS_TO_REPAY[device] / seconds_saved_per_token
     tokens = int(float(f"{break_even_tokens:.2g}"))  # two significant digits
     choice = f"in a run of {tokens:,} tokens or more"
     reason = "a shorter one would not win back the time to compile"

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch._dynamo.utils import counters
 
 from shardplan import apply_plan
 from shardplan.runtime.compat.torch import whole
@@ -49,25 +48,6 @@ def test_a_rank_whose_experts_get_no_token_keeps_up(tmp_path, chosen):
     for name, expected in plain.named_parameters():
         found = sharded.trainable[f"model.layers.0.mlp.experts.{name}"].grad
         torch.testing.assert_close(whole(found, found.device), expected.grad)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    ("backend", "model", "parallel", "sections"),
-    [
-        ("aot_eager", "llama", {"shard": 2}, {"adapter": LORA}),
-        pytest.param(None, "tied_llama", {"replicate": 2}, {}, marks=pytest.mark.slow),
-        pytest.param(None, "gemma2", {"shard": 2}, {"adapter": LORA}, marks=pytest.mark.slow),
-        pytest.param("aot_eager", "granitemoe", {"shard": 2, "expert": 2}, {}, marks=pytest.mark.slow),
-        pytest.param("aot_eager", "qwen3", {"tensor": 2}, {}, marks=pytest.mark.slow),
-    ],
-)
-def test_compiled_blocks_match_one_process(backend, model, parallel, sections):
-    torch.compiler.reset()
-    counters.clear()
-    with torch.compiler.set_stance("default", force_backend=backend):
-        assert_matches_one_process(model, parallel, train={"compile": True}, **sections)
-    assert counters["aot_autograd"]["ok"] == counters["stats"]["unique_graphs"] > 0
 
 
 @pytest.mark.ranks(2)

@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy, linear
 from shardplan.schemas.graph.probe import LogitTransform
 from shardplan.schemas.plan.forward import ChunkedLoss
 from shardplan.training.kernels.cross_entropy import ChunkedHead
+from tests.compiling import compiling_with
 
 VOCABULARY, WIDTH, CHUNK = 50, 16, 8
 
@@ -35,15 +36,13 @@ def assert_matches_the_formula(rows, transform, dtype):
             assert (own - plain).norm() <= (1e-5 if dtype == torch.float32 else 1e-2) * plain.norm()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("transform", "dtype"), [(LogitTransform(), torch.bfloat16), (LogitTransform(scale=0.5, cap=3), torch.float32)]
 )
 def test_two_graphs_serve_any_number_of_rows(backend, transform, dtype):
     torch.manual_seed(0)
-    torch.compiler.reset()
-    counters.clear()
-    with torch.compiler.set_stance("default", force_backend=backend):
+    with compiling_with(backend):
         for rows in (1, 0, 2, CHUNK, CHUNK + 1, VOCABULARY):
             assert_matches_the_formula(rows, transform, dtype)
     assert counters["stats"]["unique_graphs"] == 2
