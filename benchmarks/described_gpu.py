@@ -3,6 +3,7 @@
 Tensors are fake, so no kernel runs. This changes torch for the rest of the process.
 """
 
+import ast
 import atexit
 import ctypes
 from collections.abc import Callable, Iterator
@@ -16,7 +17,9 @@ from unittest.mock import MagicMock, patch
 import torch
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import compile_fx, config
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime import triton_helpers
 from torch._subclasses import fake_tensor
 
 H100 = SimpleNamespace(
@@ -91,6 +94,8 @@ def describe_gpu() -> None:
     config.force_disable_caches = True
     config.joint_graph_constant_folding = False  # it computes on the device
     config.compile_threads = 1
+    config.use_static_cuda_launcher = config.use_static_triton_launcher = False
+    triton_helpers.set_driver_to_gpu = lambda: None
 
 
 @dataclass
@@ -101,6 +106,16 @@ class Lowered:
     code: str
     """Inductor's Python module, with the source of each Triton kernel."""
     calls: int = 0
+
+    def compile_kernels(self) -> dict[str, int]:
+        """Compiles each Triton kernel to machine code, in its first configuration. Returns its shared memory."""
+        shared_bytes = {}
+        for node in ast.walk(ast.parse(self.code)):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "async_compile.triton":
+                name, source = map(ast.literal_eval, node.args)
+                kernel = getattr(PyCodeCache.load(source), name)
+                shared_bytes[name] = kernel._precompile_config(kernel.configs[0]).kernel.metadata.shared
+        return shared_bytes
 
 
 @dataclass

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._functorch import config as autograd_config
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -56,7 +57,7 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 # Compiling
 
-NOT_ONE_GRAPH = TorchDynamoException
+NOT_ONE_GRAPH = (TorchDynamoException, FailOnRecompileLimitHit)
 """What `compile_whole` raises for a graph break, or for code that does not compile."""
 
 
@@ -81,8 +82,13 @@ def _compiled(function: Callable[..., Any], whole: bool, **inductor: bool) -> Ca
     }
 
     def run(*inputs: Any, **options: Any) -> Any:
-        # Sizes that are equal by chance must not be taken for one, or the next batch would be compiled again.
-        with torch._dynamo.config.patch(settings), shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        with (
+            torch._dynamo.config.patch(settings),
+            # Sizes that are equal by chance must not be taken for one, or the next batch would be compiled again.
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+            # Or on a GPU, dropout inside a checkpoint would draw from a generator that no seed reaches.
+            autograd_config.patch(graphsafe_rng_functionalization=False),
+        ):
             return compiled(*inputs, **options)
 
     return run

@@ -134,6 +134,9 @@ def has_experts_interface(module: nn.Module) -> bool:
 
 def grouped_linear(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """Multiplies the rows from `ends[i - 1]` to `ends[i]` by `weights[i]`, which is (outputs, inputs)."""
+    if torch.compiler.is_compiling() and weights.dtype == torch.bfloat16:
+        # transformers would ask the driver about the card, in the middle of the graph.
+        return nn.functional.grouped_mm(rows.to(weights.dtype), weights.mT, offs=ends)
     return _grouped_linear(rows, weights, ends)
 
 

@@ -85,10 +85,11 @@ def test_compiled_blocks_match_one_process_and_serve_any_lengths(tmp_path, backe
 
     if differences is not None:
         assert "gradient" in {each.quantity for each in differences}
-        assert [each for each in differences if each.error > 1e-4] == []
-    assert counters["stats"]["unique_graphs"] == compiled == graphs + LOSS_GRAPHS
-    assert counters["frames"]["ok"] == counters["frames"]["total"]
-    assert [each for each in counters["graph_break"] if not break_reason or break_reason not in each] == []
+        assert all(each.error <= 1e-4 for each in differences), [each for each in differences if not each.ok]
+    assert counters["stats"]["unique_graphs"] == compiled == graphs + LOSS_GRAPHS, (compiled, counters["stats"])
+    assert counters["frames"]["ok"] == counters["frames"]["total"], counters["frames"]
+    breaks = [each for each in counters["graph_break"] if not break_reason or break_reason not in each]
+    assert not breaks, breaks
 
 
 def gradients_and_matmuls(folder, adapter, train):
