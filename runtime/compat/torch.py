@@ -20,7 +20,9 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.autograd.graph import Node
+from torch.distributed import _functional_collectives
 from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -147,6 +149,12 @@ def whole(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     with quiet_logger("torch.distributed.tensor._redistribute"):
         gathered: torch.Tensor = tensor.to(device).full_tensor()  # type: ignore[attr-defined]
     return gathered
+
+
+def summed_over(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """An all-reduce that returns its result, for compiled code."""
+    summed: torch.Tensor = _functional_collectives.all_reduce(tensor.contiguous(), "sum", mesh)
+    return summed
 
 
 def set_group_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:

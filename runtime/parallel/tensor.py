@@ -1,8 +1,10 @@
 """Applies the plan's tensor-parallel styles."""
 
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardplan.runtime.compat.transformers import hook_module, shard_parameter
+from shardplan.runtime.parallel.local_linear import LocalLinear
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.tensors import parameters_by_name, set_tensor
 from shardplan.schemas.mesh import Axis
@@ -23,7 +25,11 @@ def apply_tensor_styles(model: PreTrainedModel, layout: Layout, ranks: Ranks) ->
         module = model.get_submodule(styled.name)
         for name, _ in list(module.named_parameters(recurse=False)):
             shard_parameter(module, name, styled.style, mesh)
+        unsharded = module.forward
         hook_module(module, styled.style, mesh, config)
+        if isinstance(module, nn.Linear) and styled.style.startswith(("colwise", "rowwise")):
+            local = LocalLinear(module, styled.style, mesh, mesh.get_local_rank(), unsharded, module.forward)
+            module.forward = local.forward  # type: ignore[method-assign]
     # Each use of a tied weight was sharded on its own, which broke the tie.
     for tie in layout.ties:
         set_tensor(model, tie[1:], model.get_parameter(tie[0]))

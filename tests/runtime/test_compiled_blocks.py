@@ -13,7 +13,7 @@ from shardplan.training.objectives import objective_for
 from shardplan.verification.case import prepare_case
 from shardplan.verification.compare import compare_case
 from tests.compiling import compiling_with
-from tests.jobs import LORA, plan_for, spec_for, write_config
+from tests.jobs import CONFIGS, LORA, plan_for, spec_for, write_config
 
 SHARDED, TENSOR, EXPERT = {"shard": 2}, {"tensor": 2}, {"shard": 2, "expert": 2}
 QLORA = LORA | {"scheme": "qlora"}
@@ -32,6 +32,7 @@ CASES = {
     "shared_a": ("mistral", SHARDED, LORA | {"variant": "nemo"}, CHECKPOINTED, 2, None),
     "split_lora": ("gpt2", SHARDED, LORA, CHECKPOINTED, 2, None),
     "tensor_lora": ("llama", TENSOR, LORA, CHECKPOINTED, 2, None),
+    "gathered_outputs": (CONFIGS["llama"] | {"model_type": "phi3"}, TENSOR, LORA, {}, 2, None),
     "qlora": ("llama", SHARDED, QLORA, {}, 2, None),
     "checkpointed_qlora": ("llama", SHARDED, QLORA, CHECKPOINTED, 2, None),
     "ia3": ("llama", SHARDED, {"scheme": "ia3"}, CHECKPOINTED, 2, None),
