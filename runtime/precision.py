@@ -28,7 +28,8 @@ def cast_unmanaged_on_use(model: nn.Module, layout: Layout) -> None:
         if planned.unit is None and planned.dtype != planned.compute_dtype:
             for name in aliases.get(planned.name, [planned.name]):
                 module = model.get_submodule(parent_of(name))
-                module.__class__ = _casting_class(module.__class__, leaf_of(name), TORCH_DTYPES[planned.compute_dtype])
+                plain = cast(type, type(module))
+                module.__class__ = _casting_class(plain, leaf_of(name), TORCH_DTYPES[planned.compute_dtype])
 
 
 @cache

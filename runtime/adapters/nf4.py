@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -112,7 +112,7 @@ def quantize_layer(layer: nn.Module, precision: torch.dtype) -> None:
     _kernels()
     weight = layer.get_parameter("weight").detach()
     del layer.weight
-    layer.__class__ = _nf4_class(layer.__class__)
+    layer.__class__ = _nf4_class(cast(type, type(layer)))
     assert isinstance(layer, Nf4Layer)
     layer.rows_shape = tuple((weight.T if isinstance(layer, Conv1D) else weight).shape)
     layer.rounded_to = precision

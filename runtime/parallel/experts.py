@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
@@ -27,8 +26,8 @@ def _exchange(rows: torch.Tensor, sent: list[int], received: list[int], group: d
 class Dispatch:
     """Replaces the forward pass of an experts module whose weights are sharded by expert."""
 
-    def __init__(self, experts: nn.Module, expert: DeviceMesh, tensor: DeviceMesh) -> None:
-        self._experts: Any = experts
+    def __init__(self, experts: Any, expert: DeviceMesh, tensor: DeviceMesh) -> None:
+        self._experts = experts
         self._run = self._experts.local_forward = experts.forward
         self._local_experts = int(vars(experts)["num_experts"])
         self._group, self._tensor = expert.get_group(), tensor
