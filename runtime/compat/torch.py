@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._functorch import config as autograd_config
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -18,7 +20,9 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.autograd.graph import Node
+from torch.distributed import _functional_collectives
 from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -53,23 +57,53 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def _compiled(function: Callable[..., Any], whole: bool) -> Callable[..., Any]:
-    compiled = torch.compile(function, dynamic=True, fullgraph=whole)
+# Compiling
+
+NOT_ONE_GRAPH = (TorchDynamoException, FailOnRecompileLimitHit)
+"""What `compile_whole` raises for a graph break, or for code that does not compile."""
+
+
+def _for_any_length() -> dict[str, bool]:
+    """By default, whether a norm's two gradients share a kernel depends on the number of tokens in the first batch."""
+    from torch._inductor import config
+
+    if hasattr(config.triton, "mix_order_reduction_non_strict_mode"):
+        return {"triton.mix_order_reduction_non_strict_mode": True}
+    return {"triton.mix_order_reduction": False}
+
+
+def _compiled(function: Callable[..., Any], whole: bool, **inductor: bool) -> Callable[..., Any]:
+    compiled = torch.compile(function, dynamic=True, fullgraph=whole, options={**_for_any_length(), **inductor})
+
+    settings = {
+        "suppress_errors": not whole,
+        "specialize_float": True,
+        "recompile_limit": 64,
+        # Some models note in a global variable which layer is running. A recomputation needs no such note.
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+    }
 
     def run(*inputs: Any, **options: Any) -> Any:
-        # Sizes that are equal by chance must not be taken for one, or the next batch would be compiled again.
         with (
-            torch._dynamo.config.patch(suppress_errors=not whole, specialize_float=True, recompile_limit=64),
+            torch._dynamo.config.patch(settings),
+            # Sizes that are equal by chance must not be taken for one, or the next batch would be compiled again.
             shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+            # Or on a GPU, dropout inside a checkpoint would draw from a generator that no seed reaches.
+            autograd_config.patch(graphsafe_rng_functionalization=False),
         ):
             return compiled(*inputs, **options)
 
     return run
 
 
-def compile_whole(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` for any shapes, as one graph. It raises if that fails."""
-    return _compiled(function, whole=True)
+def compile_whole(function: Callable[..., Any], **inductor: bool) -> Callable[..., Any]:
+    """`torch.compile` for any shapes, as one graph, with these settings of Inductor. It raises if that fails."""
+    return _compiled(function, whole=True, **inductor)
+
+
+def mark_static(tensor: torch.Tensor, dim: int) -> None:
+    """Code that is compiled for this input takes the dim's size as a constant."""
+    torch._dynamo.mark_static(tensor, dim)
 
 
 def compile_with_fallback(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,6 +149,12 @@ def whole(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     with quiet_logger("torch.distributed.tensor._redistribute"):
         gathered: torch.Tensor = tensor.to(device).full_tensor()  # type: ignore[attr-defined]
     return gathered
+
+
+def summed_over(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """An all-reduce that returns its result, for compiled code."""
+    summed: torch.Tensor = _functional_collectives.all_reduce(tensor.contiguous(), "sum", mesh)
+    return summed
 
 
 def set_group_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
