@@ -4,12 +4,9 @@ Tensors are fake, so no kernel runs. This changes torch for the rest of the proc
 """
 
 import ast
-import atexit
-import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock, patch
@@ -21,6 +18,8 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
 from torch._subclasses import fake_tensor
+
+from benchmarks.no_driver import deny_contexts
 
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
@@ -39,22 +38,6 @@ H100 = SimpleNamespace(
     shared_memory_per_multiprocessor=233472,
 )
 DEVICE = torch.device("cuda", 0)
-_ALWAYS_FALSE = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int8)(lambda *_: False)
-_VTABLE = (ctypes.c_void_p * 128)()
-_VTABLE_HEADER, _HAS_PRIMARY_CONTEXT = 2, 4
-
-
-def _keep_autograd_from_the_driver() -> None:
-    """The engine asks the C++ method `CUDAHooks::hasPrimaryContext`, which Python cannot patch in any other way."""
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-    get_hooks = library["_ZN2at6detail12getCUDAHooksEv"]
-    get_hooks.restype = ctypes.POINTER(ctypes.c_void_p)
-    hooks, header_bytes = get_hooks(), _VTABLE_HEADER * ctypes.sizeof(ctypes.c_void_p)
-    ctypes.memmove(_VTABLE, hooks[0] - header_bytes, ctypes.sizeof(_VTABLE))
-    _VTABLE[_VTABLE_HEADER + _HAS_PRIMARY_CONTEXT] = ctypes.cast(_ALWAYS_FALSE, ctypes.c_void_p)
-    atexit.register(hooks.__setitem__, 0, hooks[0])
-    hooks[0] = ctypes.addressof(_VTABLE) + header_bytes
-    torch.autograd.set_multithreading_enabled(False)
 
 
 def describe_gpu() -> None:
@@ -66,7 +49,8 @@ def describe_gpu() -> None:
         raise SystemExit("this needs a CUDA build of torch that sees no GPU: set CUDA_VISIBLE_DEVICES to nothing")
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)
-    _keep_autograd_from_the_driver()
+    deny_contexts()
+    torch.autograd.set_multithreading_enabled(False)
     answers = {
         "is_available": True,
         "device_count": 1,

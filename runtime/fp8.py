@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
+from typing import cast
 
 from torch import nn
 
@@ -26,7 +27,7 @@ def _pattern(emulate: bool) -> nn.Module:
 
 
 @cache
-def _fp8_class(own: type[nn.Module], fp8: type[nn.Module]) -> type[nn.Module]:
+def _fp8_class(own: type, fp8: type) -> type:
     """A model's own kind of linear layer keeps its code."""
     return fp8 if own is nn.Linear else type(own.__name__, (own, fp8), {})
 
@@ -38,5 +39,5 @@ def multiply_in_fp8(layers: Iterable[nn.Module], emulate: bool) -> None:
         return
     pattern = _pattern(emulate)
     for layer in layers:
-        layer.__class__ = _fp8_class(type(layer), type(pattern))  # type: ignore[arg-type]
+        layer.__class__ = _fp8_class(cast(type, type(layer)), cast(type, type(pattern)))
         vars(layer).update({name: value for name, value in vars(pattern).items() if name not in vars(layer)})

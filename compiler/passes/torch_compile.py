@@ -60,6 +60,9 @@ def choose_compiling(job: Job, option: Option) -> Compiling:
         return Compiling(blocks if asked else ())
     if obstacle := _obstacle(job, option):
         return Compiling(decisions=(Decision(subject="compile", choice="off", reason=obstacle),))
+    if job.cluster.gpu and job.dtypes.matmul == "fp8":
+        reason = "uncompiled, the casts to fp8 take longer than its matmuls save"
+        return Compiling(blocks, decisions=(Decision(subject="compile", choice="on", reason=reason),))
     device = job.cluster.device_type
     seconds_saved_per_token = _FUSED_AWAY[device] * option.model.elementwise_seconds(option.settings)
     break_even_tokens = option.parallel.data_ranks * _SECONDS_TO_REPAY[device] / seconds_saved_per_token

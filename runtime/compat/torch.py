@@ -158,7 +158,9 @@ def summed_over(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 
 def set_group_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
+    # torch 2.14 makes it public, and warns of the old name.
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    set_timeout(timeout, group)
 
 
 @contextmanager

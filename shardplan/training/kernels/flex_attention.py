@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from shardplan.runtime.compat.torch import compile_whole
+from shardplan.runtime.compat.torch import compile_whole, reshape_without_view
 from shardplan.runtime.tensors import uploaded
 from shardplan.training.kernels.attention_formula import AttentionTerms, widened
 
@@ -15,6 +15,9 @@ _BLOCK = 128
 # A single block would be compiled apart, so shorter rows are padded.
 _FEWEST_TOKENS = _BLOCK + 1
 _NARROWEST_HEAD = 16
+_WIDEST_TUNED_HEAD = 256
+# With torch's own tiles, a head of 512 needs more shared memory than an H100 has.
+_SMALL_TILES = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 1}
 
 
 def _first_visible(lengths: Sequence[int], window: int | None) -> torch.Tensor:
@@ -64,6 +67,7 @@ def _scores_and_values(
         block_mask=mask,
         scale=scale,
         enable_gqa=True,
+        kernel_options=_SMALL_TILES if query.shape[-1] > _WIDEST_TUNED_HEAD else None,
         return_aux=AuxRequest(lse=True),
     )
     assert statistics.lse is not None
@@ -81,7 +85,8 @@ def _as_one_row(tensor: torch.Tensor) -> torch.Tensor:
     tokens = widened(tensor.transpose(1, 2).flatten(0, 1), _NARROWEST_HEAD)
     if len(tokens) < _FEWEST_TOKENS:
         tokens = pad(tokens, (0, 0, 0, 0, 0, _FEWEST_TOKENS - len(tokens)))
-    return tokens.contiguous()[None].transpose(1, 2)
+    # Compiled code also depends on the shape of the tensor that its input is a view of.
+    return reshape_without_view(tokens.contiguous(), (1, *tokens.shape)).transpose(1, 2)
 
 
 def flex(

@@ -1,17 +1,14 @@
 """Answers what torch would ask of the CUDA driver and of NCCL."""
 
-import ctypes
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from torch.distributed import distributed_c10d
 
+from benchmarks.no_driver import deny_contexts
 from tests.emulated.gpu import cards, memory, timeline
 
 _GPUS = 8
-# In the virtual table of ATen's AcceleratorHooksInterface. Two entries come before the first method, in the header.
-_HEADER, _IS_AVAILABLE, _HAS_PRIMARY_CONTEXT, _MOST_ENTRIES = 2, 3, 4, 128
 
 
 def _properties(_device=None):
@@ -31,22 +28,6 @@ def _nothing(*_, **__):
     pass
 
 
-def _deny_contexts():
-    """The autograd engine asks if each GPU has a context, which raises without a driver. Now it is told no.
-
-    CUDA's hooks get a copy of their virtual table, in which `isAvailable` answers in place of `hasPrimaryContext`.
-    """
-    entries = ctypes.POINTER(ctypes.c_void_p)
-    get_hooks = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))._ZN2at6detail12getCUDAHooksEv
-    allocate = ctypes.CDLL(None).malloc  # never freed, since the hooks outlive Python
-    get_hooks.restype = allocate.restype = entries
-    entry_bytes = ctypes.sizeof(ctypes.c_void_p)
-    hooks, table = get_hooks(), allocate(_MOST_ENTRIES * entry_bytes)
-    ctypes.memmove(table, hooks[0] - _HEADER * entry_bytes, _MOST_ENTRIES * entry_bytes)
-    table[_HEADER + _HAS_PRIMARY_CONTEXT] = table[_HEADER + _IS_AVAILABLE]
-    hooks[0] = ctypes.addressof(table.contents) + _HEADER * entry_bytes
-
-
 def _use_gloo_for_nccl():
     make_group = distributed_c10d._new_process_group_helper
 
@@ -59,7 +40,7 @@ def _use_gloo_for_nccl():
 
 def install():
     torch._C._ensureCUDADeviceGuardSet()  # without a driver, a guard that only remembers the current device
-    _deny_contexts()
+    deny_contexts()
     _use_gloo_for_nccl()
     torch.autograd.set_multithreading_enabled(False)
     torch.UntypedStorage.resize_ = memory.resize_storage
