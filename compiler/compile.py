@@ -139,7 +139,7 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
         *uneven_shards(choice.layout),
         *fit_diagnostics(job, choice.memory, resolver(lock)),
         *model_advice(spec.model, lock),
-        *precision_advice(job.placing, job.cluster),
+        *precision_advice(job.placing, job.cluster, choice.layout),
         *unread_options(spec, lock),
         *network.notes,
         *unadapted_experts(network, graph),

@@ -1,9 +1,10 @@
 """What a GPU can run, which follows from its maker and its compute capability."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from shardplan.schemas.precision import MatmulType
 
@@ -11,17 +12,27 @@ Maker = Literal["nvidia", "amd"]
 FlashVersion = Literal["FA3", "FA4"]
 
 
-def _as_text(value: object) -> object:
-    """YAML reads 8.6 as a number."""
-    return f"{value:.1f}" if type(value) in (int, float) else value
+_DOTTED = re.compile(r"(1?[0-9])(?:\.([0-9]))?")
+_AS_IN_SM = re.compile(r"(?:sm_?)?(1?[0-9])([0-9])")
+_AMD = re.compile(r"gfx[0-9]{2,3}[0-9a-f]")
+_OLDEST_MAJOR = 3
 
 
-ComputeCapability = Annotated[
-    str,
-    Field(pattern=r"^([1-9][0-9]?\.[0-9]|gfx[0-9]{2,3}[0-9a-f])$"),
-    BeforeValidator(_as_text, json_schema_input_type=str | float),
-]
+def _in_usual_form(value: object) -> str:
+    """YAML reads 8.6 as a number, and people also write it as 86 or sm_86."""
+    text = str(value).lower()
+    if _AMD.fullmatch(text):
+        return text
+    number = text.removesuffix("a")  # as in sm_90a
+    found = _DOTTED.fullmatch(number) or _AS_IN_SM.fullmatch(number)
+    if found is None or int(found[1]) < _OLDEST_MAJOR:
+        raise ValueError("should be NVIDIA's number, as in 8.6, or AMD's architecture, as in gfx942")
+    return f"{found[1]}.{found[2] or 0}"
+
+
+ComputeCapability = Annotated[str, BeforeValidator(_in_usual_form, json_schema_input_type=str | float)]
 """NVIDIA's, as in 8.6, or the name of an AMD architecture, as in gfx942."""
+
 
 # torch has flash attention, and Triton has fast kernels, for the same cards that have bf16.
 _AMD_WITH_BF16 = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")

@@ -13,38 +13,41 @@ from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.spec import Cluster
 
 _OTHER_BACKENDS = ("mps", "tpu", "xla", "xpu", "hpu", "npu")
-# What people and drivers write around a card's name and size.
-_DECORATION = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?|pcie|nvl|hbm\de?|[^a-z0-9]")
-_SIZE = re.compile(r"[^a-z0-9]\d+ ?(g|gb|gib)\b")
+# The words that people and drivers write around a card's name and size.
+_DECORATION = re.compile(
+    r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?|pcie|nvl|oam|ac|hbm\de?"
+    r"|blackwell|generation|server|workstation|edition"
+)
+_SIZE = re.compile(r"(\d{2,3})(g|gb|gib)?")
 _USUAL_SIZES = {"h100": "h100-80gb"}
-
-
-def _card_of(name: str) -> str:
-    return name.partition("-")[0]
 
 
 def _table_name(device: str) -> str:
     """`H200` means `h200-141gb`, since only one size of it exists."""
-    sizes = [name for name in GPUS if _card_of(name) == device.lower()]
+    sizes = [name for name in GPUS if name.partition("-")[0] == device.lower()]
     return sizes[0] if len(sizes) == 1 else _USUAL_SIZES.get(device.lower(), device.lower())
 
 
+def _card_and_size(device: str) -> tuple[str, str | None]:
+    words = [word for word in re.findall(r"[a-z0-9]+", device) if not _DECORATION.fullmatch(word)]
+    size = _SIZE.fullmatch(words[-1]) if len(words) > 1 else None
+    return "".join(words[:-1] if size else words).removeprefix("rtx"), size[1] if size else None
+
+
+def _spelled_cards(device: str) -> list[str]:
+    """The listed cards that the name may mean. A name that is merely close, as a10g is to a100, means another."""
+    card, size = _card_and_size(device)
+    same_card = [name for name in GPUS if _card_and_size(name)[0] == card]
+    return [name for name in same_card if _card_and_size(name)[1] == size] or same_card
+
+
 def _capability_of(device: str) -> str | None:
-    """That of the listed card which the name spells, in any size."""
-    bare = _DECORATION.sub("", _SIZE.sub("", device))
-    cards = (each for name, each in GPUS.items() if _DECORATION.sub("", _card_of(name)) == bare)
-    return next((each.compute_capability for each in cards), None)
-
-
-def _is_spelling_of(device: str, name: str) -> bool:
-    """A name that is merely close, as a10g is to a100, belongs to another card."""
-    card, _, size = name.partition("-")
-    pattern = f"{_DECORATION.sub('', card)}({size.removesuffix('gb')}(g|gb|gib)?)?"
-    return re.fullmatch(pattern, _DECORATION.sub("", device)) is not None
+    names = [device] if device in GPUS else _spelled_cards(device)
+    return GPUS[names[0]].compute_capability if names else None
 
 
 def _hint_for_device(device: str) -> str:
-    if same_card := [name for name in GPUS if _is_spelling_of(device, name)]:
+    if same_card := _spelled_cards(device):
         return f"did you mean {either(same_card)}? Any other GPU needs memory_gib"
     return f"give its memory as cluster.memory_gib. That may be left out only for {either(['cpu', *GPUS])}"
 

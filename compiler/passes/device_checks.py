@@ -11,15 +11,18 @@ from shardplan.compiler.search.choices import Choice
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.hybrid import ConvolutionShape, HybridKernel, HybridShape, ScanShape
 from shardplan.schemas.names import parent_of
-from shardplan.schemas.plan.device_checks import AttentionShape, DeviceChecks, Fallback
-from shardplan.schemas.plan.forward import ChunkedLoss, Forward
+from shardplan.schemas.plan.device_checks import AttentionShape, DeviceChecks, Fallback, FastKernel, Replacement
+from shardplan.schemas.plan.forward import ChunkedLoss
+from shardplan.schemas.plan.layout import Layout
 
 
-def _extra_bytes(choice: Choice, forward: Forward) -> int:
+def _with_memory(choice: Choice, kernel: FastKernel, instead: Replacement) -> Fallback:
     job = choice.job
-    changed = replace(job, kernels=replace(job.kernels, forward=forward))
+    changed = replace(job, kernels=replace(job.kernels, forward=job.forward.with_fallback(instead)))
     memory = Estimator(changed, choice.footprint).memory(choice.settings)
-    return max(memory.needed_bytes - choice.memory.needed_bytes, 0)
+    return Fallback(
+        kernel=kernel, instead=instead, extra_bytes=max(memory.needed_bytes - choice.memory.needed_bytes, 0)
+    )
 
 
 def _fallbacks(choice: Choice) -> Iterator[Fallback]:
@@ -28,12 +31,9 @@ def _fallbacks(choice: Choice) -> Iterator[Fallback]:
     if forward.flash_version:
         yield Fallback(kernel=forward.flash_version, instead="FA2")
     if forward.attention == "varlen" or forward.attention == "flex":
-        instead = attention_fallback(probe_of(choice.job.placing.graph))
-        slower = Forward(**forward.fields_except("attention"), attention=instead)
-        yield Fallback(kernel=forward.attention, instead=instead, extra_bytes=_extra_bytes(choice, slower))
+        yield _with_memory(choice, forward.attention, attention_fallback(probe_of(choice.job.placing.graph)))
     if forward.hybrid == "fla":
-        slower = Forward(**forward.fields_except("hybrid"), hybrid="reference")
-        yield Fallback(kernel="fla", instead="reference_code", extra_bytes=_extra_bytes(choice, slower))
+        yield _with_memory(choice, "fla", "reference_code")
     if isinstance(forward.loss, ChunkedLoss) and forward.loss.fused:
         yield Fallback(kernel="fused_loss", instead="unfused_loss")
     if layout.grouped_experts and forward.expert_matmul == "grouped":
@@ -70,11 +70,14 @@ def _hybrid_shapes(graph: ModelGraph) -> Iterator[HybridShape]:
     return (shape for trace in graph.activations.traces for shape in trace.hybrid_shapes)
 
 
-def _blocks_of_each_kind(graph: ModelGraph) -> int:
+def _blocks_to_test(graph: ModelGraph, layout: Layout) -> int:
+    """The first block is compiled apart if its input needs no gradient, and so are checkpointed blocks."""
     if graph.activations is None:
         return len(called_blocks(graph))
     kinds = graph.activations.kinds
-    return max(map(kinds.index, set(kinds)), default=0) + 1
+    of_each_kind = max(map(kinds.index, set(kinds)), default=0) + 1
+    is_partly_checkpointed = 0 < len(layout.checkpointed) < len(kinds)
+    return min(max(of_each_kind, 2) + is_partly_checkpointed, len(kinds))
 
 
 def plan_device_checks(choice: Choice) -> DeviceChecks:
@@ -87,5 +90,5 @@ def plan_device_checks(choice: Choice) -> DeviceChecks:
         attention_shapes=tuple(dict.fromkeys(_attention_shapes(choice))),
         attention_terms=probe_of(graph).attention_terms,
         hybrid_shapes=tuple(dict.fromkeys(_hybrid_shapes(graph))),
-        blocks=_blocks_of_each_kind(graph),
+        blocks=_blocks_to_test(graph, choice.layout),
     )

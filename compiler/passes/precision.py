@@ -10,6 +10,7 @@ from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Experts, Linear
 from shardplan.schemas.names import enclosing, parent_of
 from shardplan.schemas.plan import PlannedCluster
+from shardplan.schemas.plan.layout import Layout
 from shardplan.schemas.precision import POLICIES, Precision, PrecisionPolicy
 
 # An fp8 matmul takes only widths of a multiple of this.
@@ -61,7 +62,7 @@ def fp8_errors(placing: PlacementInputs, tensor_degree: int) -> Iterator[Diagnos
             return
 
 
-def precision_advice(placing: PlacementInputs, cluster: PlannedCluster) -> Iterator[Diagnostic]:
+def precision_advice(placing: PlacementInputs, cluster: PlannedCluster, layout: Layout) -> Iterator[Diagnostic]:
     if cluster.gpu is not None and cluster.compute_capability is None:
         message = f"{cluster.device} is not in the table, so it is taken to have bf16 and flash attention"
         hint = "set cluster.compute_capability, as in 8.6 or gfx942. `run` tests the kernels on the real card"
@@ -70,5 +71,8 @@ def precision_advice(placing: PlacementInputs, cluster: PlannedCluster) -> Itera
         return
     if cluster.gpu is None:
         yield codes.FP8_LIMITED.at("precision", "a CPU only emulates fp8", "it rounds as a GPU does, and is slow")
+    elif not layout.compiled:
+        message = "the blocks are not compiled, so the casts to fp8 take longer than its matmuls save"
+        yield codes.FP8_NOT_COMPILED.at("precision", message, "set precision: bf16, or train.compile: true")
     if any(isinstance(each, Experts) for each in placing.graph.modules):
         yield codes.FP8_LIMITED.at("precision", "the routed experts multiply in bf16", "expect a smaller gain")

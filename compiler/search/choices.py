@@ -61,7 +61,8 @@ def _with_settings(unit: Unit, settings: Settings) -> Unit:
 
 
 def _why_mesh(best: Option, runner_up: Option | None) -> str:
-    predicted = f"the fastest mesh that fits, at a predicted {duration(best.seconds)} a step"
+    spare = f" with {best.spare_share:.0%} to spare" if best.spare_share else ""
+    predicted = f"the fastest mesh that fits{spare}, at a predicted {duration(best.seconds)} a step"
     if runner_up is None:
         return predicted
     return f"{predicted}; next is {degrees_of(runner_up.parallel)} at {duration(runner_up.seconds)}"

@@ -5,7 +5,7 @@ from itertools import islice
 from shardplan.compiler.job import Job, Resolve
 from shardplan.compiler.search.choices import valid_options
 from shardplan.compiler.search.folding import fold
-from shardplan.compiler.search.ranking import Option, ranked
+from shardplan.compiler.search.ranking import SPARE_SHARE, Option, ranked
 from shardplan.compiler.wording import duration
 from shardplan.schemas.plan.estimates import Candidate, Speed
 
@@ -14,7 +14,7 @@ def _reason(speed: Speed, option: Option) -> str:
     """Where the time goes, beyond the arithmetic that every layout does."""
     job = option.estimator.job
     data_ranks = option.parallel.data_ranks
-    costs = []
+    costs = [f"leaves less than {SPARE_SHARE:.0%} of the memory to spare"] if option.is_tight else []
     if checkpointed := option.settings.checkpointed_blocks:
         costs.append(f"recomputes {checkpointed} of {option.estimator.footprint.blocks} blocks")
     examples = job.training.step_tokens // job.training.max_length

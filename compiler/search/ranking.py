@@ -20,7 +20,7 @@ from shardplan.schemas.precision import DTYPE_BYTES
 
 _INTERPOLATIONS = 3
 # Where it can, the search leaves this share of a GPU's room free, since the estimate is not exact.
-_SPARE_SHARE = 0.05
+SPARE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Option:
     @property
     def room(self) -> int:
         return int(self.estimator.room * (1 - self.spare_share))
+
+    @property
+    def is_tight(self) -> bool:
+        """It fits a GPU only with no memory to spare."""
+        return self.estimator.job.cluster.gpu is not None and not self.spare_share
 
     @property
     def seconds(self) -> float:
@@ -130,17 +135,18 @@ def _fastest_first(candidates: Iterable[Option]) -> Iterator[Option]:
 
 
 def ranked(folded: Folded) -> Iterator[Option]:
-    """The best settings of each mesh that fits, fastest first. If any leave memory to spare, only those."""
+    """The best settings of each mesh that fits, fastest first. Meshes that fill a GPU come after the others."""
     cluster = folded.job.cluster
     fewest_shards = folded.state_bytes / max(room_for_tensors(cluster), 1)
     options = list(chain.from_iterable(_options_by_mesh(folded, replicas=True, fewest_shards=fewest_shards)))
-    spare_shares = (0.0,) if cluster.gpu is None else (_SPARE_SHARE, 0.0)
+    spare_shares = (0.0,) if cluster.gpu is None else (SPARE_SHARE, 0.0)
+    listed: set[Parallel] = set()
     for share in spare_shares:
-        fitting = _fastest_first(replace(each, spare_share=share) for each in options)
-        if best := next(fitting, None):
+        for best in _fastest_first(
+            [replace(each, spare_share=share) for each in options if each.parallel not in listed]
+        ):
+            listed.add(best.parallel)
             yield best
-            yield from fitting
-            return
 
 
 def smallest_per_mesh(folded: Folded) -> list[Option]:

@@ -80,7 +80,7 @@ class SpeedModel:
     def _flops(self, settings: Settings, batches: MicroBatches) -> float:
         per_token = 0.0
         per_overhead_token = 0.0
-        fp8_saving = _FP8_SAVING if self._job.cluster.gpu else 0.0
+        fp8_saving = _FP8_SAVING if self._job.cluster.gpu and self._job.spec.train.compile is not False else 0.0
         for stage, count in self._footprint.stage_counts:
             work = stage.work
             forwards, backwards = self._passes(stage, settings)

@@ -1,7 +1,10 @@
 """Expert parallelism. A token goes once to each rank that has any of its experts, and comes back as their sum."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -31,6 +34,7 @@ class Dispatch:
         self._run = self._experts.local_forward = experts.forward
         self._local_experts = int(vars(experts)["num_experts"])
         self._group, self._tensor = expert.get_group(), tensor
+        self.expert_count = self._local_experts * expert.size()
 
     def _run_local(
         self, tokens: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, choices: int
@@ -92,3 +96,16 @@ def apply_expert_dispatch(model: PreTrainedModel, layout: Layout, ranks: Ranks) 
 def compile_local_experts(experts: Any) -> None:
     """Compiles what a dispatched module does between the two exchanges."""
     experts.local_forward = compile_with_fallback(experts.local_forward)
+
+
+@contextmanager
+def routing_evenly() -> Iterator[None]:
+    """For a test that every rank must take part in: dispatch ignores the router's choices, and uses all experts."""
+    send = Dispatch.__call__
+
+    def send_evenly(self: Dispatch, tokens: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        in_turn = torch.arange(index.numel(), device=index.device).view_as(index) % self.expert_count
+        return send(self, tokens, in_turn, weights)
+
+    with patch.object(Dispatch, "__call__", send_evenly):
+        yield

@@ -31,6 +31,7 @@ UNKNOWN_DEVICE = Code("unknown-device", "error", "The device is not in the table
 CAPABILITY_ASSUMED = Code("capability-assumed", "note", "The GPU is not in the table and has no `compute_capability`.")
 PRECISION_UNSUPPORTED = Code("precision-unsupported", "error", "The device cannot compute in the spec's precision.")
 FP8_LIMITED = Code("fp8-limited", "note", "fp8 is emulated, or leaves the experts in bf16.")
+FP8_NOT_COMPILED = Code("fp8-not-compiled", "warning", "Without compiled blocks, fp8 is slower than bf16.")
 TOO_MANY_DEVICES = Code("too-many-devices", "error", "The cluster is past the device limit.")
 MESH_SIZE = Code("mesh-size", "error", "replicate x shard x tensor is not the number of devices.")
 EXPERT_MESH = Code("expert-mesh", "error", "The expert degree does not divide shard x tensor.")

@@ -1,6 +1,6 @@
 """The kernels that compute a micro-batch. They change speed and memory, and never the result."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, assert_never
 
 from pydantic import Field
 
@@ -8,6 +8,7 @@ from shardplan.schemas.base import Count, Frozen, Natural
 from shardplan.schemas.gpus import FlashVersion
 from shardplan.schemas.graph.hybrid import HybridImplementation
 from shardplan.schemas.graph.probe import AttentionKernel, Batching, LogitTransform
+from shardplan.schemas.plan.device_checks import Replacement
 
 
 class ChunkedLoss(Frozen):
@@ -56,7 +57,22 @@ class Forward(Frozen):
         """Whether attention runs through our function. Otherwise the model runs its own SDPA or eager code."""
         return self.batching == "packed" or self.attention not in ("sdpa", "eager")
 
-    def with_unfused_loss(self) -> "Forward":
-        if not isinstance(self.loss, ChunkedLoss):
-            return self
-        return Forward(**self.fields_except("loss"), loss=ChunkedLoss(**self.loss.fields_except("fused")))
+    def with_fallback(self, instead: Replacement) -> "Forward":
+        match instead:
+            case "FA2":
+                return Forward(**self.fields_except("flash_version"))
+            case "efficient" | "eager":
+                return Forward(**self.fields_except("attention", "flash_version"), attention=instead)
+            case "reference_code":
+                return Forward(**self.fields_except("hybrid"), hybrid="reference")
+            case "unfused_loss":
+                loss = (
+                    ChunkedLoss(**self.loss.fields_except("fused")) if isinstance(self.loss, ChunkedLoss) else self.loss
+                )
+                return Forward(**self.fields_except("loss"), loss=loss)
+            case "looped_experts":
+                return Forward(**self.fields_except("expert_matmul"), expert_matmul="looped")
+            case "plain_blocks":  # the layout says which blocks are compiled
+                return self
+            case _:
+                assert_never(instead)

@@ -92,6 +92,9 @@ def launch(
         raise typer.BadParameter("it must start with /", param_hint="--plan-path")
     if hf_home is not None and not hf_home.startswith("/"):
         raise typer.BadParameter("it must start with /", param_hint="--hf-home")
+    for option, given in (("--rdma", rdma), ("--hf-secret", hf_secret)):
+        if given is not None and launcher != Launcher.KUBERNETES:
+            raise typer.BadParameter("it is only for --format kubernetes", param_hint=option)
     name = name or PurePosixPath(plan.output or "").name
     arguments = [str(plan_on_nodes), *set_arguments(overrides)]
     if launcher == Launcher.TORCHRUN:

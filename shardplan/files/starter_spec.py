@@ -30,7 +30,7 @@ cluster:
 
 # auto picks the fastest layout that fits. Or give degrees, as in {{replicate: 2, shard: 4}}.
 parallel: auto
-# bf16 is the faster on a GPU, and fp32 on most CPUs.
+# bf16 is the faster on a GPU that has it, and fp32 on most CPUs.
 precision: {precision}
 
 # Remove this section to train all of the weights.

@@ -51,6 +51,7 @@ def _job(plan: Plan) -> Table:
         ("parameters", f"{summary.base_parameters:,}"),
         ("trained", f"{summary.trainable_parameters:,}"),
         ("cluster", _cluster(plan.cluster)),
+        *([("compute capability", plan.cluster.compute_capability)] if plan.cluster.compute_capability else []),
         ("precision", plan.precision),
         *_flattened("objective", plan.objective.model_dump()),
         *(_data(plan.data) if plan.data else [("data", "none")]),
@@ -150,6 +151,10 @@ def _step(plan: Plan) -> Table:
     kernels = f"{forward.batching} examples, {forward.attention} attention"
     if forward.loss:
         kernels += f", {forward.loss.kind} loss"
+    if forward.expert_matmul == "looped":
+        kernels += ", one matmul for each expert"
+    if plan.fp8_layers:
+        kernels += f", {len(plan.fp8_layers)} layers in fp8"
     unit = "latent positions" if isinstance(plan.model.family, DiffusionUNet) else "tokens"
     rows = [
         ("micro-batches", f"{speed.micro_batches} of at most {plan.micro_batch_tokens} {unit}"),
@@ -162,6 +167,17 @@ def _step(plan: Plan) -> Table:
         ("predicted time", f"{duration(speed.step_seconds)}, of which compute is {duration(speed.compute_seconds)}"),
     ]
     return Table("Step", (), rows, f"for examples of {plan.training.max_length} {unit}")
+
+
+def _fallbacks(plan: Plan) -> Table:
+    def cost(extra_bytes: int) -> str:
+        if not extra_bytes:
+            return "none"
+        fits = plan.memory.needed_bytes + extra_bytes <= (plan.cluster.memory_bytes or 0)
+        return gib(extra_bytes) if fits else f"{gib(extra_bytes)}, so the run would stop"
+
+    rows = [(each.kernel, each.instead, cost(each.extra_bytes)) for each in plan.device_checks.fallbacks]
+    return Table("Fast kernels", ("kernel", "if it fails on the device", "more memory"), rows)
 
 
 def _traffic(plan: Plan) -> Table:
@@ -234,7 +250,18 @@ def tables_of(plan: Plan | ServingPlan) -> list[Table]:
         tables = [
             *(
                 build(plan)
-                for build in (_job, _tokenizer, _mesh, _memory, _units, _step, _traffic, _adapters, _coverage)
+                for build in (
+                    _job,
+                    _tokenizer,
+                    _mesh,
+                    _memory,
+                    _units,
+                    _step,
+                    _fallbacks,
+                    _traffic,
+                    _adapters,
+                    _coverage,
+                )
             ),
             Table("Automatic choices", ("subject", "choice", "reason"), decisions),
             Table("Training", (), list(_flattened("", plan.training.model_dump(mode="json")))),

@@ -92,7 +92,7 @@ def _as_traced(plan: Plan) -> Plan:
         model=PlannedModel(**plan.model.fields_except("init"), init="random"),
         backend=Backend(**plan.backend.fields_except("collectives")),
         layout=Layout(**plan.layout.fields_except("compiled")),
-        forward=plan.forward.with_unfused_loss(),
+        forward=plan.forward.with_fallback("unfused_loss"),
     )
 
 

@@ -45,9 +45,23 @@ def test_an_unknown_capability_is_said_to_be_assumed():
     assert "capability-assumed" in [each.code for each in plan.diagnostics]
 
 
-@pytest.mark.parametrize("capability", ["sm90", 86.05j, "9", True, "gfx"])
-def test_a_capability_has_one_of_two_forms(capability):
-    with pytest.raises(ValueError, match="compute_capability"):
+def test_a_capability_is_read_as_people_write_it():
+    written = {
+        8.6: "8.6",
+        9: "9.0",
+        10: "10.0",
+        75: "7.5",
+        120: "12.0",
+        "sm_90a": "9.0",
+        "SM103": "10.3",
+        "GFX90A": "gfx90a",
+    }
+    assert {each: Cluster(device="new", compute_capability=each).compute_capability for each in written} == written
+
+
+@pytest.mark.parametrize("capability", [8.65, 75.0, 1, 900, True, "gfx", "ampere"])
+def test_what_is_no_capability_is_refused(capability):
+    with pytest.raises(ValueError, match="as in gfx942"):
         Cluster(device="new", compute_capability=capability)
 
 
@@ -56,6 +70,7 @@ def test_a_capability_has_one_of_two_forms(capability):
     [
         ("t4", "bf16", "fp32"),
         ({"device": "v100", "memory_gib": 31}, "bf16", "fp32"),
+        ({"device": "v100-32", "memory_gib": 31}, "bf16", "fp32"),
         ({"device": "Tesla V100-SXM2-32GB", "memory_gib": 31}, "bf16", "fp32"),
         ({"device": "old", "memory_gib": 11, "compute_capability": 6.1}, "bf16", "fp32"),
         ("t4", "fp8", "fp32"),
@@ -141,3 +156,13 @@ def test_fp8_is_for_the_blocks_large_matrices_whatever_the_layout():
     assert (error.code, error.path) == ("tensor-splits-width", "parallel.tensor")
     (error,) = compiled("l4", inspected("gpt2").lock, precision="fp8").failure()
     assert error.code == "precision-unsupported"
+
+
+def test_fp8_that_is_not_compiled_gets_a_warning():
+    def warns(**sections):
+        plan = compiled("h100", inspected("llama").lock, precision="fp8", **sections).unwrap()
+        return "fp8-not-compiled" in [each.code for each in plan.diagnostics]
+
+    assert not warns()
+    assert warns(train={"compile": False})
+    assert warns(adapter={"scheme": "lora", "dora": True})

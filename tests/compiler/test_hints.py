@@ -214,12 +214,16 @@ def test_loading_counts_the_fp32_copies_of_a_quantised_weight():
 @pytest.mark.parametrize(
     ("device", "suggested"),
     [
-        *((other, None) for other in ("a30", "a16", "l20", "h800", "h100-96gb", "rtx3080", "mi250x", "cuda")),
+        *((other, None) for other in ("a30", "a16", "l20", "h800", "rtx3080", "mi250x", "cuda")),
         ("a100", "a100-40gb or a100-80gb"),
         ("A100_80G", "a100-80gb"),
         ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
         ("NVIDIA H100 80GB HBM3", "h100-80gb"),
         ("nvidia-l4", "l4-24gb"),
+        ("NVIDIA GH200 480GB", "gh200-96gb"),
+        ("NVIDIA B300 SXM6 AC", "b300-288gb"),
+        ("NVIDIA RTX 6000 Ada Generation", "rtx6000ada-48gb"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtxpro6000-96gb"),
         ("4090", "rtx4090-24gb"),
     ],
 )

@@ -19,6 +19,7 @@ from tests.emulated import faults
 from tests.emulated.gpu import cards, flash
 from tests.emulated.twins import (
     EXPERT,
+    OFFLOAD,
     QLORA,
     RECOMPUTE,
     TENSOR,
@@ -59,6 +60,7 @@ SOUND_BUT_SLOW = {
     "compiled expert": Job("sparse_moe", EXPERT, train=COMPILE | RECOMPUTE),
     "compiled qlora": Job("llama", adapter=QLORA, train=COMPILE),
     "compiled dropout": Job("llama", adapter=LORA | {"dropout": 0.2}, train=COMPILE | RECOMPUTE),
+    "compiled offload": Job("llama", sharding=OFFLOAD, train=COMPILE),
     "compiled flex": Job("gpt_oss", train=COMPILE),
     "compiled fp8": Job("llama", precision="fp8", train=COMPILE),
 }

@@ -52,7 +52,8 @@ QUICK = {
 SLOW = {
     "narrow values": (Job("latent"), "varlen"),
     "attention dropout": (Job("gpt2"), "efficient"),
-    "padded": (Job("convolving"), "varlen"),
+    "padded": (Job("bart"), "varlen"),
+    "hybrid": (Job("convolving"), "varlen"),
     "tied": (Job("tied_llama"), "varlen"),
     "soft cap": (Job("gemma2"), "flex"),
     "wide heads": (Job("wide_heads"), "flex"),
@@ -81,7 +82,7 @@ SLOW = {
     "t4 expert": (Job("sparse_moe", EXPERT, **T4), "efficient"),
     "t4 soft cap": (Job("gemma2", **T4), "eager"),
     "t4 narrow values": (Job("latent", **T4), "efficient"),
-    "t4 padded": (Job("convolving", **T4), "efficient"),
+    "t4 padded": (Job("bart", **T4), "efficient"),
 }
 JOBS = QUICK | SLOW
 
@@ -91,7 +92,7 @@ def test_matches_its_twin(name, tmp_path):
     job, attention = JOBS[name]
     with on_its_card(job, tmp_path) as plan, recorded_backends() as backends, tracing_all():
         assert plan.forward.attention == attention
-        assert (plan.forward.batching == "padded") == (job.model in ("convolving", "bloom", "mamba"))
+        assert (plan.forward.batching == "padded") == (job.model in ("bart", "bloom", "mamba"))
         assert_matches_twin(job, plan, tmp_path)
     # `math` stores every score, and `cudnn` stalls at each new length.
     assert backends <= {"flash", "efficient"}

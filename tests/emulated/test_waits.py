@@ -41,6 +41,7 @@ SLOW = {
     "narrow values": Job("latent"),
     "soft cap": Job("gemma2"),
     "attention dropout": Job("gpt2"),
+    "padded": Job("bart"),
     "hybrid": Job("convolving"),
     "ptuning": Job("llama", adapter={"scheme": "ptuning"}),
     "bloom": Job("bloom"),

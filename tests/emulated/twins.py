@@ -39,6 +39,9 @@ MODELS = CONFIGS | {
     "steady_gpt2": CONFIGS["gpt2"] | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     # The kernel is chosen for dropout, which then drops nothing.
     "gpt2": CONFIGS["gpt2"] | {"attn_pdrop": 1e-12, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    # Its positions are absolute, so it is padded.
+    "bart": {"model_type": "bart", "vocab_size": 256, "d_model": 32, "decoder_ffn_dim": 48, "decoder_layers": 2}
+    | {"decoder_attention_heads": 4, "encoder_layers": 2, "dropout": 0.0, "max_position_embeddings": 64},
     "convolving": CONFIGS["tied_llama"] | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
 }
 # Of one gradient. The twins' kernels round at different places.

@@ -1,6 +1,7 @@
 """Tests the real devices against the plan before any weight loads, and takes the plan's fallback for what fails."""
 
 import gc
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import assert_never
 
 import torch
+import torch.distributed as dist
 
 from shardplan.runtime.parallel.control import from_every_rank, say
 from shardplan.runtime.parallel.ranks import Ranks
@@ -17,7 +19,6 @@ from shardplan.schemas.diagnostic import ShardplanError, in_brief
 from shardplan.schemas.graph.families import LanguageModel
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.device_checks import Fallback, FastKernel, Replacement
-from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.plan.layout import Layout
 from shardplan.training.device_checks.blocks import FirstBlocks, require_compiler
 from shardplan.training.device_checks.card import require_card, usable_bytes
@@ -28,26 +29,11 @@ from shardplan.training.kernels.flash_versions import flash_attention, is_instal
 
 
 def with_fallback(plan: Plan, instead: Replacement) -> Plan:
-    forward, layout = plan.forward, plan.layout
-    match instead:
-        case "FA2":
-            forward = Forward(**forward.fields_except("flash_version"))
-        case "efficient" | "eager":
-            forward = Forward(**forward.fields_except("attention", "flash_version"), attention=instead)
-        case "reference_code":
-            forward = Forward(**forward.fields_except("hybrid"), hybrid="reference")
-        case "unfused_loss":
-            forward = forward.with_unfused_loss()
-        case "looped_experts":
-            forward = Forward(**forward.fields_except("expert_matmul"), expert_matmul="looped")
-        case "plain_blocks":
-            layout = Layout(**layout.fields_except("compiled"))
-        case _:
-            assert_never(instead)
-    return Plan(**plan.fields_except("forward", "layout"), forward=forward, layout=layout)
+    layout = Layout(**plan.layout.fields_except("compiled")) if instead == "plain_blocks" else plan.layout
+    return Plan(**plan.fields_except("forward", "layout"), forward=plan.forward.with_fallback(instead), layout=layout)
 
 
-def _on_any_rank(find_problem: Callable[[], str | None]) -> str | None:
+def _on_any_rank(find_problem: Callable[[], str | None], has_collectives: bool = False) -> str | None:
     """A collective. What went wrong on the first rank on which something did."""
 
     def caught() -> str | None:
@@ -56,7 +42,10 @@ def _on_any_rank(find_problem: Callable[[], str | None]) -> str | None:
         except ShardplanError:
             raise
         except Exception as error:  # a kernel or a compiler may raise anything
-            return f"{type(error).__name__}: {in_brief(error)}"
+            problem = f"{type(error).__name__}: {in_brief(error)}"
+            if has_collectives:  # other ranks may be waiting in one, and would then never hear of it
+                print(f"rank {dist.get_rank()}, testing the first blocks: {problem}", file=sys.stderr, flush=True)
+            return problem
 
     found = (f"on rank {rank}, {problem}" for rank, problem in enumerate(from_every_rank(caught)) if problem)
     return next(found, None)
@@ -70,9 +59,9 @@ def _blocks_problem(plan: Plan, plan_folder: Path, ranks: Ranks) -> str | None:
     if not isinstance(plan.model.family, LanguageModel):
         return None
     built: list[FirstBlocks] = []
-    if obstacle := _on_any_rank(lambda: built.append(FirstBlocks(plan, plan_folder, ranks))):
+    if obstacle := _on_any_rank(lambda: built.append(FirstBlocks(plan, plan_folder, ranks)), has_collectives=True):
         return f"they cannot be tested, since the first blocks do not run alone: {obstacle}"
-    problem = _on_any_rank(built[0].compiled_problem)
+    problem = _on_any_rank(built[0].compiled_problem, has_collectives=True)
     built[0].free()
     return problem
 

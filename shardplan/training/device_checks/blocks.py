@@ -13,6 +13,7 @@ from shardplan.runtime.adapters.nf4 import Nf4Layer
 from shardplan.runtime.apply import parallelize
 from shardplan.runtime.building.language_model import build_language_model
 from shardplan.runtime.compat.torch import compile_whole, eager_random_numbers, local
+from shardplan.runtime.parallel.experts import routing_evenly
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.tensors import parameters_by_name, slices
 from shardplan.runtime.torch_compile import apply_compile
@@ -37,17 +38,19 @@ def require_compiler(device: torch.device) -> None:
 
 def _first_blocks(layout: Layout, count: int) -> Layout:
     kept, dropped = layout.compiled[:count], set(layout.compiled[count:])
+    # If the plan has blocks without checkpointing, the last one here is such a block.
+    most_checkpointed = len(kept) - (len(layout.checkpointed) < len(layout.compiled))
     ties = (tuple(name for name in tie if not enclosing(name, dropped)) for tie in layout.ties)
     return Layout(
         **layout.fields_except("parameters", "ties", "compiled", "checkpointed"),
         parameters=tuple(each for each in layout.parameters if not enclosing(each.name, dropped)),
         ties=tuple(filter(None, ties)),
         compiled=kept,
-        checkpointed=tuple(name for name in layout.checkpointed if name in kept),
+        checkpointed=layout.checkpointed[:most_checkpointed],
     )
 
 
-def _random_shards(model: nn.Module, layout: Layout, ranks: Ranks) -> ReadShard:
+def _random_shards(model: nn.Module, layout: Layout, ranks: Ranks, head_dims: set[int]) -> ReadShard:
     """Drawn on the device, which takes no time."""
     expert_counts = {each.shape[0] for each in layout.parameters if len(each.shape) == 3 and each.shape[1] > 1}
 
@@ -55,7 +58,9 @@ def _random_shards(model: nn.Module, layout: Layout, ranks: Ranks) -> ReadShard:
         box, shape = planned.box(layout.mesh, ranks.coordinates), planned.unpacked or planned.shape
         noise = torch.randn(planned.unpacked or tuple(map(len, box)), device=ranks.device)
         if len(shape) < 2:
-            return noise.mul_(0.1).add_(0 if "bias" in leaf_of(planned.name) else 1)
+            # Some models do not scale their scores. Queries and keys of full size would make those chaotic.
+            size = 0.25 if shape and shape[0] in head_dims else 1
+            return noise.mul_(0.1).add_(0 if "bias" in leaf_of(planned.name) else 1).mul_(size)
         # A router of zeros makes the same choices however its input was rounded.
         is_router = len(shape) == 2 and shape[0] in expert_counts
         values = noise.mul_(0 if is_router else 0.5 / max(shape[-1], 16) ** 0.5)
@@ -88,7 +93,8 @@ class FirstBlocks:
         for name in plan.layout.compiled[len(layout.compiled) :]:
             delattr(self._model.get_submodule(parent_of(name)), leaf_of(name))
         torch.manual_seed(0)
-        fill_parameters(self._model, layout, ranks, _random_shards(self._model, layout, ranks))
+        head_dims = {each.head_dim for each in plan.device_checks.attention_shapes}
+        fill_parameters(self._model, layout, ranks, _random_shards(self._model, layout, ranks, head_dims))
         self._trained = {name: each for name, each in parameters_by_name(self._model).items() if each.requires_grad}
         self._objective: TokenObjective = token_objective(self._model, plan)
         self._expected = self._gradients()
@@ -99,7 +105,7 @@ class FirstBlocks:
     def _gradients(self) -> dict[str, torch.Tensor]:
         torch.manual_seed(0)
         batch = self._objective.collate(_examples(self._plan), self._device)
-        with self._objective(batch, self._plan.training.router_loss is not None) as losses:
+        with routing_evenly(), self._objective(batch, self._plan.training.router_loss is not None) as losses:
             losses.summed.backward()
         gradients = {name: local(each.grad) for name, each in self._trained.items() if each.grad is not None}
         for parameter in self._trained.values():
@@ -123,4 +129,5 @@ class FirstBlocks:
     def free(self) -> None:
         """Compiled code may keep the modules alive, so their memory is given back by hand."""
         for tensor in (*map(local, self._model.parameters()), *self._expected.values()):
-            tensor.untyped_storage().resize_(0)
+            if tensor.untyped_storage().resizable():  # pinned memory is not
+                tensor.untyped_storage().resize_(0)

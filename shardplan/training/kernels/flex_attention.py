@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
@@ -17,7 +18,7 @@ _FEWEST_TOKENS = _BLOCK + 1
 _NARROWEST_HEAD = 16
 _WIDEST_TUNED_HEAD = 256
 # With torch's own tiles, a head of 512 needs more shared memory than an H100 has.
-_SMALL_TILES = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 1}
+_SMALL_TILES: Any = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 1}
 
 
 def _first_visible(lengths: Sequence[int], window: int | None) -> torch.Tensor:

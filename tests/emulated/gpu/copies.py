@@ -11,7 +11,11 @@ def _is_pinned(tensor, _device=None):
 
 
 def _pinned(tensor, _device=None):
-    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+    """Like real pinned memory, a buffer's cannot be resized."""
+    storage = torch.frombuffer(
+        bytearray(max(tensor.untyped_storage().nbytes(), 1)), dtype=torch.uint8
+    ).untyped_storage()
+    copy = torch.empty(0, dtype=tensor.dtype).set_(storage, 0, tensor.shape, tensor.stride()).copy_(tensor)
     copy.untyped_storage().is_page_locked = True
     return copy
 
