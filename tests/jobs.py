@@ -5,8 +5,11 @@ import math
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 from shardplan import Spec, compile_spec
+from shardplan.models import locks
+from shardplan.models.locks import graph_of
 from tests.ranks import ROOT, run
 
 _SIZES = {
@@ -119,7 +122,10 @@ def verified(model, parallel, edit=lambda plan: plan, changes=(), **sections):
 
     with TemporaryDirectory() as name:
         folder = write_config(Path(name, "model"), model, **dict(changes)).parent
-        spec, plan = spec_for(parallel, **sections), plan_for(folder, parallel, **sections)
+        spec = spec_for(parallel, **sections)
+        # Tracing the activations would take longer than the comparison.
+        with patch.object(locks, "graph_of", lambda *given: graph_of(*given[:4], traces=False)):
+            plan = plan_for(folder, parallel, **sections)
         case = prepare_case(spec, plan, folder, spec.degrees, spec.cluster, folder / "case", spec.precision)
         return compare_case(edit(case), folder / "case")
 

@@ -43,10 +43,10 @@ def _obstacle(job: Job, option: Option) -> str | None:
         return "the model has no blocks"
     if any(isinstance(module, Linear) and module.role == Role.MIXER for module in graph.modules):
         return "the model has recurrent or convolutional layers"
-    if any(isinstance(each, ResolvedLora) and each.dora for each in job.placing.network.adapters):
-        return "peft's DoRA layers would split a block into many graphs"
     if gpu is None:
         return _obstacle_on_cpu(job, option)
+    if any(isinstance(each, ResolvedLora) and each.dora for each in job.placing.network.adapters):
+        return "peft's DoRA layers would split a block into many graphs"
     if not gpu.fast_kernels:
         return "Triton has no fast kernels for this GPU"
     experts = {module.name for module in graph.modules if isinstance(module, Experts)}

@@ -92,6 +92,7 @@ PLAN_EDITED = Code("plan-edited", "error", "The plan's content no longer matches
 PLAN_INVALID = Code("plan-invalid", "error", "The plan breaks one of its invariants.")
 PLAN_MISMATCH = Code("plan-mismatch", "error", "The live model differs from the plan.")
 PLAN_STALE = Code("plan-stale", "error", "`compile --check` found a plan that is not what its spec compiles to.")
+NEWER_KERNELS = Code("newer-kernels", "note", "The plan is from another release, and this one chooses other kernels.")
 DEEP_FAILED = Code("deep-failed", "error", "A step on fake tensors, at the plan's full size, raised an error.")
 DEEP_UNSUPPORTED = Code("deep-unsupported", "warning", "`check --deep` cannot run this model on fake tensors.")
 DEEP_PEAK = Code("deep-peak", "note", "The peak that `check --deep` traced, beside the estimate.")

@@ -53,8 +53,8 @@ class PlannedCluster(Frozen):
     memory_bytes: Natural | None
     host_memory_bytes: Natural | None = None
     network_gbps: Positive | None = None
-    compute_capability: ComputeCapability | None = None
-    """None: a CPU, or a GPU of which it is not known."""
+    compute_capability: Annotated[ComputeCapability | None, Unhashed.GUARD] = None
+    """None: a CPU, or a GPU of which it is not known. The kernels that follow from it are hashed themselves."""
 
     @property
     def gpu(self) -> GpuFeatures | None:

@@ -7,11 +7,13 @@ from shardplan.checking.data import data_diagnostics
 from shardplan.checking.report import Report
 from shardplan.compiler.identity import sealed
 from shardplan.compiler.verifier import broken_invariants
-from shardplan.files.formats import as_stored, parse_plan
+from shardplan.files.formats import as_stored, is_from_this_release, parse_plan
 from shardplan.files.text import read_text
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
 from shardplan.schemas.plan import Plan, ServingPlan
+from shardplan.schemas.plan.forward import Forward
+from shardplan.schemas.plan.layout import Layout
 
 
 def at_start_of(file: Path, diagnostics: Diagnostics) -> Diagnostics:
@@ -31,22 +33,57 @@ def check_plan(file: Path, plan: Plan | ServingPlan, with_data: bool) -> Report:
     return Report((), plan).adding(at_start_of(file, found))
 
 
-def _stored_plan(file: Path) -> Plan | ServingPlan | None:
-    """None if the file is not a readable plan."""
+def _stored_plan(file: Path) -> tuple[Plan | ServingPlan | None, bool]:
+    """None if the file is not a readable plan. Then whether this release wrote it."""
     with suppress(ShardplanError):
         if content := as_stored(file, read_text(file)):
-            return parse_plan(file, content)
-    return None
+            return parse_plan(file, content), is_from_this_release(content)
+    return None, False
+
+
+def _leaves_compiling_open(plan: Plan) -> bool:
+    return any(each.subject == "compile" for each in plan.decisions)
+
+
+def _with_kernels_of(stored: Plan, compiled: Plan) -> Plan:
+    """Takes over the choices that no key of the spec decides, and that change only the speed."""
+    forward = Forward(
+        **stored.forward.fields_except("batching", "fused_lora", "virtual_tokens"),
+        batching=compiled.forward.batching,
+        fused_lora=compiled.forward.fused_lora,
+        virtual_tokens=compiled.forward.virtual_tokens,
+    )
+    compiling = stored if _leaves_compiling_open(stored) and _leaves_compiling_open(compiled) else compiled
+    layout = Layout(
+        **compiled.layout.fields_except("compiled", "compile_from_tokens"),
+        compiled=compiling.layout.compiled,
+        compile_from_tokens=compiling.layout.compile_from_tokens,
+    )
+    others = compiled.fields_except("forward", "layout", "backend", "device_checks")
+    return sealed(
+        Plan(**others, forward=forward, layout=layout, backend=stored.backend, device_checks=stored.device_checks)
+    )
 
 
 def staleness(plan_file: Path, spec_file: Path, compiled: Plan | ServingPlan) -> Diagnostics:
-    """An error unless the file would run what the spec compiles to. Its estimates and wording may differ."""
-    stored = _stored_plan(plan_file)
+    """An error unless the file would run what the spec compiles to. Its estimates and wording may differ.
+
+    So may the kernels of a plan from another release, or every upgrade would fail every CI.
+    """
+    stored, is_current = _stored_plan(plan_file)
     if isinstance(stored, Plan) and isinstance(compiled, Plan) and None in (stored.tokenizer, compiled.tokenizer):
         # A plan with no tokenizer inspects the same one when it runs.
         stored, compiled = (sealed(Plan(**each.fields_except("tokenizer"))) for each in (stored, compiled))
     if stored and stored.fingerprint == compiled.fingerprint:
         return ()
+    if (
+        not is_current
+        and isinstance(stored, Plan)
+        and isinstance(compiled, Plan)
+        and stored.fingerprint == _with_kernels_of(stored, compiled).fingerprint
+    ):
+        message = f"{plan_file} is from another release, and still runs the same job with that release's kernels"
+        return at_start_of(plan_file, (codes.NEWER_KERNELS.at("", message, "compile it again to get today's"),))
     state = "is not what" if plan_file.is_file() else "does not exist; it should be what"
     hint = (
         f"`shardplan diff {plan_file} {spec_file}` shows the change; run compile without --check, and commit the plan"

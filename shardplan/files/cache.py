@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import ShardplanError
 
 Record = TypeVar("Record", bound=Frozen)
+_SECONDS_FOR_ANOTHER_PROCESS = 60
 
 
 def cache_folder() -> Path:
@@ -27,6 +28,12 @@ def cache_entry(kind: str, *key: str) -> Path:
     return cache_folder() / kind / f"{name}.json"
 
 
+def _stored(entry: Path, record: type[Record]) -> Record | None:
+    with suppress(ShardplanError, ValidationError):
+        return record.model_validate_json(read_text(entry))
+    return None
+
+
 def cached(
     entry: Path,
     record: type[Record],
@@ -35,11 +42,18 @@ def cached(
     keep_if: Callable[[Record], bool] = lambda _: True,
 ) -> Record:
     """A cache that cannot be read or written only costs time."""
-    if not refresh:
-        with suppress(ShardplanError, ValidationError):
-            return record.model_validate_json(read_text(entry))
-    found = work_out()
-    if keep_if(found):
-        with suppress(ShardplanError):
-            write_text(entry, found.model_dump_json())
-    return found
+    if not refresh and (found := _stored(entry, record)):
+        return found
+    from filelock import FileLock  # which a warm `check` need not wait for
+
+    with ExitStack() as stack:
+        # The ranks of a node all ask at once, and one can work for the others.
+        with suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(entry.with_suffix(".lock"), timeout=_SECONDS_FOR_ANOTHER_PROCESS))
+        if not refresh and (found := _stored(entry, record)):
+            return found
+        found = work_out()
+        if keep_if(found):
+            with suppress(ShardplanError):
+                write_text(entry, found.model_dump_json())
+        return found

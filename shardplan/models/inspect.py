@@ -62,7 +62,7 @@ def _inspect_unet(files: ModelFiles) -> ModelGraph:
         return record_unet(build_unet(config), files.config)
 
 
-def inspect_files(files: ModelFiles, base: Path, trust_remote_code: bool) -> ModelGraph:
+def inspect_files(files: ModelFiles, base: Path, trust_remote_code: bool, traces: bool = True) -> ModelGraph:
     # Building layers uses random numbers, and the caller's must not depend on whether the graph was cached.
     with quietly(), seeded(0):
         try:
@@ -83,5 +83,5 @@ def inspect_files(files: ModelFiles, base: Path, trust_remote_code: bool) -> Mod
             quantization=quantization,
             remote_code=model.is_custom_code(),
         )
-        activations = record_activations(model, probed, ways_to_run(probed))
+        activations = record_activations(model, probed, ways_to_run(probed)) if traces else None
         return ModelGraph(**probed.fields_except("activations"), activations=activations)

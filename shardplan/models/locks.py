@@ -20,18 +20,22 @@ from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.spec import Model, Spec
 
 
-def graph_of(files: ModelFiles, base: Path, trust_remote_code: bool, refresh: bool = False) -> ModelGraph:
+def graph_of(
+    files: ModelFiles, base: Path, trust_remote_code: bool, refresh: bool = False, traces: bool = True
+) -> ModelGraph:
+    """Without `traces` it takes a fraction of the time, and activations can only be guessed."""
+
     def inspect() -> ModelGraph:
         from shardplan.models.inspect import inspect_files
 
-        return inspect_files(files, base, trust_remote_code)
+        return inspect_files(files, base, trust_remote_code, traces)
 
-    entry = graph_entry(files.config, files.quantization_config or "")
+    entry = graph_entry(files.config, files.quantization_config or "", *([] if traces else ["untraced"]))
     # The repository's code is not part of the key.
     return cached(entry, ModelGraph, inspect, refresh, keep_if=lambda graph: not graph.remote_code)
 
 
-def load_lock(model: Model, base: Path, refresh: bool = False) -> ModelLock:
+def load_lock(model: Model, base: Path, refresh: bool = False, traces: bool = True) -> ModelLock:
     """`base` is where a relative source starts, and where the returned source's path does."""
     files = find_model_files(model.source, base, model.revision, refresh)
     if isinstance(files.source, FolderSource) and model.revision is not None:
@@ -39,7 +43,7 @@ def load_lock(model: Model, base: Path, refresh: bool = False) -> ModelLock:
         raise ShardplanError(codes.INVALID_VALUE.at("model.revision", message, "remove it"))
     if lock := lock_in(files, under(base, model.source)):
         return lock
-    graph = graph_of(files, base, model.trust_remote_code, refresh)
+    graph = graph_of(files, base, model.trust_remote_code, refresh, traces)
     tokenizer = None
     if isinstance(graph.family, LanguageModel):
         with suppress(ShardplanError):  # rows of token ids need none, and for other rows the data's check says why

@@ -161,5 +161,5 @@ def prepare_case(
             router_loss=RouterLoss(coefficient=0.5, batch_size=5) if plan.training.router_loss else None,
         ),
     )
-    lock = _with_token_rows_of(plan, load_lock(case.model, folder))
+    lock = _with_token_rows_of(plan, load_lock(case.model, folder, traces=False))  # a miniature always fits
     return _with_kernels_of(plan, Report.of(compile_plan(case, lock)).unwrap())

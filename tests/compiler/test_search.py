@@ -11,6 +11,7 @@ from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
 from shardplan.compiler.memory.footprint import footprint_of
 from shardplan.compiler.search.fitting import fewest_devices
 from shardplan.compiler.search.listing import fastest
+from shardplan.compiler.search.ranking import SPARE_SHARE
 from shardplan.schemas.spec import Cluster, Spec
 from tests.compiler.graphs import decoder
 from tests.compiler.job_strategies import jobs
@@ -57,7 +58,7 @@ def test_only_as_many_blocks_as_needed_are_checkpointed():
     assert 0 < count < 32
     assert plan.layout.checkpointed == LARGE.graph.blocks[:count]
     fewer, chosen = (estimator.tensor_bytes(Settings(plan.micro_batch_tokens, each)) for each in (count - 1, count))
-    assert chosen <= room_for_tensors(plan.cluster) < fewer
+    assert chosen <= room_for_tensors(plan.cluster) * (1 - SPARE_SHARE) < fewer
 
 
 def test_spare_memory_is_spent_only_where_the_spec_leaves_it_open():

@@ -3,12 +3,13 @@ import json
 import pytest
 
 from shardplan import ShardplanError
+from shardplan.compiler.compile import compile_plan
 from shardplan.models.locks import load_lock
 from shardplan.schemas.graph.modules import Linear
 from shardplan.schemas.graph.probe import LogitTransform
 from shardplan.schemas.names import generalize, leaf_of
 from shardplan.schemas.spec import Model
-from tests.jobs import CONFIGS, plan_for, write_config
+from tests.jobs import CONFIGS, plan_for, spec_for, write_config
 
 LLAMA = CONFIGS["llama"]
 PLAIN = LogitTransform()
@@ -102,8 +103,9 @@ def test_a_style_that_breaks_the_data_flow_is_refused(tmp_path):
 
 def test_a_cut_through_a_mean_is_refused(tmp_path):
     write_config(tmp_path / "model", {"model_type": "gemma3n_text"})
-    with pytest.raises(AssertionError, match="mean over its whole width"):
-        plan_for(tmp_path, {"tensor": 2})
+    spec = spec_for({"tensor": 2})
+    errors = compile_plan(spec, load_lock(spec.model, tmp_path, traces=False)).failure()
+    assert any("mean over its whole width" in each.message for each in errors)
 
 
 def test_a_whole_gradient_cannot_be_summed_again(tmp_path):

@@ -67,9 +67,12 @@ def test_bad_weights_never_push_out_a_good_checkpoint(project, steps, background
 def scripted(losses):
     """Steps report these losses, and so does the last trial of the weights."""
     update, remaining = step_loop.StepLoop._update, iter(losses)
-    patched = mock.patch.object(
-        step_loop.StepLoop, "_update", lambda *given: update(*given) | {"loss": next(remaining)}
-    )
+
+    def with_next_loss(*given):
+        *others, metrics = update(*given)
+        return *others, metrics | {"loss": next(remaining)}
+
+    patched = mock.patch.object(step_loop.StepLoop, "_update", with_next_loss)
     with ExitStack() as stack:
         stack.enter_context(patched)
         stack.enter_context(mock.patch.object(step_loop, "mean_loss", return_value=losses[-1]))

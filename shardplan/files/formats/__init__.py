@@ -75,6 +75,11 @@ def as_stored(file: Path, text: str) -> Content | None:
     return content if "format_version" in content else None
 
 
+def is_from_this_release(content: Content) -> bool:
+    versions = content.get(WRITTEN_BY)
+    return isinstance(versions, dict) and versions.get("shardplan") == _installed_versions().get("shardplan")
+
+
 def is_lock(content: Content) -> bool:
     return content.get("kind") == "lock"
 
