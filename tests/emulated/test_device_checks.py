@@ -69,7 +69,7 @@ SOUND_BUT_SLOW = {
 @pytest.mark.parametrize("name", cases(SOUND, SOUND_BUT_SLOW))
 def test_sound_kernels_pass_in_silence(name, tmp_path):
     job = (SOUND | SOUND_BUT_SLOW)[name]
-    with on_its_card(job, tmp_path) as plan, flash.third_version_installed(), tracing_all():
+    with on_its_card(job, tmp_path) as plan, flash.third_version_installed(), tracing_all(plan):
         result, said = checked(plan, tmp_path)
     assert (said, result) == ("", plan)
     if job.train.get("compile"):

@@ -90,7 +90,7 @@ JOBS = QUICK | SLOW
 @pytest.mark.parametrize("name", cases(QUICK, SLOW))
 def test_matches_its_twin(name, tmp_path):
     job, attention = JOBS[name]
-    with on_its_card(job, tmp_path) as plan, recorded_backends() as backends, tracing_all():
+    with on_its_card(job, tmp_path) as plan, recorded_backends() as backends, tracing_all(plan):
         assert plan.forward.attention == attention
         assert (plan.forward.batching == "padded") == (job.model in ("bart", "bloom", "mamba"))
         assert_matches_twin(job, plan, tmp_path)

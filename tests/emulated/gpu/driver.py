@@ -24,8 +24,9 @@ def _free_and_total(_device=None):
     return card.total_bytes - card.taken_bytes, card.total_bytes
 
 
-def _nothing(*_, **__):
-    pass
+def _nothing():
+    """A new function each time, since Dynamo keeps its rules by function."""
+    return lambda *_, **__: None
 
 
 def _use_gloo_for_nccl():
@@ -44,10 +45,10 @@ def install():
     _use_gloo_for_nccl()
     torch.autograd.set_multithreading_enabled(False)
     torch.UntypedStorage.resize_ = memory.resize_storage
-    torch.Tensor.record_stream = _nothing
+    torch.Tensor.record_stream = _nothing()
     torch.accelerator.current_stream = lambda *_: timeline.Stream()
     vars(torch.cuda).update(
-        _lazy_init=_nothing,
+        _lazy_init=_nothing(),
         is_available=lambda: True,
         is_initialized=lambda: True,
         is_current_stream_capturing=lambda: False,
@@ -59,8 +60,8 @@ def install():
         get_device_properties=_properties,
         mem_get_info=_free_and_total,
         # Memory is not counted.
-        empty_cache=_nothing,
-        reset_peak_memory_stats=_nothing,
+        empty_cache=_nothing(),
+        reset_peak_memory_stats=_nothing(),
         memory_allocated=lambda *_: 0,
         max_memory_allocated=lambda *_: 0,
         Event=timeline.Event,
@@ -69,8 +70,8 @@ def install():
         stream=timeline.no_context,
         synchronize=lambda *_: timeline.wait("synchronize"),
         # Kernels draw from the host's generator.
-        manual_seed=_nothing,
-        manual_seed_all=_nothing,
+        manual_seed=_nothing(),
+        manual_seed_all=_nothing(),
         get_rng_state=lambda *_: torch.get_rng_state(),
         set_rng_state=lambda state, *_: torch.set_rng_state(state),
     )
