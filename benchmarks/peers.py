@@ -43,6 +43,7 @@ USUAL_PEERS = {
         "Trainer",
         "Trainer, grouped",
         "Trainer, padding-free, 4 passes",
+        "Trainer, padding-free, 4 passes, labelled logits, kept memory",
         "Trainer, single",
         "Trainer, single, labelled logits",
         "Trainer, single, labelled logits, kept memory",
