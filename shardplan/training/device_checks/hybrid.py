@@ -8,10 +8,9 @@ import torch
 
 from shardplan.runtime.building.language_model import build_language_model
 from shardplan.runtime.compat.hybrid_layers import Function
-from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.graph.hybrid import ConvolutionShape, HybridShape, ScanShape
 from shardplan.schemas.plan import Plan
-from shardplan.training.device_checks.kernels import LENGTHS, difference
+from shardplan.training.device_checks.kernels import LENGTHS, difference, random_inputs
 from shardplan.training.kernels.hybrid import HybridKernels
 
 # Of the worst row. A scan rounds its state in every chunk, and a leak between examples is off by about 100%.
@@ -72,7 +71,7 @@ def hybrid_problem(plan: Plan, plan_folder: Path, device: torch.device) -> str |
     assert plan.forward.hybrid
     model, _ = build_language_model(plan, plan_folder)
     tested, plain = HybridKernels(model, plan.forward.hybrid), HybridKernels(model, "reference")
-    random = partial(torch.randn, device=device, dtype=TORCH_DTYPES[plan.dtypes.compute])
+    random = random_inputs(plan, device)
     # A row of one example has no bounds, and the kernels then take another path.
     for lengths in (LENGTHS, (_TOKENS,)):
         tested.begin(lengths, device)

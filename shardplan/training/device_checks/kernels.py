@@ -71,12 +71,12 @@ def difference(
     return None
 
 
-def _random(plan: Plan, device: torch.device) -> Callable[..., torch.Tensor]:
+def random_inputs(plan: Plan, device: torch.device) -> Callable[..., torch.Tensor]:
     return partial(torch.randn, device=device, dtype=TORCH_DTYPES[plan.dtypes.compute])
 
 
 def _attention_problem(plan: Plan, device: torch.device, shape: AttentionShape, window: int | None) -> str | None:
-    terms, random, tokens = plan.device_checks.attention_terms, _random(plan, device), sum(LENGTHS)
+    terms, random, tokens = plan.device_checks.attention_terms, random_inputs(plan, device), sum(LENGTHS)
     options = {"sliding_window": window, "softcap": _SOFT_CAP if "soft_cap" in terms else None}
     inputs = {
         "query": random(tokens, shape.heads, shape.head_dim),
@@ -110,7 +110,7 @@ def attention_problem(plan: Plan, device: torch.device) -> str | None:
 
 def loss_problem(plan: Plan, device: torch.device) -> str | None:
     """The head's matmuls are torch's own, so a narrow head will do."""
-    settings, random, vocabulary = plan.forward.loss, _random(plan, device), plan.model.vocab_size
+    settings, random, vocabulary = plan.forward.loss, random_inputs(plan, device), plan.model.vocab_size
     assert isinstance(settings, ChunkedLoss)
     scale, cap = settings.transform.scale, settings.transform.cap
     targets = torch.linspace(0, vocabulary - 1, _LOSS_ROWS, device=device).long()
@@ -136,7 +136,7 @@ def _expert_shapes(plan: Plan) -> Iterator[tuple[int, ...]]:
 
 
 def _experts_problem(plan: Plan, device: torch.device, shape: tuple[int, ...], is_transposed: bool) -> str | None:
-    random = _random(plan, device)
+    random = random_inputs(plan, device)
     counts = [_ROWS_BY_EXPERT[expert % len(_ROWS_BY_EXPERT)] for expert in range(shape[0])]
     ends = torch.tensor(list(accumulate(counts)), dtype=torch.int32).to(device)
 
@@ -158,7 +158,7 @@ def experts_problem(plan: Plan, device: torch.device) -> str | None:
 
 
 def _fp8_problem(plan: Plan, device: torch.device, shape: tuple[int, ...]) -> str | None:
-    random, layer = _random(plan, device), linear_on_meta(shape[1], shape[0])
+    random, layer = random_inputs(plan, device), linear_on_meta(shape[1], shape[0])
     multiply_in_fp8([layer], emulate=device.type == "cpu")
 
     def kernel(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
