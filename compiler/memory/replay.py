@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardplan.compiler.job import Settings
 from shardplan.compiler.memory.footprint import Footprint
-from shardplan.compiler.memory.sizes import UnitBytes
+from shardplan.compiler.memory.sizes import FP32, UnitBytes
 from shardplan.compiler.memory.stage_bytes import LocalPeak, StageBytes
 from shardplan.compiler.memory.stages import STEM, TAIL, Stage
 
@@ -78,6 +78,10 @@ class _Replay:
             for local, count in footprint.parameter_counts
             if local.parameter.trainable and local.parameter.unit is None
         )
+        # What is summed outside the units is first copied into one buffer.
+        self._summed_gradients = sum(
+            local.stored * FP32 * count for local, count in footprint.parameter_counts if local.parameter.summed_over
+        )
         self.peak = Peak(total=0, when="", gradients=0, buffers=0, activations=0)
         # The bytes that are allocated now.
         self._gradients = self._buffers = self._activations = 0
@@ -137,7 +141,11 @@ class _Replay:
         unsharded_copy = unit.reduced if unit.shards == 1 else 0
         self._update_peak(result + unsharded_copy, activations)
         if self._keeps_gradients and (self._is_first or is_accumulating):
-            self._gradients += result
+            self._gradients += unit.kept
+
+    def _lasting_gradients(self, stage: Stage) -> int:
+        """After the first micro-batch, a gradient that no unit manages is added to the one that is there."""
+        return stage.lasting_gradients - (0 if self._is_first else stage.unmanaged_gradients)
 
     def _reach(self, local_peak: LocalPeak, stage: Stage, activations: int) -> None:
         gradients = local_peak.gradients
@@ -146,6 +154,8 @@ class _Replay:
             # Each new gradient is added in place, so only one is alive at a time.
             largest = max(each.largest_gradient for each in (unit, stage.experts_unit) if each)
             gradients = min(gradients, largest)
+        elif not self._is_first and stage.is_block and stage.unmanaged_gradients == stage.gradients:
+            gradients = min(gradients, stage.largest_gradient)
         self._update_peak(gradients, local_peak.activations + activations)
 
     def _prefetched_in_forward(self, stage: Stage, later: Stage | None) -> int:
@@ -199,7 +209,7 @@ class _Replay:
             self._reduce(stage.experts_unit, checkpoint_input + remaining)
             for local_peak in sizes.after_experts:
                 self._reach(local_peak, stage, checkpoint_input)
-        self._buffers += stage.lasting_gradients
+        self._buffers += self._lasting_gradients(stage)
         if stage.kind == STEM and stage.lasting_gradients:  # a tied weight's two gradients, and their sum
             tail = self._footprint.stages[-1]
             tied = min(stage.lasting_gradients, tail.lasting_gradients)
@@ -230,7 +240,8 @@ class _Replay:
             earlier = segments[index - 1].stage if index else None
             self._repeat(segments[index].length, partial(self._backward, segments[index], earlier))
         self._when = "the last reduction"
-        self._buffers -= sum(each.stage.lasting_gradients * each.length for each in segments if each.stage.has_backward)
+        with_backward = (each for each in segments if each.stage.has_backward)
+        self._buffers -= sum(self._lasting_gradients(each.stage) * each.length for each in with_backward)
         for unit in self._footprint.outer_units:
             self._reduce(unit, activations=0)
 
@@ -243,7 +254,7 @@ class _Replay:
         self._all_gather_buffer = self._prefetch_buffer = self._reduce_buffer = self._activations = 0
         if is_last:
             self._buffers = 0
-            self._update_peak(self._unmanaged_gradients)
+            self._update_peak(self._summed_gradients)
         else:
             self._buffers = sum(
                 unit.weights * count

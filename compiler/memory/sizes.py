@@ -66,6 +66,8 @@ class UnitBytes:
     largest_gradient: int
     reduced: int
     """The gradients as they enter the reduction: padded, and in its dtype."""
+    kept: int
+    """This rank's shard of the reduced gradients, as it waits for the optimizer."""
     is_replicated: bool
     reshard_after_forward: bool
 
@@ -73,6 +75,9 @@ class UnitBytes:
     def of(cls, unit: Unit, owned: Sequence[LocalParameter], mesh: Mesh, dtypes: PrecisionPolicy) -> "UnitBytes":
         reduction_bytes = DTYPE_BYTES[dtypes.reduction]
         shards = mesh.size(unit.axes[-1]) if isinstance(unit, ShardedUnit) else 1
+        trained = sum(each.stored for each in owned if each.parameter.trainable)
+        # Until replicas have summed a gradient, it stays in the reduction dtype.
+        kept_bytes = reduction_bytes if mesh.replicate > 1 else DTYPE_BYTES[dtypes.storage]
         return cls(
             axis=unit.axes[-1],
             shards=shards,
@@ -85,7 +90,8 @@ class UnitBytes:
             accumulated=reduction_bytes * sum(each.in_gradient for each in owned),
             gradients=sum(each.gradient_bytes for each in owned),
             largest_gradient=max(each.gradient_bytes for each in owned),
-            reduced=shards * reduction_bytes * sum(each.stored for each in owned if each.parameter.trainable),
+            reduced=shards * reduction_bytes * trained,
+            kept=kept_bytes * trained,
             is_replicated=not isinstance(unit, ShardedUnit),
             reshard_after_forward=isinstance(unit, ShardedUnit) and unit.reshard_after_forward,
         )

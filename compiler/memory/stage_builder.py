@@ -189,6 +189,12 @@ class StageBuilder:
             is_trained=_is_mostly_trained(parameters),
             gradients=self._gradients(name, parameters),
             lasting_gradients=sum(local.gradient_bytes for local in parameters if local.parameter.unit not in units),
+            unmanaged_gradients=sum(
+                local.gradient_bytes
+                for local in parameters
+                if local.parameter.unit is None and local is not self._tied_head
+            ),
+            largest_gradient=max((local.gradient_bytes for local in parameters), default=0),
             casts=sum(local.gradient_bytes for local in parameters if local.is_cast_on_use),
             adapters=tuple(self._adapters[name]),
             work=self._work(name, parameters, dispatched),

@@ -57,6 +57,9 @@ class Stage:
     gradients: int
     lasting_gradients: int
     """The gradient bytes that outlive the stage's backward pass, since an outer unit, or no unit, reduces them."""
+    unmanaged_gradients: int
+    """Those of them that no unit reduces."""
+    largest_gradient: int
     casts: int
     """Bytes of the compute-dtype copies of trained weights that no unit manages."""
     adapters: tuple[LayerNeed, ...]

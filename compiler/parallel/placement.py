@@ -91,6 +91,11 @@ def _unit(group: ModuleGroup, mesh: Mesh, placing: PlacementInputs) -> Unit:
     )
 
 
+def _is_trained_in_place(mesh: Mesh, placing: PlacementInputs) -> bool:
+    """On one device, bf16 weights need no cast and no reduction. A unit would copy them, and accumulate in fp32."""
+    return placing.dtypes.storage == "bf16" and mesh.devices == 1
+
+
 def _is_managed(weight: Weight, mesh: Mesh, placing: PlacementInputs) -> bool:
     """Whether the weight belongs to a unit."""
     # FSDP refuses scalars, and would cast a weight that must stay fp32.
@@ -100,7 +105,9 @@ def _is_managed(weight: Weight, mesh: Mesh, placing: PlacementInputs) -> bool:
     if placing.rules.ignored and any(enclosing(name, placing.rules.ignored) for name in (origin, *weight.aliases)):
         return False
     # A frozen weight that is not sharded needs no copy and no communication.
-    return weight.trainable or placing.cpu_offload or mesh.size(_shard_axis(weight.name, placing)) > 1
+    if not weight.trainable or _is_trained_in_place(mesh, placing):
+        return placing.cpu_offload or mesh.size(_shard_axis(weight.name, placing)) > 1
+    return True
 
 
 @cache
@@ -163,7 +170,7 @@ def _parameter(weight: Weight, owner: ModuleGroup, mesh: Mesh, placing: Placemen
         name=weight.name,
         shape=weight.shape,
         origin=weight.origin,
-        dtype=placing.dtypes.storage if weight.trainable else compute_dtype,
+        dtype=placing.dtypes.storage if weight.trainable and not weight.keep_fp32 else compute_dtype,
         compute_dtype=compute_dtype,
         unpacked=weight.unpacked,
         trainable=weight.trainable,

@@ -127,6 +127,10 @@ class Layout(Frozen):
     """The grouped experts that are split over the expert axis."""
     checkpointed: tuple[str, ...]
     """Blocks with activation checkpointing."""
+    selectively_checkpointed: tuple[str, ...] = ()
+    """Other blocks, which keep the results of costly operators and recompute the rest."""
+    offloaded: tuple[str, ...] = ()
+    """Blocks whose saved activations wait for the backward pass in host memory."""
     compiled: tuple[str, ...] = ()
     """Blocks that run through `torch.compile`, in a run of at least `compile_from_tokens`."""
     compile_from_tokens: Natural = 0
