@@ -23,6 +23,7 @@ from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.passes.kernels import choose_kernels
 from shardplan.compiler.passes.model import model_advice, model_errors
 from shardplan.compiler.passes.objective import resolve_objective
+from shardplan.compiler.passes.optimizer import group_errors
 from shardplan.compiler.passes.precision import fp8_errors, precision_advice, precision_errors
 from shardplan.compiler.passes.tokenizer import (
     inspected_tokenizer,
@@ -39,7 +40,7 @@ from shardplan.schemas.graph import ModelGraph, ModelLock
 from shardplan.schemas.objectives import Objective
 from shardplan.schemas.plan import Plan, PlannedCluster
 from shardplan.schemas.plan.training import Training
-from shardplan.schemas.precision import POLICIES
+from shardplan.schemas.precision import policy_of
 from shardplan.schemas.spec import Spec
 
 
@@ -62,6 +63,7 @@ def _job(
         *unevenly_split(placing.network, placing.tensor),
         *unbounded_padding(training, job.forward),
         *fp8_errors(placing, spec.degrees.tensor),
+        *group_errors(training.optimizer, placing.network, placing.graph),
     )
     return unless(errors, job)
 
@@ -103,7 +105,7 @@ def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:
             tensor=tensor_plan.through_adapters(adapted),
             experts=frozenset(split_experts),
             shard_dims=shard_dims,
-            dtypes=POLICIES[spec.precision],
+            dtypes=policy_of(spec.precision, spec.train.optimizer.master_weights),
             cpu_offload=spec.sharding.cpu_offload,
             fits_one_reduction=fits_one_reduction(spec, graph, adapted),
         )

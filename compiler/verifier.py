@@ -10,6 +10,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, FSDP_AXES, Axis, gradient_axes, view_of
 from shardplan.schemas.names import enclosing, parent_of
+from shardplan.schemas.optimizers import Muon
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Layout, PlannedParameter, ReplicatedUnit, Unit
 
@@ -129,7 +130,13 @@ def _optimizer(plan: Plan) -> Iterator[str]:
     if sorted(grouped) != sorted(each.name for each in trained):
         yield "the parameter groups do not list each trained parameter exactly once"
     storage = plan.dtypes.storage
-    yield from (f"{each.name} is trained but not stored in {storage}" for each in trained if each.dtype != storage)
+    for each in trained:
+        if each.dtype != ("fp32" if each.compute_dtype == "fp32" else storage):
+            yield f"{each.name} is trained but not stored in {storage}"
+    if isinstance(plan.training.optimizer, Muon):
+        for_muon = {name for group in plan.parameter_groups if not group.plain_adamw for name in group.parameters}
+        others = (each for each in trained if each.name in for_muon and len(each.shape) not in (2, 3))
+        yield from (f"{each.name} takes Muon, and is not a matrix or a stack of them" for each in others)
 
 
 def _summary(plan: Plan) -> Iterator[str]:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from typing_extensions import TypeVar
 
 from shardplan.runtime.compat.torch import local
-from shardplan.runtime.optimizer import ShardOptimizer
+from shardplan.runtime.optimizers import ShardOptimizer
 from shardplan.runtime.parallel.grad_norm import clip_grad_norm
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.schedule import rate_factor
@@ -46,7 +46,7 @@ class ShardedModel(Generic[AnyModule]):
         live = parameters_by_name(module)
         self.parameters = {planned.name: live[planned.name] for planned in plan.layout.parameters}
         self.trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
-        self.optimizer = ShardOptimizer(self.trainable, plan)
+        self.optimizer = ShardOptimizer(self.trainable, plan, ranks)
 
     def begin_step(self, step: int, steps: int | None = None) -> float:
         """Seeds dropout and sets the scheduled learning rate, which it returns. Steps count from 1.
@@ -113,8 +113,9 @@ class ShardedModel(Generic[AnyModule]):
         for planned in self.plan.layout.parameters:
             if planned.trainable and (planned.summed_over or planned.unit is None):
                 buckets[planned.summed_over].append(local(_placed_gradient(self.parameters[planned.name])))
+        buckets.pop((), None)
         for axes, parts in buckets.items():
-            flat = torch.cat([part.reshape(-1).to(self.ranks.device) for part in parts])
+            flat = torch.cat([part.reshape(-1).to(self.ranks.device, torch.float32) for part in parts])
             self.ranks.sum_over(flat, axes)
             for part, total in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
                 part.copy_(total.view_as(part))

@@ -28,3 +28,9 @@ POLICIES: dict[Precision, PrecisionPolicy] = {
     "bf16": PrecisionPolicy(storage="fp32", compute="bf16", reduction="fp32", matmul="bf16"),
     "fp8": PrecisionPolicy(storage="fp32", compute="bf16", reduction="fp32", matmul="fp8"),
 }
+
+
+def policy_of(precision: Precision, master_weights: bool) -> PrecisionPolicy:
+    """Without master weights, trained weights are stored as they are used."""
+    policy = POLICIES[precision]
+    return policy if master_weights else PrecisionPolicy(**policy.fields_except("storage"), storage=policy.compute)

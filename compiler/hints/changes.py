@@ -1,6 +1,7 @@
 """A change to a spec. A hint's text and the spec that is tried come from the same change."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from shardplan.schemas.base import Frozen
 from shardplan.schemas.mesh import Parallel
@@ -26,15 +27,16 @@ def written(change: Change) -> str:
     return " and ".join(f"{key}: {_as_yaml(value)}" for key, value in change.items())
 
 
-def _fields_with(record: Frozen, key: str, value: object) -> dict[str, object]:
+def _with(section: Frozen | tuple[Any, ...], key: str, value: object) -> object:
+    """The section's fields, or a list's entries, with the value at that dotted key."""
     name, _, rest = key.partition(".")
-    if rest:
-        value = _fields_with(getattr(record, name), rest, value)
-    return {**record.fields_except(name), name: value}
+    if isinstance(section, tuple):
+        return tuple(_with(each, rest, value) if str(index) == name else each for index, each in enumerate(section))
+    return {**section.fields_except(name), name: _with(getattr(section, name), rest, value) if rest else value}
 
 
 def applied(change: Change, spec: Spec) -> Spec:
     """The spec that the user would have after the change. It is validated as theirs would be."""
     for key, value in change.items():
-        spec = Spec.model_validate(_fields_with(spec, key, value))
+        spec = Spec.model_validate(_with(spec, key, value))
     return spec

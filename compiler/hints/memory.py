@@ -11,8 +11,10 @@ from shardplan.compiler.job import Job, Resolve
 from shardplan.compiler.search.fitting import GPUS_IN_A_FULL_NODE, fewest_devices, fit_of
 from shardplan.compiler.wording import gib
 from shardplan.schemas.base import GIB
+from shardplan.schemas.optimizers import AdamW
 from shardplan.schemas.plan import host_bytes_of
 from shardplan.schemas.spec import Spec
+from shardplan.schemas.spec.adapters import Lora
 
 _SHORTEST_SUGGESTED = 128
 _MOST_HALVINGS = 4
@@ -84,10 +86,27 @@ def _compromises(job: Job) -> Iterator[Change]:
         yield from ({"adapter": {"scheme": scheme}} for scheme in ("lora", "qlora"))
 
 
-def _compromises_with_auto(job: Job) -> Iterator[Change]:
-    yield from _compromises(job)
-    if automatic := _left_to_compiler(job.spec):
-        yield from ({**change, **automatic} for change in _compromises(job))
+def _fewer_bits(job: Job) -> Iterator[Change]:
+    """Changes that round the optimizer's state or the trained weights. The compiler never makes them itself."""
+    optimizer = job.spec.train.optimizer
+    changes: list[Change] = []
+    if isinstance(optimizer, AdamW):
+        changes.append({"train.optimizer.name": "adamw_8bit"})
+    if optimizer.master_weights and job.dtypes.compute == "bf16":
+        changes.append({"train.optimizer.master_weights": False})
+    if is_full_fine_tuning(job.spec):
+        yield from changes
+        if len(changes) > 1:
+            yield {**changes[0], **changes[1]}
+    else:
+        yield from ({f"{path}.scheme": "qlora"} for path, each in job.spec.adapters if isinstance(each, Lora))
+
+
+def _with_auto(changes: Iterable[Change], spec: Spec) -> Iterator[Change]:
+    changes = list(changes)
+    yield from changes
+    if automatic := _left_to_compiler(spec):
+        yield from ({**change, **automatic} for change in changes)
 
 
 def _first_that_fits(changes: Iterable[Change], spec: Spec, resolve: Resolve) -> str | None:
@@ -127,7 +146,8 @@ def memory_hint(job: Job, host_bytes: int, resolve: Resolve) -> str:
         return f"it fits with {harmless}"
     kinds = {
         "with": _more_devices(job, resolve),
-        "on these devices with": _compromises_with_auto(job),
+        "on these devices with": _with_auto(_compromises(job), spec),
+        "in fewer bits with": _with_auto(_fewer_bits(job), spec),
         "on larger nodes with": _larger_hosts(job, host_bytes, resolve),
     }
     found = {words: _first_that_fits(changes, spec, resolve) for words, changes in kinds.items()}

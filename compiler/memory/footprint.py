@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardplan.compiler.job import Job
+from shardplan.compiler.memory.optimizer_step import OptimizerStep, optimizer_step
 from shardplan.compiler.memory.sizes import LocalParameter, UnitBytes
 from shardplan.compiler.memory.stage_builder import StageBuilder
 from shardplan.compiler.memory.stages import STEM, TAIL, Stage
 from shardplan.compiler.network import called_blocks
 from shardplan.compiler.passes.kernels import choose_backend
+from shardplan.compiler.passes.optimizer import update_rules
 from shardplan.schemas.mesh import Mesh
-from shardplan.schemas.optimizers import state_bytes
+from shardplan.schemas.optimizers import Optimizer, state_bytes
 from shardplan.schemas.plan.layout import Layout
 
 
@@ -33,6 +35,7 @@ class Footprint:
     """Each parameter, with the number of identical blocks that have it."""
     on_device: StateBytes
     offloaded: StateBytes
+    optimizer_step: OptimizerStep
     logits_width: int
     prefetches_experts: bool
 
@@ -51,14 +54,15 @@ class Footprint:
         return outer + inner
 
 
-def _state(parameter_counts: Sequence[tuple[LocalParameter, int]], job: Job) -> StateBytes:
+def _state(parameter_counts: Sequence[tuple[LocalParameter, int]], rules: Mapping[str, Optimizer]) -> StateBytes:
     trained = [(local, count) for local, count in parameter_counts if local.parameter.trainable]
-    trained_tensors = sum(count for _, count in trained)
-    trained_elements = sum(local.stored * count for local, count in trained)
     return StateBytes(
         parameters=sum(local.stored_bytes * count for local, count in parameter_counts),
         gradients=sum(local.stored_bytes * count for local, count in trained),
-        optimizer=state_bytes(job.training.optimizer, job.dtypes.storage, trained_tensors, trained_elements),
+        optimizer=sum(
+            state_bytes(rules[local.parameter.name], local.parameter.dtype, local.stored) * count
+            for local, count in trained
+        ),
     )
 
 
@@ -91,13 +95,15 @@ def footprint_of(job: Job, layout: Layout, representatives: Mapping[str, str] | 
             offloaded.append((local, count))
         else:
             on_device.append((local, count))
+    rules = update_rules(job.training.optimizer, job.placing.network, graph)
     return Footprint(
         mesh=layout.mesh,
         stages=_with_end_of_backward(stages),
         outer_units=tuple(builder.outer_units),
         parameter_counts=parameter_counts,
-        on_device=_state(on_device, job),
-        offloaded=_state(offloaded, job),
+        on_device=_state(on_device, rules),
+        offloaded=_state(offloaded, rules),
+        optimizer_step=optimizer_step(parameter_counts, rules, job, layout.mesh),
         logits_width=builder.logits_width(),
         prefetches_experts=choose_backend(job.cluster).prefetches_experts,
     )

@@ -1,18 +1,28 @@
 """The optimizer's settings, and the group of each trained parameter."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import assert_never
 
 from shardplan.compiler.adapters import is_full_fine_tuning
 from shardplan.compiler.network import Network, Weight
+from shardplan.compiler.weight_targets import hint_for_target, matches, modules_by_word
+from shardplan.schemas import codes
+from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Experts
-from shardplan.schemas.names import parent_of
-from shardplan.schemas.optimizers import Optimizer, ParameterGroup
+from shardplan.schemas.names import enclosing, leaf_of, parent_of
+from shardplan.schemas.optimizers import AdamW, AdamW8bit, GroupSettings, Muon, Optimizer, ParameterGroup, Sgd
 from shardplan.schemas.origins import RowsOf
+from shardplan.schemas.plan.adapters import ResolvedMlpHead
 from shardplan.schemas.spec import Spec
 
 FULL_LR = 2e-5
 ADAPTER_LR = 1e-4
+# As in bitsandbytes. Smaller tensors save little, and norms and biases are sensitive to rounding.
+_FEWEST_8BIT_ELEMENTS = 4096
+_EXPERT_FACTOR = re.compile(r"_(lora_[AB])$")
 
 
 def resolve_optimizer(spec: Spec) -> Optimizer:
@@ -24,23 +34,134 @@ def resolve_optimizer(spec: Spec) -> Optimizer:
     return type(optimizer)(**optimizer.fields_except("lr"), lr=lr)
 
 
+def _trained(network: Network) -> list[Weight]:
+    return [weight for weight in network.weights if weight.trainable]
+
+
+def _experts_by_module(graph: ModelGraph) -> dict[str, int]:
+    return {module.name: module.count for module in graph.modules if isinstance(module, Experts)}
+
+
+def _is_stacked(weight: Weight, experts: dict[str, int]) -> bool:
+    """Fused experts stack their weights on dim 0, so there a weight of two dims is a vector for each expert."""
+    return weight.shape[:1] == (experts.get(parent_of(weight.name)),)
+
+
 def decaying_weights(network: Network, graph: ModelGraph) -> set[str]:
     """Weight decay applies to matrices. Vectors, such as norms and biases, do not decay, and nor do token rows."""
-    experts = {module.name: module.count for module in graph.modules if isinstance(module, Experts)}
+    experts = _experts_by_module(graph)
+    return {
+        weight.name
+        for weight in _trained(network)
+        if len(weight.shape) > (2 if _is_stacked(weight, experts) else 1) and not isinstance(weight.origin, RowsOf)
+    }
 
-    def is_matrix(weight: Weight) -> bool:
-        # Fused experts stack their weights on dim 0, so there a weight of two dims is a vector for each expert.
-        is_stacked = weight.shape[:1] == (experts.get(parent_of(weight.name)),)
-        return len(weight.shape) > (2 if is_stacked else 1)
 
-    trained = (weight for weight in network.weights if weight.trainable)
-    return {weight.name for weight in trained if is_matrix(weight) and not isinstance(weight.origin, RowsOf)}
+def _is_lookup_table(weight: Weight, embeddings: set[str]) -> bool:
+    return isinstance(weight.origin, RowsOf) or any(parent_of(name) in embeddings for name in weight.names)
+
+
+def _hidden_matrices(network: Network, graph: ModelGraph, embeddings: set[str]) -> set[str]:
+    """The weights of linear maps, except those that give the model's output."""
+    experts = _experts_by_module(graph)
+    scoring = (name for each in network.adapters if isinstance(each, ResolvedMlpHead) for name in each.weights)
+    outputs = {*filter(None, [graph.head]), *scoring}
+
+    def is_hidden(weight: Weight) -> bool:
+        if _is_stacked(weight, experts):
+            return len(weight.shape) == 3
+        is_linear_map = len(weight.shape) == 2 and leaf_of(weight.name).endswith("weight")
+        is_output = any(enclosing(name, outputs) for name in weight.names)
+        return is_linear_map and not is_output and not _is_lookup_table(weight, embeddings)
+
+    return {weight.name for weight in _trained(network) if is_hidden(weight)}
+
+
+def left_to_adamw(optimizer: Optimizer, network: Network, graph: ModelGraph) -> set[str]:
+    """The trained weights that the optimizer does not suit. The layout has no say in this."""
+    if isinstance(optimizer, AdamW | Sgd):
+        return set()
+    embeddings = {module.name for module in graph.modules if module.kind == "embedding"}
+    match optimizer:
+        case AdamW8bit():
+            # The rows of an embedding go long without a gradient. transformers' Trainer keeps their state whole too.
+            return {
+                weight.name
+                for weight in _trained(network)
+                if weight.elements < _FEWEST_8BIT_ELEMENTS or _is_lookup_table(weight, embeddings)
+            }
+        case Muon():
+            return {weight.name for weight in _trained(network)} - _hidden_matrices(network, graph, embeddings)
+        case _:
+            assert_never(optimizer)
+
+
+def _names_for_targets(weight: Weight) -> tuple[str, ...]:
+    """`lora_B` also means the experts' factors, and a layer keeps its name when LoRA wraps it."""
+    base_name = weight.origin.base_name
+    return (*(_EXPERT_FACTOR.sub(r".\1", name) for name in weight.names), *filter(None, [base_name]))
+
+
+def _own_settings(groups: Sequence[GroupSettings], network: Network, graph: ModelGraph) -> dict[str, int]:
+    """For each weight that a group of the spec matches, the index of the first that does."""
+    if not groups:
+        return {}
+    words, found = modules_by_word(graph), {}
+    for weight in _trained(network):
+        names = _names_for_targets(weight)
+        for index, group in enumerate(groups):
+            if any(matches(names, target, words) for target in group.targets):
+                found[weight.name] = index
+                break
+    return found
+
+
+def group_errors(optimizer: Optimizer, network: Network, graph: ModelGraph) -> Iterator[Diagnostic]:
+    if not optimizer.groups:
+        return
+    words, candidates = modules_by_word(graph), list(map(_names_for_targets, _trained(network)))
+    used = set(_own_settings(optimizer.groups, network, graph).values())
+    for index, group in enumerate(optimizer.groups):
+        path = f"train.optimizer.groups.{index}"
+        unmatched = [each for each in group.targets if not any(matches(names, each, words) for names in candidates)]
+        for target in unmatched:
+            place, hint = f"{path}.targets.{group.targets.index(target)}", hint_for_target(target, candidates, words)
+            yield codes.TARGET_UNMATCHED.at(place, f"target {target} matches no weight that this job trains", hint)
+        if index not in used and not unmatched:
+            message = "earlier groups take every weight that this group matches"
+            yield codes.TARGET_UNMATCHED.at(f"{path}.targets", message, "put the narrower group first")
+        if group.lr and not optimizer.lr:
+            message = "a group's rate follows the optimizer's schedule, and the optimizer's rate is 0"
+            hint = "set train.optimizer.lr. To train only some weights, use an adapter with scheme: selective"
+            yield codes.INVALID_VALUE.at(f"{path}.lr", message, hint)
+
+
+def _lr_ratio(group: GroupSettings, optimizer: Optimizer) -> float:
+    if group.lr is not None and optimizer.lr:
+        return group.lr / optimizer.lr
+    return 1.0 if group.lr_ratio is None else group.lr_ratio
 
 
 def parameter_groups(optimizer: Optimizer, network: Network, graph: ModelGraph) -> tuple[ParameterGroup, ...]:
     decaying = decaying_weights(network, graph) if optimizer.weight_decay else set()
-    by_decay: dict[float, list[str]] = defaultdict(list)
-    for weight in network.weights:
-        if weight.trainable:
-            by_decay[optimizer.weight_decay if weight.name in decaying else 0.0].append(weight.name)
-    return tuple(ParameterGroup(weight_decay=decay, parameters=tuple(names)) for decay, names in by_decay.items())
+    plain = left_to_adamw(optimizer, network, graph)
+    own_settings = _own_settings(optimizer.groups, network, graph)
+    alike: dict[tuple[float, float, bool], list[str]] = defaultdict(list)
+    for name in (weight.name for weight in _trained(network)):
+        decay, ratio = optimizer.weight_decay if name in decaying else 0.0, 1.0
+        if name in own_settings:
+            group = optimizer.groups[own_settings[name]]
+            decay, ratio = decay if group.weight_decay is None else group.weight_decay, _lr_ratio(group, optimizer)
+        alike[decay, ratio, name in plain].append(name)
+    return tuple(
+        ParameterGroup(weight_decay=decay, lr_ratio=ratio, plain_adamw=is_plain, parameters=tuple(names))
+        for (decay, ratio, is_plain), names in alike.items()
+    )
+
+
+def update_rules(optimizer: Optimizer, network: Network, graph: ModelGraph) -> dict[str, Optimizer]:
+    """What updates each trained weight."""
+    rules: dict[str, Optimizer] = {}
+    for group in parameter_groups(optimizer, network, graph):
+        rules |= dict.fromkeys(group.parameters, group.updated_by(optimizer))
+    return rules

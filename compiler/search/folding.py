@@ -48,14 +48,15 @@ def _state_bytes(job: Job) -> int:
     if job.placing.cpu_offload:
         return 0
     weights, dtypes = job.placing.network.weights, job.dtypes
-    trained = [weight.elements for weight in weights if weight.trainable]
+    trained = [weight for weight in weights if weight.trainable]
     frozen_bytes = sum(
         weight.elements * DTYPE_BYTES[PACKED_DTYPE if weight.unpacked else dtypes.compute]
         for weight in weights
         if not weight.trainable
     )
-    with_gradients = 2 * sum(trained) * DTYPE_BYTES[dtypes.storage]
-    optimizer = state_bytes(job.training.optimizer, dtypes.storage, len(trained), sum(trained))
+    with_gradients = 2 * sum(weight.elements for weight in trained) * DTYPE_BYTES[dtypes.storage]
+    # AdamW, which some of the weights may take, keeps no less than the job's own optimizer.
+    optimizer = state_bytes(job.training.optimizer, dtypes.storage, sum(weight.elements for weight in trained))
     return frozen_bytes + with_gradients + optimizer
 
 

@@ -16,6 +16,7 @@ from shardplan.files.checkpoint_folders import (
     step_folders,
 )
 from shardplan.files.durable import writing
+from shardplan.runtime.optimizers.saved_scales import Requantization, holds_scales
 from shardplan.runtime.parallel.control import on_first_rank, say
 from shardplan.runtime.saving.checkpoint_reader import CheckpointReader
 from shardplan.runtime.saving.checkpoint_writer import checkpoint_writer, live_state
@@ -85,8 +86,13 @@ def restore(sharded: ShardedModel[Any], reader: CheckpointReader) -> None:
     """A collective."""
     require_base_weights(reader.checkpoint, sharded.base_weights)
     state = {name: tensor.detach() for name, tensor in live_state(sharded).items()}
-    reader.load_into(state)
-    if unused := sorted(reader.index.state_dict_metadata.keys() - state.keys()):
+    saved_keys = reader.index.state_dict_metadata.keys()
+    requantization = Requantization(sharded.optimizer.shards, saved_keys)
+    reader.load_into(
+        {key: each for key, each in state.items() if key not in requantization.absent} | requantization.needed
+    )
+    requantization.finish()
+    if unused := sorted(key for key in saved_keys - state.keys() if not holds_scales(key)):
         message = f"{reader.checkpoint.folder} holds {unused[0]}, which this model does not train"
         raise bad_checkpoint(message, "check that it is this job's")
 

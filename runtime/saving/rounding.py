@@ -1,21 +1,18 @@
-"""Stochastic rounding to bf16. Rounding to nearest would erase every update smaller than half a step of its weight."""
+"""Rounds a merged weight to bf16 stochastically, in the same way on every layout."""
 
 import torch
 
+from shardplan.runtime.rounding import round_with_noise, rounding_noise
 from shardplan.runtime.weights.random_init import seed_for
 
 _PIECE_ELEMENTS = 2**20
-_DROPPED = 2**16
-"""bf16 is fp32 without its low 16 bits."""
+
 _LARGEST = torch.finfo(torch.bfloat16).max
 
 
 def _rounded(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    # Noise in the dropped bits carries into the kept ones as often as the value is far along to its next neighbour.
-    bits = torch.randint(_DROPPED, values.shape, generator=generator, dtype=torch.int32, device="cpu")
-    bits += values.clamp(-_LARGEST, _LARGEST).view(torch.int32)
-    bits &= -_DROPPED
-    return torch.where(values.isfinite(), bits.view(torch.float32), values)
+    rounded = round_with_noise(values.clamp(-_LARGEST, _LARGEST), rounding_noise(values.shape, generator))
+    return torch.where(values.isfinite(), rounded, values)
 
 
 def stochastic_bf16(weight: torch.Tensor, name: str) -> torch.Tensor:

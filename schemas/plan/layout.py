@@ -21,6 +21,12 @@ Box = tuple[range, ...]
 """The part of a tensor that is local to one rank: a range on each dim."""
 
 
+def piece_of(span: range, pieces: int, place: int) -> range:
+    """A split works like `torch.chunk`: equal pieces, then a short one, then empty ones."""
+    size = ceil_div(len(span), pieces)
+    return span[size * place : size * (place + 1)]
+
+
 class Split(Frozen):
     axis: Axis
     dim: Natural
@@ -51,12 +57,10 @@ class PlannedParameter(Frozen):
         return math.prod(self.shape)
 
     def box(self, mesh: Mesh, coordinates: Mapping[Axis, int]) -> Box:
-        """The rank's shard. Each split works like `torch.chunk`: equal pieces, then a short one, then empty ones."""
+        """The rank's shard."""
         ranges = [range(size) for size in self.shape]
         for split in self.splits:
-            piece = ceil_div(len(ranges[split.dim]), mesh.size(split.axis))
-            start = piece * coordinates[split.axis]
-            ranges[split.dim] = ranges[split.dim][start : start + piece]
+            ranges[split.dim] = piece_of(ranges[split.dim], mesh.size(split.axis), coordinates[split.axis])
         return tuple(ranges)
 
 

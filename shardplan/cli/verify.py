@@ -36,19 +36,25 @@ def _show(found: Sequence["Difference"], parallel: Parallel, kernels: str, outpu
         print(json.dumps({"ok": not failed, "parallel": parallel.model_dump(), "results": results}, indent=2))
         return
     for each in found:
-        if each.quantity == "update" and each.ok:
+        if each.quantity in ("update", "optimizer") and each.ok:
             continue
         remark = f"  (from step {each.from_step})" if each.from_step else ""
         if each.precision != "fp32":
             remark = f"  (in {each.precision}, of at most {each.limit:.1e})"
+        elif each.quantity == "optimizer":
+            remark = f"  (of at most {each.limit:.1e})"
         print(printable(f"{'ok  ' if each.ok else 'FAIL'} {each.error:8.1e}  {each.quantity:8}  {each.name}{remark}"))
     layout = " x ".join(f"{axis} {degree}" for axis, degree in parallel if degree > 1) or "one process"
     verdict = f"differs from one plain process in {len(failed)} places" if failed else "matches one plain process"
-    worst = max(each.error for each in found if each.precision == "fp32")
+    worst = max(each.error for each in found if each.precision == "fp32" and each.quantity != "optimizer")
     if rounded := [each for each in found if each.precision != "fp32"]:
         tightest = max(rounded, key=lambda each: each.error / each.limit)
         errors = f"{tightest.error:.1e}, where the stock model's rounding allows {tightest.limit:.1e}"
         print(f"in {tightest.precision}, {kernels}, the gradient nearest to its limit is off by {errors}")
+    if updates := [each for each in found if each.quantity == "optimizer"]:
+        tightest = max(updates, key=lambda each: each.error / each.limit)
+        errors = f"{tightest.error:.1e} from torch's own, where rounding allows {tightest.limit:.1e}"
+        print(f"the optimizer's update that is nearest to its limit is {errors}")
     print(f"{layout} {verdict}; the worst relative error in fp32 is {worst:.1e}")
 
 
@@ -106,12 +112,15 @@ def verify(
     with as_rank():
         from shardplan.verification.case import prepare_case
         from shardplan.verification.compare import compare_case
+        from shardplan.verification.optimizer import compare_optimizer, depends_on_shards, with_optimizer_of
 
         cluster = _cluster_of(processes, device)
         for precision in precisions:
             with TemporaryDirectory() as folder:
                 case = prepare_case(spec, plan, file.parent, parallel, cluster, Path(folder), precision)
                 found += compare_case(case, Path(folder)) or ()
+                if precision == plan.precision and depends_on_shards(plan):
+                    found += compare_optimizer(with_optimizer_of(plan, case), Path(folder)) or ()
     if found:
         _show(found, parallel, _kernels(case, plan), output_format)
         raise typer.Exit(0 if all(each.ok for each in found) else 1)

@@ -153,7 +153,7 @@ def prepare_case(
         data=Data(path="unused", max_length=None if is_unet else MAX_LENGTH),
         train=Train(
             # Adam would hide a wrong scale, and turn the rounding in a zero gradient into a full step.
-            optimizer=Sgd(name="sgd", lr=1.0),
+            optimizer=Sgd(name="sgd", lr=1.0, master_weights=plan.training.optimizer.master_weights),
             clip=Clip(max_norm=0.05, norm_type=plan.training.clip.norm_type),
             activation_checkpointing=bool(plan.layout.checkpointed),
             compile=_compiling(spec, plan, cluster, precision),

@@ -31,7 +31,7 @@ _SMALLEST_ROUNDED_SHARE = 1e-2
 class Difference(Frozen):
     name: str
     quantity: str
-    """gradient, update, loss or a norm."""
+    """gradient, update, loss, a norm, or optimizer: the update of the job's own optimizer."""
     error: float
     """Relative, and the worst over all steps."""
     from_step: int | None = None
@@ -45,7 +45,7 @@ class Difference(Frozen):
         return self.error <= self.limit
 
 
-def _relative(found: torch.Tensor | None, expected: torch.Tensor | None, floor: float) -> float:
+def relative_error(found: torch.Tensor | None, expected: torch.Tensor | None, floor: float) -> float:
     found, expected = (torch.zeros(()) if each is None else each.double() for each in (found, expected))
     error = (found - expected).norm() / max(expected.norm().item(), floor, 1e-30)
     return float(error.nan_to_num(nan=1e30, posinf=1e30))
@@ -61,14 +61,16 @@ def differences(sharded: Trace, plain: Trace) -> list[Difference]:
     floors = [_SMALLEST_SHARE * numbers["2-norm"] for numbers in plain.numbers]
     for name, start in plain.start.items():
         steps = zip(sharded.gradients, plain.gradients, floors, strict=True)
-        errors = [_relative(ours.get(name), theirs.get(name), floor) for ours, theirs, floor in steps]
+        errors = [relative_error(ours.get(name), theirs.get(name), floor) for ours, theirs, floor in steps]
         found.append(_over_steps(name, "gradient", errors))
         floor = start.norm().item() * _WEIGHT_ROUNDING / TOLERANCE
-        update_error = _relative(sharded.end[name] - start, plain.end[name] - start, floor)
+        update_error = relative_error(sharded.end[name] - start, plain.end[name] - start, floor)
         found.append(Difference(name=name, quantity="update", error=update_error))
     for quantity in plain.numbers[0]:
         pairs = zip(sharded.numbers, plain.numbers, strict=True)
-        errors = [_relative(torch.tensor(ours[quantity]), torch.tensor(theirs[quantity]), 0) for ours, theirs in pairs]
+        errors = [
+            relative_error(torch.tensor(ours[quantity]), torch.tensor(theirs[quantity]), 0) for ours, theirs in pairs
+        ]
         found.append(_over_steps("(all)", quantity, errors))
     return found
 
@@ -77,7 +79,7 @@ def rounded_differences(sharded: Trace, stock: Trace, exact: Trace, precision: P
     """Of the first step's gradients, each with a limit from what the stock model achieves in that precision."""
     floor = _SMALLEST_ROUNDED_SHARE * exact.numbers[0]["2-norm"]
     ours, theirs = (
-        {name: _relative(run.gradients[0].get(name), exact.gradients[0].get(name), floor) for name in exact.start}
+        {name: relative_error(run.gradients[0].get(name), exact.gradients[0].get(name), floor) for name in exact.start}
         for run in (sharded, stock)
     )
     # A small tensor's error is a matter of luck, so none is held to less than the usual one.

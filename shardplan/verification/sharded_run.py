@@ -32,7 +32,7 @@ def _move_adapters_off_zero(sharded: ShardedModel) -> None:
         shard.add_(noise.view_as(shard).to(shard.device))
 
 
-def _gathered(tensors: Mapping[str, torch.Tensor | None], device: torch.device) -> Tensors:
+def gathered(tensors: Mapping[str, torch.Tensor | None], device: torch.device) -> Tensors:
     return {name: whole(each, device).to("cpu", copy=True) for name, each in tensors.items() if each is not None}
 
 
@@ -41,13 +41,13 @@ def run_sharded(plan: Plan, folder: Path, steps: Sequence[StepBatch[Any]]) -> Tr
     sharded = apply_plan(plan, folder)
     _move_adapters_off_zero(sharded)
     device, objective = sharded.ranks.device, objective_for(sharded)
-    trace = Trace(start=_gathered(sharded.trainable, device))
+    trace = Trace(start=gathered(sharded.trainable, device))
     for batch in steps:
         with flash_attention(plan.forward.flash_version):
             loss = accumulate_gradients(sharded, objective, batch).sum().item()
-        trace.gradients.append(_gathered({name: each.grad for name, each in sharded.trainable.items()}, device))
+        trace.gradients.append(gathered({name: each.grad for name, each in sharded.trainable.items()}, device))
         norms = {f"{order}-norm": clip_grad_norm(sharded.trainable.values(), 0, order).item() for order in NORM_TYPES}
         trace.numbers.append({"loss": loss, **norms})
         sharded.step()
-    trace.end = _gathered(sharded.trainable, device)
+    trace.end = gathered(sharded.trainable, device)
     return trace

@@ -81,8 +81,15 @@ def _named(name, **options):
     return some_of(**options).map(lambda chosen: {"name": name} | chosen)
 
 
-_RATES = {"lr": [1e-3, 0.5], "weight_decay": [0.1]}
-_OPTIMIZERS = _named("adamw", **_RATES, betas=[(0.8, 0.95)], eps=[1e-6]) | _named("sgd", **_RATES, momentum=[0.9])
+_RATES = {"lr": [1e-3, 0.5], "weight_decay": [0.1], "master_weights": [False]}
+_ADAM = _RATES | {"betas": [(0.8, 0.95)], "eps": [1e-6]}
+_OPTIMIZERS = st.one_of(
+    _named("adamw", **_ADAM),
+    _named("adamw_8bit", **_ADAM),
+    _named("muon", **_ADAM, momentum=[0.9], nesterov=[False], ns_steps=[3]),
+    _named("sgd", **_RATES, momentum=[0.9]),
+)
+_GROUP_RATES = st.sampled_from([{"lr": 0.01}, {"lr_ratio": 16}, {"weight_decay": 0.5}])
 _TRAIN = some_of(
     batch_size=[1, 7, 64],
     seed=[3],
@@ -95,12 +102,21 @@ _IMAGES = some_of(resolution=[64, 512], shuffle=[False])
 _INIT = st.sampled_from(["pretrained", "random"])
 
 
+def _group_targets(adapters):
+    schemes = {each["scheme"] for each in adapters} - {"none"}
+    if not schemes:
+        return ["weight"]
+    return ["lora_B"] if schemes & {"lora", "qlora", "sdlora"} else []
+
+
 @st.composite
 def _maths(draw, graph):
     """The sections that decide what is learned."""
     is_unet = isinstance(graph.family, DiffusionUNet)
     adapters = draw(adapters_for(graph))
     train = draw(_TRAIN) | {"optimizer": draw(_OPTIMIZERS)}
+    if draw(st.booleans()) and (targets := _group_targets(adapters)):
+        train["optimizer"] |= {"groups": [{"targets": targets} | draw(_GROUP_RATES)]}
     has_router = isinstance(graph.probe, Probe) and graph.probe.routing
     if has_router and all(each["scheme"] != "ptuning" for each in adapters) and draw(st.booleans()):
         train["router_loss"] = draw(_ROUTER_LOSS)

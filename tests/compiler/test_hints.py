@@ -146,7 +146,7 @@ def test_offloading_is_offered_with_its_host_memory_and_only_if_the_host_has_it(
 def test_a_host_that_is_too_small_is_told_changes_that_fit():
     offloading = {"cluster": {"host_memory_gib": 64}, "sharding": {"cpu_offload": True}}
     assert ways_out(on(devices=8, **offloading), LLAMA_7B) == ["sharding.cpu_offload: false"]
-    more_gpus, adapter, larger = ways_out(on(**offloading), LLAMA_7B)
+    more_gpus, adapter, _fewer_bits, larger = ways_out(on(**offloading), LLAMA_7B)
     assert more_gpus.startswith("cluster.nodes: ")
     assert (adapter, larger.partition(":")[0]) == ("adapter: {scheme: lora}", "cluster.host_memory_gib")
 
@@ -164,7 +164,7 @@ def test_a_shorter_length_is_offered_in_a_form_that_a_spec_without_data_can_take
     sections = {"model": {"source": "model"}, "cluster": {"device": "cpu"}, "train": {"batch_size": 1}}
     smallest = compiled(sections | {"train": {"batch_size": 1, "activation_checkpointing": True}}, lock).unwrap()
     sections["cluster"]["memory_gib"] = 0.9 * smallest.memory.needed_bytes / GIB
-    assert ways_out(sections, lock)[-1].startswith("data: {path: train.jsonl, max_length: ")
+    assert ways_out(sections, lock)[-2].startswith("data: {path: train.jsonl, max_length: ")
 
 
 def test_cpu_ranks_count_against_the_host():

@@ -33,7 +33,10 @@ def _with_other_maths(job):
     size = {"batch_tokens": 999} if spec.train.batch_tokens else {"batch_size": 9}
     for train in ({"seed": 9}, size, {"clip": {"max_norm": 9}}, {"schedule": {"warmup_steps": 9}}):
         yield job.changed(train=train)
-    own = {"adamw": [{"betas": (0.1, 0.2)}, {"eps": 0.1}], "sgd": [{"momentum": 0.1}]}[optimizer["name"]]
+    adam, momentum = [{"betas": (0.1, 0.2)}, {"eps": 0.1}], [{"momentum": 0.1}]
+    own = {"sgd": momentum, "muon": [*adam, *momentum, {"ns_steps": 9}]}.get(optimizer["name"], adam)
+    own.append({"master_weights": not optimizer.get("master_weights", True)})
+    own += [{"groups": [{"targets": group["targets"], "lr_ratio": 9}]} for group in optimizer.get("groups", ())]
     for setting in ({"lr": 9}, {"weight_decay": 9}, *own):
         yield job.changed(train={"optimizer": optimizer | setting})
     yield job.changed(train={"optimizer": {"name": "sgd" if optimizer["name"] == "adamw" else "adamw"}})

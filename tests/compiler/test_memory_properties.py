@@ -20,9 +20,13 @@ def state_of(parameters, plan):
     """The bytes of the first rank's parts of these: weights, gradients and optimizer state."""
     mesh = plan.layout.mesh
     sizes = [(each, math.prod(map(len, each.box(mesh, mesh.coordinates(0))))) for each in parameters]
-    trained = [size for each, size in sizes if each.trainable]
+    trained = [(each, size) for each, size in sizes if each.trainable]
+    rules = {
+        name: group.updated_by(plan.training.optimizer) for group in plan.parameter_groups for name in group.parameters
+    }
     weights = sum(size * DTYPE_BYTES[each.dtype] for each, size in sizes)
-    return weights, 4 * sum(trained), state_bytes(plan.training.optimizer, "fp32", len(trained), sum(trained))
+    gradients = sum(size * DTYPE_BYTES[each.dtype] for each, size in trained)
+    return weights, gradients, sum(state_bytes(rules[each.name], each.dtype, size) for each, size in trained)
 
 
 @for_every_job

@@ -65,7 +65,13 @@ def _train(draw, has_evaluation, has_experts):
     train = draw.choice([{"steps": 1}, {"steps": 3}, {"epochs": 0.1}, {"epochs": 1.5}])
     train |= draw.choice([{}, {"batch_size": 3}, {"batch_size": 7}, {"batch_tokens": 300}])
     train |= draw.some(
-        optimizer=[{"lr": 1e-3, "weight_decay": 0.1}, {"name": "sgd", "lr": 0.1, "momentum": 0.9}, {"lr": 0}],
+        optimizer=[
+            {"lr": 1e-3, "weight_decay": 0.1},
+            {"name": "sgd", "lr": 0.1, "momentum": 0.9},
+            {"lr": 0},
+            {"name": "muon"},
+            {"name": "adamw_8bit", "master_weights": False},
+        ],
         schedule=schedules,
         clip=[{"max_norm": 0}, {"norm_type": "inf"}],
         activation_checkpointing=[True],

@@ -49,5 +49,5 @@ def test_the_estimate_is_close_to_a_real_run(name, tmp_path):
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     assert plan.memory.traced
     assert plan.memory.peak_bytes == pytest.approx(peak.item(), rel=0.05)
-    state = [tensor for each in sharded.optimizer.inner.state.values() for tensor in each.values()]
+    state = [tensor for shard in sharded.optimizer.shards.values() for tensor in shard.state.values()]
     assert plan.memory.optimizer_bytes == sum(tensor.nbytes for tensor in state)
