@@ -4,10 +4,17 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import checking, commands, loading, schemes, training
+from benchmarks import checking, commands, loading, savings, schemes, training
 from benchmarks.machine import DTYPES, cluster_of
 
-SUITES = {"training": training, "loading": loading, "check": checking, "commands": commands, "schemes": schemes}
+SUITES = {
+    "training": training,
+    "loading": loading,
+    "check": checking,
+    "commands": commands,
+    "schemes": schemes,
+    "savings": savings,
+}
 DENSE, MOE = "HuggingFaceTB/SmolLM2-135M", "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -52,11 +53,12 @@ def _launch(work: Work, folder: Path, *arguments: object) -> Run:
     )
 
 
-def run_shardplan(work: Work, settings: dict) -> Run:
+def run_shardplan(work: Work, settings: dict, overrides: Sequence[str] = ()) -> Run:
+    """`overrides` are as for `--set`."""
     with TemporaryDirectory() as name:
         folder = Path(name)
         spec = write_spec(folder / "spec.json", **work.spec(**settings), output=folder)
-        compile_file(spec, folder / "plan.json").unwrap()
+        compile_file(spec, folder / "plan.json", overrides=overrides).unwrap()
         return _launch(work, folder, "-m", "benchmarks.shardplan_rank", "run", folder / "plan.json")
 
 

@@ -3,7 +3,7 @@
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import AttentionInterface, AutoModelForCausalLM, DistributedConfig
+from transformers import AttentionInterface, AutoModelForCausalLM, BitsAndBytesConfig, DistributedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from benchmarks.peers import TORCH_VARLEN, Peer, packed_attention
@@ -24,9 +24,14 @@ def torch_varlen(module, query, key, value, attention_mask, cu_seq_lens_q, max_l
 def _loading_options(peer: Peer, work: Work) -> dict:
     is_mixed = work.precision == "bf16"
     # As in shardplan's bf16: trained weights in fp32, frozen ones in bf16.
-    options = {"dtype": torch.bfloat16 if is_mixed and work.lora_targets else torch.float32}
+    options = {"dtype": torch.bfloat16 if is_mixed and (work.lora_targets or peer.bf16_weights) else torch.float32}
     if peer.batching == "padding-free":
         options["attn_implementation"] = packed_attention(work.device_type, work.precision)
+    if peer.base_bits:
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        options["quantization_config"] = BitsAndBytesConfig(
+            **{f"load_in_{peer.base_bits}bit": True}, **nf4, bnb_4bit_compute_dtype=options["dtype"]
+        )
     degrees = {"fsdp": ["fsdp_size"], "tensor": ["tp_size"], "expert": ["fsdp_size", "ep_size"]}
     if peer.layout in degrees:
         sizes = dict.fromkeys(degrees[peer.layout], work.ranks)

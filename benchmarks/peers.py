@@ -15,7 +15,10 @@ class Peer:
     compiled: Literal["blocks", "model"] | None = None
     liger: Literal["all", "loss"] | None = None
     layout: Literal["ddp", "fsdp", "tensor", "expert"] = "ddp"
-    checkpointing: bool = False
+    checkpointing: Literal["blocks", "selective", "offloaded"] | None = None
+    optimizer: Literal["adamw", "8-bit", "muon", "lora+"] = "adamw"
+    bf16_weights: bool = False
+    base_bits: Literal[4, 8] | None = None
     keeps_memory: bool = False
 
 
@@ -35,7 +38,15 @@ OPTIONS = {
     "FSDP2": {"layout": "fsdp"},
     "tensor": {"layout": "tensor"},
     "expert": {"layout": "expert"},
-    "checkpointing": {"checkpointing": True},
+    "checkpointing": {"checkpointing": "blocks"},
+    "selective checkpointing": {"checkpointing": "selective"},
+    "offloaded checkpoints": {"checkpointing": "offloaded"},
+    "8-bit AdamW": {"optimizer": "8-bit"},
+    "Muon": {"optimizer": "muon"},
+    "LoRA+": {"optimizer": "lora+"},
+    "bf16 weights": {"bf16_weights": True},
+    "4-bit base": {"base_bits": 4},
+    "8-bit base": {"base_bits": 8},
     "kept memory": {"keeps_memory": True},
 }
 USUAL_PEERS = {

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from benchmarks.examples import label_count
 from benchmarks.peer_batches import Collator, balanced, padding_tokenizer
 from benchmarks.peer_model import load_model
+from benchmarks.peer_savings import own_optimizer, saving_arguments
 from benchmarks.peers import Peer, peer_named
 from benchmarks.work import LEARNING_RATE, Work
 from shardplan.runtime.cpu.malloc import keep_freed_memory
@@ -76,11 +77,9 @@ def _arguments(peer: Peer, work: Work, passes: int) -> dict:
         "max_steps": len(work.steps()),
         "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",
-        "optim": "adamw_torch_fused",
         "bf16": work.precision == "bf16",
         "use_cpu": work.device_type == "cpu",
         "train_sampling_strategy": "batch_rebalance" if peer.batching == "grouped" else "sequential",
-        "activation_checkpointing": peer.checkpointing,
         "torch_compile": peer.compiled == "model",
         "use_liger_kernel": peer.liger is not None,
         "liger_kernel_config": only_the_loss if peer.liger == "loss" else None,
@@ -92,7 +91,7 @@ def _arguments(peer: Peer, work: Work, passes: int) -> dict:
         "disable_tqdm": True,
         "save_strategy": "no",
         "report_to": "none",
-    }
+    } | saving_arguments(peer)
 
 
 def _in_order(trainer_class: type[Trainer]) -> type[Trainer]:
@@ -109,7 +108,7 @@ def _trainer(model, peer: Peer, work: Work, collate: Collator, times: StepTimes)
     passes = _passes(peer, work.batch_size // work.ranks)
     rows = [row for step in work.steps() for row in balanced(step, work.ranks, passes)]
     arguments = _arguments(peer, work, passes) | {"output_dir": str(times.file.parent)}
-    shared = {"data_collator": collate, "callbacks": [times]}
+    shared = {"data_collator": collate, "callbacks": [times], "optimizers": (own_optimizer(peer, model), None)}
     if not peer.trl:
         return _in_order(Trainer)(model, TrainingArguments(**arguments), train_dataset=rows, **shared)
     from datasets import Dataset

@@ -36,6 +36,10 @@ class Job:
     """To the model's config. Its weights are then random."""
 
 
+def sizes_for_tensor(ranks: int) -> dict[str, int]:
+    return {"num_attention_heads": 4 * ranks, "num_key_value_heads": ranks, "hidden_size": 256 * ranks}
+
+
 def jobs(settings: Namespace, device_type: str) -> dict[str, Job]:
     ranks, model, peers = settings.ranks, settings.model, USUAL_PEERS[device_type]
     ours = {"shardplan": {}, "shardplan, compiled": {"compile": True}}
@@ -56,13 +60,14 @@ def jobs(settings: Namespace, device_type: str) -> dict[str, Job]:
         split_peers = tuple(f"Trainer, {batching}, {layout}" for batching in ("single", "padding-free"))
         return {"shardplan": {"parallel": parallel}}, split_peers
 
-    sizes = {"num_attention_heads": 4 * ranks, "num_key_value_heads": ranks, "hidden_size": 256 * ranks}
-    tensor = Job(model, None, *split("tensor", tensor=ranks), changes=sizes | {"num_hidden_layers": 12})
+    tensor = Job(
+        model, None, *split("tensor", tensor=ranks), changes=sizes_for_tensor(ranks) | {"num_hidden_layers": 12}
+    )
     expert = Job(settings.moe, ATTENTION, *split("expert", shard=ranks, expert=ranks))
     return found | {f"full, tensor {ranks}": tensor, f"LoRA on attention, expert {ranks}": expert}
 
 
-def _prepare(job: Job, settings: Namespace, precision: str, folder: Path) -> Work:
+def prepare_work(job: Job, settings: Namespace, precision: str, folder: Path) -> Work:
     batch_size, length, is_plain = settings.batch_size, job.plain_length or settings.max_length, bool(job.plain_length)
     if is_plain:  # about as many tokens in a step as a quarter of the usual batch at full length
         batch_size = max(batch_size * settings.max_length // 4 // length // settings.ranks, 1) * settings.ranks
@@ -89,12 +94,16 @@ def _compare(job: Job, work: Work, settings: Namespace, rate: float) -> bool:
     return Comparison(work, rate, settings.warm_up).run(ours, peers, settings.repeats)
 
 
+def set_up_contenders(ranks: int) -> None:
+    """Every contender gets the threads and the allocator that `shardplan run` would give itself."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(os.cpu_count() // ranks, 1)))
+    use_expandable_segments()
+
+
 def report(settings: Namespace) -> None:
     if settings.batch_size % settings.ranks or settings.steps <= settings.warm_up:
         raise SystemExit("--batch-size must be a multiple of the ranks, and --steps more than --warm-up")
-    # Every contender gets the threads and the allocator that `shardplan run` would give itself.
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(os.cpu_count() // settings.ranks, 1)))
-    use_expandable_segments()
+    set_up_contenders(settings.ranks)
     device_type = "cpu" if settings.device == "cpu" else "cuda"
     precision = settings.precision or faster_precision(device_type)
     rate, attention = matmul_rate(device_type, settings.ranks, precision), packed_attention(device_type, precision)
@@ -107,7 +116,7 @@ def report(settings: Namespace) -> None:
         if re.search(settings.only, title):
             print(f"\n### {title}")
             with TemporaryDirectory() as folder:
-                if not _compare(job, _prepare(job, settings, precision, Path(folder)), settings, rate):
+                if not _compare(job, prepare_work(job, settings, precision, Path(folder)), settings, rate):
                     failed.append(title)
     if failed:
         raise SystemExit(f"a contender failed in: {'; '.join(failed)}")

@@ -12,6 +12,7 @@ from shardplan.schemas.plan import Plan
 
 LORA_RANK = 16
 LEARNING_RATE = 1e-4
+LORA_PLUS_RATIO = 16
 
 
 @dataclass(frozen=True)
