@@ -17,6 +17,7 @@ from shardplan.compiler.parallel.experts import resolve_experts
 from shardplan.compiler.parallel.fsdp_rules import resolve_unit_rules
 from shardplan.compiler.parallel.mesh import mesh_errors, node_crossings
 from shardplan.compiler.parallel.placement import PlacementInputs, fits_one_reduction
+from shardplan.compiler.parallel.sequence import with_sequence_split
 from shardplan.compiler.parallel.shard_dims import resolve_shard_dims, uneven_shards
 from shardplan.compiler.parallel.tensor import left_replicated, resolve_tensor_plan
 from shardplan.compiler.passes.cluster import resolve_cluster
@@ -102,7 +103,7 @@ def resolve_job(spec: Spec, lock: ModelLock) -> Checked[Job]:
             graph=graph,
             network=adapted,
             rules=unit_rules,
-            tensor=tensor_plan.through_adapters(adapted),
+            tensor=with_sequence_split(tensor_plan.through_adapters(adapted), spec, graph, adapted),
             experts=frozenset(split_experts),
             shard_dims=shard_dims,
             dtypes=policy_of(spec.precision, spec.train.optimizer.master_weights),

@@ -47,6 +47,7 @@ class ShardedModel(Generic[AnyModule]):
         self.parameters = {planned.name: live[planned.name] for planned in plan.layout.parameters}
         self.trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
         self.optimizer = ShardOptimizer(self.trainable, plan, ranks)
+        self._has_summed = False
 
     def begin_step(self, step: int, steps: int | None = None) -> float:
         """Seeds dropout and sets the scheduled learning rate, which it returns. Steps count from 1.
@@ -96,6 +97,8 @@ class ShardedModel(Generic[AnyModule]):
     @contextmanager
     def micro_batch(self, last: bool = True) -> Iterator[None]:
         """Wraps one forward and backward pass. For gradient accumulation, pass `last=False` in all but the last."""
+        if self._has_summed:
+            self._undo_sums()
         for unit, wrapped in self._units.items():
             if unit.defer_reduction:
                 wrapped.set_requires_gradient_sync(last, recurse=False)
@@ -119,6 +122,15 @@ class ShardedModel(Generic[AnyModule]):
             self.ranks.sum_over(flat, axes)
             for part, total in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
                 part.copy_(total.view_as(part))
+        self._has_summed = True
+
+    @torch.no_grad()
+    def _undo_sums(self) -> None:
+        """For a micro-batch after the last: the ranks keep equal parts, so that the next sum counts each once."""
+        for planned in self.plan.layout.parameters:
+            if planned.summed_over and (gradient := self.parameters[planned.name].grad) is not None:
+                local(gradient).div_(math.prod(map(self.plan.layout.mesh.size, planned.summed_over)))
+        self._has_summed = False
 
     def step(self) -> float:
         """Clips, updates the weights and clears the gradients. Returns the norm before clipping.
@@ -126,6 +138,9 @@ class ShardedModel(Generic[AnyModule]):
         If that is not finite, on any rank, no rank updates anything.
         """
         self.reshard()
+        if self.plan.layout.sequence and not self._has_summed:  # the loop went without `micro_batch`
+            self._sum_remaining_gradients()
+        self._has_summed = False
         clip = self.plan.training.clip
         norm = clip_grad_norm(self.trainable.values(), clip.max_norm, clip.norm_type).item()
         if math.isfinite(norm):

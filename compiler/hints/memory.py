@@ -27,6 +27,7 @@ def _auto_settings(spec: Spec) -> Change:
     costs_memory = {
         "sharding.defer_reduction": sharding.defer_reduction is True,
         "sharding.keep_gathered": sharding.keep_gathered is True,
+        "sharding.sequence_parallel": sharding.sequence_parallel is False and spec.degrees.tensor > 1,
         "train.micro_batch_tokens": train.micro_batch_tokens != "auto",
         "train.activation_checkpointing": train.activation_checkpointing is False,
     }

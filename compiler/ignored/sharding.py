@@ -84,6 +84,14 @@ def _tensor_rules(choice: Choice) -> Iterator[Diagnostic]:
             yield cannot_honour(f"sharding.tensor.{rule.pattern}", reason)
 
 
+def _sequence_split(choice: Choice) -> Iterator[Diagnostic]:
+    path = "sharding.sequence_parallel"
+    if choice.layout.mesh.tensor == 1:
+        yield without_effect(path, "the tensor degree is 1")
+    elif choice.layout.sequence is None:
+        yield from (cannot_honour(path, decision.reason) for decision in choice.job.placing.tensor.decisions)
+
+
 def _dim_rules(choice: Choice) -> Iterator[Diagnostic]:
     sharded = {
         parameter.origin.base_name: parameter
@@ -107,6 +115,8 @@ def ignored_sharding(choice: Choice) -> Iterator[Diagnostic]:
         yield from _unit_rules(choice)
     if sharding.tensor:
         yield from _tensor_rules(choice)
+    if sharding.sequence_parallel != "auto":
+        yield from _sequence_split(choice)
     if sharding.dims:
         yield from _dim_rules(choice)
     if sharding.expert and choice.layout.mesh.expert == 1:

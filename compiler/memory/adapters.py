@@ -37,6 +37,11 @@ class _LocalWidths:
     layout: Layout
     layers: Mapping[str, Linear]
     styles: Mapping[str, str]
+    returning_shares: Collection[str]
+
+    def token_shards(self, name: str) -> int:
+        """Among how many ranks sequence parallelism splits the module's output."""
+        return self.layout.mesh.tensor if name in self.returning_shares else 1
 
     def inputs(self, name: str) -> int:
         return self.layers[name].inputs // (self.layout.mesh.tensor if self.styles.get(name) == "rowwise" else 1)
@@ -56,7 +61,7 @@ def _lora(lora: ResolvedLora, widths: _LocalWidths) -> Iterator[LayerNeed]:
         if lora.drops_input and name not in shares_mask:
             per_token += 2 * inputs  # dropout's own copy of the input, and a mask that is at most as large
         if lora.drops_output:
-            per_token += outputs
+            per_token += outputs // widths.token_shards(name)
         if lora.dora:
             # DoRA saves the base's output and the update, and builds the adapted weight to take its norm.
             per_token += 2 * outputs
@@ -106,7 +111,9 @@ def _needs(adapter: ResolvedAdapter, widths: _LocalWidths) -> Iterator[LayerNeed
         if is_concatenated(adapter.position_strategy):
             copies *= 2
         for site in adapter.sites:
-            yield LayerNeed(site.after, per_token=copies * site.width + 2 * adapter.rank)
+            yield LayerNeed(
+                site.after, per_token=(copies * site.width + 2 * adapter.rank) // widths.token_shards(site.after)
+            )
 
 
 def _fp8(name: str, widths: _LocalWidths) -> LayerNeed:
@@ -134,7 +141,7 @@ def adapter_needs(
         return by_stage
     layers = {module.name: module for module in graph.modules if isinstance(module, Linear)}
     styles = {without_base_layer(styled.name): styled.style for styled in layout.tensor_styles}
-    widths = _LocalWidths(job, layout, layers, styles)
+    widths = _LocalWidths(job, layout, layers, styles, layout.sequence.returning_shares if layout.sequence else ())
     needs = list(_trained_base_layers(layout)) if adapters else []
     needs += (_fp8(name, widths) for name in sorted(in_fp8))
     for adapter in adapters:

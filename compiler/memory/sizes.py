@@ -25,7 +25,7 @@ class LocalParameter:
     """In the gradient, before it is reduced."""
 
     @classmethod
-    def of(cls, parameter: PlannedParameter, mesh: Mesh, has_full_gradient: bool) -> "LocalParameter":
+    def of(cls, parameter: PlannedParameter, mesh: Mesh) -> "LocalParameter":
         stored_shape = list(parameter.shape)
         gathered_shape = list(parameter.shape)
         for split in parameter.splits:
@@ -33,8 +33,7 @@ class LocalParameter:
             if split.axis in LAYER_AXES:
                 gathered_shape[split.dim] = stored_shape[split.dim]
         gathered = math.prod(gathered_shape)
-        in_gradient = parameter.elements if has_full_gradient else gathered
-        return cls(parameter, math.prod(stored_shape), gathered, in_gradient if parameter.trainable else 0)
+        return cls(parameter, math.prod(stored_shape), gathered, gathered if parameter.trainable else 0)
 
     @property
     def stored_bytes(self) -> int:

@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from shardplan.compiler.job import Job
-from shardplan.compiler.memory.adapters import adapter_needs
+from shardplan.compiler.memory.adapters import LayerNeed, adapter_needs
 from shardplan.compiler.memory.sizes import LocalParameter, UnitBytes
 from shardplan.compiler.memory.stages import STEM, TAIL, Divisors, Stage, Work
 from shardplan.compiler.network import in_tower, is_called, without_base_layer
 from shardplan.compiler.passes.precision import fp8_layers
+from shardplan.schemas.graph.activations import ON_SHARES
 from shardplan.schemas.graph.modules import Attention, Experts
 from shardplan.schemas.names import enclosing, parent_of
 from shardplan.schemas.plan.adapters import ResolvedMlpHead
-from shardplan.schemas.plan.layout import Layout
+from shardplan.schemas.plan.layout import Layout, Sublayer
 
 # Routing is never quite even, so the busiest rank's experts get more than their share of the tokens.
 _ROUTING_IMBALANCE = 1 + 1 / 16
@@ -49,7 +50,6 @@ class StageBuilder:
         self._module_names = {module.name for module in graph.modules}
         self._experts = {module.name: module for module in graph.modules if isinstance(module, Experts)}
         self._dispatched = set(layout.dispatched_experts)
-        self._vocab_sharded = {each.name for each in layout.tensor_styles if each.style == "embedding_rowwise"}
         self._in_fp8 = {layer.name for layer in fp8_layers(graph, job.dtypes)}
         self._adapters = adapter_needs(job, layout, self._in_fp8, self._stage_of)
 
@@ -65,6 +65,9 @@ class StageBuilder:
         self._styles: dict[str, dict[str, str]] = defaultdict(dict)
         for styled in layout.tensor_styles:
             self._styles[self._stage_of(styled.name)][without_base_layer(styled.name)] = styled.style
+        self._sublayers: dict[str, list[Sublayer]] = defaultdict(list)
+        for sublayer in layout.sequence.sublayers if layout.sequence else ():
+            self._sublayers[self._enclosing_stage(sublayer.name) or ""].append(sublayer)
         self._attention_widths: Counter[str] = Counter()
         self._key_widths: Counter[str] = Counter()
         for module in graph.modules:
@@ -80,11 +83,8 @@ class StageBuilder:
         return self._enclosing_stage(name) or STEM
 
     def _assign_parameters(self) -> None:
-        tied = {tie[0] for tie in self._layout.ties}
         for parameter in self._layout.parameters:
-            # A vocabulary-sharded embedding makes a gradient for the whole vocabulary. `_gradients` adds a tied one's.
-            has_full_gradient = parent_of(parameter.name) in self._vocab_sharded and parameter.name not in tied
-            local = LocalParameter.of(parameter, self._mesh, has_full_gradient)
+            local = LocalParameter.of(parameter, self._mesh)
             self.parameters[self._stage_of(parameter.name)].append(local)
             self._parameters_by_unit[parameter.unit].append(local)
 
@@ -130,7 +130,11 @@ class StageBuilder:
 
     def _work(self, name: str, parameters: Sequence[LocalParameter], dispatched: Sequence[str]) -> Work:
         styles = self._styles[name]
-        base_styles = [style for layer, style in styles.items() if layer in self._module_names]
+        scattering = {sublayer.name for sublayer in self._sublayers[name] if sublayer.scattered_by}
+        reducing = {layer: style for layer, style in styles.items() if not enclosing(layer, scattering)}
+        base_styles = [style for layer, style in reducing.items() if layer in self._module_names]
+        # The tail gathers the last block's output, and in the backward pass the stem gathers its gradient.
+        gathers_at_ends = 1 if name == TAIL and self._layout.sequence else 0
         multiplied = () if name == STEM else parameters  # an embedding is a lookup
         in_fp8 = [each for each in multiplied if parent_of(each.parameter.origin.base_name or "") in self._in_fp8]
         head_shards = self._mesh.tensor if "colwise" in styles.values() else 1
@@ -143,7 +147,9 @@ class StageBuilder:
             key_width=self._key_widths[name] // head_shards,
             forward_all_reduces=sum("rowwise" in style for style in base_styles),
             backward_all_reduces=sum("colwise" in style for style in base_styles),
-            adapter_all_reduces=len(styles) - len(base_styles),
+            adapter_all_reduces=len(reducing) - len(base_styles),
+            sequence_gathers=len(self._sublayers[name]) + gathers_at_ends,
+            sequence_scatters=len(scattering),
             dispatched=sum(self._experts[module].per_token for module in dispatched),
         )
 
@@ -152,6 +158,8 @@ class StageBuilder:
         split = sorted({parent_of(layer) for layer, style in self._styles[name].items() if style == "colwise"})
         divisors = [(module, Divisors(mesh.tensor, mesh.tensor)) for module in split]
         divisors += [(module, Divisors(mesh.tensor / _ROUTING_IMBALANCE, mesh.expert)) for module in dispatched]
+        if self._sublayers[name]:
+            divisors.append((ON_SHARES, Divisors(mesh.tensor)))
         return tuple((module.removeprefix(f"{name}."), each) for module, each in divisors)
 
     def _padding(self, experts: Experts) -> float:
@@ -159,14 +167,15 @@ class StageBuilder:
         mean_padded_rows = (self._job.forward.expert_rows - 1) / 2
         return local_experts * mean_padded_rows / experts.per_token
 
-    def _gradients(self, name: str, parameters: Sequence[LocalParameter]) -> int:
-        gradients = sum(local.gradient_bytes for local in parameters)
-        if name == STEM and self._vocab_sharded:
-            # A tied embedding has the gradient for the whole vocabulary as well as its shard of that gradient.
-            gradients += sum(
-                local.gradient_bytes * self._mesh.tensor for local in parameters if local is self._tied_head
-            )
-        return gradients
+    def _adapter_needs(self, name: str) -> tuple[LayerNeed, ...]:
+        """Outside a block's sublayers, what is kept for a trained layer shrinks with the tokens."""
+        if not self._sublayers[name]:
+            return tuple(self._adapters[name])
+        sublayers = {sublayer.name.removeprefix(f"{name}.") for sublayer in self._sublayers[name]}
+        return tuple(
+            need if enclosing(need.layer, sublayers) else need._replace(per_token=need.per_token // self._mesh.tensor)
+            for need in self._adapters[name]
+        )
 
     def stage(self, name: str, kind: int | str) -> Stage:
         units = self._units[name]
@@ -187,7 +196,7 @@ class StageBuilder:
                 if self._stage_of(module) == name
             ),
             is_trained=_is_mostly_trained(parameters),
-            gradients=self._gradients(name, parameters),
+            gradients=sum(local.gradient_bytes for local in parameters),
             lasting_gradients=sum(local.gradient_bytes for local in parameters if local.parameter.unit not in units),
             unmanaged_gradients=sum(
                 local.gradient_bytes
@@ -196,7 +205,7 @@ class StageBuilder:
             ),
             largest_gradient=max((local.gradient_bytes for local in parameters), default=0),
             casts=sum(local.gradient_bytes for local in parameters if local.is_cast_on_use),
-            adapters=tuple(self._adapters[name]),
+            adapters=self._adapter_needs(name),
             work=self._work(name, parameters, dispatched),
         )
 

@@ -151,7 +151,8 @@ def stage_bytes(
     order = {layer: index for index, layer in enumerate(trace.layers)}
     scaling = _Scaling(job, activations.tokens, stage, batches)
     extra = _extra_bytes(stage, trace, order, scaling, batches.tokens)
-    hidden_state = int(model.stream * scaling.token_ratio)
+    whole_state = int(model.stream * scaling.token_ratio)
+    hidden_state = int(whole_state / stage.sequence_shards)
     masks = _window_masks(job, activations.windows[stage.kind], batches) if isinstance(stage.kind, int) else 0
     attention = masks + _untraced_attention(job, model, stage, batches.tokens)
 
@@ -176,7 +177,7 @@ def stage_bytes(
             backward.append(backward_peak(moment, experts_reduced=False))
 
     # The tokens that are sent to other ranks' experts, and those that come back.
-    all_to_all = 2 * stage.work.dispatched * hidden_state // footprint.mesh.tensor
+    all_to_all = 2 * stage.work.dispatched * whole_state // footprint.mesh.tensor
     forward = LocalPeak(max(map(size, trace.forward), default=0) + extra.saved + all_to_all + extra.scratch)
     if stage.kind == TAIL:
         # Without logits, the peak is in the final norm.

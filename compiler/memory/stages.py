@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from shardplan.compiler.memory.adapters import LayerNeed
 from shardplan.compiler.memory.sizes import UnitBytes
+from shardplan.schemas.graph.activations import ON_SHARES
 
 STEM, TAIL = "<stem>", "<tail>"
 
@@ -26,6 +27,10 @@ class Work:
     """All-reduces of the hidden state's gradient: one for each colwise layer."""
     adapter_all_reduces: int
     """These are so small that only their latency counts."""
+    sequence_gathers: int
+    """All-gathers of the hidden state along the sequence, in the forward pass and again in the backward pass."""
+    sequence_scatters: int
+    """As those, reduce-scatters. They replace the all-reduces of their sublayers."""
     dispatched: int
     """Copies of the token that expert parallelism sends to experts."""
 
@@ -70,6 +75,11 @@ class Stage:
     @property
     def is_block(self) -> bool:
         return isinstance(self.kind, int)
+
+    @property
+    def sequence_shards(self) -> float:
+        """Among how many ranks the stage's input is split."""
+        return dict(self.divisors).get(ON_SHARES, Divisors()).activations
 
     @property
     def all_units(self) -> tuple[UnitBytes, ...]:

@@ -209,6 +209,7 @@ def lay_out(placing: PlacementInputs, mesh: Mesh) -> Layout:
         units=tuple(_unit(group, mesh, placing) for group in needed_groups),
         ties=tuple(weight.names for weight in weights if weight.aliases),
         tensor_styles=tuple(Styled(name=name, style=style) for name, style in placing.tensor.styles.items()),
+        sequence=placing.tensor.sequence,
         grouped_experts=standard_experts,
         dispatched_experts=tuple(name for name in standard_experts if name in placing.experts),
         checkpointed=(),

@@ -24,7 +24,8 @@ from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.mesh import LAYER_AXES, Mesh
 from shardplan.schemas.names import enclosing, generalize, leaf_of, parent_of
-from shardplan.schemas.plan.layout import Layout, TensorStyle
+from shardplan.schemas.plan import Decision
+from shardplan.schemas.plan.layout import Layout, SequenceSplit, TensorStyle
 from shardplan.schemas.precision import DTYPE_BYTES
 from shardplan.schemas.spec import Spec
 
@@ -45,7 +46,9 @@ _KNOWN = (*SPLITTING_STYLES, _SUMMED, "replicate")
 class TensorPlan:
     styles: Mapping[str, TensorStyle] = field(default_factory=dict)
     summed: frozenset[str] = frozenset()
-    """Replicated weights that each rank applies to its local heads, so their gradients must be all-reduced."""
+    """Replicated weights that each rank applies to its own heads or tokens, so their gradients must be all-reduced."""
+    sequence: SequenceSplit | None = None
+    decisions: tuple[Decision, ...] = ()
 
     def through_adapters(self, network: Network) -> "TensorPlan":
         """Extends the styles to adapters: each is split on the same side as the layer that it wraps."""

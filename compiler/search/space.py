@@ -7,6 +7,7 @@ from typing import Literal
 from shardplan.compiler.job import Job, Settings, examples_per_rank
 from shardplan.compiler.parallel.experts import resolve_experts
 from shardplan.compiler.parallel.mesh import divisors
+from shardplan.compiler.parallel.sequence import with_sequence_split
 from shardplan.compiler.parallel.tensor import TensorPlan, resolve_tensor_plan
 from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.mesh import FSDP_AXES, Mesh, Parallel
@@ -29,7 +30,8 @@ def _tensor_plans(job: Job) -> Iterator[tuple[int, TensorPlan]]:
     for degree in divisors(job.cluster.devices_per_node):
         plan = resolve_tensor_plan(with_parallel(job.spec, Parallel(tensor=degree)), job.placing.graph).value_or(None)
         if plan is not None:
-            yield degree, plan.through_adapters(job.placing.network)
+            graph, network = job.placing.graph, job.placing.network
+            yield degree, with_sequence_split(plan.through_adapters(network), job.spec, graph, network)
 
 
 def _expert_splits(job: Job) -> Iterator[tuple[int, frozenset[str]]]:

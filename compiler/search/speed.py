@@ -131,8 +131,11 @@ class SpeedModel:
             all_reduces = count * (forwards * work.forward_all_reduces + backwards * work.backward_all_reduces)
             calls = batches.count * (all_reduces + passes * work.adapter_all_reduces)
             yield _Calls(Axis.TENSOR, "all_reduce", calls, all_reduces * batches.step_tokens * self._hidden_bytes)
+            hidden_states = passes * batches.step_tokens * self._hidden_bytes
+            gathers, scatters = work.sequence_gathers, work.sequence_scatters
+            yield _Calls(Axis.TENSOR, "all_gather", gathers * passes * batches.count, gathers * hidden_states)
+            yield _Calls(Axis.TENSOR, "reduce_scatter", scatters * passes * batches.count, scatters * hidden_states)
             if work.dispatched:
-                hidden_states = passes * batches.step_tokens * self._hidden_bytes
                 there_and_back = 2 * hidden_states * work.dispatched / self._mesh.tensor
                 yield _Calls(Axis.EXPERT, "all_to_all", 3 * passes * batches.count, there_and_back)
                 yield _Calls(Axis.TENSOR, "all_gather", passes * batches.count, hidden_states)

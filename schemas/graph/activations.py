@@ -7,6 +7,9 @@ from shardplan.schemas.graph.hybrid import HybridImplementation, HybridShape
 from shardplan.schemas.graph.probe import AttentionKernel
 from shardplan.schemas.precision import DType
 
+ON_SHARES = "<sequence>"
+"""The part of a block that sequence parallelism divides: its norms and residuals."""
+
 
 class Term(NamedTuple):
     """Bytes at the traced length, grouped by how they scale with the micro-batch."""

@@ -30,6 +30,17 @@ class Flow(Frozen):
     """A mean over the input's whole width is taken on the way, which would be wrong on a shard of it."""
 
 
+class SequenceProbe(Frozen):
+    """Whether the blocks can work on a share of the tokens, outside their sublayers. All names are patterns."""
+
+    obstacle: str | None = None
+    """Why they cannot."""
+    sublayers: tuple[str, ...] = ()
+    """The parts of a block that need all the tokens, such as its attention and its MLP."""
+    last_layers: tuple[str, ...] = ()
+    """The linear layers whose output is that of their sublayer."""
+
+
 Batching = Literal["packed", "padded", "single"]
 AttentionKernel = Literal["varlen", "flex", "efficient", "strips", "sdpa", "eager"]
 AttentionTerm = Literal["soft_cap", "sinks"]
@@ -64,6 +75,8 @@ class Probe(Frozen):
     skips_weights: bool = False
     """Some weight outside the towers can be left without a gradient."""
     flows: tuple[Flow, ...] = ()
+    sequence: SequenceProbe | None = None
+    """None: an earlier release took this probe."""
     reserved_positions: int | None = None
     """With a fixed table of positions, the rows that tokens cannot use. None: there is no such table."""
     fused_qkv: RowOrder | None = None

@@ -101,7 +101,7 @@ class Backend(Frozen):
     collectives: Literal["native", "send_recv"] = "native"
     """FSDP's all-gather and reduce-scatter: the process group's own, or point-to-point sends, faster on gloo."""
     keeps_freed_memory: bool = False
-    """`run` tells malloc to keep freed host memory for the next step."""
+    """`run` tells malloc to keep freed host memory for the next step, as far as `memory` has room for it."""
     prefetches_experts: bool = False
     """Around dispatched experts, FSDP all-gathers a block ahead. The dispatch keeps the host from running ahead."""
 

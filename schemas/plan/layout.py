@@ -107,6 +107,33 @@ class Styled(Frozen):
     style: TensorStyle
 
 
+class Sublayer(Frozen):
+    """A part of a block that runs on all the tokens, such as its attention or its MLP."""
+
+    name: str
+    scattered_by: str | None
+    """Its last layer, which reduce-scatters the output. None: it runs as it would unsplit, and its output is cut."""
+
+
+class SequenceSplit(Frozen):
+    """Outside their sublayers, these blocks work on a share of the tokens: one for each rank along the tensor axis."""
+
+    blocks: Annotated[tuple[str, ...], Field(min_length=1)]
+    sublayers: tuple[Sublayer, ...]
+    dropouts: tuple[str, ...] = ()
+    """Dropout modules that act on a share."""
+
+    @property
+    def scattering(self) -> set[str]:
+        """The sublayers that end with a reduce-scatter."""
+        return {sublayer.name for sublayer in self.sublayers if sublayer.scattered_by}
+
+    @property
+    def returning_shares(self) -> set[str]:
+        """The modules that take all the tokens, or gather them, and return a share."""
+        return {name for sublayer in self.sublayers for name in (sublayer.name, sublayer.scattered_by) if name}
+
+
 class NormGroup(Frozen):
     """Trained parameters whose share of the gradient norm is reduced over the same axes."""
 
@@ -125,6 +152,7 @@ class Layout(Frozen):
     ties: tuple[tuple[str, ...], ...]
     """The names of each shared weight. The first is the one in `parameters`."""
     tensor_styles: tuple[Styled, ...]
+    sequence: SequenceSplit | None = None
     grouped_experts: tuple[str, ...]
     """Experts modules that run as grouped matmuls."""
     dispatched_experts: tuple[str, ...]

@@ -30,6 +30,8 @@ class Sharding(Frozen):
     """Module name to free_full_weight or keep_full_weight."""
     tensor: Rules = ()
     """Module name to a tensor-parallel style, such as colwise or rowwise."""
+    sequence_parallel: bool | Literal["auto"] = "auto"
+    """Under tensor parallelism, split the blocks' norms and residuals along the sequence."""
     expert: Rules = ()
     """Experts module name to dispatch or replicate."""
     dims: Rules = ()

@@ -1,7 +1,7 @@
 """A whole run: data, model, steps, checkpoints and export."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from shardplan.data.order import Order
 from shardplan.files.checkpoint_folders import best_of, complete_checkpoints
 from shardplan.files.paths import under
 from shardplan.runtime.apply import apply_plan
-from shardplan.runtime.cpu.malloc import keep_freed_memory
+from shardplan.runtime.cpu.malloc import keeping_freed_memory, resident_limit
 from shardplan.runtime.parallel.control import on_first_rank, say
 from shardplan.runtime.parallel.ranks import join_ranks
 from shardplan.runtime.saving.checkpoints import latest_sound, restore
@@ -58,7 +58,7 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
     ranks = join_ranks(plan)
     device = ranks.device
     output = Output(under(plan_folder, plan.output))
-    with locked_for_all(output):
+    with locked_for_all(output), ExitStack() as undo:
         plan, data = _open_data(plan, plan_folder, output, device)
         done, exported = on_first_rank(lambda: (output.latest_progress(), output.exported_step()))
         if exported >= data.order.total_steps(done):
@@ -78,12 +78,13 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
         run_tokens = data.order.estimated_tokens()
         plan = check_devices(plan, plan_folder, ranks, run_tokens)
         before_model = peak_so_far(device)
+        most_resident = resident_limit(plan.memory)
         sharded = apply_plan(plan, plan_folder, run_tokens=run_tokens)
         if saved:
             restore(sharded, saved)
             say(f"resuming after step {done.step}")
         if plan.backend.keeps_freed_memory:
-            keep_freed_memory()
+            undo.enter_context(keeping_freed_memory(most_resident))
         if done.step < last_step:
             steps = StepLoop(sharded, data, done, results, last_step)
             with watch(sharded.module), flash_attention(plan.forward.flash_version):

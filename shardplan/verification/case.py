@@ -92,8 +92,9 @@ def _as_chosen(sharding: Sharding, plan: Plan) -> Sharding:
     units = [unit for unit in plan.layout.units if isinstance(unit, ShardedUnit)]
     keeps = not any(unit.reshard_after_forward for unit in units)
     defers = any(unit.defer_reduction for unit in units)
-    others = sharding.fields_except("keep_gathered", "defer_reduction")
-    return Sharding(**others, keep_gathered=keeps, defer_reduction=defers)
+    others = sharding.fields_except("keep_gathered", "defer_reduction", "sequence_parallel")
+    splits_sequence = plan.layout.sequence is not None
+    return Sharding(**others, keep_gathered=keeps, defer_reduction=defers, sequence_parallel=splits_sequence)
 
 
 def _with_token_rows_of(plan: Plan, lock: ModelLock) -> ModelLock:

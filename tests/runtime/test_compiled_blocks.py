@@ -40,6 +40,8 @@ CASES = {
     "experts": ("granitemoe", SHARDED, None, {}, 1, None),
     "experts_lora": ("qwen3_moe", SHARDED, LORA, CHECKPOINTED, 2, None),
     "dispatched": ("granitemoe", EXPERT, None, CHECKPOINTED, 5, "disable"),
+    "tensor_experts": ("granitemoe", TENSOR, None, CHECKPOINTED, 1, None),
+    "tensor_bottleneck": ("llama", TENSOR, {"scheme": "adapter"}, CHECKPOINTED, 2, None),
     "router_loss": ("qwen3_moe", SHARDED, None, ROUTED, 7, "ContextVar"),
     "sinks": ("gpt_oss", SHARDED, None, CHECKPOINTED, 5, "disable"),
 }

@@ -16,7 +16,7 @@ from shardplan.schemas.graph.probe import Flow
 from shardplan.schemas.names import generalize
 
 
-def _nodes_before(start: Any, stops: Container[object]) -> Iterator[Any]:
+def nodes_before(start: Any, stops: Container[object]) -> Iterator[Any]:
     seen, waiting = set(), [start]
     while waiting:
         node = waiting.pop()
@@ -57,7 +57,7 @@ def trace_flows(model: PreTrainedModel, row: Sequence[int]) -> tuple[Flow, ...]:
     sources: dict[str, set[str]] = defaultdict(set)
     averaged = set()
     for layer, start, width in inputs:
-        for node in _nodes_before(start, stops):
+        for node in nodes_before(start, stops):
             if node in stops:
                 sources[layer].add(stops[node])
             elif getattr(node, "variable", None) in parameters:

@@ -17,6 +17,7 @@ from shardplan.models.inspection.flows import trace_flows
 from shardplan.models.inspection.fused_rows import fused_qkv_order
 from shardplan.models.inspection.miniature import build_miniature
 from shardplan.models.inspection.roles import experts_per_token
+from shardplan.models.inspection.sequence import probe_sequence
 from shardplan.models.inspection.shrink import POSITIONS, TOKENS, Size
 from shardplan.models.inspection.structure import max_positions
 from shardplan.runtime.compat.hybrid_layers import KernelSlot, kernel_slots, slots_filled
@@ -229,7 +230,8 @@ def _ways_to_batch(needs_eager: bool) -> Iterator[tuple[Batching, AttentionKerne
         yield batching, "eager"
 
 
-def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, paths: FastPaths) -> Probe:
+def _probe(model: PreTrainedModel, original: PreTrainedModel, graph: ModelGraph, paths: FastPaths) -> Probe:
+    real = original.config
     generator = torch.Generator().manual_seed(0)
     rows = [torch.randint(TOKENS.start, TOKENS.stop, (length,), generator=generator).tolist() for length in _LENGTHS]
     default_attention = swap_attention(model, "eager")
@@ -274,6 +276,7 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
         skips_weights=_skips_weights(model, graph.towers),
         fused_qkv=fused_qkv,
         flows=trace_flows(model, rows[0]),
+        sequence=probe_sequence(model, original, graph, uncalled, rows[1]),
         reserved_positions=_reserved_positions(model),
     )
 
@@ -281,6 +284,6 @@ def _probe(model: PreTrainedModel, real: PreTrainedConfig, graph: ModelGraph, pa
 def take_probe(original: PreTrainedModel, graph: ModelGraph, paths: FastPaths) -> Probe | FailedProbe:
     try:
         with torch.enable_grad():
-            return _probe(build_miniature(original, Size(layers=None)), original.config, graph, paths)
+            return _probe(build_miniature(original, Size(layers=None)), original, graph, paths)
     except Exception as error:  # a model's own code may raise anything
         return FailedProbe(reason=in_brief(error) or type(error).__name__)

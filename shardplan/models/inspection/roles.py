@@ -127,6 +127,10 @@ def _role(
     return Role.MLP_FC1 if inputs < outputs else Role.MLP_FC2
 
 
+def is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
 def describe_module(
     name: str,
     modules: Mapping[str, nn.Module],
@@ -146,4 +150,4 @@ def describe_module(
         return Plain(kind="embedding", name=name)
     if _ATTENTION.search(kind) and (attention := _attention(name, module, config)):
         return attention
-    return _experts(name, module, config, tied) or Plain(kind="norm" if "Norm" in kind else "other", name=name)
+    return _experts(name, module, config, tied) or Plain(kind="norm" if is_norm(module) else "other", name=name)

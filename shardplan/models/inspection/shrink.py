@@ -35,7 +35,7 @@ _WINDOWS = re.compile(
 _WIDTH = re.compile(r".*(size|dim|rank|width|inner|dff|d_ssm|d_state|dim_ff|size_mlp|per_layer_input)")
 _NOT_A_WIDTH = re.compile(r".*(image|patch|codebook|pretraining|tp_size|ep_size).*")
 _LAYER_NUMBERS = re.compile(r".*(layers|layer_ids|idxs|layer_indices)")
-_NOISE = re.compile(r".*(dropout|pdrop|layerdrop|jitter|drop_path).*")
+NOISE = re.compile(r".*(dropout|pdrop|layerdrop|jitter|drop_path).*")
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class _Shrinker:
             return _Shrinker(value, self._size).shrunk() if has_settings else value
         if isinstance(value, list | tuple):
             return self._list(key, list(value))
-        if isinstance(value, float) and _NOISE.fullmatch(key):
+        if isinstance(value, float) and NOISE.fullmatch(key):
             return 0.0
         if isinstance(value, str) and key.endswith("pattern") and len(value) == self._depth:
             return value[: self._size.layers]

@@ -17,6 +17,7 @@ from shardplan.models.tracing.cuda_kernels import cuda_kernels
 from shardplan.models.tracing.fake_tensors import dry_run
 from shardplan.models.tracing.fla_kernels import fla_kernels
 from shardplan.models.tracing.live_bytes import LiveBytes, tensors_in
+from shardplan.models.tracing.sequence import mark_shares
 from shardplan.models.tracing.stages import Stages
 from shardplan.models.tracing.timeline import SplitPoints, Timeline
 from shardplan.runtime.compat.torch import buffer_table, parameter_table
@@ -157,6 +158,7 @@ def _trace(
         with timeline, objective(batch) as losses:
             timeline.start_backward()
             losses.summed.backward()
+        mark_shares(timeline, graph, blocks)
         stages = Stages(timeline, blocks, split_points)
         stem, *traced, tail = map(stages.trace, range(len(blocks) + 2))
     transform = forward.loss.transform if isinstance(forward.loss, ChunkedLoss) else LogitTransform()

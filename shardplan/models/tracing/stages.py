@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from shardplan.models.tracing.timeline import Allocation, SplitPoints, Timeline
-from shardplan.schemas.graph.activations import LayerInput, Moment, StageTrace, Term, Usage
+from shardplan.schemas.graph.activations import ON_SHARES, LayerInput, Moment, StageTrace, Term, Usage
 from shardplan.schemas.names import enclosing
 
 T = TypeVar("T")
@@ -71,7 +71,8 @@ class Stages:
     def _key(self, allocation: Allocation, stage: int) -> tuple[str, str]:
         is_kept = allocation.allocated_at < self._backward_from < allocation.freed_at
         fields = {"weight": "gradients", "scores": "scores" if is_kept else "scratch"}
-        return self._local(allocation.part, stage), fields.get(allocation.growth, "linear")
+        part = allocation.part if allocation.part == ON_SHARES else self._local(allocation.part, stage)
+        return part, fields.get(allocation.growth, "linear")
 
     def _sweep(
         self, stage: int, allocations: Iterable[Allocation], at: Sequence[Allocation]

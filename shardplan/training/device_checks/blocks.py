@@ -20,7 +20,7 @@ from shardplan.runtime.torch_compile import apply_compile
 from shardplan.runtime.weights.loading import ReadShard, fill_parameters
 from shardplan.schemas.names import enclosing, leaf_of, parent_of
 from shardplan.schemas.plan import Backend, Plan
-from shardplan.schemas.plan.layout import Layout, PlannedParameter
+from shardplan.schemas.plan.layout import Layout, PlannedParameter, SequenceSplit
 from shardplan.training.objectives import token_objective
 from shardplan.training.objectives.tokens import TokenObjective
 
@@ -41,8 +41,10 @@ def _first_blocks(layout: Layout, count: int) -> Layout:
     # If the plan has blocks without checkpointing, the last one here is such a block.
     most_checkpointed = len(kept) - (len(layout.checkpointed) < len(layout.compiled))
     ties = (tuple(name for name in tie if not enclosing(name, dropped)) for tie in layout.ties)
+    sequence = layout.sequence and SequenceSplit(**layout.sequence.fields_except("blocks"), blocks=kept)
     return Layout(
-        **layout.fields_except("parameters", "ties", "compiled", "checkpointed"),
+        **layout.fields_except("parameters", "ties", "compiled", "checkpointed", "sequence"),
+        sequence=sequence,
         parameters=tuple(each for each in layout.parameters if not enclosing(each.name, dropped)),
         ties=tuple(filter(None, ties)),
         compiled=kept,
@@ -86,7 +88,11 @@ class FirstBlocks:
         self._model, _ = build_language_model(plan, plan_folder)
         plain = Plan(
             **plan.fields_except("layout", "backend"),
-            layout=Layout(**plan.layout.fields_except("compiled", "checkpointed"), checkpointed=()),
+            layout=Layout(
+                **plan.layout.fields_except("compiled", "checkpointed", "sequence"),
+                checkpointed=(),
+                sequence=layout.sequence,
+            ),
             backend=Backend(**plan.backend.fields_except("prefetches_experts")),
         )
         parallelize(self._model, plain, ranks, run_tokens=0)
