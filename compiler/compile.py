@@ -141,7 +141,7 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
     found = (
         *uneven_shards(choice.layout),
         *fit_diagnostics(job, choice.memory, resolver(lock)),
-        *model_advice(spec.model, lock),
+        *model_advice(spec.model, lock, network.adapters),
         *precision_advice(job.placing, job.cluster, choice.layout),
         *unread_options(spec, lock),
         *network.notes,

@@ -11,6 +11,7 @@ from shardplan.schemas.names import enclosing, generalize
 from shardplan.schemas.origins import BaseOrigin, InitializedByModel, Normal, Origin, Stored
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.plan.adapters import ResolvedAdapter
+from shardplan.schemas.plan.packing import Packing
 from shardplan.schemas.spec import Model
 
 _FALLBACK_INITIALIZER = Normal(std=0.02)
@@ -25,7 +26,9 @@ class Weight:
     aliases: tuple[str, ...] = ()
     keep_fp32: bool = False
     unpacked: tuple[int, ...] | None = None
-    """For a weight in NF4, its shape in the base model."""
+    """For a quantised weight, its shape in the base model. `shape` then counts its bytes."""
+    packing: Packing | None = None
+    """Of the quantised matrix, or of each expert's."""
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from shardplan.runtime.activation_checkpointing import apply_checkpointing
 from shardplan.runtime.adapters import attach_adapters
 from shardplan.runtime.adapters.lora_fused import fuse_lora
+from shardplan.runtime.adapters.quantized_linear import split_quantized_linears
 from shardplan.runtime.adapters.start import adapter_starts
 from shardplan.runtime.building.language_model import planned_language_model
 from shardplan.runtime.building.own_module import take_module
@@ -55,6 +56,7 @@ def adapt(model: Any, plan: Plan) -> None:
     group_experts(model, plan.layout.grouped_experts, plan.forward.expert_matmul, plan.forward.expert_rows)
     unfuse_mixers(model)
     attach_adapters(model, plan.adapters)
+    split_quantized_linears(model, plan.layout)
     require_structure(model, plan.layout)
 
 

@@ -88,7 +88,11 @@ class GroupedExperts:
         experts = self.experts
         weights = getattr(experts, name)
         by_expert = partial(EXPERT_MATMULS[self.matmul], ends=ends)
-        result = by_expert(rows, weights.mT if experts.is_transposed else weights)
+        matrices = weights.mT if experts.is_transposed else weights
+        if isinstance(matrices, torch.Tensor):
+            result = by_expert(rows, matrices)
+        else:  # quantised, as `PackedMatrices`
+            result = matrices.applied_to(rows, by_expert)
         if experts.has_bias:
             result = result + _bias_of_rows(getattr(experts, f"{name}_bias"), chosen)
         extra = self.update(name, rows, by_expert)

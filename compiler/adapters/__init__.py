@@ -76,9 +76,10 @@ def _attach_order(adapter: Adapter) -> tuple[bool, str]:
 def attach_adapters(spec: Spec, graph: ModelGraph) -> Checked[Network]:
     network = base_network(graph, spec.model, trainable=is_full_fine_tuning(spec))
     errors: Diagnostics = tuple(list_errors(spec))
+    four_bit = graph.quantization.four_bit if graph.quantization and spec.model.init == "pretrained" else None
     for path, adapter in sorted(spec.adapters, key=lambda entry: _attach_order(entry[1])):
         if not isinstance(adapter, NoAdapter):
-            request = Request(adapter, path, graph, spec.degrees, POLICIES[spec.precision].compute)
+            request = Request(adapter, path, graph, spec.degrees, POLICIES[spec.precision].compute, four_bit)
             no_such_layers = tuple(request.layer_errors())
             attached = Failure(no_such_layers) if no_such_layers else _attach(network, adapter, request)
             errors += errors_of(attached)

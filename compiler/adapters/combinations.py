@@ -1,5 +1,6 @@
 """Diagnostics about how adapters combine with each other and with the rest of the job."""
 
+import math
 from collections.abc import Iterator
 
 from shardplan.compiler.adapters.merging import scheme_merge_errors
@@ -55,6 +56,7 @@ def unadapted_experts(network: Network, graph: ModelGraph) -> Iterator[Diagnosti
         return
     inside = [weight for weight in network.weights if enclosing(weight.name, experts)]
     if not any(weight.trainable for weight in inside):
-        share = sum(weight.elements for weight in inside) / sum(each.elements for each in graph.parameters)
+        elements = sum(math.prod(weight.unpacked or weight.shape) for weight in inside)
+        share = elements / sum(each.elements for each in graph.parameters)
         message = f"the adapter does not cover the routed experts, which are {share:.0%} of the weights"
         yield codes.EXPERTS_NOT_ADAPTED.at("adapter", message, "LoRA's mlp targets give each expert a pair")

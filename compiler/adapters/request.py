@@ -8,7 +8,7 @@ from functools import cached_property
 from shardplan.compiler.network import Network, Weight, is_called
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.graph import FourBit, ModelGraph
 from shardplan.schemas.graph.modules import Linear
 from shardplan.schemas.mesh import Parallel
 from shardplan.schemas.names import enclosing, leaf_of
@@ -26,6 +26,8 @@ class Request:
     graph: ModelGraph
     degrees: Parallel
     compute_dtype: DType
+    four_bit: FourBit | None = None
+    """What the weights that the job starts from have in 4 bits."""
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:

@@ -46,6 +46,8 @@ def _errors(adapter: Selective, chosen: Sequence[Weight], request: Request) -> I
     if packed := next((weight for weight in chosen if weight.unpacked), None):
         message = f"{packed.origin.base_name} is quantised, so it cannot be trained"
         hint = "leave it out here, or give qlora quantize: targets and leave it out of those"
+        if len(packed.unpacked or ()) == 3:
+            hint = "leave it out here, or give qlora quantize_experts: false"
         yield request.conflict("targets", message, hint)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from shardplan.compiler.ignored.wording import cannot_honour, without_effect
 from shardplan.compiler.job import Job
 from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.plan.adapters import ResolvedAdapter
-from shardplan.schemas.spec.adapters import AdapterBase, Bottleneck, LowRank, Mergeable, Tieable
+from shardplan.schemas.spec.adapters import AdapterBase, Bottleneck, LowRank, Mergeable, QLora, Tieable
 
 
 def _is_changed(adapter: AdapterBase, key: str) -> bool:
@@ -30,6 +31,10 @@ def _options(path: str, adapter: AdapterBase, resolved: ResolvedAdapter, merges:
         yield cannot_honour(f"{path}.merge", reason, "give every adapter the same merge")
 
 
+def _has_fused_experts(job: Job) -> bool:
+    return any(isinstance(module, Experts) for module in job.placing.graph.modules)
+
+
 def _trains_whole_vocabulary(job: Job) -> bool:
     graph = job.placing.graph
     tables = {f"{graph.embedding}.weight", f"{graph.head}.weight"}
@@ -42,5 +47,7 @@ def ignored_adapter_options(job: Job) -> Iterator[Diagnostic]:
     for path, adapter in job.spec.adapters:
         if isinstance(adapter, AdapterBase):
             yield from _options(path, adapter, resolved[adapter.scheme], merges)
+        if isinstance(adapter, QLora) and not adapter.quantize_experts and not _has_fused_experts(job):
+            yield without_effect(f"{path}.quantize_experts", "the model has no fused experts")
     if job.spec.tokenizer.train_tokens not in ("auto", ()) and _trains_whole_vocabulary(job):
         yield without_effect("tokenizer.train_tokens", "every row of the embedding and the head is trained")

@@ -105,7 +105,7 @@ def _dim_rules(choice: Choice) -> Iterator[Diagnostic]:
         if not found:
             yield without_effect(path, "it decides over no weight that FSDP shards")
         elif any(parameter.unpacked for parameter in found):
-            yield cannot_honour(path, "a weight in NF4 is sharded as one row of bytes")
+            yield cannot_honour(path, "a quantised weight is sharded as rows of bytes")
 
 
 def ignored_sharding(choice: Choice) -> Iterator[Diagnostic]:

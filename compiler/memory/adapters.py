@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from shardplan.compiler.adapters.positions import is_concatenated
 from shardplan.compiler.job import Job
+from shardplan.compiler.memory.sizes import FP32
 from shardplan.compiler.network import without_base_layer
 from shardplan.schemas.graph.modules import Experts, Linear
 from shardplan.schemas.names import leaf_of, parent_of
 from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedBottleneck, ResolvedIa3, ResolvedLora
 from shardplan.schemas.plan.layout import Layout
+from shardplan.schemas.plan.packing import Packing
 from shardplan.schemas.precision import DTYPE_BYTES
 
 
@@ -67,9 +69,32 @@ def _lora(lora: ResolvedLora, widths: _LocalWidths) -> Iterator[LayerNeed]:
             per_token += 2 * outputs
             scratch = 3 * inputs * outputs
         yield LayerNeed(name, keeps_input=not lora.drops_input, per_token=per_token, scratch=scratch)
-    for name in lora.quantized:
-        if name in widths.layers:
-            yield LayerNeed(name, keeps_input=True, scratch=widths.inputs(name) * widths.outputs(name))
+
+
+def _dequantizing(packing: Packing, matrices: int, job: Job) -> int:
+    """The matrices at full width, and what it takes to make them, in elements of the compute dtype."""
+    element_bytes = DTYPE_BYTES[job.dtypes.compute]
+    extra_bytes = 0
+    if packing.has_narrow_blocks and element_bytes < FP32:
+        extra_bytes = packing.elements * FP32
+    elif packing.values != "int8" and matrices > 1:  # the kernel takes a copy of the values, and the scales in fp32
+        extra_bytes = packing.sections.values + FP32 * packing.elements // packing.values_per_scale
+    return matrices * (packing.elements + extra_bytes // element_bytes)
+
+
+def _quantized(job: Job, layout: Layout) -> Iterator[LayerNeed]:
+    mesh, dispatched = layout.mesh, set(layout.dispatched_experts)
+    for weight in job.placing.network.weights:
+        if (packing := weight.packing) is None:
+            continue
+        module = parent_of(weight.origin.base_name or "")
+        if len(weight.shape) == 2:
+            local_experts = weight.shape[0] // (mesh.expert if module in dispatched else 1)
+            yield LayerNeed(module, scratch=_dequantizing(packing, local_experts, job), is_in_experts=True)
+            continue
+        if (dim := job.placing.tensor.split_dim(weight.name, dims=2)) is not None:
+            packing = packing.shard(dim, mesh.tensor)
+        yield LayerNeed(module, keeps_input=True, scratch=_dequantizing(packing, 1, job))
 
 
 def _expert_lora(lora: ResolvedLora, job: Job, layout: Layout) -> Iterator[LayerNeed]:
@@ -143,6 +168,7 @@ def adapter_needs(
     styles = {without_base_layer(styled.name): styled.style for styled in layout.tensor_styles}
     widths = _LocalWidths(job, layout, layers, styles, layout.sequence.returning_shares if layout.sequence else ())
     needs = list(_trained_base_layers(layout)) if adapters else []
+    needs += _quantized(job, layout)
     needs += (_fp8(name, widths) for name in sorted(in_fp8))
     for adapter in adapters:
         needs += _needs(adapter, widths)

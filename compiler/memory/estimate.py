@@ -146,7 +146,7 @@ class Estimator:
         largest_layer = max(layers.values(), default=0)
         # The node keeps one file's worth of layers, and two more copies of one.
         export = min(total, EXPORT_FILE_BYTES) + 2 * largest_layer + self._merging_bytes(largest_layer)
-        load = max(loading_bytes(local, self.job) for local, _ in self.footprint.parameter_counts)
+        load = max(loading_bytes(local, self.job, self.footprint.mesh) for local, _ in self.footprint.parameter_counts)
         return HostMemory(
             offload_bytes=ranks * (offloaded.parameters + offloaded.gradients + offloaded.optimizer),
             load_bytes=ranks * load,

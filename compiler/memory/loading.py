@@ -6,6 +6,7 @@ from shardplan.compiler.job import Job
 from shardplan.compiler.memory.sizes import FP32, LocalParameter
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Experts
+from shardplan.schemas.mesh import Axis, Mesh
 from shardplan.schemas.names import enclosing, parent_of
 from shardplan.schemas.origins import Stored
 from shardplan.schemas.plan.layout import PlannedParameter
@@ -31,9 +32,19 @@ def _dequantized_elements(parameter: PlannedParameter, read: int, graph: ModelGr
     return math.prod(shape) if may_be_rearranged else read
 
 
-def loading_bytes(local: LocalParameter, job: Job) -> int:
-    """A rank reads or samples its shard, and casts it. To quantise a parameter to NF4, it reads all of it."""
-    unpacked = local.parameter.unpacked
-    read = math.prod(unpacked) if unpacked else local.stored
+def _elements_read(local: LocalParameter, mesh: Mesh) -> int:
+    """To quantise a matrix, a rank reads all of it. Of fused experts, it reads those that it has any bytes of."""
+    parameter = local.parameter
+    if parameter.unpacked is None:
+        return local.stored
+    if len(parameter.unpacked) == 2:
+        return math.prod(parameter.unpacked)
+    experts, _ = parameter.box(mesh, dict.fromkeys(Axis, 0))
+    return len(experts) * math.prod(parameter.unpacked[1:])
+
+
+def loading_bytes(local: LocalParameter, job: Job, mesh: Mesh) -> int:
+    """A rank reads or samples its shard, and casts it."""
+    read = _elements_read(local, mesh)
     dequantized = _dequantized_elements(local.parameter, read, job.placing.graph)
     return max(read * 2 * FP32, dequantized * _DEQUANTIZING_BYTES)

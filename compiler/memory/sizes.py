@@ -36,6 +36,12 @@ class LocalParameter:
         return cls(parameter, math.prod(stored_shape), gathered, gathered if parameter.trainable else 0)
 
     @property
+    def gathered_values(self) -> int:
+        """As `gathered`, which for a quantised weight counts bytes."""
+        unpacked = self.parameter.unpacked
+        return math.prod(unpacked) * self.gathered // self.parameter.elements if unpacked else self.gathered
+
+    @property
     def stored_bytes(self) -> int:
         return self.stored * DTYPE_BYTES[self.parameter.dtype]
 

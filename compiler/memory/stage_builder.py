@@ -121,12 +121,13 @@ class StageBuilder:
 
     def _multiplies(self, local: LocalParameter) -> float:
         parameter = local.parameter
-        if len(parameter.shape) < 2:  # a vector, or a matrix that is packed in NF4
-            return math.prod(parameter.unpacked) if parameter.unpacked else 0
+        shape = parameter.unpacked or parameter.shape
+        if len(shape) < 2:
+            return 0
         if self._experts and (owner := enclosing(parameter.name, self._experts)):
             share = self._experts[owner].per_token / self._experts[owner].count
-            return parameter.elements * share / (self._mesh.tensor if owner in self._dispatched else 1)
-        return local.gathered
+            return math.prod(shape) * share / (self._mesh.tensor if owner in self._dispatched else 1)
+        return local.gathered_values
 
     def _work(self, name: str, parameters: Sequence[LocalParameter], dispatched: Sequence[str]) -> Work:
         styles = self._styles[name]
@@ -142,7 +143,7 @@ class StageBuilder:
             multiplies=sum(map(self._multiplies, multiplied)),
             trained_multiplies=sum(self._multiplies(each) for each in multiplied if each.parameter.trainable),
             fp8_multiplies=sum(map(self._multiplies, in_fp8)),
-            matrix_elements=sum(math.prod(each.parameter.unpacked or (each.gathered,)) for each in multiplied),
+            matrix_elements=sum(each.gathered_values for each in multiplied),
             attention_width=self._attention_widths[name] // head_shards,
             key_width=self._key_widths[name] // head_shards,
             forward_all_reduces=sum("rowwise" in style for style in base_styles),

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from shardplan.compiler.network import Network, Weight
@@ -24,7 +24,7 @@ from shardplan.schemas.plan.layout import (
     Styled,
     Unit,
 )
-from shardplan.schemas.plan.nf4 import PACKED_DTYPE
+from shardplan.schemas.plan.packing import PACKED_DTYPE
 from shardplan.schemas.precision import PrecisionPolicy, StoredType
 from shardplan.schemas.spec import Spec
 
@@ -162,7 +162,15 @@ def _compute_dtype(weight: Weight, dtypes: PrecisionPolicy) -> StoredType:
     return "fp32" if weight.keep_fp32 else dtypes.compute
 
 
+def _packed_by_shard(weight: Weight, mesh: Mesh, placing: PlacementInputs) -> Weight:
+    """Under tensor parallelism, a quantised matrix has an equal run of bytes for each rank."""
+    if weight.packing is None or (dim := placing.tensor.split_dim(weight.name, dims=2)) is None:
+        return weight
+    return replace(weight, shape=(mesh.tensor * weight.packing.shard(dim, mesh.tensor).size,))
+
+
 def _parameter(weight: Weight, owner: ModuleGroup, mesh: Mesh, placing: PlacementInputs) -> PlannedParameter:
+    weight = _packed_by_shard(weight, mesh, placing)
     managed = _is_managed(weight, mesh, placing)
     splits = _splits(weight, managed, mesh, placing)
     compute_dtype = _compute_dtype(weight, placing.dtypes)

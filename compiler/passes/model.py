@@ -1,17 +1,22 @@
 """The spec's `model` section: whether the model can be trained, and its entry in the plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from shardplan.compiler.paths import source_seen_from
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph import ModelGraph, ModelLock
+from shardplan.schemas.graph import ModelGraph, ModelLock, Quantization
 from shardplan.schemas.graph.probe import FailedProbe, Probe
 from shardplan.schemas.names import parent_of
 from shardplan.schemas.plan import PlannedModel
+from shardplan.schemas.plan.adapters import ResolvedAdapter, qlora_in
 from shardplan.schemas.spec import Model
 
 DEQUANTIZABLE = ("fp8", "mxfp4")
+
+
+def _is_dequantizable(quantization: Quantization) -> bool:
+    return quantization.method in DEQUANTIZABLE or quantization.four_bit is not None
 
 
 def model_errors(model: Model, graph: ModelGraph) -> Iterator[Diagnostic]:
@@ -21,9 +26,12 @@ def model_errors(model: Model, graph: ModelGraph) -> Iterator[Diagnostic]:
     if isinstance(graph.probe, Probe) and not graph.probe.causal:
         message = f"{graph.architecture} lets each token see the tokens after it, so its next-token loss means nothing"
         yield codes.MODEL_NOT_CAUSAL.at("model.source", message, "use a decoder (for BERT-like models, is_decoder)")
-    if graph.quantization and model.init == "pretrained" and graph.quantization.method not in DEQUANTIZABLE:
+    if graph.quantization and model.init == "pretrained" and not _is_dequantizable(graph.quantization):
         message = f"the weights are quantised with {graph.quantization.method}, which cannot be trained"
-        yield codes.QUANTIZED_CHECKPOINT.at("model.source", message, "use the model's bf16 or FP8 checkpoint")
+        hint = "use the model's bf16 or FP8 checkpoint"
+        if graph.quantization.method == "bitsandbytes":
+            hint += ", or one in 4 bits. If this is one, run `shardplan inspect` again"
+        yield codes.QUANTIZED_CHECKPOINT.at("model.source", message, hint)
 
 
 def plan_model(model: Model, lock: ModelLock, graph: ModelGraph, spec_folder: str) -> PlannedModel:
@@ -41,12 +49,13 @@ def plan_model(model: Model, lock: ModelLock, graph: ModelGraph, spec_folder: st
     )
 
 
-def model_advice(model: Model, lock: ModelLock) -> Iterator[Diagnostic]:
+def model_advice(model: Model, lock: ModelLock, adapters: Sequence[ResolvedAdapter] = ()) -> Iterator[Diagnostic]:
     graph = lock.graph
     if model.init == "pretrained" and not lock.source.has_weights:
         message = f"{model.source} has a config but no complete safetensors weights, so this plan cannot run"
         yield codes.NO_WEIGHTS.at("model.source", message, "name a source with weights, or set model.init: random")
-    if model.init == "pretrained" and graph.quantization and graph.quantization.method in DEQUANTIZABLE:
+    is_kept = (qlora := qlora_in(adapters)) is not None and qlora.prequantized
+    if model.init == "pretrained" and graph.quantization and _is_dequantizable(graph.quantization) and not is_kept:
         message = f"the {graph.quantization.method} weights are dequantised as they load"
         yield codes.DEQUANTIZED.at("model.source", message, "memory is counted, and results are saved, at full width")
     has_own_head = any(parent_of(each.name) == graph.head and not each.aliases for each in graph.parameters)

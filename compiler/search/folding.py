@@ -9,7 +9,7 @@ from shardplan.compiler.network import called_blocks
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.names import enclosing, generalize
 from shardplan.schemas.optimizers import state_bytes
-from shardplan.schemas.plan.nf4 import PACKED_DTYPE
+from shardplan.schemas.plan.packing import PACKED_DTYPE
 from shardplan.schemas.precision import DTYPE_BYTES
 
 

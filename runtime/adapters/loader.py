@@ -8,8 +8,10 @@ import transformers
 from torch import nn
 
 from shardplan.files.formats import parse_record
+from shardplan.files.four_bit_headers import four_bit_settings
 from shardplan.files.paths import under
 from shardplan.runtime.adapters import attach_trained
+from shardplan.runtime.adapters.four_bit_base import hub_options, load_dequantized
 from shardplan.runtime.adapters.saved import read_adapter_weights
 from shardplan.runtime.adapters.scheme import Tensors, bad_adapter
 from shardplan.runtime.tensors import TORCH_DTYPES
@@ -36,7 +38,12 @@ def _base_model(saved: SavedAdapter, place: Path | str | None, options: dict[str
     if place is None and isinstance(saved.source, HubSource):
         defaults["revision"] = saved.source.revision
     loader = getattr(transformers, "AutoModelForCausalLM" if saved.remote_code else saved.architecture)
-    return loader.from_pretrained(place or saved.base_model, **defaults | options)
+    place, options = place or saved.base_model, defaults | options
+    if not saved.remote_code and not {"config", "quantization_config", "subfolder"} & options.keys():
+        config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False, **hub_options(options))
+        if four_bit_settings(config.to_json_string()):
+            return load_dequantized(loader, config, place, options)
+    return loader.from_pretrained(place, **options)
 
 
 @torch.no_grad()

@@ -13,7 +13,8 @@ from shardplan.runtime.adapters import lora_peft
 from shardplan.runtime.adapters.lora_experts import adapt_experts, is_transposed
 from shardplan.runtime.adapters.lora_layers import SharedDropout, SplitB, add_position, drop_output
 from shardplan.runtime.adapters.lora_peft import MAGNITUDE, factors, is_conv1d, lora_config
-from shardplan.runtime.adapters.scheme import PeftForm, Read, RuntimeScheme, Weights
+from shardplan.runtime.adapters.reading import Read
+from shardplan.runtime.adapters.scheme import PeftForm, RuntimeScheme, Weights
 from shardplan.schemas.names import leaf_of, parent_of
 from shardplan.schemas.plan.adapters import ResolvedLora
 
@@ -34,7 +35,7 @@ class LoraScheme(RuntimeScheme[ResolvedLora]):
         if lora.dropout:
             self._place_dropout(layers)
         for experts, names in groupby(lora.experts, key=parent_of):
-            adapt_experts(model.get_submodule(experts), [leaf_of(name) for name in names], lora)
+            adapt_experts(model.get_submodule(experts), list(names), lora)
 
     def _place_dropout(self, layers: dict[str, Any]) -> None:
         lora = self.settings

@@ -13,6 +13,7 @@ from shardplan.runtime.compat.torch import parameter_table
 from shardplan.runtime.compat.transformers import has_experts_interface
 from shardplan.runtime.grouped_experts import ByExpert, GroupedExperts
 from shardplan.runtime.tensors import on_meta
+from shardplan.schemas.names import leaf_of
 from shardplan.schemas.plan.adapters import ResolvedLora
 
 # Grouped matmuls need rows of a multiple of 16 bytes.
@@ -55,7 +56,9 @@ def _with_merged_weights(
 
 
 def adapt_experts(experts: nn.Module, names: Sequence[str], lora: ResolvedLora) -> None:
-    for name in names:
+    """`names` are the weights' in the model."""
+    leaves = [leaf_of(name) for name in names]
+    for name in leaves:
         weight = experts.get_parameter(name)
         count, outputs, inputs = (weight.mT if is_transposed(experts) else weight).shape
         experts.register_parameter(f"{name}_lora_A", on_meta(count, lora.rank, inputs))
@@ -63,6 +66,7 @@ def adapt_experts(experts: nn.Module, names: Sequence[str], lora: ResolvedLora) 
     if has_experts_interface(experts):
         owner = getattr(experts.forward, "__self__", None)
         grouped = owner if isinstance(owner, GroupedExperts) else GroupedExperts(experts)
-        experts.forward = replace(grouped, update=partial(_update, experts, lora, names)).forward
-    else:
-        experts.forward = partial(_with_merged_weights, experts, experts.forward, lora.scale, names)
+        experts.forward = replace(grouped, update=partial(_update, experts, lora, leaves)).forward
+    elif plain := [leaf_of(name) for name in names if name not in lora.quantized_experts]:
+        # Quantised matrices add their own update.
+        experts.forward = partial(_with_merged_weights, experts, experts.forward, lora.scale, plain)

@@ -11,6 +11,7 @@ from transformers import Conv1D, PreTrainedModel
 from shardplan.runtime.adapters.lora_layers import block_diagonal
 from shardplan.runtime.adapters.peft_tensors import to_peft_tensors
 from shardplan.runtime.adapters.positions import stored_position
+from shardplan.runtime.adapters.quantized_experts import QuantizedExperts
 from shardplan.runtime.adapters.scheme import PeftForm, Weights
 from shardplan.schemas.names import leaf_of
 from shardplan.schemas.plan.adapters import ResolvedLora
@@ -29,6 +30,7 @@ def shortest_targets(model: nn.Module, modules: Sequence[str]) -> list[str]:
     selected = {name for name, _ in model.named_modules() if leaf_of(name) in leaves}
     # peft also matches a leaf name to the fused expert weights that replaced the layers of that name.
     has_fused_experts = any(parameter.ndim == 3 for parameter in model.parameters())
+    has_fused_experts |= any(isinstance(module, QuantizedExperts) for module in model.modules())
     # With leaf names, loading onto a composite model's text half would find the layers and skip their weights.
     is_composite = isinstance(model, PreTrainedModel) and model.config.get_text_config() is not model.config
     if has_fused_experts or is_composite or selected != set(modules):

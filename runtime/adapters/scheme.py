@@ -11,6 +11,7 @@ from peft import PeftConfig
 from safetensors.torch import save_file
 from torch import nn
 
+from shardplan.runtime.adapters.reading import Read
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan.adapters import Resolved
@@ -19,8 +20,6 @@ Settings = TypeVar("Settings", bound=Resolved, covariant=True)
 Tensors = dict[str, torch.Tensor]
 Weights = Mapping[str, torch.Tensor]
 """Unsharded tensors, by name in the live model."""
-Read = Callable[[str], torch.Tensor]
-"""Returns the unsharded initial value of a weight, given its name in the live model."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,10 @@ class RuntimeScheme(ABC, Generic[Settings]):
 
     def computed(self, model: nn.Module) -> dict[str, Callable[[Read], torch.Tensor]]:
         """A function for each weight whose initial value is computed from other weights."""
+        return {}
+
+    def computed_by_expert(self, model: nn.Module) -> dict[str, Callable[[Read, range], torch.Tensor]]:
+        """As `computed`, for weights with a row for each expert. A function takes the experts to compute."""
         return {}
 
     def to_peft(self, model: nn.Module, weights: Weights) -> PeftForm | None:

@@ -10,42 +10,43 @@ from torch import nn
 from shardplan.files.paths import under
 from shardplan.files.saved_adapters import adapter_weights_file, lost_rows_error, token_rows_saved_in
 from shardplan.runtime.adapters import scheme_of
+from shardplan.runtime.adapters.reading import Read, by_every_name
 from shardplan.runtime.adapters.saved import read_adapter_weights, read_tensors
 from shardplan.runtime.adapters.scheme import Tensors, bad_adapter
-from shardplan.runtime.tensors import TORCH_DTYPES
-from shardplan.runtime.weights.loading import ReadBase, whole_initial_values
+from shardplan.runtime.tensors import slices
+from shardplan.runtime.weights.loading import ReadBase, Start, whole_initial_values
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.adapters import ResolvedTokenRows
-from shardplan.schemas.plan.layout import PlannedParameter
-
-Starts = dict[str, Callable[[], torch.Tensor]]
-"""A function for each weight, which returns it unsharded. Called one at a time, they need little memory."""
+from shardplan.schemas.plan.layout import Box
 
 
-def _by_every_name(plan: Plan) -> dict[str, PlannedParameter]:
-    planned = {parameter.name: parameter for parameter in plan.layout.parameters}
-    return planned | {alias: planned[tie[0]] for tie in plan.layout.ties for alias in tie}
+def _part_of(compute: Callable[[], torch.Tensor], box: Box) -> torch.Tensor:
+    return compute()[slices(box)]
 
 
-def computed_starts(model: nn.Module, plan: Plan, read_base: ReadBase, device: torch.device) -> Starts:
+def _part_of_experts(compute: Callable[[range], torch.Tensor], box: Box) -> torch.Tensor:
+    experts, *inner = box
+    return compute(experts)[slices((range(len(experts)), *inner))]
+
+
+def computed_starts(model: nn.Module, plan: Plan, read_base: ReadBase, device: torch.device) -> dict[str, Start]:
     """The weights that adapters compute from others, such as quantised layers."""
-    planned = _by_every_name(plan)
-
-    def read(name: str) -> torch.Tensor:
-        parameter = planned[name]
-        values = whole_initial_values(parameter, read_base, plan.training.seed)
-        return values.to(device, TORCH_DTYPES[plan.dtypes.compute]) if parameter.origin.base_name else values
-
-    computed = (scheme_of(adapter).computed(model) for adapter in plan.adapters)
-    return {name: partial(compute, read) for each in computed for name, compute in each.items()}
+    read = Read(plan, read_base, device)
+    starts: dict[str, Start] = {}
+    for scheme in map(scheme_of, plan.adapters):
+        for name, compute in scheme.computed(model).items():
+            starts[name] = partial(_part_of, partial(compute, read))
+        for name, compute_experts in scheme.computed_by_expert(model).items():
+            starts[name] = partial(_part_of_experts, partial(compute_experts, read))
+    return starts
 
 
 def _continued_rows(rows: ResolvedTokenRows, folder: Path, plan: Plan, read_base: ReadBase) -> Tensors:
     """The tables for which the folder has rows. Tokens that it lacks keep the base model's."""
     saved = {each.module: each for each in token_rows_saved_in(folder)}
     stored = read_tensors(adapter_weights_file(folder)) if saved else {}
-    planned = _by_every_name(plan)
+    planned = by_every_name(plan)
     places = {token: place for place, token in enumerate(rows.ids)}
     tables = {}
     for matrix in rows.untied_matrices:
@@ -61,9 +62,9 @@ def _continued_rows(rows: ResolvedTokenRows, folder: Path, plan: Plan, read_base
 
 def adapter_starts(
     model: nn.Module, plan: Plan, plan_folder: Path, read_base: ReadBase, device: torch.device
-) -> Starts:
+) -> dict[str, Start]:
     """The computed weights, and those that `init_from` names."""
-    planned = _by_every_name(plan)
+    planned = by_every_name(plan)
     starts = computed_starts(model, plan, read_base, device)
     for adapter in plan.adapters:
         if adapter.init_from is None:
@@ -78,5 +79,5 @@ def adapter_starts(
         for name, weight in weights.items():
             if (shape := tuple(weight.shape)) != planned[name].shape:
                 raise bad_adapter(f"{name} has the shape {shape} in {folder} and {planned[name].shape} here")
-            starts[name] = weight.detach
+            starts[name] = partial(_part_of, weight.detach)
     return starts

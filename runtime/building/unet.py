@@ -53,7 +53,7 @@ def planned_unet(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
     diffusers()
     with torch.device("meta"):
         unet = build_unet(json.loads(plan.model.config))
-    files = WeightFiles(plan.model, plan_folder)
+    files = WeightFiles.of(plan.model, plan_folder)
     if missing := sorted(dict(unet.named_parameters()).keys() - files.keys()):
         raise bad_weights(f"the weight files lack {len(missing)} of the UNet's parameters, first {missing[0]}")
 

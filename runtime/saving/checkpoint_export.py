@@ -10,7 +10,7 @@ from shardplan.runtime.saving.export import write_export
 from shardplan.runtime.saving.saved_weights import SavedWeights
 from shardplan.runtime.saving.trained import Trained
 from shardplan.runtime.tensors import TORCH_DTYPES
-from shardplan.runtime.weights.loading import whole_initial_values
+from shardplan.runtime.weights.loading import whole_box, whole_initial_values
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.plan import Plan
@@ -43,7 +43,7 @@ def export_saved_weights(
         if planned.trainable:
             return saved.weight(planned)
         if planned.name in computed:
-            return computed[planned.name]()
+            return computed[planned.name](whole_box(planned.shape))
         return whole_initial_values(planned, read_base, plan.training.seed).to(TORCH_DTYPES[planned.dtype])
 
     write_export(Trained(model, plan, device, gather=read), folder, plan_folder, results)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shardplan.schemas.objectives import Diffusion, Scoring
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.adapters import qlora_in
 from shardplan.schemas.saved_adapter import OWN_CONFIG, PEFT_CONFIG
 
 _FOLDER = '"path/to/this/folder"'
@@ -32,7 +33,7 @@ def _with_peft(plan: Plan, folder: Path) -> str:
         return f"from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(module, {_FOLDER})"
     name = _PEFT_CLASSES.get(json.loads((folder / PEFT_CONFIG).read_bytes())["task_type"], "AutoPeftModel")
     lines, arguments = [f"from peft import {name}", ""], [_FOLDER]
-    if any(adapter.scheme == "qlora" for adapter in plan.adapters):
+    if (qlora := qlora_in(plan.adapters)) and not qlora.prequantized:
         lines[1:] = ["from transformers import BitsAndBytesConfig", "", f"nf4 = {_NF4}"]
         arguments.append("quantization_config=nf4")
     if isinstance(plan.objective, Scoring):
@@ -51,11 +52,17 @@ def _with_shardplan(plan: Plan) -> str:
     return f"import shardplan\n\nmodel = shardplan.load_adapted({', '.join(arguments)})"
 
 
+def _transformers_loads_the_base(plan: Plan) -> bool:
+    """With bitsandbytes it leaves fused experts at full width, and in 8 bits it also rounds the activations."""
+    qlora = qlora_in(plan.adapters)
+    return qlora is None or not (qlora.quantized_experts or qlora.quantized_as == "int8")
+
+
 def load_example(plan: Plan, folder: Path) -> LoadExample | None:
     """For the export in `folder`. None if it holds only tensors, which no library knows how to build a model for."""
     if (folder / "config.json").exists():
         return LoadExample("transformers", _with_transformers(plan))
-    if (folder / PEFT_CONFIG).exists():
+    if (folder / PEFT_CONFIG).exists() and _transformers_loads_the_base(plan):
         if isinstance(plan.objective, Diffusion):
             return LoadExample("diffusers", f"pipeline.load_lora_weights({_FOLDER})")
         return LoadExample("peft", _with_peft(plan, folder))

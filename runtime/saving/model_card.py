@@ -74,6 +74,10 @@ def _adapter(adapter: ResolvedAdapter) -> str:
     if isinstance(adapter, ResolvedLora):
         options = [f"rank {adapter.rank}", f"alpha {adapter.alpha:g}"]
         options += [name for name, is_on in (("DoRA", adapter.dora), ("rsLoRA", adapter.rslora)) if is_on]
+        if adapter.quantized_as != "nf4":
+            options.append(f"base in {adapter.quantized_as}")
+        if adapter.quantized_experts:
+            options.append("quantised experts")
         return f"{adapter.scheme} ({', '.join(options)})"
     return f"{adapter.scheme} (rank {adapter.rank})" if isinstance(adapter, ResolvedBottleneck) else adapter.scheme
 

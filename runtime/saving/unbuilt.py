@@ -43,7 +43,7 @@ def unbuilt_tensors(model: nn.Module, plan: Plan) -> Iterator[tuple[str, torch.T
     unbuilt = unbuilt_in(model)
     if unbuilt is None:
         return
-    files = WeightFiles(plan.model, unbuilt.base)
+    files = WeightFiles.of(plan.model, unbuilt.base)
     if missing := set(unbuilt.keys) - files.keys():
         raise bad_weights(f"the weight files no longer hold {min(missing)}", "restore them, and export again")
     for key in unbuilt.keys:

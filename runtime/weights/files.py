@@ -1,24 +1,41 @@
 """A model's safetensors files, read a slice at a time and dequantised where need be."""
 
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 
-from shardplan.files.weight_headers import MXFP4_BLOCKS, WeightHeaders, bad_weights, fetch_weights, main_file
+from shardplan.files.weight_headers import MXFP4_BLOCKS, Shape, WeightHeaders, bad_weights, fetch_weights, main_file
 from shardplan.runtime.tensors import slices
 from shardplan.runtime.weights.dequantize import block_factors, fp4_part, mxfp4_part
+from shardplan.runtime.weights.four_bit import FourBitWeight
+from shardplan.schemas.graph import Quantization
 from shardplan.schemas.plan import PlannedModel
 from shardplan.schemas.plan.layout import Box
 
 
 class WeightFiles(WeightHeaders):
-    def __init__(self, model: PlannedModel, base: Path) -> None:
-        files = fetch_weights(model, base, main_file(model))
-        super().__init__(files, model.quantization)
-        self._quantization = model.quantization
+    def __init__(self, files: Sequence[Path], quantization: Quantization | None) -> None:
+        super().__init__(files, quantization)
+        self._quantization = quantization
         self._opened = {file: safe_open(file, "pt") for file in files}
+        self.transposed: Collection[str] = ()
+        """The keys of the model's (inputs, outputs) weights. In 4 bits they are stored the other way round."""
+
+    @classmethod
+    def of(cls, model: PlannedModel, base: Path) -> "WeightFiles":
+        return cls(fetch_weights(model, base, main_file(model)), model.quantization)
+
+    def shape(self, key: str) -> Shape:
+        shape = super().shape(key)
+        return shape[::-1] if key in self.transposed and self.four_bit_state(key) else shape
+
+    def four_bit(self, key: str) -> FourBitWeight:
+        state = self.four_bit_state(key)
+        assert state is not None
+        return FourBitWeight(state, lambda suffix: self._whole(key + suffix))
 
     def _slice(self, key: str) -> Any:
         return self._opened[self.stored[key].file].get_slice(key)
@@ -29,6 +46,9 @@ class WeightFiles(WeightHeaders):
 
     def _dequantized(self, key: str, box: Box) -> torch.Tensor:
         assert self._quantization is not None
+        if self.four_bit_state(key):
+            weight = self.four_bit(key)
+            return weight.dequantized(box[::-1]).T if key in self.transposed else weight.dequantized(box)
         if key not in self.stored:
             blocks = key + MXFP4_BLOCKS
             return mxfp4_part(self._slice(blocks), self._slice(self.scales[key]), self.stored[blocks].shape[-1], box)

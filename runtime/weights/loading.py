@@ -34,7 +34,13 @@ ReadBase = Callable[[BaseOrigin, tuple[int, ...], Box], torch.Tensor]
 """Returns a part of a base weight, given the weight's origin, its full shape and the part."""
 ReadShard = Callable[[PlannedParameter], torch.Tensor]
 """Returns the initial values of this rank's shard of a parameter."""
-Starts = Mapping[str, Callable[[], torch.Tensor]]
+Start = Callable[[Box], torch.Tensor]
+"""Returns a part of a weight's initial values. Called one at a time, such functions need little memory."""
+Starts = Mapping[str, Start]
+
+
+def whole_box(shape: tuple[int, ...]) -> Box:
+    return tuple(map(range, shape))
 
 
 def random_base(initial: Mapping[str, Initial | None], seed: int) -> ReadBase:
@@ -73,11 +79,16 @@ def initial_values(planned: PlannedParameter, box: Box, read_base: ReadBase, see
 
 
 def whole_initial_values(planned: PlannedParameter, read_base: ReadBase, seed: int) -> torch.Tensor:
-    return initial_values(planned, tuple(map(range, planned.unpacked or planned.shape)), read_base, seed)
+    return initial_values(planned, whole_box(planned.unpacked or planned.shape), read_base, seed)
 
 
 def _device_of(planned: PlannedParameter, layout: Layout, ranks: Ranks) -> torch.device:
     return torch.device("cpu") if layout.cpu_offload and planned.unit else ranks.device
+
+
+def _is_computed_whole(planned: PlannedParameter) -> bool:
+    """Experts are quantised one by one, so each rank takes only its own."""
+    return len(planned.unpacked or ()) == 2 or isinstance(planned.origin, Computed)
 
 
 def _shared_out_shards(plan: Plan, ranks: Ranks, starts: Starts) -> dict[str, torch.Tensor]:
@@ -85,10 +96,10 @@ def _shared_out_shards(plan: Plan, ranks: Ranks, starts: Starts) -> dict[str, to
     if plan.model.init != "pretrained":  # reading a caller's module is a collective, so all must read the same weight
         return {}
     layout = plan.layout
-    computed = [each for each in layout.parameters if each.unpacked or isinstance(each.origin, Computed)]
+    computed = [each for each in layout.parameters if _is_computed_whole(each)]
     wanted = [each for each in computed if each.name in starts]
     shards = {}
-    for planned, whole in computed_in_turns(wanted, lambda planned: starts[planned.name](), ranks):
+    for planned, whole in computed_in_turns(wanted, lambda each: starts[each.name](whole_box(each.shape)), ranks):
         shard = whole[slices(planned.box(layout.mesh, ranks.coordinates))]
         shards[planned.name] = shard.to(_device_of(planned, layout, ranks), copy=True)
     return shards
@@ -103,7 +114,7 @@ def starting_shards(plan: Plan, ranks: Ranks, read_base: ReadBase, starts: Start
             return ready.pop(planned.name)
         box = planned.box(plan.layout.mesh, ranks.coordinates)
         if planned.name in starts:
-            return starts[planned.name]()[slices(box)]
+            return starts[planned.name](box)
         return initial_values(planned, box, read_base, plan.training.seed)
 
     return read

@@ -19,9 +19,19 @@ class DeclaredPlans(Frozen):
     tensor: tuple[Rule, ...] = ()
 
 
+class FourBit(Frozen):
+    """What a checkpoint stores in bitsandbytes' 4 bits."""
+
+    values: Literal["nf4", "fp4"]
+    double_quantized: bool
+    weights: tuple[str, ...]
+    """The parameters whose stored values and scales can be kept as they are."""
+
+
 class Quantization(Frozen):
     method: str
     block: tuple[int, int] | None = None
+    four_bit: FourBit | None = None
 
 
 class StoredNames(Frozen):

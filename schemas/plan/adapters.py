@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from shardplan.schemas.base import Count, Fraction, Frozen, Natural, Positive, Unhashed
+from shardplan.schemas.plan.packing import Packing, ValueType
 from shardplan.schemas.precision import DType
 from shardplan.schemas.spec.adapters import PositionStrategy, Side
 
@@ -48,6 +49,25 @@ class ResolvedLora(Resolved):
     quantized: tuple[str, ...] = ()
     quantized_from: DType | None = None
     """The dtype that the quantised layers are cast to before quantisation, and are dequantised to."""
+    quantized_experts: tuple[str, ...] = ()
+    """Parameters of fused experts. Each expert's matrix is quantised apart."""
+    quantized_as: ValueType = "nf4"
+    prequantized: bool = False
+    """The values and the scales are those of a checkpoint in 4 bits."""
+    double_quantized: bool = True
+    """In 4 bits, whether the scales are quantised too."""
+
+    def linear_packing(self, outputs: int, inputs: int) -> Packing:
+        if self.quantized_as == "int8":
+            return Packing(outputs, inputs, "int8", "fp32", values_per_scale=inputs)
+        if not self.double_quantized:
+            return Packing(outputs, inputs, self.quantized_as, "fp32")
+        return Packing(outputs, inputs, self.quantized_as, "8bit_with_levels" if self.prequantized else "8bit")
+
+    def expert_packing(self, rows: int, columns: int) -> Packing:
+        if self.prequantized:  # a checkpoint has the gate and the up apart, each with its own groups of 8-bit scales
+            return Packing(rows, columns, self.quantized_as, "fp32")
+        return self.linear_packing(rows, columns)
 
     @property
     def drops_input(self) -> bool:
@@ -159,6 +179,10 @@ ResolvedAdapter = Annotated[
 
 def token_rows_in(adapters: Iterable[ResolvedAdapter]) -> ResolvedTokenRows | None:
     return next((adapter for adapter in adapters if isinstance(adapter, ResolvedTokenRows)), None)
+
+
+def qlora_in(adapters: Iterable[ResolvedAdapter]) -> ResolvedLora | None:
+    return next((each for each in adapters if isinstance(each, ResolvedLora) and each.scheme == "qlora"), None)
 
 
 def spec_adapters(adapters: Iterable[ResolvedAdapter]) -> tuple[ResolvedAdapter, ...]:

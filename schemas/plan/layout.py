@@ -42,7 +42,7 @@ class PlannedParameter(Frozen):
     """As stored."""
     compute_dtype: StoredType
     unpacked: tuple[Natural, ...] | None = None
-    """For a weight in NF4, its shape in the base model. `shape` then counts its bytes."""
+    """For a quantised weight, its shape in the base model. `shape` then counts its bytes, for each expert if any."""
     trainable: bool
     unit: str | None
     """None: no unit manages it, and it is not sharded."""

@@ -63,11 +63,15 @@ class Lora(LanguageLora):
 
 
 class QLora(LanguageLora):
-    """LoRA on a base that is stored in 4 bits."""
+    """LoRA on a base that is stored in 4 or 8 bits."""
 
     scheme: Literal["qlora"]
     quantize: Literal["all", "targets"] = "all"
-    """Every linear layer but the head, or only the adapted ones."""
+    """Every linear layer but the head and all fused experts, or only the adapted ones."""
+    quantize_experts: bool = True
+    """false keeps fused experts at full width, as bitsandbytes does."""
+    bits: Literal[4, 8] = 4
+    """NF4, or int8 with a scale for each row."""
 
 
 class SdLora(LowRank):

@@ -26,6 +26,8 @@ PEER_KEYS = (
     PeerKeys("enable_cpu_offload fsdp_offload_params", "sharding.cpu_offload"),
     PeerKeys("finetuning_type use_peft peft_type", "adapter.scheme", "without an adapter, all weights are trained"),
     PeerKeys("load_in_4bit quantization_bit", "adapter.scheme", "qlora stores the base in 4 bits"),
+    PeerKeys("load_in_8bit", "adapter.bits", "8, with scheme: qlora"),
+    PeerKeys("quantize_moe_experts", "adapter.quantize_experts", "it is the default of scheme: qlora"),
     PeerKeys("r lora_r lora_rank", "adapter.rank"),
     PeerKeys("lora_alpha", "adapter.alpha", "its default is the rank"),
     PeerKeys("lora_dropout", "adapter.dropout"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,21 +67,41 @@ class StoredMatrix:
         return (stored.astype(np.uint32) << 16).view(np.float32) if self.dtype == "BF16" else stored.astype(np.float32)
 
 
-def stored_matrices(source: Source, base: Path, is_wanted: Callable[[str], bool]) -> Iterator[StoredMatrix]:
-    """The unquantised matrices with wanted names. Raises `OSError` or `ValueError` if the files cannot be read."""
-    read: ReadBytes
-    read = (
-        partial(_read_hub, source) if isinstance(source, HubSource) else partial(_read_file, under(base, source.path))
-    )
+def _reader(source: Source, base: Path) -> ReadBytes:
+    if isinstance(source, HubSource):
+        return partial(_read_hub, source)
+    return partial(_read_file, under(base, source.path))
+
+
+def _weight_map(read: ReadBytes) -> dict[str, str] | None:
+    """The file of each tensor. None: there is only one file."""
     try:
         read(SINGLE_FILE, 0, 1)
-        files = {SINGLE_FILE}
     except OSError:
-        weight_map = json.loads(read(INDEX_FILE, 0, MAX_FILE_BYTES))["weight_map"]
-        files = {file for name, file in weight_map.items() if is_wanted(name)}
+        return dict(json.loads(read(INDEX_FILE, 0, MAX_FILE_BYTES))["weight_map"])
+    return None
+
+
+def _header(read: ReadBytes, file: str) -> tuple[dict[str, Any], int]:
+    """With the offset at which the tensors start."""
+    header_bytes = min(int.from_bytes(read(file, 0, 8), "little"), MAX_FILE_BYTES)
+    return json.loads(read(file, 8, header_bytes)), 8 + header_bytes
+
+
+def stored_keys(source: Source, base: Path) -> list[str]:
+    """Raises `OSError` or `ValueError` if the files cannot be read."""
+    read = _reader(source, base)
+    return list(_weight_map(read) or _header(read, SINGLE_FILE)[0])
+
+
+def stored_matrices(source: Source, base: Path, is_wanted: Callable[[str], bool]) -> Iterator[StoredMatrix]:
+    """The unquantised matrices with wanted names. Raises `OSError` or `ValueError` if the files cannot be read."""
+    read = _reader(source, base)
+    weight_map = _weight_map(read)
+    files = {SINGLE_FILE} if weight_map is None else {file for name, file in weight_map.items() if is_wanted(name)}
     for file in sorted(files):
-        header_bytes = min(int.from_bytes(read(file, 0, 8), "little"), MAX_FILE_BYTES)
-        for name, entry in json.loads(read(file, 8, header_bytes)).items():
+        header, start = _header(read, file)
+        for name, entry in header.items():
             if is_wanted(name) and len(entry.get("shape", ())) == 2 and entry["dtype"] in _DTYPES:
-                offset = 8 + header_bytes + entry["data_offsets"][0]
+                offset = start + entry["data_offsets"][0]
                 yield StoredMatrix(name, tuple(entry["shape"]), entry["dtype"], partial(read, file), offset)

@@ -1,4 +1,4 @@
-"""What the headers of a model's safetensors files say. No tensor is read, and nothing here imports torch."""
+"""What the headers of a model's safetensors files say. No weight is read, and nothing here imports torch."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from shardplan.files.durable import cause_of
+from shardplan.files.four_bit_headers import METHOD, SCALES, FourBitState, state_keys
 from shardplan.files.model_files import SINGLE_FILE, fetch_files
 from shardplan.files.text import read_text
 from shardplan.schemas import codes
@@ -15,12 +16,16 @@ from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph import Quantization
 from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.sources import UNET_WEIGHTS
+from shardplan.schemas.names import parent_of
 from shardplan.schemas.plan import PlannedModel
+from shardplan.schemas.plan.packing import Packing
 
 Shape = tuple[int, ...]
 
 MXFP4_BLOCKS, _MXFP4_SCALES = "_blocks", "_scales"
 _FULL_WIDTH = ("F64", "F32", "F16", "BF16")
+_WIDEST_STORAGE = 8
+"""Values in 4 bits are padded to a whole number of the dtype that they are stored as."""
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -103,6 +108,9 @@ class WeightHeaders:
         self.scales: dict[str, str] = {}
         """For each quantised weight, the key of its scales."""
         method = quantization and quantization.method
+        self._state_keys = state_keys(self.stored) if method == METHOD else {}
+        self._states: dict[str, FourBitState] = {}
+        self.scales |= {key: key + SCALES for key in self._state_keys}
         for key, tensor in self.stored.items():
             names: Sequence[str] = ()
             if method == "mxfp4" and key.endswith(MXFP4_BLOCKS) and len(tensor.shape) == 4:
@@ -116,9 +124,48 @@ class WeightHeaders:
     def keys(self) -> set[str]:
         """Without those of the scales."""
         packed = {key + MXFP4_BLOCKS for key in self.scales}
-        return (self.stored.keys() | self.scales.keys()) - packed - set(self.scales.values())
+        keys = (self.stored.keys() | self.scales.keys()) - packed - set(self.scales.values())
+        if not self._state_keys:
+            return keys
+        return {key for key in keys if parent_of(key) not in self._state_keys} - set(self._state_keys.values())
+
+    def _read_state(self, key: str) -> FourBitState:
+        tensor = self.stored[self._state_keys[key]]
+        with tensor.file.open("rb") as content:
+            content.seek(tensor.start)
+            state = FourBitState.parse(content.read(tensor.stop - tensor.start))
+        for suffix, size in state.part_bytes.items():
+            part = self.stored.get(key + suffix)
+            if part is None:
+                raise ValueError(f"{key + suffix} is missing")
+            if not size <= part.stop - part.start < size + (1 if suffix else _WIDEST_STORAGE):
+                raise ValueError(f"{key + suffix} has {part.stop - part.start:,} bytes, and not {size:,}")
+        return state
+
+    def four_bit_state(self, key: str) -> FourBitState | None:
+        """None unless the weight is in bitsandbytes' 4 bits. Raises if a part of it is missing or of the wrong size."""
+        if key in self._state_keys and key not in self._states:
+            try:
+                self._states[key] = self._read_state(key)
+            except ValueError as error:
+                raise bad_weights(f"cannot dequantise {key}: {error}", "fetch the model again") from None
+        return self._states.get(key)
+
+    def require_four_bit(self, key: str, packing: Packing) -> None:
+        """Raises unless the packing can hold the weight's stored values as they are."""
+        state = self.four_bit_state(key)
+        if state is None:
+            hint = "write the lock file and the plan again, on a machine that has the weights"
+            raise bad_weights(f"{key} is not in 4 bits in the weight files, and the plan takes it to be", hint)
+        if misfit := state.misfit(packing):
+            raise bad_weights(
+                f"{key} {misfit}", "use scheme: lora, which dequantises it, or the model's bf16 checkpoint"
+            )
 
     def shape(self, key: str) -> Shape:
+        """A linear layer's weight in 4 bits is (outputs, inputs), even where the model holds it transposed."""
+        if state := self.four_bit_state(key):
+            return state.shape
         if key not in self.stored:
             experts, outputs, groups, width = self.stored[key + MXFP4_BLOCKS].shape
             return experts, groups * width * 2, outputs

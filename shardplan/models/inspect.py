@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from shardplan.compiler.passes.kernels import ways_to_run
 from shardplan.data.examples import Example
 from shardplan.files.model_files import load_config
+from shardplan.models.four_bit import four_bit_quantization
 from shardplan.models.inspection.architecture import language_model_class, needs_remote_code, unbuildable
 from shardplan.models.inspection.diffusion import record_unet, require_text_to_image
 from shardplan.models.inspection.probe import FastPaths, Rows, take_probe
@@ -70,7 +71,8 @@ def inspect_files(files: ModelFiles, base: Path, trust_remote_code: bool, traces
                 return _inspect_unet(files)
             model = build_for_inspection(files, base, trust_remote_code)
             graph = record_structure(model, files.config, partial(stays_fp32, model))
-            quantization = find_quantization(files.config, files.quantization_config)
+            quantization = four_bit_quantization(model, files)
+            quantization = quantization or find_quantization(files.config, files.quantization_config)
         except ShardplanError:
             raise
         except Exception as error:  # a model's own code may raise anything

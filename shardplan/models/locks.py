@@ -30,7 +30,7 @@ def graph_of(
 
         return inspect_files(files, base, trust_remote_code, traces)
 
-    entry = graph_entry(files.config, files.quantization_config or "", *([] if traces else ["untraced"]))
+    entry = graph_entry(files.config, files.quantization_text, *([] if traces else ["untraced"]))
     # The repository's code is not part of the key.
     return cached(entry, ModelGraph, inspect, refresh, keep_if=lambda graph: not graph.remote_code)
 

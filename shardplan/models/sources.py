@@ -9,6 +9,7 @@ from pathlib import Path
 
 from shardplan.compiler.identity import digest
 from shardplan.files.cache import cache_folder, cached
+from shardplan.files.four_bit_headers import four_bit_settings, state_keys
 from shardplan.files.model_files import INDEX_FILE, SINGLE_FILE
 from shardplan.files.paths import under
 from shardplan.files.text import read_text
@@ -32,6 +33,13 @@ class ModelFiles(Frozen):
     """The text of hf_quant_config.json, if there is one."""
     config_file: str | None = None
     """Its path in a source that is a folder."""
+    four_bit_keys: tuple[str, ...] | None = None
+    """For a checkpoint in bitsandbytes' 4 bits, the weights that are. None: it is not one, or its files did not say."""
+
+    @property
+    def quantization_text(self) -> str:
+        """All that the files say about their quantisation outside config.json."""
+        return json.dumps(self.four_bit_keys) if four_bit_settings(self.config) else self.quantization_config or ""
 
 
 def _not_found(message: str, hint: str) -> ShardplanError:
@@ -48,6 +56,18 @@ def _has_all_parts(folder: Path) -> bool:
     return bool(names) and all((folder / name).is_file() for name in names)
 
 
+def _four_bit_keys(config: str, source: Source, base: Path) -> tuple[str, ...] | None:
+    """The config's list of skipped modules has meant other layers in other releases, and says nothing of experts."""
+    if not source.has_weights or four_bit_settings(config) is None:
+        return None
+    from shardplan.files.safetensors_rows import stored_keys  # which imports numpy
+
+    try:
+        return tuple(sorted(state_keys(stored_keys(source, base))))
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):  # the preflight says what is wrong with them
+        return None
+
+
 def _from_disk(written: Path, base: Path) -> ModelFiles:
     is_folder = (base / written).is_dir()
     folder = written if is_folder else written.parent
@@ -59,9 +79,11 @@ def _from_disk(written: Path, base: Path) -> ModelFiles:
     files = [name for name in (*_WEIGHT_FILES, _QUANTIZATION_FILE) if (base / folder / name).is_file()]
     if SINGLE_FILE not in files and INDEX_FILE in files and not _has_all_parts(base / folder):
         files.remove(INDEX_FILE)
+    source, text = FolderSource(path=folder.as_posix(), has_weights=_has_weights(files)), read_text(config)
     return ModelFiles(
-        source=FolderSource(path=folder.as_posix(), has_weights=_has_weights(files)),
-        config=read_text(config),
+        source=source,
+        config=text,
+        four_bit_keys=_four_bit_keys(text, source, base),
         config_file=config.relative_to(base / folder).as_posix(),
         quantization_config=read_text(base / folder / _QUANTIZATION_FILE) if _QUANTIZATION_FILE in files else None,
     )
@@ -108,14 +130,21 @@ def _from_hub(repository: str, revision: str | None) -> ModelFiles:
         message = f"{repository} is not a path, and the hub is unreachable or refused it: {cause}"
         raise _not_found(message, "check the name and the network, or use a folder or a lock file") from None
     source = HubSource(id=repository, revision=commit, has_weights=_has_weights(files))
-    return ModelFiles(source=source, config=read_text(config), quantization_config=quantization)
+    text = read_text(config)
+    keys = _four_bit_keys(text, source, Path())
+    return ModelFiles(source=source, config=text, quantization_config=quantization, four_bit_keys=keys)
 
 
 def _from_hub_or_cache(repository: str, revision: str | None, refresh: bool) -> ModelFiles:
     entry = cache_folder() / "hub" / f"{digest([repository, revision])}.json"
     download = partial(_from_hub, repository, revision)
     # Offline, weights that exist look absent, so that answer is not kept.
-    return cached(entry, ModelFiles, download, refresh, keep_if=lambda files: files.source.has_weights)
+    files = cached(entry, ModelFiles, download, refresh, keep_if=lambda files: files.source.has_weights)
+    if files.four_bit_keys is None and (keys := _four_bit_keys(files.config, files.source, Path())) is not None:
+        # The entry was written while the weights' headers could not be read.
+        completed = ModelFiles(**files.fields_except("four_bit_keys"), four_bit_keys=keys)
+        return cached(entry, ModelFiles, lambda: completed, refresh=True)
+    return files
 
 
 def find_model_files(source: str, base: Path, revision: str | None = None, refresh: bool = False) -> ModelFiles:

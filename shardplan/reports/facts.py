@@ -10,7 +10,7 @@ from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.sources import HubSource, Source
 from shardplan.schemas.names import generalize, lineage, parent_of
 from shardplan.schemas.plan import Plan, PlannedCluster, PlannedPhase, PlannedServing, ServingPlan
-from shardplan.schemas.plan.adapters import token_rows_in
+from shardplan.schemas.plan.adapters import qlora_in, token_rows_in
 from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
 from shardplan.schemas.plan.training import PlannedData
 from shardplan.schemas.precision import DTYPE_BYTES
@@ -217,10 +217,10 @@ def _coverage(plan: Plan) -> Table:
         is_matrix = len(parameter.unpacked or parameter.shape) > 1
         if plan.adapters and parameter.origin.base_name and (is_matrix or parameter.trainable):
             alike[generalize(parameter.origin.base_name)].append(parameter)
-    rows = []
+    rows, qlora = [], qlora_in(plan.adapters)
     for name, parameters in alike.items():
         covered = sum(each.trainable or parent_of(str(each.origin.base_name)) in adapted for each in parameters)
-        dtypes = {"nf4" if each.unpacked else each.dtype for each in parameters}
+        dtypes = {qlora.quantized_as if qlora and each.unpacked else each.dtype for each in parameters}
         extent = "token rows" if name in with_token_rows and not covered else f"{covered} of {len(parameters)}"
         rows.append((name, extent, "/".join(sorted(dtypes))))
     return Table("Adapter coverage", ("base weight", "adapted", "stored as"), rows)

@@ -26,7 +26,7 @@ from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.plan import Plan
 from shardplan.training.data_use import as_used
-from shardplan.training.job_record import token_rows_difference
+from shardplan.training.job_record import experts_hint, job_of, token_rows_difference
 from shardplan.training.output import Output, in_use
 from shardplan.training.token_rows import as_saved
 
@@ -80,10 +80,13 @@ def export_checkpoint(plan: Plan, plan_folder: Path, folder: Path, step: int | L
     output = Output(under(plan_folder, plan.output))
     _require_no_input(folder, plan, plan_folder, output)
     checkpoint = _chosen_checkpoint(output, step)
+    job = output.job()
+    if job and plan.data and (hint := experts_hint(job, job_of(plan, plan_folder, output.folder))):
+        raise bad_checkpoint(f"{checkpoint.folder} was saved by another job", hint)
     with _as_only_rank():
         saved = SavedWeights(checkpoint, plan.job_id)
         plan = as_saved(plan, saved.names)
-        if (job := output.job()) and (difference := token_rows_difference(job, plan)):
+        if job and (difference := token_rows_difference(job, plan)):
             message = f"{checkpoint.folder} was saved by another job: {difference}"
             raise bad_checkpoint(message, "name the plan that it was trained with")
         if checkpoint.record.base_weights:

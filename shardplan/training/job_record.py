@@ -67,6 +67,15 @@ def token_rows_difference(recorded: RunRecord, plan: Plan) -> str | None:
     return _changes(recorded.outside_job_id, settings_outside_job_id(plan), keys=[TOKEN_ROWS_SETTING]) or None
 
 
+def experts_hint(recorded: RunRecord, current: RunRecord) -> str | None:
+    """How a spec that quantises experts continues a QLoRA job that left them at full width."""
+    for key in current.settings.keys() - recorded.settings.keys():
+        adapter, _, name = key.rpartition(".")
+        if name == "quantized_experts" and recorded.settings.get(f"{adapter}.scheme", "qlora") == "qlora":
+            return "that job kept its experts at full width: to go on with it, give the adapter quantize_experts: false"
+    return None
+
+
 def describe_difference(recorded: RunRecord, current: RunRecord) -> str | None:
     """None if both are the same job on the same data."""
     if recorded.job_id != current.job_id:

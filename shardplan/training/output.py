@@ -12,7 +12,7 @@ from shardplan.files.formats import parse_record, to_json
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.runs import Progress, RunRecord
-from shardplan.training.job_record import describe_difference
+from shardplan.training.job_record import describe_difference, experts_hint
 
 # How long to wait for an earlier run's ranks to exit, and for a network file system to show a new file.
 SECONDS_TO_SETTLE = 10.0
@@ -94,7 +94,11 @@ class Output:
 
     def _require_no_difference(self, recorded: RunRecord, current: RunRecord) -> None:
         if difference := describe_difference(recorded, current):
-            raise in_use(f"{self.folder} holds the results of another job: {difference}")
+            message, hint = (
+                f"{self.folder} holds the results of another job: {difference}",
+                experts_hint(recorded, current),
+            )
+            raise in_use(message, hint) if hint else in_use(message)
 
     def claim(self, current: RunRecord) -> None:
         """A folder in which nothing was saved can be reused by another job."""

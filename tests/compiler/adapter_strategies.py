@@ -31,7 +31,7 @@ _LOW_RANK = {
 _LORA = {**_LOW_RANK, **_TYING, **_MERGE, "alpha": [0.5, 32], "variant": ["nemo"], "rslora": [True], "dora": [True]}
 OPTIONS = {
     "lora": _LORA,
-    "qlora": {**_LORA, "quantize": ["targets"]},
+    "qlora": {**_LORA, "quantize": ["targets"], "quantize_experts": [False], "bits": [8]},
     "sdlora": {**_LOW_RANK, "network_alpha": [0, 8]},
     "ia3": {**_ANY, **_LAYERS, **_MERGE},
     "ptuning": {**_ANY, "virtual_tokens": [1, 7], "embedding_dim": [3, 8], "bottleneck_dim": [4, 5], "init_std": [0.1]},
@@ -91,7 +91,7 @@ def _drop_conflicts(adapters, graph):
             _drop(adapter, "merge")
         if adapter["scheme"] in ("lora", "qlora"):
             _drop_lora_conflicts(adapter, graph)
-        if adapter["scheme"] == "selective" and "qlora" in schemes:  # a weight in NF4 cannot be trained
+        if adapter["scheme"] == "selective" and "qlora" in schemes:  # a quantised weight cannot be trained
             adapter["targets"] = ["norms"]
 
 
@@ -125,4 +125,4 @@ def any_adapters(draw):
 
 
 def allow_tensor_parallelism(adapters):
-    return not any(adapter["scheme"] == "qlora" or "dora" in adapter for adapter in adapters)
+    return not any("dora" in adapter for adapter in adapters)

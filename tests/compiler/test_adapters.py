@@ -37,7 +37,7 @@ def selective(*targets):
         (LORA | {"targets": ["lm_head"], "merge": True}, {}, "adapter-conflict", "adapter.merge"),
         (LORA | {"dora": True}, {}, "adapter-conflict", "adapter.dora"),
         (LORA | {"dora": True, "targets": ["attention"]}, {"tensor": 2}, "adapter-layout", "adapter.dora"),
-        (QLORA, {"tensor": 2}, "adapter-layout", "adapter"),
+        (QLORA | {"dora": True, "targets": ["attention"]}, {"tensor": 2}, "adapter-layout", "adapter.dora"),
         (selective("attn", "self_attention"), {}, "target-unmatched", "adapter.targets.1"),
         ([selective("q_proj"), QLORA], {}, "adapter-conflict", "adapter.0.targets"),
         ([LORA, QLORA], {}, "adapter-conflict", "adapter.1"),
@@ -106,7 +106,8 @@ def test_qlora_stores_bytes_and_says_what_stays():
     assert plan.summary.base_parameters == plan_of(None, hidden=256, width=1024).summary.base_parameters
     (stays,) = (each.choice for each in plan.decisions if each.subject == "unquantized")
     assert "lm_head" in stays and "q_proj" in stays and "up_proj" not in stays
-    assert "mostly-unquantized" in [each.code for each in plan_of(QLORA, experts=8).diagnostics]
+    full_width_experts = plan_of(QLORA | {"quantize_experts": False}, experts=8)
+    assert "mostly-unquantized" in [each.code for each in full_width_experts.diagnostics]
 
 
 def test_virtual_tokens_take_positions():

@@ -120,7 +120,7 @@ def test_the_mesh_in_a_hint_compiles(job, degrees, fills_cluster):
         (decoder(), on(devices=8, parallel={"replicate": 2, "shard": 2}), "{replicate: 2, shard: 4}"),
         # Raising shard alone would keep a tensor degree that splits a head.
         (decoder(), on(devices=8, parallel={"tensor": 4}), "{shard: 4, tensor: 2}"),
-        (decoder(), on(devices=2, parallel={"tensor": 2}, adapter={"scheme": "qlora"}), "{shard: 2}"),
+        (decoder(), on(devices=2, parallel={"tensor": 2}, adapter={"dora": True}), "{shard: 2}"),
         # Eight replicas would be nearer, and would not fit.
         (LLAMA_7B, on(devices=8, parallel={"replicate": 16}), "{shard: 8}"),
     ],

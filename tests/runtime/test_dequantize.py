@@ -24,7 +24,7 @@ def stored(folder, tensors, method="fp8", block=(128, 128)):
     save_file(tensors, folder / "weights")
     model = SimpleNamespace(family=None, quantization=Quantization(method=method, block=block))
     with mock.patch.object(files, "fetch_weights", return_value=[folder / "weights"]):
-        return files.WeightFiles(model, folder)
+        return files.WeightFiles.of(model, folder)
 
 
 def assert_every_part_is_that_of(expected, weights):

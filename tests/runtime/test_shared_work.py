@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from shardplan import ShardplanError, apply_plan, export_model
 from shardplan.runtime import apply
-from shardplan.runtime.adapters import nf4
+from shardplan.runtime.adapters import quantized_linear
 from shardplan.runtime.adapters.start import computed_starts
 from shardplan.runtime.compat.torch import local, whole
 from shardplan.runtime.parallel import transfer
@@ -23,6 +23,7 @@ from shardplan.runtime.saving.checkpoint_reader import CheckpointReader
 from shardplan.runtime.saving.checkpoints import load_checkpoint, save_checkpoint
 from shardplan.runtime.weights import base_digest
 from shardplan.runtime.weights.files import WeightFiles
+from shardplan.runtime.weights.loading import whole_box
 from tests.adapters.models import IA3, MODELS, QLORA, lora
 from tests.jobs import plan_for, share_model
 
@@ -37,7 +38,7 @@ def calls_by_rank(spy):
 def test_each_matrix_is_quantised_by_one_rank(tmp_path):
     share_model(tmp_path / "model", MODELS["wide_llama"])
     plan = plan_for(tmp_path, {"shard": 2}, adapter=QLORA)
-    with mock.patch.object(nf4, "pack", wraps=nf4.pack) as pack:
+    with mock.patch.object(quantized_linear, "pack", wraps=quantized_linear.pack) as pack:
         apply_plan(plan, tmp_path)
     matrices = sum(each.unpacked is not None for each in plan.layout.parameters)
     assert calls_by_rank(pack) == [matrices // 2] * 2
@@ -55,7 +56,7 @@ def test_computed_weights_are_those_of_one_process(tmp_path, parallel):
     alone = computed_starts(model, plan, read_base, CPU)
     assert len(alone) == 7 + 2  # an odd number, so a rank has nothing to do in the last turn
     for name, compute in alone.items():
-        assert whole(sharded.parameters[name], CPU).equal(compute()), name
+        assert whole(sharded.parameters[name], CPU).equal(compute(whole_box(sharded.parameters[name].shape))), name
 
 
 @pytest.mark.ranks(2)
@@ -162,7 +163,7 @@ def test_a_slow_rank_is_waited_for_past_the_timeout(tmp_path):
     wait_at_most(sharded.ranks, 2)
     try:
         with (
-            slow_once(nf4, "pack", 1),
+            slow_once(quantized_linear, "pack", 1),
             slow_once(apply, "fill_parameters", 1),
             mock.patch.object(base_digest, "base_weight_files", return_value={}),  # as for a model on the hub
             slow_once(CheckpointReader, "read_data", 1),

@@ -74,8 +74,10 @@ def require_shapes(layout: Layout, stored_names: StoredNames, headers: WeightHea
         candidates = {each for name in names for each in (name, prefix + name, name.removeprefix(prefix))} & keys
         plain = sorted(key for key in candidates if headers.shape(key) == shape or not is_converted(key))
         for key in plain:
-            if headers.shape(key) != shape:
-                raise wrong_shape(names[0], headers.shape(key), shape)
+            # In 4 bits, a layer that the model holds as (inputs, outputs) is stored the other way round.
+            found = headers.shape(key)
+            if found != shape and not (headers.four_bit_state(key) and found[::-1] == shape):
+                raise wrong_shape(names[0], found, shape)
             headers.require_weight(key)
         used.update(plain)
         if plain:

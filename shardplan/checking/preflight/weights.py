@@ -15,7 +15,9 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.sources import UNET_CONFIG, FolderSource, Source
+from shardplan.schemas.names import enclosing, parent_of
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.adapters import ResolvedLora, qlora_in
 
 _WEIGHTS = "the weights"
 _OTHER_FORMATS = ("pytorch_model*.bin", "consolidated*.pth", "*.gguf", "unet/*.bin", "adapter_model.*")
@@ -76,6 +78,20 @@ def _absent(plan: Plan, folder: Path) -> Unchecked:
     return Unchecked(_WEIGHTS, warning, codes.BAD_WEIGHTS.at("model.source", message, "put the model's files there"))
 
 
+def _require_four_bit(qlora: ResolvedLora, headers: WeightHeaders, prefix: str) -> None:
+    """That QLoRA can keep the stored values. A weight that is renamed as it loads is checked only then."""
+    keys = headers.keys()
+    for layer in qlora.quantized:
+        name = f"{layer}.weight"
+        for key in {name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")} & keys:
+            shape = headers.shape(key)
+            headers.require_four_bit(key, qlora.linear_packing(shape[0], shape[-1]))
+    experts = {parent_of(name) for name in qlora.quantized_experts}
+    for key in sorted(headers.scales) if experts else ():
+        if enclosing(key, experts) and len(shape := headers.shape(key)) == 2:
+            headers.require_four_bit(key, qlora.expert_packing(*shape))
+
+
 def weight_findings(plan: Plan, plan_folder: Path) -> Findings:
     model = plan.model
     if model.init != "pretrained":
@@ -100,3 +116,5 @@ def weight_findings(plan: Plan, plan_folder: Path) -> Findings:
         yield Unchecked("the weights' shapes")
     else:
         require_shapes(plan.layout, model.stored_names, headers)
+    if (qlora := qlora_in(plan.adapters)) and qlora.prequantized:
+        _require_four_bit(qlora, headers, model.stored_names.prefix if model.stored_names else "")

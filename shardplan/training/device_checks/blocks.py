@@ -9,7 +9,8 @@ from torch import nn
 
 from shardplan.data.examples import Example
 from shardplan.runtime.activation_checkpointing import apply_checkpointing
-from shardplan.runtime.adapters.nf4 import Nf4Layer
+from shardplan.runtime.adapters.quantized_experts import QuantizedExperts
+from shardplan.runtime.adapters.quantized_linear import QuantizedLinear
 from shardplan.runtime.apply import parallelize
 from shardplan.runtime.building.language_model import build_language_model
 from shardplan.runtime.compat.torch import compile_whole, eager_random_numbers, local
@@ -54,10 +55,18 @@ def _first_blocks(layout: Layout, count: int) -> Layout:
 
 def _random_shards(model: nn.Module, layout: Layout, ranks: Ranks, head_dims: set[int]) -> ReadShard:
     """Drawn on the device, which takes no time."""
-    expert_counts = {each.shape[0] for each in layout.parameters if len(each.shape) == 3 and each.shape[1] > 1}
+    shapes = (each.unpacked or each.shape for each in layout.parameters)
+    expert_counts = {shape[0] for shape in shapes if len(shape) == 3 and shape[1] > 1}
 
     def read(planned: PlannedParameter) -> torch.Tensor:
         box, shape = planned.box(layout.mesh, ranks.coordinates), planned.unpacked or planned.shape
+        layer = model.get_submodule(parent_of(planned.name))
+        if isinstance(layer, QuantizedExperts) and planned.unpacked:
+            experts, columns = box
+            matrices = torch.randn(len(experts), *shape[1:], device=ranks.device, dtype=layer.rounded_to)
+            matrices.mul_(0.5 / max(shape[-1], 16) ** 0.5)
+            packed = layer.pack(leaf_of(str(planned.origin.base_name)), matrices, ranks.device)
+            return packed[:, columns.start : columns.stop]
         noise = torch.randn(planned.unpacked or tuple(map(len, box)), device=ranks.device)
         if len(shape) < 2:
             # Some models do not scale their scores. Queries and keys of full size would make those chaotic.
@@ -66,8 +75,7 @@ def _random_shards(model: nn.Module, layout: Layout, ranks: Ranks, head_dims: se
         # A router of zeros makes the same choices however its input was rounded.
         is_router = len(shape) == 2 and shape[0] in expert_counts
         values = noise.mul_(0 if is_router else 0.5 / max(shape[-1], 16) ** 0.5)
-        layer = model.get_submodule(parent_of(planned.name))
-        return layer.pack(values)[slices(box)] if isinstance(layer, Nf4Layer) and planned.unpacked else values
+        return layer.pack(values)[slices(box)] if isinstance(layer, QuantizedLinear) and planned.unpacked else values
 
     return read
 

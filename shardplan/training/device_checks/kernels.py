@@ -130,8 +130,9 @@ def loss_problem(plan: Plan, device: torch.device) -> str | None:
 def _expert_shapes(plan: Plan) -> Iterator[tuple[int, ...]]:
     experts = set(plan.layout.grouped_experts)
     for planned in plan.layout.parameters:
-        if len(planned.shape) == 3 and planned.origin.base_name and parent_of(planned.name) in experts:
-            count, outputs, inputs = planned.shape
+        shape = planned.unpacked or planned.shape
+        if len(shape) == 3 and planned.origin.base_name and parent_of(planned.name) in experts:
+            count, outputs, inputs = shape
             yield min(count, max(_MOST_EXPERT_ELEMENTS // (outputs * inputs), 4)), outputs, inputs
 
 
