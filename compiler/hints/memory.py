@@ -14,7 +14,7 @@ from shardplan.schemas.base import GIB
 from shardplan.schemas.optimizers import AdamW
 from shardplan.schemas.plan import host_bytes_of
 from shardplan.schemas.spec import Spec
-from shardplan.schemas.spec.adapters import Lora
+from shardplan.schemas.spec.adapters import Lora, QLora
 
 _SHORTEST_SUGGESTED = 128
 _MOST_HALVINGS = 4
@@ -88,7 +88,7 @@ def _compromises(job: Job) -> Iterator[Change]:
 
 
 def _fewer_bits(job: Job) -> Iterator[Change]:
-    """Changes that round the optimizer's state or the trained weights. The compiler never makes them itself."""
+    """Changes that round the optimizer's state or the weights. The compiler never makes them itself."""
     optimizer = job.spec.train.optimizer
     changes: list[Change] = []
     if isinstance(optimizer, AdamW):
@@ -99,8 +99,13 @@ def _fewer_bits(job: Job) -> Iterator[Change]:
         yield from changes
         if len(changes) > 1:
             yield {**changes[0], **changes[1]}
-    else:
-        yield from ({f"{path}.scheme": "qlora"} for path, each in job.spec.adapters if isinstance(each, Lora))
+    for path, adapter in job.spec.adapters:
+        if isinstance(adapter, Lora):
+            yield {f"{path}.scheme": "qlora"}
+        elif isinstance(adapter, QLora):
+            smallest = {"quantize": "all", "quantize_experts": True, "bits": 4}
+            if change := {f"{path}.{key}": each for key, each in smallest.items() if getattr(adapter, key) != each}:
+                yield change
 
 
 def _with_auto(changes: Iterable[Change], spec: Spec) -> Iterator[Change]:

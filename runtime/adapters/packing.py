@@ -1,39 +1,18 @@
 """Turns a matrix into the bytes that a `Packing` describes, and back. bitsandbytes does the quantising."""
 
 from collections.abc import Sequence
-from functools import cache
-from types import ModuleType
 from typing import cast
 
 import torch
 from torch.nn.functional import pad
 
-from shardplan.runtime.compat.torch import unset_fake_temporarily
-from shardplan.schemas import codes
-from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.runtime.bitsandbytes import bitsandbytes_kernels, dynamic_levels
 from shardplan.schemas.plan.packing import SCALES_PER_BLOCK, VALUES_PER_SCALE, Packing, ScaleType, ValueType
 
 _INT8_MAX = 127
 # torch sums this many numbers on one thread, and so in the same order however many threads a rank has.
 _SUMMED_AT_ONCE = 2**14
 _SCALED_AT_ONCE_ON_CPU = 2**20
-
-
-def bitsandbytes() -> ModuleType:
-    try:
-        from bitsandbytes import functional
-    except ImportError:
-        hint = "pip install bitsandbytes"
-        raise ShardplanError(codes.MISSING_EXTRA.at("adapter", "qlora needs bitsandbytes", hint)) from None
-    kernels: ModuleType = functional
-    return kernels
-
-
-@cache
-def _scale_levels(device: torch.device) -> torch.Tensor:
-    with unset_fake_temporarily():  # the cache outlives a dry run
-        levels: torch.Tensor = bitsandbytes().create_dynamic_map().to(device)
-    return levels
 
 
 def join_sections(sections: Sequence[torch.Tensor], packing: Packing) -> torch.Tensor:
@@ -55,7 +34,7 @@ def pack(matrix: torch.Tensor, packing: Packing, same_on_any_threads: bool = Fal
 
     The last bit of that mean depends on a CPU's number of threads, unless `same_on_any_threads` is set.
     """
-    kernels = bitsandbytes()
+    kernels = bitsandbytes_kernels()
     if packing.values == "int8":
         values, scales, _ = kernels.int8_vectorwise_quant(matrix.contiguous().half())  # its kernel takes only fp16
         return join_sections([values, scales], packing)
@@ -83,10 +62,10 @@ def _scales(packed: torch.Tensor, packing: Packing) -> torch.Tensor:
     _, scales, block_scales, offsets, levels = _sections(packed, packing)
     if packing.scales == "fp32":
         return scales.view(torch.float32)
-    centred: torch.Tensor = bitsandbytes().dequantize_blockwise(
+    centred: torch.Tensor = bitsandbytes_kernels().dequantize_blockwise(
         _in_whole_blocks(scales, SCALES_PER_BLOCK),
         absmax=block_scales.view(torch.float32).contiguous().flatten(),
-        code=levels[0].view(torch.float32) if packing.sections.levels else _scale_levels(packed.device),
+        code=levels[0].view(torch.float32) if packing.sections.levels else dynamic_levels(packed.device),
         blocksize=SCALES_PER_BLOCK,
     )
     return centred[:, : scales.shape[1]] + offsets.view(torch.float32)
@@ -104,7 +83,7 @@ def _from_8_bits(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype)
 
 
 def _from_4_bits(values: torch.Tensor, scales: torch.Tensor, packing: Packing, dtype: torch.dtype) -> torch.Tensor:
-    kernels = bitsandbytes()
+    kernels = bitsandbytes_kernels()
     values = _in_whole_blocks(values, VALUES_PER_SCALE // 2)
     blocks = values.numel() * 2 // VALUES_PER_SCALE
     state = kernels.QuantState(

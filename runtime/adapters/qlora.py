@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from shardplan.runtime.adapters.lora import LoraScheme
-from shardplan.runtime.adapters.packing import bitsandbytes, join_sections
+from shardplan.runtime.adapters.packing import join_sections
 from shardplan.runtime.adapters.quantized_experts import QuantizedExperts, quantize_experts
 from shardplan.runtime.adapters.quantized_linear import QuantizedLinear, quantize_linear
 from shardplan.runtime.adapters.reading import Read
 from shardplan.runtime.adapters.scheme import Weights
+from shardplan.runtime.bitsandbytes import bitsandbytes_kernels
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.names import leaf_of, parent_of
 from shardplan.schemas.plan.packing import packed_name
@@ -29,7 +30,7 @@ class QLoraScheme(LoraScheme):
         super().attach(model)
         if lora.prequantized and is_loaded:  # it has the checkpoint's values, which must not be rounded again
             return
-        bitsandbytes()
+        bitsandbytes_kernels()
         precision = TORCH_DTYPES[lora.quantized_from or "fp32"]
         for name in lora.quantized:
             quantize_linear(self._layer(model, name), lora, precision)

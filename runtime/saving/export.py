@@ -40,6 +40,7 @@ def _write_adapter(trained: Trained, folder: Path, plan_folder: Path, target: Pa
     by_name = {each.name: each for each in plan.layout.parameters}
     by_base_name = {each.origin.base_name: each for each in plan.layout.parameters}
     weights = trained.gathered({name: by_name[name] for adapter in plan.adapters for name in adapter.weights})
+    weights = {name: weight.float() for name, weight in weights.items()}
     matrices = trained.gathered({name: by_base_name[name] for name in whole_matrices_for_peft(plan.adapters)})
     adapter_folder = folder / _ADAPTER_BESIDE_MERGED if _is_whole_model(plan) else folder
 

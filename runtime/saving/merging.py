@@ -40,7 +40,7 @@ def _on_every_rank(trained: Trained, adapter_weights: Tensors) -> Tensors:
     weights = {}
     for planned in plan.layout.parameters:
         if planned.name in names and not planned.origin.base_name:
-            weight = torch.empty(planned.shape, dtype=TORCH_DTYPES[planned.dtype])
+            weight = torch.empty(planned.shape, dtype=torch.float32)
             if trained.is_first_rank:
                 weight = adapter_weights[planned.name].contiguous()
             broadcast_in_pieces(weight, 0, trained.device)

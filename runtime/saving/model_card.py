@@ -104,7 +104,8 @@ def _training(plan: Plan) -> Iterator[str]:
         yield f"Batch: {size}{'' if isinstance(plan.objective, Diffusion) else length}"
     rate = f"a learning rate of {training.learning_rate:g} and a {training.schedule.name} schedule"
     yield f"Optimizer: {training.optimizer.name}, with {rate}"
-    yield f"Precision: {plan.precision}"
+    rounding = ", with weights in bf16 and stochastic rounding" if plan.dtypes.storage == "bf16" else ""
+    yield f"Precision: {plan.precision}{rounding}"
     yield f"Seed: {training.seed}"
     yield f"Job id: {_code(plan.job_id)}"
 

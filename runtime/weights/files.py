@@ -15,12 +15,15 @@ from shardplan.schemas.graph import Quantization
 from shardplan.schemas.plan import PlannedModel
 from shardplan.schemas.plan.layout import Box
 
+_MOST_MAPPED_BYTES = 2**26
+
 
 class WeightFiles(WeightHeaders):
     def __init__(self, files: Sequence[Path], quantization: Quantization | None) -> None:
         super().__init__(files, quantization)
         self._quantization = quantization
-        self._opened = {file: safe_open(file, "pt") for file in files}
+        self._opened: dict[Path, Any] = {}
+        self._bytes_touched = 0
         self.transposed: Collection[str] = ()
         """The keys of the model's (inputs, outputs) weights. In 4 bits they are stored the other way round."""
 
@@ -37,11 +40,21 @@ class WeightFiles(WeightHeaders):
         assert state is not None
         return FourBitWeight(state, lambda suffix: self._whole(key + suffix))
 
+    def _file_with(self, key: str) -> Any:
+        """What was read of an open file stays in the process's resident memory, so files are closed now and then."""
+        tensor = self.stored[key]
+        if self._bytes_touched > _MOST_MAPPED_BYTES:
+            self._opened, self._bytes_touched = {}, 0
+        self._bytes_touched += tensor.stop - tensor.start
+        if tensor.file not in self._opened:
+            self._opened[tensor.file] = safe_open(tensor.file, "pt")
+        return self._opened[tensor.file]
+
     def _slice(self, key: str) -> Any:
-        return self._opened[self.stored[key].file].get_slice(key)
+        return self._file_with(key).get_slice(key)
 
     def _whole(self, key: str) -> torch.Tensor:
-        tensor: torch.Tensor = self._opened[self.stored[key].file].get_tensor(key)
+        tensor: torch.Tensor = self._file_with(key).get_tensor(key)
         return tensor
 
     def _dequantized(self, key: str, box: Box) -> torch.Tensor:

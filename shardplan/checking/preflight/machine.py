@@ -11,6 +11,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.base import GIB
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.objectives import Diffusion
+from shardplan.schemas.optimizers import AdamW8bit
 from shardplan.schemas.plan import Plan
 
 
@@ -21,6 +22,8 @@ def _optional_modules(plan: Plan) -> Iterator[tuple[str, str, str]]:
             yield tracker, f"train.{tracker}", tracker
     if any(each.unpacked for each in plan.layout.parameters):
         yield "bitsandbytes", "adapter", "qlora"
+    elif isinstance(plan.training.optimizer, AdamW8bit):
+        yield "bitsandbytes", "train.optimizer.name", "8bit"
     if plan.fp8_layers:
         yield "torchao", "precision", "fp8"
     if isinstance(plan.objective, Diffusion):
