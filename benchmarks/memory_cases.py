@@ -39,6 +39,9 @@ MODELS = {
     "gemma2": {**_BASE, "model_type": "gemma2", "sliding_window": 128},
     "phi3": {**_BASE, "model_type": "phi3"},
     "gpt2": {"model_type": "gpt2", "vocab_size": 3000, "n_embd": 128, "n_layer": 6, "n_head": 4},
+    # Its positions are absolute, so it is padded.
+    "bart": {"model_type": "bart", "vocab_size": 1000, "d_model": 128, "decoder_ffn_dim": 352, "decoder_layers": 6}
+    | {"decoder_attention_heads": 4, "encoder_layers": 6},
     "olmoe": {**_BASE, **_MOE, "model_type": "olmoe"},
     "granitemoe": {**_BASE, **_MOE, "model_type": "granitemoe", "intermediate_size": 160},
     "qwen2_moe": {**_BASE, **_MOE, "model_type": "qwen2_moe", "shared_expert_intermediate_size": 256},
@@ -87,6 +90,8 @@ _OPTIONS = {
     "qlora": {"adapter": {"scheme": "qlora"}},
     "fp32": {"precision": "fp32"},
     "checkpointed": {"train": {"activation_checkpointing": True}},
+    "selective": {"train": {"activation_checkpointing": "selective"}},
+    "offloaded": {"train": {"activation_offload": True}},
     "accumulated": {"train": {"micro_batch_tokens": 1}},
     "in tokens": {"train": {"in_tokens": True}},
     "sgd": {"train": {"optimizer": {"name": "sgd"}}},
@@ -114,6 +119,7 @@ CASES = dict(
         case("wordy qwen2", {}, 512, 3, "lora"),
         case("qwen2_moe", {}, 256, 4, "lora"),
         case("bamba", {}, 256, 1),
+        case("bart", {}, 448, 2, "sgd"),
         case("qwen3_next", {}, 256, 1, "lora"),
         case("wide olmo2", SHARD, 64, 2),
         case("wide olmo2", REPLICATE, 64, 4, "accumulated"),
@@ -165,6 +171,15 @@ CASES |= {
         case("lfm2", SHARD, 320, 4, "fp32", "kept"),
         case("mistral", SHARD | TENSOR, 384, 4, "lora"),
         case("granitemoe", REPLICATE | EXPERT, 192, 8),
+        case("bart", SHARD, 64, 6, "fp32"),
+        case("phi3", {}, 576, 2, "selective"),
+        case("lfm2", {}, 512, 2, "fp32", "selective"),
+        case("gpt2", {}, 320, 3, "lora", "selective"),
+        case("wide qwen2", {}, 448, 2, "fp32", "offloaded"),
+        case("gemma2", SHARD, 448, 2, "qlora", "selective"),
+        case("mistral", TENSOR, 384, 3, "selective"),
+        case("qwen2_moe", EXPERT, 384, 4, "selective"),
+        case("wide olmo2", SHARD, 512, 2, "lora", "selective", "offloaded"),
     )
 }
 RESIDENT_CASES = {

@@ -1,7 +1,7 @@
 """A spec with the results of the passes before the search, and the settings that the search chooses."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardplan.compiler.parallel.placement import PlacementInputs
 from shardplan.compiler.passes.kernels import ChosenKernels
@@ -9,6 +9,7 @@ from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.mesh import Mesh
 from shardplan.schemas.objectives import Objective
 from shardplan.schemas.plan import PlannedCluster
+from shardplan.schemas.plan.estimates import LEAST_PADDED_FILL
 from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.plan.training import Training
 from shardplan.schemas.precision import PrecisionPolicy
@@ -48,6 +49,10 @@ class Settings:
     """Activation checkpointing applies to this many blocks from the first, whose activations live longest."""
     keep_gathered: bool = False
     defer_reduction: bool = False
+    selective_blocks: int = 0
+    """This many blocks after the checkpointed ones keep the results of costly operators, and recompute the rest."""
+    offloads_activations: bool = False
+    """What each block but the last saves waits in host memory."""
 
 
 @dataclass(frozen=True)
@@ -123,3 +128,13 @@ def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
         count=plain.count,
         may_accumulate=plain.may_accumulate,
     )
+
+
+def later_micro_batches(job: Job, batches: MicroBatches) -> MicroBatches:
+    """The largest after the step's first. If only padding splits a step, they have fewer and shorter examples."""
+    training, examples = job.training, batches.tokens // batches.length
+    has_fixed_count = training.batch_size and not training.router_loss and not job.splits_conversations
+    if job.forward.batching != "padded" or not has_fixed_count or batches.count > 1 or examples == 1:
+        return batches
+    length = max(int(LEAST_PADDED_FILL * batches.length), 1)
+    return replace(batches, length=length, tokens=(examples - 1) * length)

@@ -29,7 +29,8 @@ def _auto_settings(spec: Spec) -> Change:
         "sharding.keep_gathered": sharding.keep_gathered is True,
         "sharding.sequence_parallel": sharding.sequence_parallel is False and spec.degrees.tensor > 1,
         "train.micro_batch_tokens": train.micro_batch_tokens != "auto",
-        "train.activation_checkpointing": train.activation_checkpointing is False,
+        "train.activation_checkpointing": train.activation_checkpointing in (False, "selective"),
+        "train.activation_offload": train.activation_offload is False and spec.cluster.device != "cpu",
     }
     return {key: "auto" for key, costs in costs_memory.items() if costs}
 
@@ -50,6 +51,8 @@ def _on_same_devices(job: Job, resolve: Resolve) -> Iterator[Change]:
         for also in ({}, settings) if settings else ({},):
             if found := fit_of(applied({"parallel": "auto", **also}, spec), resolve):
                 yield {**mesh_change(found.parallel), **also}
+    if spec.train.activation_offload is True:
+        yield {"train.activation_offload": "auto"}
     if spec.sharding.cpu_offload and job.cluster.device_type == "cuda":
         yield {"sharding.cpu_offload": False}
         if automatic := _left_to_compiler(spec):
@@ -121,7 +124,7 @@ def _first_that_fits(changes: Iterable[Change], spec: Spec, resolve: Resolve) ->
         if option := fit_of(applied(change, spec), resolve):
             memory, cluster = option.estimator.memory(option.settings), option.estimator.job.cluster
             needs = f"{gib(memory.needed_bytes)} a device"
-            if memory.host.offload_bytes or cluster.host_memory_bytes is not None:
+            if memory.host.offload_bytes or memory.host.activation_bytes or cluster.host_memory_bytes is not None:
                 needs += f", {gib(host_bytes_of(memory, cluster))} of host memory a node"
             return f"{written(change)} ({needs})"
     return None

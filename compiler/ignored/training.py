@@ -57,8 +57,17 @@ def ignored_training(choice: Choice) -> Iterator[Diagnostic]:
     job, layout = choice.job, choice.layout
     train, graph = job.spec.train, job.placing.graph
     no_blocks = f"it applies to repeated blocks, and {graph.architecture} has none"
-    if train.activation_checkpointing is True and not layout.checkpointed:
+    is_recomputed = layout.checkpointed or layout.selectively_checkpointed
+    if train.activation_checkpointing in (True, "selective") and not is_recomputed:
         yield cannot_honour("train.activation_checkpointing", no_blocks)
+    if train.activation_offload is True and not layout.offloaded:
+        reason = "the last block's activations stay, and there is no other" if graph.blocks else no_blocks
+        yield cannot_honour("train.activation_offload", reason)
+    elif train.activation_offload is True and job.cluster.gpu is None:
+        message = "train.activation_offload saves no memory: a CPU's tensors are in host memory already"
+        yield codes.OPTION_WITHOUT_EFFECT.at(
+            "train.activation_offload", message, "the copies only take time; remove it"
+        )
     if train.compile is True and not layout.compiled:
         yield cannot_honour("train.compile", no_blocks)
     if train.micro_batch_tokens != "auto":

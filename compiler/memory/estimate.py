@@ -5,19 +5,20 @@ from collections import Counter
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
+from shardplan.compiler.job import Job, MicroBatches, Settings, later_micro_batches, micro_batches_of
 from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.loading import loading_bytes
-from shardplan.compiler.memory.replay import Peak, Segment, replay, reshards, segments_of
+from shardplan.compiler.memory.replay import Peak, Segment, replay, reshards, segments_of, with_settings
 from shardplan.compiler.memory.sizes import FP32
 from shardplan.compiler.memory.stage_bytes import stage_bytes
+from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.base import GIB
 from shardplan.schemas.merging import weights_to_merge
 from shardplan.schemas.names import enclosing
 from shardplan.schemas.peft_layout import whole_matrices_for_peft
 from shardplan.schemas.plan import PlannedCluster
-from shardplan.schemas.plan.estimates import HostMemory, Memory, PeakMoment
+from shardplan.schemas.plan.estimates import OFFLOAD_PAGE_BYTES, HostMemory, Memory, PeakMoment
 from shardplan.schemas.plan.layout import EXPORT_FILE_BYTES, GATHER_PIECE_BYTES
 from shardplan.schemas.precision import DTYPE_BYTES
 
@@ -70,16 +71,43 @@ class Estimator:
         adapters = job.placing.network.adapters
         self._exports_whole_model = not adapters or any(adapter.merge for adapter in adapters)
         self._segments: dict[MicroBatches, list[Segment]] = {}
+        self._peaks: dict[Settings, Peak] = {}
+
+    @cached_property
+    def knows_selective(self) -> bool:
+        """Whether the traces say what selective checkpointing keeps. Older ones and guesses do not."""
+        return all(block.costly is not None for block in self._activations.traces[0].blocks)
+
+    def _batches(self, settings: Settings) -> MicroBatches:
+        return micro_batches_of(self.job, self.footprint.mesh, settings.micro_batch_tokens)
+
+    def _segments_for(self, batches: MicroBatches) -> list[Segment]:
+        if batches not in self._segments:
+            sizes_of = cache(lambda stage: stage_bytes(self.job, self.footprint, self._activations, stage, batches))
+            self._segments[batches] = segments_of(self.footprint, sizes_of)
+        return self._segments[batches]
+
+    def segments(self, settings: Settings) -> list[Segment]:
+        return with_settings(self._segments_for(self._batches(settings)), settings)
+
+    def offloaded(self, settings: Settings) -> list[Segment]:
+        return [each for each in self.segments(settings) if each.is_offloaded] if settings.offloads_activations else []
+
+    def _page_bytes(self, settings: Settings) -> int:
+        """The host memory of one rank's offloaded activations."""
+        pages = sum(each.length * ceil_div(each.saved, OFFLOAD_PAGE_BYTES) for each in self.offloaded(settings))
+        return pages * OFFLOAD_PAGE_BYTES
 
     def _peak(self, settings: Settings) -> Peak:
-        job, footprint = self.job, self.footprint
-        batches = micro_batches_of(job, footprint.mesh, settings.micro_batch_tokens)
-        if batches not in self._segments:
-            sizes_of = cache(lambda stage: stage_bytes(job, footprint, self._activations, stage, batches))
-            self._segments[batches] = segments_of(footprint, sizes_of)
-        # If some data could need gradient accumulation, the estimate allows for it.
-        micro_batches = max(batches.count, 2 if batches.may_accumulate else 1)
-        return replay(footprint, self._segments[batches], settings, micro_batches)
+        if settings not in self._peaks:
+            batches = self._batches(settings)
+            # If some data could need gradient accumulation, the estimate allows for it.
+            micro_batches = max(batches.count, 2 if batches.may_accumulate else 1)
+            first, later = map(self._segments_for, (batches, later_micro_batches(self.job, batches)))
+            peak = replay(self.footprint, first, later, settings, micro_batches)
+            pages = 0 if self.job.cluster.gpu else self._page_bytes(settings)  # a CPU rank is its own host
+            self._peaks[settings] = peak._replace(total=peak.total + pages, activations=peak.activations + pages)
+        return self._peaks[settings]
 
     @cached_property
     def _exported(self) -> list[_ExportedTensor]:
@@ -134,6 +162,16 @@ class Estimator:
         cluster = self.job.cluster
         return room_for_tensors(cluster, 0 if cluster.host_memory_bytes is None else self._host.peak_bytes)
 
+    def host(self, settings: Settings) -> HostMemory:
+        cluster = self.job.cluster
+        activations = cluster.devices_per_node * self._page_bytes(settings) if cluster.gpu else 0
+        return HostMemory(**self._host.fields_except("activation_bytes"), activation_bytes=activations)
+
+    def fits_host(self, settings: Settings) -> bool:
+        """Whether the host also has room for the offloaded activations."""
+        limit = self.job.cluster.host_memory_bytes
+        return limit is None or not settings.offloads_activations or self.host(settings).peak_bytes <= limit
+
     @cached_property
     def _host(self) -> HostMemory:
         ranks = self.job.cluster.devices_per_node
@@ -171,5 +209,5 @@ class Estimator:
             export_peak_bytes=self.export_peak,
             headroom_bytes=_fixed_headroom(self.job.cluster) + int(tensors * FRAGMENTATION),
             traced=self.job.placing.graph.activations is not None,
-            host=self._host,
+            host=self.host(settings),
         )

@@ -28,6 +28,8 @@ def _host_need(memory: Memory, cluster: PlannedCluster) -> str:
         parts.append(f"{cluster.devices_per_node} x {gib(memory.needed_bytes)} for its ranks")
     if memory.host.offload_bytes:
         parts.append(f"{gib(memory.host.offload_bytes)} offloaded")
+    if memory.host.activation_bytes:
+        parts.append(f"{gib(memory.host.activation_bytes)} of activations")
     parts.append(f"{gib(max(memory.host.load_bytes, memory.host.export_bytes))} to load or export")
     return f"a node needs {gib(host_bytes_of(memory, cluster))} of host memory ({', '.join(parts)})"
 

@@ -30,7 +30,16 @@ class Segment(NamedTuple):
     stage: Stage
     sizes: StageBytes
     length: int
-    is_checkpointed: bool = False
+    kept: int | None = None
+    """What a block that is recomputed keeps besides its input. None: it is not recomputed."""
+    is_offloaded: bool = False
+
+    @property
+    def saved(self) -> int:
+        """For the backward pass, by one stage."""
+        if not self.stage.has_backward:
+            return 0
+        return self.sizes.saved if self.kept is None else self.sizes.hidden_state + self.kept
 
 
 def reshards(unit: UnitBytes, settings: Settings) -> bool:
@@ -47,24 +56,35 @@ def segments_of(footprint: Footprint, sizes_of: Callable[[Stage], StageBytes]) -
     return [Segment(stage, sizes_of(stage), len(list(same))) for stage, same in groupby(footprint.stages)]
 
 
-def _split_segments(segments: Sequence[Segment], checkpointed_blocks: int) -> Iterator[Segment]:
-    """Splits off the checkpointed blocks, and then the two stages at each end of a segment.
+def with_settings(segments: Sequence[Segment], settings: Settings) -> list[Segment]:
+    """Splits the segments where the settings treat blocks differently."""
+    checkpointed, selective = settings.checkpointed_blocks, settings.selective_blocks
+    split = []
+    for stage, sizes, length, *_ in segments:
+        whole = min(length, checkpointed) if stage.is_block else 0
+        partly = min(length - whole, selective) if stage.is_block else 0
+        checkpointed -= whole
+        selective -= partly
+        is_offloaded = settings.offloads_activations and stage.is_block
+        for count, kept in ((whole, 0), (partly, sizes.costly), (length - whole - partly, None)):
+            if count:
+                split.append(Segment(stage, sizes, count, kept, is_offloaded))
+    *earlier, last_blocks, tail = split
+    if not last_blocks.is_offloaded:
+        return split
+    others = [last_blocks._replace(length=last_blocks.length - 1)] if last_blocks.length > 1 else []
+    return [*earlier, *others, last_blocks._replace(length=1, is_offloaded=False), tail]
+
+
+def _with_single_ends(segments: Sequence[Segment]) -> Iterator[Segment]:
+    """Splits off the two stages at each end of a segment.
 
     Memory changes linearly along a segment, so the peak is at an end, and the middle can be replayed as one jump.
     """
-    for segment in segments:
-        checkpointed = min(segment.length, checkpointed_blocks) if segment.stage.is_block else 0
-        checkpointed_blocks -= checkpointed
-        for count, is_checkpointed in ((checkpointed, True), (segment.length - checkpointed, False)):
-            lengths = (1, 1, count - 4, 1, 1) if count > 5 else (1,) * count
-            for length in lengths:
-                yield Segment(segment.stage, segment.sizes, length, is_checkpointed)
-
-
-def _saved_for_backward(segment: Segment) -> int:
-    if not segment.stage.has_backward:
-        return 0
-    return segment.sizes.hidden_state if segment.is_checkpointed else segment.sizes.saved
+    for stage, sizes, count, kept, is_offloaded in segments:
+        lengths = (1, 1, count - 4, 1, 1) if count > 5 else (1,) * count
+        for length in lengths:
+            yield Segment(stage, sizes, length, kept, is_offloaded)
 
 
 class _Replay:
@@ -87,6 +107,8 @@ class _Replay:
         self._gradients = self._buffers = self._activations = 0
         # FSDP keeps the latest buffer of each kind until it makes the next, so that streams can overlap.
         self._all_gather_buffer = self._prefetch_buffer = self._reduce_buffer = 0
+        # The activations that are on their way to the host.
+        self._leaving = 0
         # Which micro-batch of the step this is.
         self._is_first = self._is_last = True
         self._when = ""
@@ -179,15 +201,18 @@ class _Replay:
         for unit in units:
             self._gather_for_forward(unit)
         activations = sizes.forward.activations
-        if segment.is_checkpointed or not stage.has_backward:
+        if segment.kept is not None or not stage.has_backward:
             activations = max(activations - sizes.saved, sizes.hidden_state)
+            activations += (segment.kept or 0) if stage.has_backward else 0
         self._update_peak(sizes.forward.gradients, activations)
         self._buffers -= prefetched + sum(unit.weights for unit in units if reshards(unit, self._settings))
-        self._activations += _saved_for_backward(segment)
+        saved = segment.saved
+        self._activations += saved - self._leaving
+        self._leaving = saved if segment.is_offloaded else 0
 
-    def _backward(self, segment: Segment, earlier: Stage | None) -> None:
-        """`earlier` is the stage that the backward pass reaches after this one."""
-        stage, sizes = segment.stage, segment.sizes
+    def _backward(self, segment: Segment, before: Segment | None) -> None:
+        """`before` is what the backward pass reaches after this stage."""
+        stage, sizes, earlier = segment.stage, segment.sizes, before.stage if before else None
         if not stage.has_backward:
             return
         self._when = f"the backward pass of {_STAGE_NAMES.get(stage.kind, 'a block')}"
@@ -197,11 +222,13 @@ class _Replay:
         self._buffers += prefetched_experts
         for unit, prefetched in zip(units, [*units[1:], next_unit], strict=False):
             self._gather_for_backward(unit, prefetched)
-        self._activations -= _saved_for_backward(segment)
+        self._activations -= segment.saved
+        if before and before.is_offloaded:
+            self._activations += before.saved
         checkpoint_input = 0
-        if segment.is_checkpointed:
+        if segment.kept is not None:
             checkpoint_input = sizes.unsaved_input
-            self._update_peak(activations=sizes.forward.activations + sizes.hidden_state)
+            self._update_peak(activations=sizes.recomputation + sizes.hidden_state)
         for local_peak in sizes.backward:
             self._reach(local_peak, stage, checkpoint_input)
         if stage.experts_unit:
@@ -237,8 +264,8 @@ class _Replay:
 
     def _backward_pass(self, segments: Sequence[Segment]) -> None:
         for index in reversed(range(len(segments))):
-            earlier = segments[index - 1].stage if index else None
-            self._repeat(segments[index].length, partial(self._backward, segments[index], earlier))
+            before = segments[index - 1] if index else None
+            self._repeat(segments[index].length, partial(self._backward, segments[index], before))
         self._when = "the last reduction"
         with_backward = (each for each in segments if each.stage.has_backward)
         self._buffers -= sum(self._lasting_gradients(each.stage) * each.length for each in with_backward)
@@ -263,11 +290,15 @@ class _Replay:
             )
 
 
-def replay(footprint: Footprint, segments: Sequence[Segment], settings: Settings, micro_batches: int) -> Peak:
-    """The peak above the parameters and the optimizer's state."""
+def replay(
+    footprint: Footprint, first: Sequence[Segment], later: Sequence[Segment], settings: Settings, micro_batches: int
+) -> Peak:
+    """The peak above the parameters and the optimizer's state. `later` is for the micro-batches after the first."""
     step = _Replay(footprint, settings)
-    split = list(_split_segments(segments, settings.checkpointed_blocks))
+    split = list(_with_single_ends(with_settings(first, settings)))
     replayed = min(micro_batches, _MICRO_BATCHES_REPLAYED)
     for index in range(replayed):
+        if index == 1 and later is not first:
+            split = list(_with_single_ends(with_settings(later, settings)))
         step.micro_batch(split, is_first=index == 0, is_last=index == replayed - 1)
     return step.peak

@@ -35,6 +35,10 @@ class StageBytes:
     hidden_state: int
     unsaved_input: int
     """The stage's input, if `saved` lacks it. Activation checkpointing keeps it while the stage is recomputed."""
+    costly: int | None
+    """What selective checkpointing keeps besides the input. None: it was not traced."""
+    recomputation: int
+    """The peak of the forward pass when it is run again, up to the last tensor that it saves."""
 
 
 def _stage_trace(model: ModelTrace, stage: Stage) -> StageTrace:
@@ -143,6 +147,21 @@ def _extra_bytes(stage: Stage, trace: StageTrace, order: dict[str, int], scaling
     return _ExtraBytes(by_layer, in_experts, scratch)
 
 
+def _unreached(stage: Stage, trace: StageTrace) -> Usage:
+    """The block's last product, if a recomputation ends before it. An adapter on that layer saves tensors later."""
+    last_layers = {term.part for term in trace.last_product} & dict(stage.paddings).keys() or trace.layers[-1:]
+    is_adapted = any(need.per_token and need.layer in last_layers for need in stage.adapters)
+    return () if is_adapted else trace.last_product
+
+
+def _before_backward_ends(stage: Stage, trace: StageTrace, order: dict[str, int]) -> Usage:
+    """What the trace saves and the stage does not, because no gradient flows before its first adapted layer."""
+    # Experts come after whatever comes before the first linear layer.
+    places = (order.get(need.layer, 0 if need.is_in_experts and order else -1) for need in stage.adapters)
+    first_adapted = min(places, default=-1)
+    return trace.saved_before[first_adapted] if stage.ends_backward and first_adapted >= 0 else ()
+
+
 def stage_bytes(
     job: Job, footprint: Footprint, activations: Activations, stage: Stage, batches: MicroBatches
 ) -> StageBytes:
@@ -156,8 +175,10 @@ def stage_bytes(
     masks = _window_masks(job, activations.windows[stage.kind], batches) if isinstance(stage.kind, int) else 0
     attention = masks + _untraced_attention(job, model, stage, batches.tokens)
 
+    unsaved = scaling.activations(_before_backward_ends(stage, trace, order))
+
     def size(usage: Usage) -> int:
-        return scaling.activations(usage) + attention
+        return max(scaling.activations(usage) + attention - unsaved, 0)
 
     def backward_peak(moment: Moment, experts_reduced: bool) -> LocalPeak:
         if model.trained and stage.is_block:
@@ -186,15 +207,18 @@ def stage_bytes(
         head_gradients = stage.gradients if isinstance(job.forward.loss, ChunkedLoss) else 0
         forward = LocalPeak(forward.activations + logits, head_gradients)
 
-    saved = size(trace.saved) + extra.saved
-    first_adapted = min((order.get(need.layer, -1) for need in stage.adapters), default=-1)
-    if stage.ends_backward and first_adapted >= 0:
-        saved -= scaling.activations(trace.saved_before[first_adapted])
+    unreached = _unreached(stage, trace)
+    costly = None
+    if trace.costly is not None:
+        costly = scaling.activations(trace.costly if unreached else (*trace.costly, *trace.last_product))
     return StageBytes(
-        saved=saved,
+        saved=size(trace.saved) + extra.saved,
         forward=forward,
         backward=_highest(backward) or (LocalPeak(hidden_state, stage.gradients),),
         after_experts=tuple(after_experts),
         hidden_state=hidden_state,
         unsaved_input=0 if trace.keeps_input else hidden_state,
+        costly=costly,
+        # If it ends inside the experts, no tokens come back.
+        recomputation=forward.activations - (all_to_all // 2 if unreached else 0),
     )

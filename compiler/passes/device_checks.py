@@ -76,7 +76,9 @@ def _blocks_to_test(graph: ModelGraph, layout: Layout) -> int:
         return len(called_blocks(graph))
     kinds = graph.activations.kinds
     of_each_kind = max(map(kinds.index, set(kinds)), default=0) + 1
-    is_partly_checkpointed = 0 < len(layout.checkpointed) < len(kinds)
+    is_partly_checkpointed = any(
+        0 < len(blocks) < len(kinds) for blocks in (layout.checkpointed, layout.selectively_checkpointed)
+    )
     return min(max(of_each_kind, 2) + is_partly_checkpointed, len(kinds))
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.network import called_blocks
-from shardplan.compiler.search.ranking import Option
+from shardplan.compiler.search.option import Option
 from shardplan.schemas.graph.modules import Experts, Linear, Role
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.plan.adapters import ResolvedLora, spec_adapters
@@ -31,7 +31,8 @@ def _obstacle_on_cpu(job: Job, option: Option) -> str | None:
         return "the model has experts"
     if not all(isinstance(each, ResolvedLora) and not (each.quantized or each.dropout) for each in adapters):
         return "the adapter is not plain LoRA"
-    return "blocks are checkpointed" if option.settings.checkpointed_blocks else None
+    settings = option.settings
+    return "blocks are checkpointed" if settings.checkpointed_blocks or settings.selective_blocks else None
 
 
 def _obstacle(job: Job, option: Option) -> str | None:

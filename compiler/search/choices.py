@@ -9,7 +9,8 @@ from shardplan.compiler.network import called_blocks
 from shardplan.compiler.parallel.placement import lay_out
 from shardplan.compiler.passes.torch_compile import choose_compiling
 from shardplan.compiler.search.folding import fold
-from shardplan.compiler.search.ranking import Option, ranked, smallest_per_mesh
+from shardplan.compiler.search.option import Option
+from shardplan.compiler.search.ranking import ranked, smallest_per_mesh
 from shardplan.compiler.search.space import leaves_gathering_open, with_parallel
 from shardplan.compiler.wording import degrees_of, duration, gib
 from shardplan.schemas.mesh import LAYER_AXES, Mesh, Parallel
@@ -68,6 +69,13 @@ def _why_mesh(best: Option, runner_up: Option | None) -> str:
     return f"{predicted}; next is {degrees_of(runner_up.parallel)} at {duration(runner_up.seconds)}"
 
 
+def _recomputed(settings: Settings, blocks: int) -> str:
+    whole, selective = settings.checkpointed_blocks, settings.selective_blocks
+    if whole:
+        return f"the first {whole} of {blocks} blocks" + (", and selective in the others" if selective else "")
+    return f"selective in the first {selective} of {blocks} blocks" if selective else "off"
+
+
 def _decisions(job: Job, best: Option, runner_up: Option | None, is_sharded: bool) -> Iterator[Decision]:
     spec, settings = job.spec, best.settings
     room = best.room
@@ -78,11 +86,13 @@ def _decisions(job: Job, best: Option, runner_up: Option | None, is_sharded: boo
             subject="parallel", choice=degrees_of(best.parallel), reason=smallest or _why_mesh(best, runner_up)
         )
     if spec.train.activation_checkpointing == "auto":
-        count = settings.checkpointed_blocks
-        blocks = len(called_blocks(job.placing.graph))
-        choice = f"the first {count} of {blocks} blocks" if count else "off"
-        reason = f"the fewest that stay under {limit}" if count else f"all activations fit under {limit}"
+        choice = _recomputed(settings, len(called_blocks(job.placing.graph)))
+        is_needed = settings.checkpointed_blocks or settings.selective_blocks or settings.offloads_activations
+        reason = f"the fastest way to stay under {limit}" if is_needed else f"all activations fit under {limit}"
         yield Decision(subject="activation_checkpointing", choice=choice, reason=smallest or reason)
+    if spec.train.activation_offload == "auto" and settings.offloads_activations:
+        reason = f"the fastest way to stay under {limit}"
+        yield Decision(subject="activation_offload", choice="on", reason=smallest or reason)
     if spec.train.micro_batch_tokens == "auto":
         reason = f"the fastest size that stays under {limit}"
         yield Decision(subject="micro_batch_tokens", choice=str(settings.micro_batch_tokens), reason=smallest or reason)
@@ -108,10 +118,14 @@ def choose_layout(job: Job, resolve: Resolve) -> Choice:
     layout = lay_out(placed.placing, Mesh.of(best.parallel))
     is_sharded = isinstance(layout.units[-1], ShardedUnit)
     compiling = choose_compiling(placed, best)
+    blocks = called_blocks(placed.placing.graph)
+    recomputed = ("checkpointed", "selectively_checkpointed", "offloaded")
     tuned = Layout(
-        **layout.fields_except("units", "checkpointed", "compiled", "compile_from_tokens"),
+        **layout.fields_except("units", *recomputed, "compiled", "compile_from_tokens"),
         units=tuple(_with_settings(unit, settings) for unit in layout.units),
-        checkpointed=called_blocks(placed.placing.graph)[: settings.checkpointed_blocks],
+        checkpointed=blocks[: settings.checkpointed_blocks],
+        selectively_checkpointed=blocks[settings.checkpointed_blocks :][: settings.selective_blocks],
+        offloaded=blocks if settings.offloads_activations else (),
         compiled=compiling.blocks,
         compile_from_tokens=compiling.from_tokens,
     )

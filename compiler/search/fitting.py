@@ -8,7 +8,8 @@ from shardplan.compiler.parallel.placement import lay_out
 from shardplan.compiler.parallel.shard_dims import uneven_shards
 from shardplan.compiler.search.choices import valid_options
 from shardplan.compiler.search.folding import Folded, fold
-from shardplan.compiler.search.ranking import Option, ranked, smallest_per_mesh
+from shardplan.compiler.search.option import Option
+from shardplan.compiler.search.ranking import ranked, smallest_per_mesh
 from shardplan.compiler.search.space import with_cluster, with_parallel
 from shardplan.schemas.mesh import Mesh
 from shardplan.schemas.plan import PlannedCluster
@@ -43,7 +44,7 @@ def _has_room(folded: Folded, resolve: Resolve) -> bool:
     if folded.state_bytes > room_for_tensors(cluster) * cluster.devices:
         return False
     for option in smallest_per_mesh(folded):
-        if option.tensor_bytes <= option.estimator.room:
+        if option.fits:
             job = resolve(with_parallel(folded.job.spec, option.parallel))
             if job and _shards_evenly(option, job):
                 return True

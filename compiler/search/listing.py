@@ -5,7 +5,8 @@ from itertools import islice
 from shardplan.compiler.job import Job, Resolve
 from shardplan.compiler.search.choices import valid_options
 from shardplan.compiler.search.folding import fold
-from shardplan.compiler.search.ranking import SPARE_SHARE, Option, ranked
+from shardplan.compiler.search.option import Option
+from shardplan.compiler.search.ranking import SPARE_SHARE, ranked
 from shardplan.compiler.wording import duration
 from shardplan.schemas.plan.estimates import Candidate, Speed
 
@@ -15,8 +16,13 @@ def _reason(speed: Speed, option: Option) -> str:
     job = option.estimator.job
     data_ranks = option.parallel.data_ranks
     costs = [f"leaves less than {SPARE_SHARE:.0%} of the memory to spare"] if option.is_tight else []
-    if checkpointed := option.settings.checkpointed_blocks:
-        costs.append(f"recomputes {checkpointed} of {option.estimator.footprint.blocks} blocks")
+    settings, blocks = option.settings, option.estimator.footprint.blocks
+    if settings.checkpointed_blocks:
+        costs.append(f"recomputes {settings.checkpointed_blocks} of {blocks} blocks")
+    if settings.selective_blocks:
+        costs.append(f"recomputes the cheap operators of {settings.selective_blocks} of {blocks} blocks")
+    if settings.offloads_activations:
+        costs.append("offloads activations")
     examples = job.training.step_tokens // job.training.max_length
     if data_ranks > examples:
         when = " if all are of full length" if job.training.batch_tokens else ""
@@ -34,6 +40,8 @@ def _candidate(option: Option) -> Candidate:
         parallel=option.parallel,
         micro_batch_tokens=settings.micro_batch_tokens,
         checkpointed_blocks=settings.checkpointed_blocks,
+        selective_blocks=settings.selective_blocks,
+        offloads_activations=settings.offloads_activations,
         keep_gathered=settings.keep_gathered,
         defer_reduction=settings.defer_reduction,
         memory=option.estimator.memory(settings),

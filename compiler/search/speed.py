@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from shardplan.compiler.devices import GPUS, hardware_of
-from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
-from shardplan.compiler.memory.footprint import Footprint
+from shardplan.compiler.job import MicroBatches, Settings, micro_batches_of
+from shardplan.compiler.memory.estimate import Estimator
 from shardplan.compiler.memory.replay import defers_reduction, reshards
 from shardplan.compiler.memory.sizes import UnitBytes
 from shardplan.compiler.memory.stages import Stage
@@ -25,6 +25,10 @@ _STRAGGLER_LOSS = 0.03
 _ATTENTION_BACKWARD = 2.5
 # The share of a matmul's time that fp8 saves. Its peak rate is twice that of bf16, and the casts take some back.
 _FP8_SAVING = 1 / 3
+# The kernels that are one operator, whose result selective checkpointing can keep.
+_KEPT_ATTENTION = ("varlen", "sdpa", "efficient")
+# The host's time to look at each operator of a block that is checkpointed selectively, in one micro-batch.
+_SELECTION_SECONDS = 3e-3
 
 
 class _Calls(NamedTuple):
@@ -53,7 +57,9 @@ def _gathers_and_reductions(unit: UnitBytes, settings: Settings, batches: MicroB
 
 
 class SpeedModel:
-    def __init__(self, job: Job, footprint: Footprint, hidden_size: int) -> None:
+    def __init__(self, estimator: Estimator, hidden_size: int) -> None:
+        job, footprint = estimator.job, estimator.footprint
+        self._offloaded = estimator.offloaded
         self._job = job
         self._footprint = footprint
         self._mesh = footprint.mesh
@@ -61,12 +67,15 @@ class SpeedModel:
         self._hidden_bytes = hidden_size * DTYPE_BYTES[job.dtypes.compute]
         self._blocks = max(footprint.blocks, 1)
 
-    def _passes(self, stage: Stage, settings: Settings) -> tuple[float, int]:
-        """How often the stage runs forward, averaged over blocks with and without checkpointing, and backward."""
+    def _passes(self, stage: Stage, settings: Settings, is_kept: bool = False) -> tuple[float, int]:
+        """How often an operator of the stage runs forward, averaged over the blocks, and backward.
+
+        `is_kept`: selective checkpointing keeps its result.
+        """
         if not stage.has_backward:
             return 1.0, 0
-        checkpointed_share = settings.checkpointed_blocks / self._blocks if stage.is_block else 0.0
-        return 1 + checkpointed_share, 1
+        recomputed = settings.checkpointed_blocks + (0 if is_kept else settings.selective_blocks)
+        return 1 + (recomputed / self._blocks if stage.is_block else 0.0), 1
 
     def elementwise_seconds(self, settings: Settings) -> float:
         """The time that one token spends in the blocks outside matmuls and attention."""
@@ -83,10 +92,11 @@ class SpeedModel:
         fp8_saving = _FP8_SAVING if self._job.cluster.gpu and self._job.spec.train.compile is not False else 0.0
         for stage, count in self._footprint.stage_counts:
             work = stage.work
-            forwards, backwards = self._passes(stage, settings)
+            forwards, backwards = self._passes(stage, settings, is_kept=True)
+            attended, _ = self._passes(stage, settings, is_kept=self._job.forward.attention in _KEPT_ATTENTION)
             multiplies = work.multiplies - fp8_saving * work.fp8_multiplies
             matmuls = 2 * (multiplies * (forwards + backwards) + work.trained_multiplies)
-            attention = 2 * work.attention_width * batches.length * (forwards + _ATTENTION_BACKWARD * backwards)
+            attention = 2 * work.attention_width * batches.length * (attended + _ATTENTION_BACKWARD * backwards)
             per_token += count * (matmuls + attention)
             trained_share = work.trained_multiplies / max(work.multiplies, 1)
             per_overhead_token += count * 2 * work.matrix_elements * (forwards + backwards + trained_share)
@@ -128,13 +138,16 @@ class SpeedModel:
             work = stage.work
             forwards, backwards = self._passes(stage, settings)
             passes = count * (forwards + backwards)
-            all_reduces = count * (forwards * work.forward_all_reduces + backwards * work.backward_all_reduces)
+            reducing, _ = self._passes(stage, settings, is_kept=True)
+            all_reduces = count * (reducing * work.forward_all_reduces + backwards * work.backward_all_reduces)
             calls = batches.count * (all_reduces + passes * work.adapter_all_reduces)
             yield _Calls(Axis.TENSOR, "all_reduce", calls, all_reduces * batches.step_tokens * self._hidden_bytes)
             hidden_states = passes * batches.step_tokens * self._hidden_bytes
             gathers, scatters = work.sequence_gathers, work.sequence_scatters
             yield _Calls(Axis.TENSOR, "all_gather", gathers * passes * batches.count, gathers * hidden_states)
-            yield _Calls(Axis.TENSOR, "reduce_scatter", scatters * passes * batches.count, scatters * hidden_states)
+            scatters_made = count * (reducing + backwards) * scatters
+            scattered = scatters_made * batches.step_tokens * self._hidden_bytes
+            yield _Calls(Axis.TENSOR, "reduce_scatter", scatters_made * batches.count, scattered)
             if work.dispatched:
                 there_and_back = 2 * hidden_states * work.dispatched / self._mesh.tensor
                 yield _Calls(Axis.EXPERT, "all_to_all", 3 * passes * batches.count, there_and_back)
@@ -180,6 +193,13 @@ class SpeedModel:
             axes = (*axes, Axis.REPLICATE)
         return len(self._mesh.active(axes))
 
+    def _offload_seconds(self, settings: Settings, batches: MicroBatches, compute: float) -> float:
+        """What compute does not hide of the copies, which have a forward pass one way and a backward pass the other."""
+        offloaded = sum(each.saved * each.length for each in self._offloaded(settings))
+        one_way = offloaded * batches.step_tokens / batches.tokens / self._hardware.host_bandwidth
+        forward = compute / (3 + settings.checkpointed_blocks / self._blocks)
+        return 2 * one_way - self._hardware.overlap * (min(one_way, forward) + min(one_way, compute - forward))
+
     def seconds(self, settings: Settings) -> float:
         hardware, offloaded = self._hardware, self._footprint.offloaded
         batches = micro_batches_of(self._job, self._mesh, settings.micro_batch_tokens)
@@ -195,6 +215,9 @@ class SpeedModel:
         overlappable += batches.count * (2 * offloaded.parameters + offloaded.gradients) / hardware.host_bandwidth
         blocking += _OPTIMIZER_PASSES * offloaded.gradients / hardware.host_bandwidth
         blocking += _STRAGGLER_LOSS * compute * self._straggling_axes()
+        blocking += (1 - hardware.overlap) * _SELECTION_SECONDS * settings.selective_blocks * batches.count
+        if settings.offloads_activations:
+            blocking += self._offload_seconds(settings, batches, compute)
         overlapped = hardware.overlap * min(compute, overlappable)
         return compute + overlappable - overlapped + blocking
 

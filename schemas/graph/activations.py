@@ -60,6 +60,10 @@ class StageTrace(Frozen):
     saved_before: tuple[Usage, ...] = ()
     """For each layer, what is not saved if the backward pass ends there."""
     inputs: tuple[LayerInput, ...] = ()
+    costly: Usage | None = None
+    """What selective checkpointing keeps of a block, besides its input. None: it was not traced."""
+    last_product: Usage = ()
+    """It also keeps this, if an adapter on the layer that made it has the recomputation go on past that."""
 
 
 class ModelTrace(Frozen):

@@ -5,6 +5,11 @@ from typing import Literal
 from shardplan.schemas.base import Frozen, Natural, NonNegative
 from shardplan.schemas.mesh import Axis, Parallel
 
+OFFLOAD_PAGE_BYTES = 2**23
+"""Each block's offloaded activations take a whole number of these."""
+LEAST_PADDED_FILL = 0.6
+"""Examples below this fraction of a padded batch's longest wait for a later micro-batch."""
+
 
 class PeakMoment(Frozen):
     """What is alive at the peak, besides the parameters and the optimizer's state."""
@@ -24,10 +29,12 @@ class HostMemory(Frozen):
     """Allocated for the whole run."""
     load_bytes: Natural
     export_bytes: Natural
+    activation_bytes: Natural = 0
+    """Offloaded activations. Their buffers stay allocated between steps."""
 
     @property
     def peak_bytes(self) -> int:
-        return self.offload_bytes + max(self.load_bytes, self.export_bytes)
+        return self.offload_bytes + self.activation_bytes + max(self.load_bytes, self.export_bytes)
 
 
 class Memory(Frozen):
@@ -84,6 +91,8 @@ class Candidate(Frozen):
     parallel: Parallel
     micro_batch_tokens: Natural
     checkpointed_blocks: Natural
+    selective_blocks: Natural = 0
+    offloads_activations: bool = False
     keep_gathered: bool
     defer_reduction: bool
     memory: Memory

@@ -162,7 +162,7 @@ class Layout(Frozen):
     selectively_checkpointed: tuple[str, ...] = ()
     """Other blocks, which keep the results of costly operators and recompute the rest."""
     offloaded: tuple[str, ...] = ()
-    """Blocks whose saved activations wait for the backward pass in host memory."""
+    """Blocks, in order, whose saved activations wait in host memory. The last one's stay on the device."""
     compiled: tuple[str, ...] = ()
     """Blocks that run through `torch.compile`, in a run of at least `compile_from_tokens`."""
     compile_from_tokens: Natural = 0

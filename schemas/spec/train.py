@@ -94,7 +94,10 @@ class Train(Frozen):
     optimizer: Optimizer = AdamW()
     schedule: Schedule = Schedule()
     clip: Clip = Clip()
-    activation_checkpointing: bool | Literal["auto"] = "auto"
+    activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
+    """true: blocks are recomputed whole. selective: they keep the results of attention and matmuls."""
+    activation_offload: bool | Literal["auto"] = "auto"
+    """What blocks save for the backward pass waits in host memory."""
     micro_batch_tokens: Count | Literal["auto"] = "auto"
     """The most tokens that one rank runs at once. Gradient accumulation covers the rest, with the same result."""
     compile: bool | Literal["auto"] = "auto"

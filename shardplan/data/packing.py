@@ -5,14 +5,12 @@ import math
 from collections.abc import Sequence
 
 from shardplan.schemas.graph.probe import Batching
+from shardplan.schemas.plan.estimates import LEAST_PADDED_FILL
 
 Bin = list[int]
 """The examples, by their index in the step, that one rank runs at once."""
 Round = list[Bin]
 """One micro-batch: a bin for each rank, which may be empty."""
-
-# Examples below this fraction of a padded batch's longest wait for the next round.
-_LEAST_FILL = 0.6
 
 
 def _longest_first(lengths: Sequence[int], examples: Sequence[int]) -> list[int]:
@@ -49,7 +47,7 @@ def _padded(lengths: Sequence[int], ranks: int, budget: int) -> list[Bin]:
     waiting = _longest_first(lengths, range(len(lengths)))
     while waiting:
         longest = lengths[waiting[0]]
-        similar = sum(lengths[example] >= longest * _LEAST_FILL for example in waiting)
+        similar = sum(lengths[example] >= longest * LEAST_PADDED_FILL for example in waiting)
         per_rank = min(budget // longest, math.ceil(similar / ranks))
         taken = ranks * max(per_rank, 1)
         bins += [waiting[rank:taken:ranks] for rank in range(ranks)]

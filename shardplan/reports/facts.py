@@ -99,7 +99,7 @@ def _stays_gathered(unit: Unit) -> str:
 
 
 def _units(plan: Plan) -> Table:
-    layout, checkpointed = plan.layout, set(plan.layout.checkpointed)
+    layout, checkpointed = plan.layout, {*plan.layout.checkpointed, *plan.layout.selectively_checkpointed}
     sizes: Counter[str | None] = Counter()
     for parameter in layout.parameters:
         sizes[parameter.unit] += parameter.elements * DTYPE_BYTES[parameter.compute_dtype]
@@ -142,6 +142,8 @@ def _memory(plan: Plan) -> Table:
     ]
     if host.offload_bytes:
         rows.append(("host, offloaded", gib(host.offload_bytes)))
+    if host.activation_bytes:
+        rows.append(("host, activations", gib(host.activation_bytes)))
     note = "" if memory.traced else "activations are a guess: the model could not be traced"
     return Table(MEMORY, (), rows, note)
 
@@ -160,6 +162,10 @@ def _step(plan: Plan) -> Table:
         ("micro-batches", f"{speed.micro_batches} of at most {plan.micro_batch_tokens} {unit}"),
         ("checkpointed blocks", str(len(plan.layout.checkpointed))),
     ]
+    if selective := plan.layout.selectively_checkpointed:
+        rows.append(("selectively checkpointed blocks", str(len(selective))))
+    if offloaded := plan.layout.offloaded:
+        rows.append(("blocks with offloaded activations", str(len(offloaded) - 1)))
     if plan.layout.compile_from_tokens == 0:
         rows.append(("compiled blocks", str(len(plan.layout.compiled))))
     rows += [

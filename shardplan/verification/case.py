@@ -33,7 +33,7 @@ from shardplan.schemas.optimizers import Sgd
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.adapters import token_rows_in
 from shardplan.schemas.plan.forward import Forward
-from shardplan.schemas.plan.layout import ShardedUnit
+from shardplan.schemas.plan.layout import Layout, ShardedUnit
 from shardplan.schemas.precision import Precision
 from shardplan.schemas.spec import Cluster, Model, Spec
 from shardplan.schemas.spec.data import Data
@@ -119,6 +119,20 @@ def _with_kernels_of(plan: Plan, case: Plan) -> Plan:
     return Plan(**case.fields_except("forward"), forward=forward)
 
 
+def _checkpointing(plan: Plan) -> bool | Literal["selective"]:
+    return "selective" if plan.layout.selectively_checkpointed else bool(plan.layout.checkpointed)
+
+
+def _with_both_checkpointings(plan: Plan, case: Plan) -> Plan:
+    """No spec asks for blocks of both kinds, which `auto` may choose."""
+    if not (plan.layout.checkpointed and plan.layout.selectively_checkpointed):
+        return case
+    blocks = case.layout.selectively_checkpointed
+    others = case.layout.fields_except("checkpointed", "selectively_checkpointed")
+    layout = Layout(**others, checkpointed=blocks[:1], selectively_checkpointed=blocks[1:])
+    return Plan(**case.fields_except("layout"), layout=layout)
+
+
 def _compiling(spec: Spec, plan: Plan, cluster: Cluster, precision: Precision) -> bool | Literal["auto"]:
     """On a GPU, the job's own precision is compiled if a long run of it would be."""
     if cluster.device == "cpu" or precision != plan.precision:
@@ -156,11 +170,13 @@ def prepare_case(
             # Adam would hide a wrong scale, and turn the rounding in a zero gradient into a full step.
             optimizer=Sgd(name="sgd", lr=1.0, master_weights=plan.training.optimizer.master_weights),
             clip=Clip(max_norm=0.05, norm_type=plan.training.clip.norm_type),
-            activation_checkpointing=bool(plan.layout.checkpointed),
+            activation_checkpointing=_checkpointing(plan),
+            activation_offload=bool(plan.layout.offloaded),
             compile=_compiling(spec, plan, cluster, precision),
             micro_batch_tokens=_MICRO_BATCH_TOKENS,
             router_loss=RouterLoss(coefficient=0.5, batch_size=5) if plan.training.router_loss else None,
         ),
     )
     lock = _with_token_rows_of(plan, load_lock(case.model, folder, traces=False))  # a miniature always fits
-    return _with_kernels_of(plan, Report.of(compile_plan(case, lock)).unwrap())
+    compiled = Report.of(compile_plan(case, lock)).unwrap()
+    return _with_kernels_of(plan, _with_both_checkpointings(plan, compiled))

@@ -3,7 +3,9 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import ceil
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -12,6 +14,7 @@ from shardplan.models.tracing.cuda_kernels import cuda_kernels
 from shardplan.models.tracing.fake_tensors import dry_run
 from shardplan.models.tracing.fla_kernels import fla_kernels
 from shardplan.models.tracing.live_bytes import LiveBytes
+from shardplan.runtime import activation_offload
 from shardplan.runtime.apply import parallelize
 from shardplan.runtime.building.language_model import build_language_model
 from shardplan.runtime.compat.torch import fake_ranks, local
@@ -21,6 +24,7 @@ from shardplan.runtime.weights.loading import fill_parameters
 from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.objectives import Scoring
 from shardplan.schemas.plan import Backend, Plan, PlannedModel
+from shardplan.schemas.plan.estimates import LEAST_PADDED_FILL, OFFLOAD_PAGE_BYTES
 from shardplan.schemas.plan.layout import Layout, PlannedParameter
 from shardplan.training.kernels.example_attention import steady_sdpa
 from shardplan.training.objectives import objective_for
@@ -54,24 +58,36 @@ def _filled_micro_batches(plan: Plan, most_micro_batches: int) -> list[int]:
     return lengths * data_ranks * min(ceil_div(share, at_once), most_micro_batches)
 
 
-def largest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> StepBatch[Example]:
-    """The batch that needs the most memory: the examples are as long as they can be, and every token has a label."""
-    training = plan.training
-    is_counted_in_examples = training.batch_size or (training.router_loss and training.router_loss.batch_size)
-    if is_counted_in_examples or plan.forward.batching != "packed":
-        lengths = _longest_examples(plan, most_micro_batches)
-    else:
-        lengths = _filled_micro_batches(plan, most_micro_batches)
-    tokens = [(7 * place + 4) % plan.model.vocab_size for place in range(training.max_length)]
+def _batch_of(plan: Plan, lengths: list[int]) -> StepBatch[Example]:
+    tokens = [(7 * place + 4) % plan.model.vocab_size for place in range(plan.training.max_length)]
     score = 0.0 if isinstance(plan.objective, Scoring) else None
     examples = {length: Example(tokens[:length], tokens[:length], score) for length in set(lengths)}
     label_count = sum(example.label_count * lengths.count(length) for length, example in examples.items())
     return StepBatch(lengths, label_count, lambda indices: [examples[lengths[index]] for index in indices])
 
 
+def largest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> StepBatch[Example]:
+    """The batch that needs the most memory: the examples are as long as they can be, and every token has a label."""
+    training = plan.training
+    is_counted_in_examples = training.batch_size or (training.router_loss and training.router_loss.batch_size)
+    if is_counted_in_examples or plan.forward.batching != "packed":
+        return _batch_of(plan, _longest_examples(plan, most_micro_batches))
+    return _batch_of(plan, _filled_micro_batches(plan, most_micro_batches))
+
+
+def _uneven_batch(plan: Plan) -> StepBatch[Example] | None:
+    """A padded step of one micro-batch takes two if the lengths differ enough. The second meets the gradients."""
+    lengths, ranks = _longest_examples(plan, _MOST_MICRO_BATCHES), plan.layout.mesh.data_ranks
+    is_one_batch = plan.speed.micro_batches == 1 and not plan.training.router_loss
+    shorter = ceil(LEAST_PADDED_FILL * plan.training.max_length) - 1
+    if plan.forward.batching != "padded" or not is_one_batch or len(lengths) <= ranks or shorter < 2:
+        return None
+    return _batch_of(plan, lengths[:ranks] + [shorter] * (len(lengths) - ranks))
+
+
 def peak_of_two_steps(sharded: ShardedModel) -> int:
     """A collective. This rank's peak bytes of tensors, whether they are real or fake."""
-    batch = largest_batch(sharded.plan)
+    largest = largest_batch(sharded.plan)
     objective = objective_for(sharded)
     counted = LiveBytes()
     gc.collect()
@@ -79,7 +95,7 @@ def peak_of_two_steps(sharded: ShardedModel) -> int:
     for tensor in (*map(local, sharded.parameters.values()), *sharded.module.buffers(), *state):
         counted.add(tensor)
     with counted:
-        for _ in range(2):
+        for batch in (largest, _uneven_batch(sharded.plan) or largest):
             accumulate_gradients(sharded, objective, batch)
             sharded.step()
     return counted.peak
@@ -120,4 +136,7 @@ def traced_peak(plan: Plan, plan_folder: Path) -> int:
         units = parallelize(model, plan, ranks, run_tokens=0)
         with dry_run(), _kernels_of(plan):
             fill_parameters(model, layout, ranks, fake_shard)
-            return peak_of_two_steps(ShardedModel(model, plan, ranks, units))
+            with patch.object(activation_offload, "new_page", wraps=activation_offload.new_page) as new_page:
+                peak = peak_of_two_steps(ShardedModel(model, plan, ranks, units))
+    # A GPU's pages are on its host. The first forward pass makes them all, and so the second step has them.
+    return peak - (new_page.call_count * OFFLOAD_PAGE_BYTES if plan.cluster.gpu else 0)

@@ -151,7 +151,12 @@ _SWITCH = [True, False, "auto"]
 _MEMORY_SWITCHES = some_of(
     cpu_offload=[True], keep_gathered=_SWITCH, defer_reduction=_SWITCH, sequence_parallel=_SWITCH
 )
-_SPEED_SWITCHES = some_of(activation_checkpointing=_SWITCH, micro_batch_tokens=[1, 100, 4096], compile=_SWITCH)
+_SPEED_SWITCHES = some_of(
+    activation_checkpointing=[*_SWITCH, "selective"],
+    activation_offload=_SWITCH,
+    micro_batch_tokens=[1, 100, 4096],
+    compile=_SWITCH,
+)
 _RESUMABLE = some_of(checkpoint_every=[5, "epoch"], keep_checkpoints=[1], tensorboard=[True])
 _LENGTHS = st.sampled_from([{}, {"steps": 3}, {"steps": 1000}, {"epochs": 2.5}])
 _DEGREES = st.sampled_from([1, 1, 2, 3, 4])

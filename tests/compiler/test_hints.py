@@ -77,7 +77,7 @@ def follow_memory_hint(hint, sections, lock):
         assert gib(plan.memory.needed_bytes) == device_figure
         assert plan.memory.needed_bytes <= (plan.cluster.memory_bytes or plan.memory.needed_bytes)
         assert plan.host_bytes <= (plan.cluster.host_memory_bytes or plan.host_bytes)
-        if host_figure or plan.memory.host.offload_bytes:
+        if host_figure or plan.memory.host.offload_bytes or plan.memory.host.activation_bytes:
             assert gib(plan.host_bytes) == host_figure
     return [change for change, *_ in ways]
 
@@ -132,7 +132,7 @@ def test_a_mesh_hint_stays_near_what_was_asked(lock, sections, mesh):
 def test_more_gpus_in_a_node_come_before_more_nodes():
     assert ways_out(on(), LLAMA_7B)[0] == "cluster.devices_per_node: 2"
     assert ways_out(on("l4", cluster={"nodes": 2}), LLAMA_7B)[0] == "cluster.devices_per_node: 4"
-    assert ways_out(on(), LLAMA_70B)[0] == "cluster.nodes: 3 and cluster.devices_per_node: 8"
+    assert ways_out(on(), LLAMA_70B)[0] == "cluster.nodes: 2 and cluster.devices_per_node: 8"
 
 
 def test_offloading_is_offered_with_its_host_memory_and_only_if_the_host_has_it():

@@ -51,6 +51,9 @@ def unfolded_estimator(job):
     switches |= {each.subject: each.choice == "on" for each in plan.decisions if each.subject in chosen}
     defers = switches["defer_reduction"] and resolved.placing.can_defer
     used = Settings(plan.micro_batch_tokens, len(layout.checkpointed), switches["keep_gathered"] or defers, defers)
+    used = replace(
+        used, selective_blocks=len(layout.selectively_checkpointed), offloads_activations=bool(layout.offloaded)
+    )
     return unfolded, used
 
 

@@ -63,6 +63,8 @@ FEATURES = {
     "traced": (lambda job: job.plan.memory.traced, BOTH),
     "offload": (lambda job: job.plan.memory.host.offload_bytes > 0, BOTH),
     "checkpointing": (lambda job: bool(job.plan.layout.checkpointed), BOTH),
+    "selective checkpointing": (lambda job: bool(job.plan.layout.selectively_checkpointed), BOTH),
+    "offloaded activations": (lambda job: bool(job.plan.layout.offloaded), BOTH),
     "router loss": (lambda job: job.plan.training.router_loss is not None, BOTH),
 }
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from shardplan.compiler.parallel.patterns import Names
 from shardplan.compiler.passes.kernels import ANY_GPU, expert_matmul
 from shardplan.data.examples import Example
+from shardplan.models.tracing.costly import recording_costly
 from shardplan.models.tracing.cuda_kernels import cuda_kernels
 from shardplan.models.tracing.fake_tensors import dry_run
 from shardplan.models.tracing.fla_kernels import fla_kernels
@@ -155,11 +156,11 @@ def _trace(
         for name, module in modules.items():
             for hook in timeline.watch(name, module):
                 undo.enter_context(hook)
-        with timeline, objective(batch) as losses:
+        with timeline, recording_costly(model, graph, blocks, timeline) as costly, objective(batch) as losses:
             timeline.start_backward()
             losses.summed.backward()
         mark_shares(timeline, graph, blocks)
-        stages = Stages(timeline, blocks, split_points)
+        stages = Stages(timeline, blocks, split_points, costly)
         stem, *traced, tail = map(stages.trace, range(len(blocks) + 2))
     transform = forward.loss.transform if isinstance(forward.loss, ChunkedLoss) else LogitTransform()
     return ModelTrace(

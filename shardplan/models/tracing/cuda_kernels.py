@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 
 from shardplan.compiler.passes.attention import FLASH_MAX_HEAD_DIM
+from shardplan.runtime.compat.operators import efficient_attention
 from shardplan.runtime.compat.torch import sdpa_with_scores
 from shardplan.schemas.gpus import GpuFeatures
 from shardplan.training.kernels import flex_attention
@@ -23,20 +24,29 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
+        ctx: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None,
+        dropout: float | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`dropout` is None for a kernel that is compiled, and so is no operator to selective checkpointing."""
         rows, heads, tokens, _ = query.shape
-        output = query.new_empty(rows, tokens, heads, value.shape[-1]).transpose(1, 2)
-        log_denominator = query.new_empty(rows, heads, tokens, dtype=torch.float32)
+        if dropout is None:
+            output = query.new_empty(rows, tokens, heads, value.shape[-1]).transpose(1, 2)
+            log_denominator = query.new_empty(rows, heads, tokens, dtype=torch.float32)
+        else:
+            output, log_denominator = efficient_attention(query, key, value, dropout)
         ctx.save_for_backward(query, key, value, mask, output, log_denominator)
         return output, log_denominator
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *map(torch.empty_like, ctx.saved_tensors[:3]), None
+        return *map(torch.empty_like, ctx.saved_tensors[:3]), None, None
 
 
-def _fused(*inputs: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+def _fused(*inputs: torch.Tensor | float | None) -> tuple[torch.Tensor, torch.Tensor]:
     results: tuple[torch.Tensor, torch.Tensor] = _Fused.apply(*inputs)  # type: ignore[no-untyped-call]
     return results
 
@@ -76,7 +86,8 @@ def _sdpa(
     is_efficient = has_dtype and query.shape[1] == key.shape[1] and _is_aligned(query, key, value)
     mask = None if attn_mask is None else attn_mask.to(query.dtype)
     if query.ndim == 4 and (is_flash or is_efficient):
-        return _fused(query, key, value, mask)[0]
+        dropout = more[0] if more else options.get("dropout_p", 0.0)
+        return _fused(query, key, value, mask, dropout)[0]
     return sdpa_with_scores(query, key, value, mask, *more, **options)
 
 
@@ -86,7 +97,7 @@ def cuda_kernels(gpu: GpuFeatures) -> Iterator[None]:
     with (
         patch.object(functional, "scaled_dot_product_attention", partial(_sdpa, gpu)),
         patch.object(varlen, "varlen_attn", partial(_varlen, gpu, varlen.varlen_attn)),
-        patch.object(flex_attention, "flex_kernel", lambda: lambda *inputs: _fused(*inputs[:3], None)),
+        patch.object(flex_attention, "flex_kernel", lambda: lambda *inputs: _fused(*inputs[:3], None, None)),
         patch.object(flex_attention, "block_mask", lambda *_, **__: None),
     ):
         yield

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from shardplan.models.tracing.costly import Costly
 from shardplan.models.tracing.timeline import Allocation, SplitPoints, Timeline
 from shardplan.schemas.graph.activations import ON_SHARES, LayerInput, Moment, StageTrace, Term, Usage
 from shardplan.schemas.names import enclosing
@@ -36,7 +37,10 @@ def _undominated(items: Iterable[T], covers: Callable[[T, T], bool]) -> list[T]:
 class Stages:
     """Stage 0 is what comes before the first traced block, and the last stage what comes after the last."""
 
-    def __init__(self, timeline: Timeline, blocks: Sequence[str], split_points: SplitPoints) -> None:
+    def __init__(
+        self, timeline: Timeline, blocks: Sequence[str], split_points: SplitPoints, costly: Sequence[Costly]
+    ) -> None:
+        self._costly = dict(enumerate(costly, start=1))
         self._timeline, self._blocks, self._split_points = timeline, blocks, split_points
         self._backward_from = timeline.backward_from
         numbers = {block: number for number, block in enumerate(blocks, start=1)}
@@ -135,6 +139,14 @@ class Stages:
             _, tally = next(self._sweep(stage, allocations, [end_of_forward]))
             return _usage(tally)
 
+        def all_of(allocations: Iterable[Allocation]) -> Usage:
+            tally: Tally = Counter()
+            for each in allocations:
+                part, _ = self._key(each, stage)
+                tally[part, "linear"] += each.size
+            return _usage(tally)
+
+        costly = self._costly.get(stage)
         return StageTrace(
             saved=kept_of(saved),
             forward=tuple(map(_usage, _undominated(forward, Counter.__ge__))),
@@ -145,6 +157,8 @@ class Stages:
                 kept_of(each for each in saved if each.allocated_at < inputs[layer].allocated_at) for layer in layers
             ),
             inputs=tuple(self._layer_inputs(stage, layers)),
+            costly=all_of(costly.reached) if costly else None,
+            last_product=all_of(costly.unreached) if costly else (),
         )
 
 

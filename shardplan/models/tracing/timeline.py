@@ -79,6 +79,9 @@ class Timeline(LiveBytes):
             module.register_forward_hook(lambda *_: self._move_to(self._stack[:-1])),
         ]
 
+    def allocation_of(self, tensor: torch.Tensor) -> Allocation | None:
+        return self._alive.get(storage_key(tensor))
+
     def _move_to(self, stack: list[str]) -> None:
         self._stack = stack
         self._node_numbers.append(next_node_number())

@@ -30,6 +30,8 @@ _TOLERANCES = {"fp32": 0.01, "bf16": 0.1, "fp8": 0.3}
 # A gradient that is zero but for rounding is compared with this share of the total norm.
 _SMALLEST_SHARE = 0.01
 _LENGTHS = (150, 37, 75)
+# The fields of a layout that wrap the blocks' forward passes.
+_WRAPPING = ("compiled", "checkpointed", "selectively_checkpointed", "offloaded")
 
 
 def require_compiler(device: torch.device) -> None:
@@ -39,17 +41,18 @@ def require_compiler(device: torch.device) -> None:
 
 def _first_blocks(layout: Layout, count: int) -> Layout:
     kept, dropped = layout.compiled[:count], set(layout.compiled[count:])
-    # If the plan has blocks without checkpointing, the last one here is such a block.
-    most_checkpointed = len(kept) - (len(layout.checkpointed) < len(layout.compiled))
+    # The last block here is checkpointed as the model's last one is, which may differ from the first ones.
+    stands_for = dict(zip(kept, (*kept[:-1], *layout.compiled[-1:]), strict=True))
     ties = (tuple(name for name in tie if not enclosing(name, dropped)) for tie in layout.ties)
     sequence = layout.sequence and SequenceSplit(**layout.sequence.fields_except("blocks"), blocks=kept)
     return Layout(
-        **layout.fields_except("parameters", "ties", "compiled", "checkpointed", "sequence"),
+        **layout.fields_except("parameters", "ties", "sequence", *_WRAPPING),
         sequence=sequence,
         parameters=tuple(each for each in layout.parameters if not enclosing(each.name, dropped)),
         ties=tuple(filter(None, ties)),
         compiled=kept,
-        checkpointed=layout.checkpointed[:most_checkpointed],
+        checkpointed=tuple(name for name in kept if stands_for[name] in layout.checkpointed),
+        selectively_checkpointed=tuple(name for name in kept if stands_for[name] in layout.selectively_checkpointed),
     )
 
 
@@ -97,7 +100,7 @@ class FirstBlocks:
         plain = Plan(
             **plan.fields_except("layout", "backend"),
             layout=Layout(
-                **plan.layout.fields_except("compiled", "checkpointed", "sequence"),
+                **plan.layout.fields_except("sequence", *_WRAPPING),
                 checkpointed=(),
                 sequence=layout.sequence,
             ),
