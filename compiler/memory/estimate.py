@@ -98,6 +98,11 @@ class Estimator:
         pages = sum(each.length * ceil_div(each.saved, OFFLOAD_PAGE_BYTES) for each in self.offloaded(settings))
         return pages * OFFLOAD_PAGE_BYTES
 
+    @property
+    def _in_optimizer_step(self) -> Peak:
+        gradients, scratch = self.footprint.on_device.gradients, self.footprint.optimizer_step.scratch_bytes
+        return Peak(gradients + scratch, "the optimizer's step", gradients, buffers=scratch, activations=0)
+
     def _peak(self, settings: Settings) -> Peak:
         if settings not in self._peaks:
             batches = self._batches(settings)
@@ -106,6 +111,7 @@ class Estimator:
             first, later = map(self._segments_for, (batches, later_micro_batches(self.job, batches)))
             peak = replay(self.footprint, first, later, settings, micro_batches)
             pages = 0 if self.job.cluster.gpu else self._page_bytes(settings)  # a CPU rank is its own host
+            peak = max(peak, self._in_optimizer_step, key=lambda each: each.total)
             self._peaks[settings] = peak._replace(total=peak.total + pages, activations=peak.activations + pages)
         return self._peaks[settings]
 

@@ -24,8 +24,8 @@ class OptimizerStep(NamedTuple):
     """Memory traffic of the fp32 copies of what is stored in bf16."""
     flops: int
     """Of Muon's iterations, in bf16."""
-    exchanged_bytes: tuple[tuple[Axis, int], ...]
-    """What a rank's all-to-alls along each axis hold, its own part included."""
+    exchanges: tuple[tuple[Axis, int, int], ...]
+    """Muon's all-to-alls: the axis, the number of calls, and the bytes that a rank gives to them all."""
 
 
 def _matrices_by_stack(parameters: Sequence[tuple[LocalParameter, int]], mesh: Mesh) -> Counter[MatrixStack]:
@@ -40,7 +40,7 @@ def _matrices_by_stack(parameters: Sequence[tuple[LocalParameter, int]], mesh: M
 
 def _muon_step(matrices: Counter[MatrixStack], iterations: int, mesh: Mesh, is_on_cpu: bool) -> OptimizerStep:
     scratch = flops = 0
-    exchanged: Counter[Axis] = Counter()
+    exchanges = []
     for stack, count in matrices.items():
         short, long = sorted((stack.rows, stack.columns))
         whole_bytes, ranks = short * long * _BF16, stack.sharing_ranks(mesh)
@@ -52,9 +52,10 @@ def _muon_step(matrices: Counter[MatrixStack], iterations: int, mesh: Mesh, is_o
         iterating = parts + own * (iteration + len(stack.splits) * whole_bytes)
         scratch = max(scratch, iterating, 3 * parts if ranks > 1 else 0)
         flops += ceil_div(count, ranks) * iterations * (4 * long + 2 * short) * short * short
-        exchanged.update(dict.fromkeys(stack.copied_along, count * part_bytes))
-        exchanged.update({split.axis: 2 * count * part_bytes for split in stack.splits})
-    return OptimizerStep(scratch, 0, flops, tuple(exchanged.items()))
+        batches, size = ceil_div(count, at_once), count * part_bytes
+        exchanges += [(axis, batches, size) for axis in stack.copied_along]
+        exchanges += [(split.axis, 2 * batches, 2 * size) for split in stack.splits]
+    return OptimizerStep(scratch, 0, flops, tuple(exchanges))
 
 
 def _expanded_tensors(local: LocalParameter, rule: Optimizer) -> int:

@@ -112,7 +112,8 @@ class SpeedModel:
             buffer_copies = 2 * unit.weights * gathers + (2 + 4 / unit.shards) * unit.reduced * reductions
             accumulation = 3 * unit.reduced * (batches.count - reductions)
             copied += count * (buffer_copies + accumulation)
-        return copied + _OPTIMIZER_PASSES * self._footprint.on_device.gradients
+        footprint = self._footprint
+        return copied + _OPTIMIZER_PASSES * footprint.on_device.gradients + footprint.optimizer_step.copied_bytes
 
     @property
     def _peak_flops(self) -> float:
@@ -122,6 +123,9 @@ class SpeedModel:
     def _compute_seconds(self, settings: Settings, batches: MicroBatches) -> float:
         hardware = self._hardware
         arithmetic = self._flops(settings, batches) / (self._peak_flops * hardware.efficiency)
+        # Muon's iterations are in bf16 on a GPU, at any precision.
+        muon_flops = hardware.bf16_flops if self._job.cluster.gpu else hardware.fp32_flops
+        arithmetic += self._footprint.optimizer_step.flops / (muon_flops * hardware.efficiency)
         copies = self._copied_bytes(settings, batches) / hardware.memory_bandwidth
         elementwise = self.elementwise_seconds(settings) * batches.step_tokens
         return arithmetic + copies + elementwise
@@ -152,6 +156,9 @@ class SpeedModel:
                 there_and_back = 2 * hidden_states * work.dispatched / self._mesh.tensor
                 yield _Calls(Axis.EXPERT, "all_to_all", 3 * passes * batches.count, there_and_back)
                 yield _Calls(Axis.TENSOR, "all_gather", passes * batches.count, hidden_states)
+
+        for axis, calls, size in self._footprint.optimizer_step.exchanges:
+            yield _Calls(axis, "all_to_all", calls, size)
 
     def _ranks_in_node(self, axis: Axis) -> int:
         """How many ranks of a process group along the axis share a node."""
@@ -208,7 +215,7 @@ class SpeedModel:
         overlappable = 0.0
         for calls in self._traffic(settings, batches):
             blocking += calls.number * hardware.call_seconds
-            if calls.axis in LAYER_AXES:
+            if calls.axis in LAYER_AXES or calls.collective == "all_to_all":
                 blocking += self._transfer(calls).seconds
             else:
                 overlappable += self._transfer(calls).seconds
