@@ -11,7 +11,7 @@ from shardplan.schemas.precision import DTYPE_BYTES, StoredType
 
 VALUES_PER_SCALE = 256
 """In 8-bit state, this many consecutive values of a rank's shard share one scale."""
-PIECE_ELEMENTS = {"cpu": 2**18, "cuda": 2**24}
+PIECE_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
 """Weights and state that are stored in fewer bits are expanded to fp32 in pieces of this size."""
 
 

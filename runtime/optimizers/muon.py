@@ -22,7 +22,7 @@ _SMALLEST_NORM = 1e-7
 _ADAMW_RMS = 0.2
 
 
-def _rounded(values: torch.Tensor) -> torch.Tensor:
+def rounded_to_bf16(values: torch.Tensor) -> torch.Tensor:
     """To bf16. Most CPUs multiply bf16 several times slower than fp32, so there the values stay in fp32 tensors."""
     return values.bfloat16().float() if values.device.type == "cpu" else values
 
@@ -31,11 +31,13 @@ def orthogonalize(matrices: torch.Tensor, iterations: int) -> torch.Tensor:
     """Newton-Schulz iterations in bf16, which bring each matrix's singular values near 1. It changes its input."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if is_tall else matrices
-    wide = _rounded(wide.div_(torch.linalg.vector_norm(wide, dim=(1, 2), keepdim=True).clamp(min=_SMALLEST_NORM)))
+    wide = rounded_to_bf16(
+        wide.div_(torch.linalg.vector_norm(wide, dim=(1, 2), keepdim=True).clamp(min=_SMALLEST_NORM))
+    )
     for _ in range(iterations):
-        gram = _rounded(wide @ wide.mT)
-        gram = _rounded(torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C))
-        wide = _rounded(torch.baddbmm(wide, gram, wide, beta=_A))
+        gram = rounded_to_bf16(wide @ wide.mT)
+        gram = rounded_to_bf16(torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C))
+        wide = rounded_to_bf16(torch.baddbmm(wide, gram, wide, beta=_A))
     return (wide.mT if is_tall else wide).bfloat16()
 
 

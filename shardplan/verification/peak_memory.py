@@ -18,11 +18,13 @@ from shardplan.runtime import activation_offload
 from shardplan.runtime.apply import parallelize
 from shardplan.runtime.building.language_model import build_language_model
 from shardplan.runtime.compat.torch import fake_ranks, local
+from shardplan.runtime.optimizers import muon
 from shardplan.runtime.parallel.ranks import ranks_on
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.weights.loading import fill_parameters
 from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.objectives import Scoring
+from shardplan.schemas.optimizers import PIECE_ELEMENTS
 from shardplan.schemas.plan import Backend, Plan, PlannedModel
 from shardplan.schemas.plan.estimates import LEAST_PADDED_FILL, OFFLOAD_PAGE_BYTES
 from shardplan.schemas.plan.layout import Layout, PlannedParameter
@@ -118,7 +120,13 @@ def _kernels_of(plan: Plan) -> Iterator[None]:
     if plan.cluster.gpu is None:
         yield
         return
-    with cuda_kernels(plan.cluster.gpu), fla_kernels(), steady_sdpa():
+    with (
+        cuda_kernels(plan.cluster.gpu),
+        fla_kernels(),
+        steady_sdpa(),
+        patch.dict(PIECE_ELEMENTS, cpu=PIECE_ELEMENTS["cuda"]),
+        patch.object(muon, "rounded_to_bf16", lambda values: values),
+    ):
         yield
 
 

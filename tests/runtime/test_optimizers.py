@@ -121,7 +121,9 @@ def test_three_steps_of_muon_equal_one_plain_process(parallel, tmp_path):
     model = share_model(tmp_path / "model", "qwen3_moe", vocab_size=512)
     plan = plan_with(tmp_path, parallel, MUON | {"lr": 1e-3}, train={"clip": {"max_norm": 0}})
     steps = objective_case(plan).steps
-    with patch.object(muon, "_rounded", lambda values: values):  # multiplies in bf16, as a GPU and torch's Muon do
+    with patch.object(
+        muon, "rounded_to_bf16", lambda values: values
+    ):  # multiplies in bf16, as a GPU and torch's Muon do
         found = run_sharded(plan, tmp_path, steps)
     if dist.get_rank():
         return
