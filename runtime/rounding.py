@@ -7,7 +7,7 @@ _DROPPED = 2**16
 
 
 def rounding_noise(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-    return torch.randint(_DROPPED, shape, generator=generator, dtype=torch.int32, device=generator.device)
+    return torch.randint(_DROPPED, shape, generator=generator, dtype=torch.int32, device="cpu")
 
 
 def round_with_noise(values: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:

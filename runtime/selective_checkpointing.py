@@ -129,6 +129,8 @@ class EagerForward(_Forward):
         elif call and name in REDUCTIONS:
             product.results = []
             self._keep(call, result)
+            # If the sum is changed in place, the product must be recomputed with it.
+            self._writers[result.untyped_storage()] += writers
         elif call and source.shape == product.shape:
             writers.append(call)
             self.kept[call] = Kept([])

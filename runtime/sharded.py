@@ -138,7 +138,7 @@ class ShardedModel(Generic[AnyModule]):
         If that is not finite, on any rank, no rank updates anything.
         """
         self.reshard()
-        if self.plan.layout.sequence and not self._has_summed:  # the loop went without `micro_batch`
+        if not self._has_summed:  # the loop went without `micro_batch`
             self._sum_remaining_gradients()
         self._has_summed = False
         clip = self.plan.training.clip

@@ -25,13 +25,15 @@ class GroupSettings(Frozen):
     """The rate as a multiple of the optimizer's."""
     weight_decay: NonNegative | None = None
     """It applies to all of the group's weights, vectors too."""
+    adamw: bool = False
+    """The group takes plain AdamW, in place of Muon or 8-bit state."""
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
         if self.lr is not None and self.lr_ratio is not None:
             raise ValueError("should have lr or lr_ratio, not both")
-        if self.lr is None and self.lr_ratio is None and self.weight_decay is None:
-            raise ValueError("should have lr, lr_ratio or weight_decay")
+        if self.lr is None and self.lr_ratio is None and self.weight_decay is None and not self.adamw:
+            raise ValueError("should have lr, lr_ratio, weight_decay or adamw")
         return self
 
 

@@ -14,7 +14,7 @@ from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.names import generalize, parent_of
 from shardplan.schemas.plan import Decision
-from shardplan.schemas.plan.adapters import ResolvedLora
+from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedLora
 from shardplan.schemas.plan.packing import Packing, ValueType, packed_name
 from shardplan.schemas.spec.adapters import QLora
 
@@ -57,7 +57,7 @@ def _report(network: Network, lora: ResolvedLora, request: Request) -> Network:
     return replace(network, decisions=(*network.decisions, *decisions), notes=notes)
 
 
-def _with_format(lora: ResolvedLora, qlora: QLora, request: Request) -> ResolvedLora:
+def _with_format(lora: ResolvedAdapter, qlora: QLora, request: Request) -> ResolvedLora:
     stored = request.four_bit
     own_values: ValueType = "nf4" if qlora.bits == 4 else "int8"
     return ResolvedLora(
@@ -95,9 +95,8 @@ def _packed(weight: Weight, packing: Packing | None) -> Weight:
 
 
 def _quantized(network: Network, qlora: QLora, request: Request) -> Network:
-    *others, lora = network.adapters
-    assert isinstance(lora, ResolvedLora)
-    lora = _with_format(lora, qlora, request)
+    *others, attached = network.adapters
+    lora = _with_format(attached, qlora, request)
     packings = _packings(network, qlora, lora, request)
     weights = tuple(_packed(weight, packings.get(weight.origin.base_name or "")) for weight in network.weights)
     dims = {name: len(each.unpacked) for each in weights if each.unpacked and (name := each.origin.base_name)}

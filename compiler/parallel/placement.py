@@ -93,7 +93,8 @@ def _unit(group: ModuleGroup, mesh: Mesh, placing: PlacementInputs) -> Unit:
 
 def _is_trained_in_place(mesh: Mesh, placing: PlacementInputs) -> bool:
     """On one device, bf16 weights need no cast and no reduction. A unit would copy them, and accumulate in fp32."""
-    return placing.dtypes.storage == "bf16" and mesh.devices == 1
+    # A caller's own module relies on its units to cast each block's inputs.
+    return placing.dtypes.storage == "bf16" and mesh.devices == 1 and not placing.graph.own_module
 
 
 def _is_managed(weight: Weight, mesh: Mesh, placing: PlacementInputs) -> bool:

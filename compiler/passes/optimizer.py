@@ -1,5 +1,6 @@
 """The optimizer's settings, and the group of each trained parameter."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from shardplan.compiler.weight_targets import hint_for_target, matches, modules_
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph
-from shardplan.schemas.graph.modules import Experts
+from shardplan.schemas.graph.modules import Experts, Linear
 from shardplan.schemas.names import enclosing, leaf_of, parent_of
 from shardplan.schemas.optimizers import AdamW, AdamW8bit, GroupSettings, Muon, Optimizer, ParameterGroup, Sgd
 from shardplan.schemas.origins import RowsOf
@@ -66,6 +67,8 @@ def _hidden_matrices(network: Network, graph: ModelGraph, embeddings: set[str]) 
     experts = _experts_by_module(graph)
     scoring = (name for each in network.adapters if isinstance(each, ResolvedMlpHead) for name in each.weights)
     outputs = {*filter(None, [graph.head]), *scoring}
+    if graph.own_module:  # nothing says which layer is its head
+        outputs.update([module.name for module in graph.modules if isinstance(module, Linear)][-1:])
 
     def is_hidden(weight: Weight) -> bool:
         if _is_stacked(weight, experts):
@@ -97,8 +100,8 @@ def left_to_adamw(optimizer: Optimizer, network: Network, graph: ModelGraph) -> 
 
 
 def _names_for_targets(weight: Weight) -> tuple[str, ...]:
-    """`lora_B` also means the experts' factors, and a layer keeps its name when LoRA wraps it."""
-    base_name = weight.origin.base_name
+    """`lora_B` also means the experts' factors. A wrapped layer, and token rows, go by the base weight's name too."""
+    base_name = weight.origin.matrix.base_name if isinstance(weight.origin, RowsOf) else weight.origin.base_name
     return (*(_EXPERT_FACTOR.sub(r".\1", name) for name in weight.names), *filter(None, [base_name]))
 
 
@@ -130,8 +133,11 @@ def group_errors(optimizer: Optimizer, network: Network, graph: ModelGraph) -> I
         if index not in used and not unmatched:
             message = "earlier groups take every weight that this group matches"
             yield codes.TARGET_UNMATCHED.at(f"{path}.targets", message, "put the narrower group first")
-        if group.lr and not optimizer.lr:
-            message = "a group's rate follows the optimizer's schedule, and the optimizer's rate is 0"
+        if group.adamw and isinstance(optimizer, Sgd):
+            message = "a group can take AdamW only beside Muon or 8-bit AdamW"
+            yield codes.INVALID_VALUE.at(f"{path}.adamw", message, "remove it")
+        if group.lr and not (optimizer.lr and math.isfinite(group.lr / optimizer.lr)):
+            message = f"a group's rate is a multiple of the optimizer's, which is {optimizer.lr:g}"
             hint = "set train.optimizer.lr. To train only some weights, use an adapter with scheme: selective"
             yield codes.INVALID_VALUE.at(f"{path}.lr", message, hint)
 
@@ -149,10 +155,12 @@ def parameter_groups(optimizer: Optimizer, network: Network, graph: ModelGraph) 
     alike: dict[tuple[float, float, bool], list[str]] = defaultdict(list)
     for name in (weight.name for weight in _trained(network)):
         decay, ratio = optimizer.weight_decay if name in decaying else 0.0, 1.0
+        is_plain = name in plain
         if name in own_settings:
             group = optimizer.groups[own_settings[name]]
             decay, ratio = decay if group.weight_decay is None else group.weight_decay, _lr_ratio(group, optimizer)
-        alike[decay, ratio, name in plain].append(name)
+            is_plain |= group.adamw
+        alike[decay, ratio, is_plain].append(name)
     return tuple(
         ParameterGroup(weight_decay=decay, lr_ratio=ratio, plain_adamw=is_plain, parameters=tuple(names))
         for (decay, ratio, is_plain), names in alike.items()

@@ -16,6 +16,7 @@ from shardplan.runtime.adapters.saved import read_adapter_weights
 from shardplan.runtime.adapters.scheme import Tensors, bad_adapter
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.graph.sources import HubSource
+from shardplan.schemas.plan.adapters import qlora_in
 from shardplan.schemas.saved_adapter import OWN_CONFIG, SavedAdapter
 
 
@@ -38,8 +39,14 @@ def _base_model(saved: SavedAdapter, place: Path | str | None, options: dict[str
     if place is None and isinstance(saved.source, HubSource):
         defaults["revision"] = saved.source.revision
     loader = getattr(transformers, "AutoModelForCausalLM" if saved.remote_code else saved.architecture)
+    # A base in 4 bits that the caller picks for a plain adapter is meant to stay small.
+    wants_trained_values = place is None or qlora_in(saved.adapters) is not None
     place, options = place or saved.base_model, defaults | options
-    if not saved.remote_code and not {"config", "quantization_config", "subfolder"} & options.keys():
+    if (
+        wants_trained_values
+        and not saved.remote_code
+        and not {"config", "quantization_config", "subfolder"} & options.keys()
+    ):
         config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False, **hub_options(options))
         if four_bit_settings(config.to_json_string()):
             return load_dequantized(loader, config, place, options)

@@ -31,9 +31,10 @@ def _update(shard: TrainedShard, rule: AdamW8bit, rates: Rates, expansion: Expan
     for (stored, gradient), first, second in zip(pieces(shard.weight, shard.gradient), *moments, strict=True):
         (first_codes, first_scales), (second_codes, second_scales) = first, second
         with expansion.in_fp32(stored) as (weight,):
+            rates.decay(weight)  # the GPU's kernel would decay after the update, unlike AdamW
             bitsandbytes_kernels().optimizer_update_8bit_blockwise(
                 "adam", gradient.float(), weight, first_codes, second_codes, *rule.betas, beta3=0.0, alpha=0.0,
-                eps=rule.eps, step=step, lr=rates.lr, weight_decay=rates.weight_decay,
+                eps=rule.eps, step=step, lr=rates.lr,
                 qmap1=first_levels, qmap2=second_levels, absmax1=first_scales, absmax2=second_scales,
             )  # fmt: skip
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 
 from shardplan.runtime.rounding import round_with_noise, rounding_noise
+from shardplan.runtime.tensors import uploaded
+from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.optimizers import PIECE_ELEMENTS
 
 
@@ -21,8 +23,10 @@ class Expansion:
 
     def _noise_for(self, piece: torch.Tensor) -> torch.Tensor:
         if piece.device not in self._noise:
-            generator = torch.Generator(piece.device).manual_seed(self._seed)
-            self._noise[piece.device] = rounding_noise((PIECE_ELEMENTS[piece.device.type],), generator)
+            # Drawn on the host, so that every kind of device gets the same numbers.
+            noise = rounding_noise((PIECE_ELEMENTS["cpu"],), torch.Generator().manual_seed(self._seed))
+            repeats = ceil_div(PIECE_ELEMENTS[piece.device.type], len(noise))
+            self._noise[piece.device] = uploaded(noise, piece.device).repeat(repeats)
         return self._noise[piece.device][: len(piece)]
 
     @contextmanager

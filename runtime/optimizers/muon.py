@@ -87,8 +87,7 @@ def _apply(batch: Sequence[_Matrices], updates: torch.Tensor, scale: float, rate
     for each, own in zip(batch, updates.split([len(each.weight) for each in batch]), strict=True):
         for stored, update in pieces(each.weight, own.to(each.weight.device).contiguous()):
             with expansion.in_fp32(stored) as (weight,):
-                if rates.weight_decay:
-                    weight.mul_(1 - rates.lr * rates.weight_decay)
+                rates.decay(weight)
                 weight.add_(update, alpha=-rates.lr * scale)
 
 

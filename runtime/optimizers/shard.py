@@ -16,6 +16,10 @@ class Rates:
     lr: float
     weight_decay: float
 
+    def decay(self, weight: torch.Tensor) -> None:
+        if self.weight_decay:
+            weight.mul_(1 - self.lr * self.weight_decay)
+
 
 class TrainedShard:
     def __init__(self, parameter: nn.Parameter, planned: PlannedParameter, box: Box, rule: Optimizer) -> None:

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from shardplan.schemas.names import generalize, leaf_of
 from shardplan.schemas.objectives import Diffusion, Scoring
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.adapters import qlora_in
+from shardplan.schemas.plan.adapters import ResolvedLora, qlora_in
 from shardplan.schemas.saved_adapter import OWN_CONFIG, PEFT_CONFIG
 
 _FOLDER = '"path/to/this/folder"'
@@ -52,10 +53,21 @@ def _with_shardplan(plan: Plan) -> str:
     return f"import shardplan\n\nmodel = shardplan.load_adapted({', '.join(arguments)})"
 
 
+def _leaves_linear_layers_whole(plan: Plan, qlora: ResolvedLora) -> bool:
+    """Whether it may have `quantize: targets`, with matrices in the blocks that it did not adapt."""
+    matrices = (each.name for each in plan.layout.parameters if each.origin.base_name and len(each.shape) == 2)
+    has_whole = any(generalize(name) != name and leaf_of(name) == "weight" for name in matrices)
+    return has_whole and set(qlora.quantized) <= set(qlora.modules)
+
+
 def _transformers_loads_the_base(plan: Plan) -> bool:
-    """With bitsandbytes it leaves fused experts at full width, and in 8 bits it also rounds the activations."""
+    """With bitsandbytes it quantises every linear layer and no fused experts, and in 8 bits the activations too."""
     qlora = qlora_in(plan.adapters)
-    return qlora is None or not (qlora.quantized_experts or qlora.quantized_as == "int8")
+    if qlora is None:
+        return True
+    if qlora.quantized_experts or qlora.quantized_as == "int8":
+        return False
+    return qlora.prequantized or not _leaves_linear_layers_whole(plan, qlora)
 
 
 def load_example(plan: Plan, folder: Path) -> LoadExample | None:

@@ -13,7 +13,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
 from shardplan.schemas.plan import Plan, ServingPlan
 from shardplan.schemas.plan.forward import Forward
-from shardplan.schemas.plan.layout import Layout
+from shardplan.schemas.plan.layout import Layout, PlannedParameter
 
 
 def at_start_of(file: Path, diagnostics: Diagnostics) -> Diagnostics:
@@ -41,24 +41,39 @@ def _stored_plan(file: Path) -> tuple[Plan | ServingPlan | None, bool]:
     return None, False
 
 
-def _leaves_compiling_open(plan: Plan) -> bool:
-    return any(each.subject == "compile" for each in plan.decisions)
+def _has_chosen(plan: Plan, subject: str) -> bool:
+    return any(each.subject == subject for each in plan.decisions)
+
+
+def _layout_with_choices_of(stored: Plan, compiled: Plan) -> Layout:
+    """Takes over how the blocks run, wherever the spec left that to the compiler."""
+    taken: list[str] = []
+    if _has_chosen(stored, "compile") and _has_chosen(compiled, "compile"):
+        taken += ["compiled", "compile_from_tokens"]
+    if _has_chosen(stored, "activation_checkpointing") and _has_chosen(compiled, "activation_checkpointing"):
+        taken += ["checkpointed", "selectively_checkpointed"]
+    if _has_chosen(compiled, "activation_offload"):
+        taken.append("offloaded")
+    fields = {name: getattr(stored.layout, name) for name in taken}
+    if compiled.layout.sequence and not _has_chosen(stored, "sequence_parallel"):
+        summed_over = {each.name: each.summed_over for each in stored.layout.parameters}
+        fields["sequence"] = stored.layout.sequence
+        fields["parameters"] = tuple(
+            PlannedParameter(**each.fields_except("summed_over"), summed_over=summed_over.get(each.name, ()))
+            for each in compiled.layout.parameters
+        )
+    return Layout(**compiled.layout.fields_except(*fields), **fields)
 
 
 def _with_kernels_of(stored: Plan, compiled: Plan) -> Plan:
-    """Takes over the choices that no key of the spec decides, and that change only the speed."""
+    """Takes over the choices that no key of the spec decides, and that change only speed and memory."""
     forward = Forward(
         **stored.forward.fields_except("batching", "fused_lora", "virtual_tokens"),
         batching=compiled.forward.batching,
         fused_lora=compiled.forward.fused_lora,
         virtual_tokens=compiled.forward.virtual_tokens,
     )
-    compiling = stored if _leaves_compiling_open(stored) and _leaves_compiling_open(compiled) else compiled
-    layout = Layout(
-        **compiled.layout.fields_except("compiled", "compile_from_tokens"),
-        compiled=compiling.layout.compiled,
-        compile_from_tokens=compiling.layout.compile_from_tokens,
-    )
+    layout = _layout_with_choices_of(stored, compiled)
     others = compiled.fields_except("forward", "layout", "backend", "device_checks")
     return sealed(
         Plan(**others, forward=forward, layout=layout, backend=stored.backend, device_checks=stored.device_checks)

@@ -32,7 +32,7 @@ def _as_the_files_say(model: PreTrainedModel, keys: Collection[str]) -> Iterator
 def four_bit_quantization(model: PreTrainedModel, files: ModelFiles) -> Quantization | None:
     """None for any other checkpoint. Without weight files, the config says which layers to expect in 4 bits."""
     settings = four_bit_settings(files.config)
-    if settings is None:
+    if settings is None or settings.get("bnb_4bit_quant_type", "fp4") not in ("nf4", "fp4"):
         return None
     if files.four_bit_keys is None:
         layers = layers_that_transformers_quantizes(model, settings.get("llm_int8_skip_modules"))
@@ -41,7 +41,7 @@ def four_bit_quantization(model: PreTrainedModel, files: ModelFiles) -> Quantiza
         weights = list(_as_the_files_say(model, files.four_bit_keys))
     four_bit = FourBit(
         values=settings.get("bnb_4bit_quant_type", "fp4"),
-        double_quantized=settings.get("bnb_4bit_use_double_quant", False),
+        double_quantized=bool(settings.get("bnb_4bit_use_double_quant")),
         weights=tuple(weights),
     )
     return Quantization(method=METHOD, four_bit=four_bit)

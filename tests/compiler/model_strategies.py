@@ -67,7 +67,7 @@ def some_of(**options):
     return st.fixed_dictionaries({}, optional=strategies)
 
 
-_FINDINGS = some_of(
+_ANY_FINDINGS = some_of(
     batching=list(get_args(Batching)),
     eager_attention=[True],
     attention_terms=[("sinks",), ("sinks", "soft_cap")],
@@ -78,6 +78,9 @@ _FINDINGS = some_of(
     skips_weights=[True],
     reserved_positions=[0, 2],
 )
+# Flex attention takes several findings at once, which are seldom drawn together.
+_FOR_FLEX = st.just({"eager_attention": True, "attention_terms": ("soft_cap",)})
+_FINDINGS = st.one_of(_ANY_FINDINGS, _FOR_FLEX)
 _SIZES = st.fixed_dictionaries(
     {
         "layers": st.integers(1, 3),

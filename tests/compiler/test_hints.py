@@ -137,7 +137,7 @@ def test_more_gpus_in_a_node_come_before_more_nodes():
 
 def test_offloading_is_offered_with_its_host_memory_and_only_if_the_host_has_it():
     (found,) = memory_findings(on(devices=8), LLAMA_70B)
-    host_gib = float(re.search(r"cpu_offload: true \(.*, ([\d.]+) GiB of host memory", found.hint)[1])
+    host_gib = float(re.search(r"cpu_offload: true \(.*?, ([\d.]+) GiB of host memory", found.hint)[1])
     assert host_gib > 16 * sum(each.elements for each in LLAMA_70B.graph.parameters) / GIB
     assert "sharding.cpu_offload: true" in ways_out(on(devices=8, cluster={"host_memory_gib": 2048}), LLAMA_70B)
     assert "adapter: {scheme: lora}" in ways_out(on(devices=8, cluster={"host_memory_gib": 512}), LLAMA_70B)

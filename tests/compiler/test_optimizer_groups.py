@@ -68,6 +68,8 @@ def test_a_weight_takes_its_first_group_and_the_rest_from_the_optimizer(gpt_oss)
         ({"groups": [{"targets": ["embedding"], "lr": 1}]}, "0.targets.0", "attention"),
         ({"groups": [{"targets": ["all"], "lr": 1}, {"targets": ["lora_B"], "lr": 2}]}, "1.targets", "narrower"),
         ({"lr": 0, "groups": [{"targets": ["lora_B"], "lr": 1}]}, "0.lr", "selective"),
+        ({"lr": 1e-300, "groups": [{"targets": ["lora_B"], "lr": 1e300}]}, "0.lr", "train.optimizer.lr"),
+        ({"name": "sgd", "groups": [{"targets": ["lora_B"], "adamw": True}]}, "0.adamw", "remove"),
     ],
 )
 def test_a_group_without_effect_is_an_error(optimizer, place, hint):
@@ -103,3 +105,8 @@ def test_the_bytes_of_a_trained_weight(optimizer, bytes_a_weight):
 def test_fewer_bits_are_suggested_and_never_chosen(sections, lock, change):
     (error,) = (each for each in compiled(sections, lock).failure() if each.code == "does-not-fit")
     assert f"in fewer bits with {change}" in error.hint
+
+
+def test_a_group_can_go_without_muon(gpt_oss):
+    groups = groups_of(gpt_oss, MUON | {"groups": [{"targets": ["router", "attention"], "adamw": True}]})
+    assert suited(groups) == {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}

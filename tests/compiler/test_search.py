@@ -40,7 +40,8 @@ def test_every_layout_that_search_returns_compiles_to_what_it_promised(job, shar
     job = job.changed(parallel="auto").with_room_for(share)
     found = fastest(resolve_job(job.spec, job.lock).unwrap(), resolver(job.lock), count=4)
     assert found or share < 1
-    assert [each.speed.step_seconds for each in found] == sorted(each.speed.step_seconds for each in found)
+    order = [("memory to spare" in each.reason, each.speed.step_seconds) for each in found]
+    assert order == sorted(order)  # those that fill a GPU come last
     for candidate in found:
         plan = pinned(job, candidate).plan
         assert verify_plan(plan) == ()

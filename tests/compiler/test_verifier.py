@@ -35,7 +35,7 @@ def _corruptions(layout, parameter):
     if parameter.unit:
         yield from (with_parameter(unit=unit.name) for unit in units if unit.name != parameter.unit)
     if parameter.trainable:
-        yield with_parameter(dtype="bf16")
+        yield with_parameter(dtype="bf16" if parameter.dtype == "fp32" else "fp32")
         yield with_parameter(summed_over=(*parameter.summed_over, Axis.REPLICATE))
     if parameter.trainable and parameter.splits:
         yield with_parameter(splits=parameter.splits[:-1])

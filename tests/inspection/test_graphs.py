@@ -90,7 +90,8 @@ def test_units_are_derived_for_gpt2(tmp_path):
 
 def test_a_partial_gradient_that_the_declared_plan_forgets_is_summed(tmp_path):
     write_config(tmp_path / "model", LLAMA, model_type="apertus")
-    summed = {generalize(each.name) for each in plan_for(tmp_path, {"tensor": 2}).layout.parameters if each.summed_over}
+    plan = plan_for(tmp_path, {"tensor": 2}, sharding={"sequence_parallel": False})
+    summed = {generalize(each.name) for each in plan.layout.parameters if each.summed_over}
     assert "model.layers.*.mlp.act_fn.alpha_p" in summed
     assert "model.layers.*.attention_layernorm.weight" not in summed
 

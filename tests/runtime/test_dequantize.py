@@ -69,6 +69,7 @@ def test_mxfp4_agrees_with_transformers(tmp_path):
 @pytest.mark.parametrize("box", [(range(100, 132), range(256)), (range(256), range(100, 132))])
 def test_no_tensor_is_much_larger_than_the_part(tmp_path, box):
     weights = stored(tmp_path, {"w": FP8, "w_scale": torch.rand(2, 2)})
+    weights.read("w", box)  # opens the file, whose mapping the profiler counts as a tensor
     with torch.profiler.profile(profile_memory=True) as profile:
         weights.read("w", box)
     assert max(event.cpu_memory_usage for event in profile.events()) < 5 * math.prod(map(len, box))
