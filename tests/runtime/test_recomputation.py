@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.nn.functional import dropout, scaled_dot_product_attention
@@ -15,9 +16,11 @@ from shardplan import apply_plan
 from shardplan.models.tracing.live_bytes import LiveBytes
 from shardplan.runtime import activation_offload
 from shardplan.runtime.activation_offload import apply_offload
+from shardplan.runtime.compat.collectives import all_reduce
 from shardplan.runtime.compat.operators import is_wrapper
 from shardplan.runtime.compat.torch import TorchDispatchMode, eager_random_numbers, local
 from shardplan.runtime.costly_operators import ATTENTION, MATMULS, REDUCTIONS, base_matrices, is_costly, name_of
+from shardplan.runtime.grouped_experts import moved
 from shardplan.runtime.selective_checkpointing import contexts
 from shardplan.training.objectives import objective_for
 from tests.compiling import compiling_with
@@ -259,3 +262,17 @@ def test_passes_may_interleave_repeat_or_have_no_backward(pages):
 
     found, expected = (gradients(offloading_stack(4, offloads)) for offloads in (True, False))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_a_reduction_that_is_changed_in_place_is_recomputed_with_its_product():
+    def block(hidden, first, second):
+        summed = moved(first(hidden), partial(all_reduce, group=dist.group.WORLD.group_name), torch.clone)
+        return second(summed.add_(hidden).tanh())
+
+    torch.manual_seed(0)
+    layers, hidden = (nn.Linear(16, 16), nn.Linear(16, 16)), torch.randn(5, 16, requires_grad=True)
+    selective = partial(contexts, ((16, 16),), is_compiled=False)
+    outputs = block(hidden, *layers), checkpoint(block, hidden, *layers, use_reentrant=False, context_fn=selective)
+    expected, found = (torch.autograd.grad(each.square().sum(), hidden) for each in outputs)
+    torch.testing.assert_close(found, expected)
