@@ -155,12 +155,12 @@ def test_three_steps_of_muon_equal_one_plain_process(parallel, tmp_path):
     assert overall(found.end, expected) < 3 * own_rounding < 0.1
 
 
-@pytest.mark.ranks(1)
-def test_8_bit_state_on_one_rank_is_that_of_bitsandbytes(tmp_path):
+@pytest.mark.ranks(2)
+def test_8_bit_state_of_a_shard_is_that_of_bitsandbytes(tmp_path):
     from bitsandbytes.optim import AdamW8bit
 
     share_model(tmp_path / "model", "llama", **WIDE)
-    sharded = apply_plan(plan_with(tmp_path, {}, EIGHT_BIT | {"lr": 0.01}), tmp_path)
+    sharded = apply_plan(plan_with(tmp_path, {"shard": 2}, EIGHT_BIT | {"lr": 0.01}), tmp_path)
     parameter = sharded.trainable["lm_head.weight"]
     twin = torch.nn.Parameter(local(parameter).detach().clone())
     theirs = AdamW8bit([twin], lr=0.01, weight_decay=0.1)
@@ -190,7 +190,10 @@ def test_bf16_weights_keep_updates_that_are_far_below_their_rounding_and_replica
     assert torch.equal(*copies)
 
 
-@pytest.mark.parametrize("parallel", [on({}), on({"shard": 2}), on({"replicate": 2}), on({"tensor": 2})])
+ALONE = pytest.param({}, marks=[pytest.mark.ranks(1), pytest.mark.slow])
+
+
+@pytest.mark.parametrize("parallel", [ALONE, on({"shard": 2}), on({"replicate": 2}), on({"tensor": 2})])
 def test_gradients_in_bf16_are_as_good_as_the_stock_models(parallel):
     found = verified("tied_llama", parallel, precision="bf16", train={"optimizer": IN_BF16})
     assert found is None or (found and not [each for each in found if not each.ok])
@@ -207,7 +210,9 @@ def second_moments(sharded):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("optimizer", [EIGHT_BIT, EIGHT_BIT | IN_BF16, MUON])
+@pytest.mark.parametrize(
+    "optimizer", [EIGHT_BIT | IN_BF16, *(pytest.param(each, marks=pytest.mark.slow) for each in (EIGHT_BIT, MUON))]
+)
 def test_a_checkpoint_resumes_exactly_on_its_layout_and_within_rounding_on_others(optimizer, tmp_path):
     share_model(tmp_path / "model", CONFIGS["qwen3_moe"] | WIDE)
     settings = optimizer | {"lr": 0.1}
