@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from shardplan.runtime.bitsandbytes import bitsandbytes_kernels, dynamic_levels
-from shardplan.schemas.plan.packing import SCALES_PER_BLOCK, VALUES_PER_SCALE, Packing, ScaleType, ValueType
+from shardplan.schemas.plan.packing import SCALES_PER_BLOCK, VALUES_PER_SCALE, Packing, ScaleType, Sections, ValueType
 
 _INT8_MAX = 127
 # torch sums this many numbers on one thread, and so in the same order however many threads a rank has.
@@ -22,11 +22,11 @@ def join_sections(sections: Sequence[torch.Tensor], packing: Packing) -> torch.T
     return torch.cat([pad(part, (0, size - len(part))) for part, size in zip(parts, sizes, strict=True)])
 
 
-def _sections(packed: torch.Tensor, packing: Packing) -> list[torch.Tensor]:
+def _section(packed: torch.Tensor, packing: Packing, name: str) -> torch.Tensor:
     """Here and below, `packed` has a row of bytes for each matrix."""
+    sections, index = packing.sections, Sections._fields.index(name)
     # Some versions of FSDP cast bytes along with the other weights. bf16 represents every byte exactly.
-    parts = packed.to(torch.uint8).split(packing.sections.padded, dim=1)
-    return [part[:, :size] for part, size in zip(parts, packing.sections, strict=True)]
+    return packed.narrow(1, sum(sections.padded[:index]), sections[index]).to(torch.uint8)
 
 
 def pack(matrix: torch.Tensor, packing: Packing, same_on_any_threads: bool = False) -> torch.Tensor:
@@ -59,16 +59,20 @@ def _in_whole_blocks(rows: torch.Tensor, block: int) -> torch.Tensor:
 
 def _scales(packed: torch.Tensor, packing: Packing) -> torch.Tensor:
     """In fp32, with a row for each matrix."""
-    _, scales, block_scales, offsets, levels = _sections(packed, packing)
+
+    def floats(name: str) -> torch.Tensor:
+        return _section(packed, packing, name).view(torch.float32)
+
     if packing.scales == "fp32":
-        return scales.view(torch.float32)
+        return floats("scales")
+    scales = _section(packed, packing, "scales")
     centred: torch.Tensor = bitsandbytes_kernels().dequantize_blockwise(
         _in_whole_blocks(scales, SCALES_PER_BLOCK),
-        absmax=block_scales.view(torch.float32).contiguous().flatten(),
-        code=levels[0].view(torch.float32) if packing.sections.levels else dynamic_levels(packed.device),
+        absmax=floats("block_scales").contiguous().flatten(),
+        code=floats("levels")[0] if packing.sections.levels else dynamic_levels(packed.device),
         blocksize=SCALES_PER_BLOCK,
     )
-    return centred[:, : scales.shape[1]] + offsets.view(torch.float32)
+    return centred[:, : scales.shape[1]] + floats("offset")
 
 
 def _from_8_bits(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -101,7 +105,7 @@ def _from_4_bits(values: torch.Tensor, scales: torch.Tensor, packing: Packing, d
 
 
 def _unpack(packed: torch.Tensor, packing: Packing, dtype: torch.dtype) -> torch.Tensor:
-    values, scales = _sections(packed, packing)[0], _scales(packed, packing)
+    values, scales = _section(packed, packing, "values"), _scales(packed, packing)
     if packing.values == "int8":
         flat = _from_8_bits(values, scales, dtype)
     else:
@@ -165,7 +169,7 @@ def _as_stored(values: torch.Tensor, packing: Packing) -> torch.Tensor:
 def split_packed(packed: torch.Tensor, packing: Packing, dim: int, shards: int) -> torch.Tensor:
     """One matrix's bytes as those of `packing.shard(dim, shards)`, shard after shard. Nothing is rounded again."""
     shard = packing.shard(dim, shards)
-    values = _one_to_a_byte(_sections(packed[None], packing)[0][0], packing)
+    values = _one_to_a_byte(_section(packed[None], packing, "values")[0], packing)
     scales = _scales(packed[None], packing)[0].repeat_interleave(packing.values_per_scale // shard.values_per_scale)
     scales = scales[: packing.elements // shard.values_per_scale]
     runs = 1 if dim == 0 else packing.rows  # of neighbouring values, in each shard
