@@ -149,7 +149,8 @@ def three_ways(tmp_path, model, parallel, adapter, compiles=False, edit=lambda p
     ways = ({}, SELECTIVE | OFFLOAD | {"compile": compiles}, WHOLE)
     passes = (one_pass(folder, parallel, adapter, train, edit) for train in ways)
     (expected, plain), (found, selective), (_, whole) = passes
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+    for name, gradient in expected.items():
+        assert (found[name] - gradient).norm() <= 1e-5 * gradient.norm(), name
     return plain, selective, whole
 
 
@@ -189,8 +190,11 @@ def test_compiled_blocks_keep_their_products(tmp_path, backend, model, parallel,
     with compiling_with(backend), eager_random_numbers():
         plain, selective, whole = three_ways(tmp_path, model, parallel, adapter, True, edit)
         assert counters["stats"]["unique_graphs"] > LOSS_GRAPHS
-    repeated, by_whole_blocks = (each["base products"] - plain["base products"] for each in (selective, whole))
-    assert repeated < by_whole_blocks / 2
+        # A compiled graph runs some quantised layers twice even without checkpointing.
+        _, compiled = one_pass(tmp_path / str(dist.get_rank()), parallel, adapter, {"compile": True}, edit)
+    repeated = selective["base products"] - compiled["base products"]
+    by_whole_blocks = whole["base products"] - plain["base products"]
+    assert repeated < by_whole_blocks / 2, (plain, compiled, selective, whole)
     assert selective["attention"] == plain["attention"]
 
 
