@@ -13,9 +13,11 @@ from shardplan.compiler.ignored import ignored_settings
 from shardplan.compiler.job import Job, Resolve
 from shardplan.compiler.memory.fit import fit_diagnostics
 from shardplan.compiler.network import Network
+from shardplan.compiler.parallel.context import context_errors
 from shardplan.compiler.parallel.experts import resolve_experts
 from shardplan.compiler.parallel.fsdp_rules import resolve_unit_rules
 from shardplan.compiler.parallel.mesh import mesh_errors, node_crossings
+from shardplan.compiler.parallel.pipeline import pipeline_errors
 from shardplan.compiler.parallel.placement import PlacementInputs, fits_one_reduction
 from shardplan.compiler.parallel.sequence import with_sequence_split
 from shardplan.compiler.parallel.shard_dims import resolve_shard_dims, uneven_shards
@@ -62,6 +64,8 @@ def _job(
     job = Job(spec, cluster, objective, training, placing, kernels, splits_conversations(spec, lock))
     errors = (
         *unevenly_split(placing.network, placing.tensor),
+        *context_errors(spec.degrees.context, placing.graph, placing.network),
+        *pipeline_errors(spec.degrees.pipeline, spec.sharding, placing.graph, placing.network),
         *unbounded_padding(training, job.forward),
         *fp8_errors(placing, spec.degrees.tensor),
         *group_errors(training.optimizer, placing.network, placing.graph),

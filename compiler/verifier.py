@@ -9,7 +9,7 @@ from shardplan.compiler.identity import fingerprint_of
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, FSDP_AXES, Axis, gradient_axes, view_of
-from shardplan.schemas.names import enclosing, parent_of
+from shardplan.schemas.names import enclosing, lineage, parent_of
 from shardplan.schemas.optimizers import Muon
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.layout import Layout, PlannedParameter, ReplicatedUnit, Unit
@@ -91,7 +91,7 @@ def _placement(parameter: PlannedParameter, unit: Unit | None, layout: Layout) -
     if parameter.trainable:
         sources = gradient_axes(view_of(*split_axes))
         # Whether a whole weight has a partial gradient along the tensor axis depends on the model's data flow.
-        summed = [axis for axis in (*reduced, *parameter.summed_over) if axis != Axis.TENSOR]
+        summed = [axis for axis in (*reduced, *parameter.summed_over) if axis not in (Axis.TENSOR, Axis.PIPELINE)]
         if sorted(summed) != sorted(mesh.active(sources)):
             yield f"the gradient of {parameter.name} is not summed exactly once over the ranks that see other data"
 
@@ -108,6 +108,29 @@ def _placements(layout: Layout) -> Iterator[str]:
             yield from problems
             if not problems:
                 sound.add(placement)
+
+
+def _pipeline(layout: Layout) -> Iterator[str]:
+    pipeline, degree = layout.pipeline, layout.mesh.pipeline
+    if (pipeline is None) != (degree == 1):
+        yield "there must be stages if, and only if, the mesh has a pipeline axis"
+    if pipeline is None:
+        return
+    if len(pipeline.stages) % degree:
+        yield "the ranks of the pipeline have different numbers of stages"
+    blocks = Counter(block for stage in pipeline.stages for block in stage)
+    yield from (f"{block} is in more than one stage" for block, count in blocks.items() if count > 1)
+    around_blocks = {ancestor for block in blocks for ancestor in lineage(parent_of(block))}
+    for unit in layout.units[:-1]:
+        if len(pipeline.stages_using(unit.modules)) > 1 or not around_blocks.isdisjoint(unit.modules):
+            yield f"{unit.name} spans several stages"
+    stages = layout.stages_by_parameter()
+    for parameter in layout.parameters:
+        is_shared = len(stages[parameter.name]) > 1
+        if is_shared and stages[parameter.name] != {0, len(pipeline.stages) - 1}:
+            yield f"{parameter.name} is shared by other stages than the first and the last"
+        elif parameter.trainable and is_shared != (Axis.PIPELINE in parameter.summed_over):
+            yield f"the gradient of {parameter.name} is not summed exactly once over its stages"
 
 
 def _norm_groups(layout: Layout) -> Iterator[str]:
@@ -155,6 +178,7 @@ def broken_invariants(plan: Plan) -> Diagnostics:
         *_units(layout),
         *_ownership(layout),
         *_placements(layout),
+        *_pipeline(layout),
         *_norm_groups(layout),
         *_optimizer(plan),
         *_summary(plan),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, get_args
 
 from shardplan.schemas.base import Count, Frozen
 
@@ -11,22 +11,36 @@ from shardplan.schemas.base import Count, Frozen
 class Axis(StrEnum):
     """An axis of the device mesh. A tensor has dims; a mesh has axes."""
 
+    PIPELINE = "pipeline"
     REPLICATE = "replicate"
     SHARD = "shard"
+    CONTEXT = "context"
+    SHARD_CONTEXT = "shard_context"
     TENSOR = "tensor"
     EXPERT_SHARD = "expert_shard"
     EXPERT = "expert"
+
+
+ViewName = Literal["dense", "joined", "expert"]
+"""The mesh has three views of the same devices. `dense` has the axes that a spec gives. Under context parallelism,
+weights are sharded in `joined`, where shard and context are one axis. Under expert parallelism, experts are
+in `expert`.
+"""
+_EVERY_VIEW: tuple[ViewName, ...] = get_args(ViewName)
 
 
 @dataclass(frozen=True)
 class AxisRole:
     """What differs between the ranks along one axis."""
 
-    view: Literal["dense", "expert", "both"]
-    """The mesh has two views of the same devices: one for experts under expert parallelism, one for all else."""
+    views: tuple[ViewName, ...]
     abbreviation: str
     sees_other_examples: bool = False
     """Data parallelism: each rank gets its own share of the step's examples."""
+    sees_other_tokens: bool = False
+    """Context parallelism: each rank gets its own share of the same examples' tokens."""
+    has_other_blocks: bool = False
+    """Pipeline parallelism: each rank has only its own stages of the model."""
     sums_gradients: bool = False
     """Each rank computes a part of the loss, so the gradients of a weight are summed along the axis."""
     is_fsdp: bool = False
@@ -37,28 +51,40 @@ class AxisRole:
 
 # Outermost first: neighbouring ranks differ along the last axis of a view.
 AXES = {
-    Axis.REPLICATE: AxisRole("both", "rep", sees_other_examples=True, sums_gradients=True),
-    Axis.SHARD: AxisRole("dense", "shard", sees_other_examples=True, sums_gradients=True, is_fsdp=True),
-    Axis.TENSOR: AxisRole("dense", "tp", splits_layers=True),
-    Axis.EXPERT_SHARD: AxisRole("expert", "eshard", sums_gradients=True, is_fsdp=True),
-    Axis.EXPERT: AxisRole("expert", "ep", splits_layers=True),
+    Axis.PIPELINE: AxisRole(_EVERY_VIEW, "pp", has_other_blocks=True),
+    Axis.REPLICATE: AxisRole(_EVERY_VIEW, "rep", sees_other_examples=True, sums_gradients=True),
+    Axis.SHARD: AxisRole(("dense",), "shard", sees_other_examples=True, sums_gradients=True, is_fsdp=True),
+    Axis.CONTEXT: AxisRole(("dense",), "cp", sees_other_tokens=True, sums_gradients=True),
+    Axis.SHARD_CONTEXT: AxisRole(("joined",), "shard-cp", sums_gradients=True, is_fsdp=True),
+    Axis.TENSOR: AxisRole(("dense", "joined"), "tp", splits_layers=True),
+    Axis.EXPERT_SHARD: AxisRole(("expert",), "eshard", sums_gradients=True, is_fsdp=True),
+    Axis.EXPERT: AxisRole(("expert",), "ep", splits_layers=True),
 }
 
 View = tuple[Axis, ...]
-DENSE_VIEW: View = tuple(axis for axis, role in AXES.items() if role.view != "expert")
-EXPERT_VIEW: View = tuple(axis for axis, role in AXES.items() if role.view != "dense")
+DENSE_VIEW: View = tuple(axis for axis, role in AXES.items() if "dense" in role.views)
+JOINED_VIEW: View = tuple(axis for axis, role in AXES.items() if "joined" in role.views)
+EXPERT_VIEW: View = tuple(axis for axis, role in AXES.items() if "expert" in role.views)
 DATA_AXES = tuple(axis for axis in DENSE_VIEW if AXES[axis].sees_other_examples)
 FSDP_AXES = tuple(axis for axis, role in AXES.items() if role.is_fsdp)
 LAYER_AXES = tuple(axis for axis, role in AXES.items() if role.splits_layers)
-# The axes that communicate in every block. `expert_shard` regroups ranks that the dense axes already count.
-BLOCK_AXES = (*(axis for axis in FSDP_AXES if axis in DENSE_VIEW), *LAYER_AXES)
+TOKEN_AXES = tuple(axis for axis, role in AXES.items() if role.sees_other_tokens)
+# The axes that communicate in every block. The other FSDP axes regroup ranks that the dense axes already count.
+BLOCK_AXES = (*(axis for axis in FSDP_AXES if axis in DENSE_VIEW), *TOKEN_AXES, *LAYER_AXES)
 # The dense axes whose ranks the expert view arranges in another way.
 REGROUPED_AXES = tuple(axis for axis in DENSE_VIEW if axis not in EXPERT_VIEW)
 
 
 def view_of(*axes: Axis) -> View:
-    """The view that has all of these axes. The dense one, if both do."""
-    return DENSE_VIEW if all(axis in DENSE_VIEW for axis in axes) else EXPERT_VIEW
+    """The view that has all of these axes. The dense one, if several do."""
+    if all(axis in DENSE_VIEW for axis in axes):
+        return DENSE_VIEW
+    return JOINED_VIEW if Axis.SHARD_CONTEXT in axes else EXPERT_VIEW
+
+
+def copy_axes(*split_axes: Axis) -> tuple[Axis, ...]:
+    """The axes along which the ranks have the same shard of a weight that is split along these."""
+    return tuple(axis for axis in view_of(*split_axes) if axis not in split_axes and not AXES[axis].has_other_blocks)
 
 
 def gradient_axes(view: View) -> tuple[Axis, ...]:
@@ -67,7 +93,7 @@ def gradient_axes(view: View) -> tuple[Axis, ...]:
 
 
 LOSS_AXES = gradient_axes(DENSE_VIEW)
-"""The step's loss is the sum of the ranks' losses along these axes."""
+"""The step's loss is the sum of the ranks' losses along these axes. In a pipeline, the last stage has them."""
 
 
 class Parallel(Frozen):
@@ -75,8 +101,19 @@ class Parallel(Frozen):
 
     replicate: Count = 1
     shard: Count = 1
+    context: Count = 1
     tensor: Count = 1
     expert: Count = 1
+    pipeline: Count = 1
+
+    @property
+    def shard_context(self) -> int:
+        return self.shard * self.context
+
+    @property
+    def fsdp_axis(self) -> Axis:
+        """The axis along which FSDP shards all but the experts that expert parallelism splits."""
+        return Axis.SHARD_CONTEXT if self.context > 1 else Axis.SHARD
 
     def size(self, *axes: Axis) -> int:
         size = 1
@@ -120,7 +157,12 @@ class Mesh(Parallel):
     @property
     def used_axes(self) -> tuple[Axis, ...]:
         """The axes with more than one rank. The expert view's axes count only under expert parallelism."""
-        return self.active(AXES if self.expert > 1 else DENSE_VIEW)
+        return self.active(dict.fromkeys((*DENSE_VIEW, *EXPERT_VIEW)) if self.expert > 1 else DENSE_VIEW)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP shards any weight."""
+        return self.shard_context > 1 or (self.expert > 1 and self.expert_shard > 1)
 
     def stride(self, axis: Axis) -> int:
         """The difference in rank between neighbours along the axis."""

@@ -5,7 +5,7 @@ from collections import Counter
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.sizes import FP32
 from shardplan.schemas.graph import ModelGraph
-from shardplan.schemas.graph.activations import Activations, ModelTrace, Moment, StageTrace, Term
+from shardplan.schemas.graph.activations import Activations, ModelTrace, Moment, SectionTrace, Term
 from shardplan.schemas.graph.modules import Experts, Linear
 from shardplan.schemas.names import enclosing
 from shardplan.schemas.precision import DTYPE_BYTES, DType
@@ -32,11 +32,11 @@ def _guessed(graph: ModelGraph, precision: DType) -> Activations:
         if len(parameter.shape) == 3 and (owner := enclosing(parameter.name, experts)):
             values[enclosing(owner, blocks)] += sum(parameter.shape[1:]) * experts[owner]
 
-    def stage(count: int) -> StageTrace:
+    def section(count: int) -> SectionTrace:
         saved_bytes = count * element_bytes * _SAVED_PER_LINEAR
         saved = (Term(part="", linear=int(saved_bytes)),)
         peak = (Term(part="", linear=int(saved_bytes * _PEAK_OVER_SAVED)),)
-        return StageTrace(saved=saved, forward=(peak,), backward=(Moment(peak, pending=0, past_experts=False),))
+        return SectionTrace(saved=saved, forward=(peak,), backward=(Moment(peak, pending=0, past_experts=False),))
 
     hidden = min((layer.inputs for layer in linears), default=0)
     trace = ModelTrace(
@@ -44,9 +44,9 @@ def _guessed(graph: ModelGraph, precision: DType) -> Activations:
         attention="sdpa",
         trained=False,
         stream=hidden * element_bytes,
-        stem=stage(values.pop(None, 0)),
-        blocks=(stage(max(values.values(), default=0)),),
-        tail=stage(3 * hidden),
+        stem=section(values.pop(None, 0)),
+        blocks=(section(max(values.values(), default=0)),),
+        tail=section(3 * hidden),
         logit_bytes=UNCHUNKED_LOGIT_BYTES,
     )
     return Activations(tokens=1, kinds=(0,) * len(blocks), windows=(None,), traces=(trace,))

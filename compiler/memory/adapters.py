@@ -157,13 +157,13 @@ def _trained_base_layers(layout: Layout) -> Iterator[LayerNeed]:
 
 
 def adapter_needs(
-    job: Job, layout: Layout, in_fp8: Collection[str], stage_of: Callable[[str], str]
+    job: Job, layout: Layout, in_fp8: Collection[str], section_of: Callable[[str], str]
 ) -> Mapping[str, list[LayerNeed]]:
-    """The needs of each stage, in bytes, with each layer named relative to its stage."""
-    by_stage: dict[str, list[LayerNeed]] = defaultdict(list)
+    """The needs of each section, in bytes, with each layer named relative to its section."""
+    by_section: dict[str, list[LayerNeed]] = defaultdict(list)
     graph, adapters = job.placing.graph, job.placing.network.adapters
     if not adapters and not in_fp8:
-        return by_stage
+        return by_section
     layers = {module.name: module for module in graph.modules if isinstance(module, Linear)}
     styles = {without_base_layer(styled.name): styled.style for styled in layout.tensor_styles}
     widths = _LocalWidths(job, layout, layers, styles, layout.sequence.returning_shares if layout.sequence else ())
@@ -177,12 +177,12 @@ def adapter_needs(
     module_names = {module.name for module in graph.modules}
     for need in needs:
         if need.layer in module_names:
-            stage = stage_of(need.layer)
+            section = section_of(need.layer)
             in_bytes = need._replace(
-                layer=need.layer.removeprefix(f"{stage}."),
+                layer=need.layer.removeprefix(f"{section}."),
                 per_token=need.per_token * element_bytes,
                 scratch=need.scratch * element_bytes,
                 scratch_per_token=need.scratch_per_token * element_bytes,
             )
-            by_stage[stage].append(in_bytes)
-    return by_stage
+            by_section[section].append(in_bytes)
+    return by_section

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from shardplan.compiler.job import Job, MicroBatches, Settings, later_micro_batches, micro_batches_of
@@ -10,8 +10,8 @@ from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.loading import loading_bytes
 from shardplan.compiler.memory.replay import Peak, Segment, replay, reshards, segments_of, with_settings
+from shardplan.compiler.memory.section_bytes import section_bytes
 from shardplan.compiler.memory.sizes import FP32
-from shardplan.compiler.memory.stage_bytes import stage_bytes
 from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.base import GIB
 from shardplan.schemas.merging import weights_to_merge
@@ -83,7 +83,7 @@ class Estimator:
 
     def _segments_for(self, batches: MicroBatches) -> list[Segment]:
         if batches not in self._segments:
-            sizes_of = cache(lambda stage: stage_bytes(self.job, self.footprint, self._activations, stage, batches))
+            sizes_of = cache(partial(section_bytes, self.job, self.footprint, self._activations, batches=batches))
             self._segments[batches] = segments_of(self.footprint, sizes_of)
         return self._segments[batches]
 

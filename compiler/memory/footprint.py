@@ -1,4 +1,4 @@
-"""What a layout puts on one rank, whatever the micro-batch: its stages, FSDP units, and model and optimizer state."""
+"""What a layout puts on one rank, whatever the micro-batch: its sections, FSDP units, and model and optimizer state."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,9 @@ from functools import cached_property
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.optimizer_step import OptimizerStep, optimizer_step
+from shardplan.compiler.memory.section_builder import SectionBuilder
+from shardplan.compiler.memory.sections import STEM, TAIL, Section
 from shardplan.compiler.memory.sizes import LocalParameter, UnitBytes
-from shardplan.compiler.memory.stage_builder import StageBuilder
-from shardplan.compiler.memory.stages import STEM, TAIL, Stage
 from shardplan.compiler.network import called_blocks
 from shardplan.compiler.passes.kernels import choose_backend
 from shardplan.compiler.passes.optimizer import update_rules
@@ -28,9 +28,9 @@ class StateBytes:
 @dataclass(frozen=True)
 class Footprint:
     mesh: Mesh
-    stages: tuple[Stage, ...]
+    sections: tuple[Section, ...]
     outer_units: tuple[UnitBytes, ...]
-    """Units that stay all-gathered through several stages, such as the root or a tied head."""
+    """Units that stay all-gathered through several sections, such as the root or a tied head."""
     parameter_counts: tuple[tuple[LocalParameter, int], ...]
     """Each parameter, with the number of identical blocks that have it."""
     on_device: StateBytes
@@ -41,16 +41,16 @@ class Footprint:
 
     @property
     def blocks(self) -> int:
-        return len(self.stages) - 2  # all but the stem and the tail
+        return len(self.sections) - 2  # all but the stem and the tail
 
     @cached_property
-    def stage_counts(self) -> list[tuple[Stage, int]]:
-        return list(Counter(self.stages).items())
+    def section_counts(self) -> list[tuple[Section, int]]:
+        return list(Counter(self.sections).items())
 
     @cached_property
     def unit_counts(self) -> list[tuple[UnitBytes, int]]:
         outer = [(unit, 1) for unit in self.outer_units]
-        inner = [(unit, count) for stage, count in self.stage_counts for unit in stage.all_units]
+        inner = [(unit, count) for section, count in self.section_counts for unit in section.all_units]
         return outer + inner
 
 
@@ -66,11 +66,11 @@ def _state(parameter_counts: Sequence[tuple[LocalParameter, int]], rules: Mappin
     )
 
 
-def _with_end_of_backward(stages: Sequence[Stage]) -> tuple[Stage, ...]:
-    """The backward pass ends at the first stage that trains anything."""
-    first = next((index for index, stage in enumerate(stages) if stage.gradients), 0)
-    frozen = [replace(stage, has_backward=False) for stage in stages[:first]]
-    return (*frozen, replace(stages[first], ends_backward=True), *stages[first + 1 :])
+def _with_end_of_backward(sections: Sequence[Section]) -> tuple[Section, ...]:
+    """The backward pass ends at the first section that trains anything."""
+    first = next((index for index, section in enumerate(sections) if section.gradients), 0)
+    frozen = [replace(section, has_backward=False) for section in sections[:first]]
+    return (*frozen, replace(sections[first], ends_backward=True), *sections[first + 1 :])
 
 
 def footprint_of(job: Job, layout: Layout, representatives: Mapping[str, str] | None = None) -> Footprint:
@@ -79,13 +79,13 @@ def footprint_of(job: Job, layout: Layout, representatives: Mapping[str, str] | 
     representatives = representatives or {block: block for block in called_blocks(graph)}
     copies = Counter(representatives.values())
     kinds = dict(zip(graph.blocks, graph.activations.kinds, strict=True)) if graph.activations else {}
-    builder = StageBuilder(job, layout, copies)
-    distinct_blocks = {block: builder.stage(block, kinds.get(block, 0)) for block in copies}
+    builder = SectionBuilder(job, layout, copies)
+    distinct_blocks = {block: builder.section(block, kinds.get(block, 0)) for block in copies}
     blocks = [distinct_blocks[block] for block in representatives.values()]
-    stages = [builder.stage(STEM, STEM), *blocks, builder.stage(TAIL, TAIL)]
+    sections = [builder.section(STEM, STEM), *blocks, builder.section(TAIL, TAIL)]
 
     parameter_counts = tuple(
-        (local, copies.get(stage, 1)) for stage, parameters in builder.parameters.items() for local in parameters
+        (local, copies.get(section, 1)) for section, parameters in builder.parameters.items() for local in parameters
     )
     offloads = layout.cpu_offload and job.cluster.device_type != "cpu"
     on_device: list[tuple[LocalParameter, int]] = []
@@ -98,7 +98,7 @@ def footprint_of(job: Job, layout: Layout, representatives: Mapping[str, str] | 
     rules = update_rules(job.training.optimizer, job.placing.network, graph)
     return Footprint(
         mesh=layout.mesh,
-        stages=_with_end_of_backward(stages),
+        sections=_with_end_of_backward(sections),
         outer_units=tuple(builder.outer_units),
         parameter_counts=parameter_counts,
         on_device=_state(on_device, rules),

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from shardplan.compiler.job import Settings
 from shardplan.compiler.memory.footprint import Footprint
+from shardplan.compiler.memory.section_bytes import LocalPeak, SectionBytes
+from shardplan.compiler.memory.sections import STEM, TAIL, Section
 from shardplan.compiler.memory.sizes import FP32, UnitBytes
-from shardplan.compiler.memory.stage_bytes import LocalPeak, StageBytes
-from shardplan.compiler.memory.stages import STEM, TAIL, Stage
 
-_STAGE_NAMES: dict[int | str, str] = {STEM: "the embedding", TAIL: "the head"}
+_SECTION_NAMES: dict[int | str, str] = {STEM: "the embedding", TAIL: "the head"}
 # The first micro-batch, one in the middle and the last: the others repeat the middle one.
 _MICRO_BATCHES_REPLAYED = 3
 
@@ -25,10 +25,10 @@ class Peak(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Consecutive identical stages."""
+    """Consecutive identical sections."""
 
-    stage: Stage
-    sizes: StageBytes
+    section: Section
+    sizes: SectionBytes
     length: int
     kept: int | None = None
     """What a block that is recomputed keeps besides its input. None: it is not recomputed."""
@@ -36,8 +36,8 @@ class Segment(NamedTuple):
 
     @property
     def saved(self) -> int:
-        """For the backward pass, by one stage."""
-        if not self.stage.has_backward:
+        """For the backward pass, by one section."""
+        if not self.section.has_backward:
             return 0
         return self.sizes.saved if self.kept is None else self.sizes.hidden_state + self.kept
 
@@ -52,23 +52,23 @@ def defers_reduction(unit: UnitBytes, settings: Settings) -> bool:
     return unit.reduced > 0 and (unit.is_replicated or settings.defer_reduction)
 
 
-def segments_of(footprint: Footprint, sizes_of: Callable[[Stage], StageBytes]) -> list[Segment]:
-    return [Segment(stage, sizes_of(stage), len(list(same))) for stage, same in groupby(footprint.stages)]
+def segments_of(footprint: Footprint, sizes_of: Callable[[Section], SectionBytes]) -> list[Segment]:
+    return [Segment(section, sizes_of(section), len(list(same))) for section, same in groupby(footprint.sections)]
 
 
 def with_settings(segments: Sequence[Segment], settings: Settings) -> list[Segment]:
     """Splits the segments where the settings treat blocks differently."""
     checkpointed, selective = settings.checkpointed_blocks, settings.selective_blocks
     split = []
-    for stage, sizes, length, *_ in segments:
-        whole = min(length, checkpointed) if stage.is_block else 0
-        partly = min(length - whole, selective) if stage.is_block else 0
+    for section, sizes, length, *_ in segments:
+        whole = min(length, checkpointed) if section.is_block else 0
+        partly = min(length - whole, selective) if section.is_block else 0
         checkpointed -= whole
         selective -= partly
-        is_offloaded = settings.offloads_activations and stage.is_block
+        is_offloaded = settings.offloads_activations and section.is_block
         for count, kept in ((whole, 0), (partly, sizes.costly), (length - whole - partly, None)):
             if count:
-                split.append(Segment(stage, sizes, count, kept, is_offloaded))
+                split.append(Segment(section, sizes, count, kept, is_offloaded))
     *earlier, last_blocks, tail = split
     if not last_blocks.is_offloaded:
         return split
@@ -77,14 +77,14 @@ def with_settings(segments: Sequence[Segment], settings: Settings) -> list[Segme
 
 
 def _with_single_ends(segments: Sequence[Segment]) -> Iterator[Segment]:
-    """Splits off the two stages at each end of a segment.
+    """Splits off the two sections at each end of a segment.
 
     Memory changes linearly along a segment, so the peak is at an end, and the middle can be replayed as one jump.
     """
-    for stage, sizes, count, kept, is_offloaded in segments:
+    for section, sizes, count, kept, is_offloaded in segments:
         lengths = (1, 1, count - 4, 1, 1) if count > 5 else (1,) * count
         for length in lengths:
-            yield Segment(stage, sizes, length, kept, is_offloaded)
+            yield Segment(section, sizes, length, kept, is_offloaded)
 
 
 class _Replay:
@@ -165,45 +165,45 @@ class _Replay:
         if self._keeps_gradients and (self._is_first or is_accumulating):
             self._gradients += unit.kept
 
-    def _lasting_gradients(self, stage: Stage) -> int:
+    def _lasting_gradients(self, section: Section) -> int:
         """After the first micro-batch, a gradient that no unit manages is added to the one that is there."""
-        return stage.lasting_gradients - (0 if self._is_first else stage.unmanaged_gradients)
+        return section.lasting_gradients - (0 if self._is_first else section.unmanaged_gradients)
 
-    def _reach(self, local_peak: LocalPeak, stage: Stage, activations: int) -> None:
+    def _reach(self, local_peak: LocalPeak, section: Section, activations: int) -> None:
         gradients = local_peak.gradients
-        unit = stage.units[0] if stage.units else None
+        unit = section.units[0] if section.units else None
         if unit and self._is_accumulating(unit) and unit.gradients == unit.accumulated:
             # Each new gradient is added in place, so only one is alive at a time.
-            largest = max(each.largest_gradient for each in (unit, stage.experts_unit) if each)
+            largest = max(each.largest_gradient for each in (unit, section.experts_unit) if each)
             gradients = min(gradients, largest)
-        elif not self._is_first and stage.is_block and stage.unmanaged_gradients == stage.gradients:
-            gradients = min(gradients, stage.largest_gradient)
+        elif not self._is_first and section.is_block and section.unmanaged_gradients == section.gradients:
+            gradients = min(gradients, section.largest_gradient)
         self._update_peak(gradients, local_peak.activations + activations)
 
-    def _prefetched_in_forward(self, stage: Stage, later: Stage | None) -> int:
+    def _prefetched_in_forward(self, section: Section, later: Section | None) -> int:
         """The all-gather buffers of the next block, if it or this one has dispatched experts."""
-        if not (self._footprint.prefetches_experts and later and stage.is_block and later.is_block):
+        if not (self._footprint.prefetches_experts and later and section.is_block and later.is_block):
             return 0
-        units = later.all_units if stage.experts_unit or later.experts_unit else ()
+        units = later.all_units if section.experts_unit or later.experts_unit else ()
         return sum(unit.weights for unit in units if unit.shards > 1 and not self._is_accumulating(unit))
 
-    def _prefetched_in_backward(self, stage: Stage, earlier: Stage | None) -> int:
+    def _prefetched_in_backward(self, section: Section, earlier: Section | None) -> int:
         """The all-gather buffer of the earlier block's experts. FSDP prefetches that block's other weights anyway."""
-        unit = earlier.experts_unit if earlier and stage.is_block and self._footprint.prefetches_experts else None
+        unit = earlier.experts_unit if earlier and section.is_block and self._footprint.prefetches_experts else None
         return unit.weights if unit and unit.shards > 1 and reshards(unit, self._settings) else 0
 
-    def _forward(self, segment: Segment, later: Stage | None) -> None:
-        stage, sizes = segment.stage, segment.sizes
-        self._when = "the loss" if stage.kind == TAIL else "the forward pass"
-        units = stage.all_units
-        prefetched = self._prefetched_in_forward(stage, later)
+    def _forward(self, segment: Segment, later: Section | None) -> None:
+        section, sizes = segment.section, segment.sizes
+        self._when = "the loss" if section.kind == TAIL else "the forward pass"
+        units = section.all_units
+        prefetched = self._prefetched_in_forward(section, later)
         self._buffers += prefetched
         for unit in units:
             self._gather_for_forward(unit)
         activations = sizes.forward.activations
-        if segment.kept is not None or not stage.has_backward:
+        if segment.kept is not None or not section.has_backward:
             activations = max(activations - sizes.saved, sizes.hidden_state)
-            activations += (segment.kept or 0) if stage.has_backward else 0
+            activations += (segment.kept or 0) if section.has_backward else 0
         self._update_peak(sizes.forward.gradients, activations)
         self._buffers -= prefetched + sum(unit.weights for unit in units if reshards(unit, self._settings))
         saved = segment.saved
@@ -211,14 +211,14 @@ class _Replay:
         self._leaving = saved if segment.is_offloaded else 0
 
     def _backward(self, segment: Segment, before: Segment | None) -> None:
-        """`before` is what the backward pass reaches after this stage."""
-        stage, sizes, earlier = segment.stage, segment.sizes, before.stage if before else None
-        if not stage.has_backward:
+        """`before` is what the backward pass reaches after this section."""
+        section, sizes, earlier = segment.section, segment.sizes, before.section if before else None
+        if not section.has_backward:
             return
-        self._when = f"the backward pass of {_STAGE_NAMES.get(stage.kind, 'a block')}"
-        units = stage.all_units
+        self._when = f"the backward pass of {_SECTION_NAMES.get(section.kind, 'a block')}"
+        units = section.all_units
         next_unit = earlier.all_units[0] if earlier and earlier.all_units else None
-        prefetched_experts = self._prefetched_in_backward(stage, earlier)
+        prefetched_experts = self._prefetched_in_backward(section, earlier)
         self._buffers += prefetched_experts
         for unit, prefetched in zip(units, [*units[1:], next_unit], strict=False):
             self._gather_for_backward(unit, prefetched)
@@ -230,26 +230,26 @@ class _Replay:
             checkpoint_input = sizes.unsaved_input
             self._update_peak(activations=sizes.recomputation + sizes.hidden_state)
         for local_peak in sizes.backward:
-            self._reach(local_peak, stage, checkpoint_input)
-        if stage.experts_unit:
+            self._reach(local_peak, section, checkpoint_input)
+        if section.experts_unit:
             remaining = sizes.after_experts[0].activations if sizes.after_experts else 0
-            self._reduce(stage.experts_unit, checkpoint_input + remaining)
+            self._reduce(section.experts_unit, checkpoint_input + remaining)
             for local_peak in sizes.after_experts:
-                self._reach(local_peak, stage, checkpoint_input)
-        self._buffers += self._lasting_gradients(stage)
-        if stage.kind == STEM and stage.lasting_gradients:  # a tied weight's two gradients, and their sum
-            tail = self._footprint.stages[-1]
-            tied = min(stage.lasting_gradients, tail.lasting_gradients)
-            self._update_peak(tied + stage.gradients - stage.lasting_gradients)
-        input_gradient = 0 if stage.kind == STEM else sizes.hidden_state
-        for unit in reversed(stage.units):
+                self._reach(local_peak, section, checkpoint_input)
+        self._buffers += self._lasting_gradients(section)
+        if section.kind == STEM and section.lasting_gradients:  # a tied weight's two gradients, and their sum
+            tail = self._footprint.sections[-1]
+            tied = min(section.lasting_gradients, tail.lasting_gradients)
+            self._update_peak(tied + section.gradients - section.lasting_gradients)
+        input_gradient = 0 if section.kind == STEM else sizes.hidden_state
+        for unit in reversed(section.units):
             self._reduce(unit, input_gradient)
         self._buffers -= prefetched_experts
 
-    def _repeat(self, count: int, replay_stage: Callable[[], None]) -> None:
-        """Replays one stage, and extrapolates the change in memory to `count` of them."""
+    def _repeat(self, count: int, replay_section: Callable[[], None]) -> None:
+        """Replays one section, and extrapolates the change in memory to `count` of them."""
         gradients, buffers, activations = self._gradients, self._buffers, self._activations
-        replay_stage()
+        replay_section()
         self._gradients += (self._gradients - gradients) * (count - 1)
         self._buffers += (self._buffers - buffers) * (count - 1)
         self._activations += (self._activations - activations) * (count - 1)
@@ -259,7 +259,7 @@ class _Replay:
         for unit in self._footprint.outer_units:
             self._gather_for_forward(unit)
         for segment, later in zip_longest(segments, segments[1:]):
-            self._repeat(segment.length, partial(self._forward, segment, later.stage if later else None))
+            self._repeat(segment.length, partial(self._forward, segment, later.section if later else None))
         self._buffers -= self._all_gather_buffer
 
     def _backward_pass(self, segments: Sequence[Segment]) -> None:
@@ -267,8 +267,8 @@ class _Replay:
             before = segments[index - 1] if index else None
             self._repeat(segments[index].length, partial(self._backward, segments[index], before))
         self._when = "the last reduction"
-        with_backward = (each for each in segments if each.stage.has_backward)
-        self._buffers -= sum(self._lasting_gradients(each.stage) * each.length for each in with_backward)
+        with_backward = (each for each in segments if each.section.has_backward)
+        self._buffers -= sum(self._lasting_gradients(each.section) * each.length for each in with_backward)
         for unit in self._footprint.outer_units:
             self._reduce(unit, activations=0)
 

@@ -31,7 +31,7 @@ def _head_is_tied(graph: ModelGraph) -> bool:
     return False
 
 
-def _tail(strategies: Mapping[str, str], graph: ModelGraph) -> ModuleGroup | None:
+def _tail(strategies: Mapping[str, str], graph: ModelGraph, is_pipelined: bool) -> ModuleGroup | None:
     """Groups the final norm, the head and a tied embedding, whose backward pass directly follows their forward."""
     parents = {ancestor for name in strategies for ancestor in lineage(parent_of(name))}
     # A module with units inside it stays alone: grouped, it might have to be wrapped both before and after another.
@@ -39,15 +39,18 @@ def _tail(strategies: Mapping[str, str], graph: ModelGraph) -> ModuleGroup | Non
     embedding, norm, head = graph.embedding, graph.final_norm, graph.head
     if head is None or head not in groupable:
         return None
-    tied = [embedding] if embedding in groupable and _head_is_tied(graph) else []
+    tied = [embedding] if embedding in groupable and not is_pipelined and _head_is_tied(graph) else []
     keeps_gathered = any(strategies[name] == KEEP for name in (*tied, head))
     kept_norm = [norm] if keeps_gathered and norm in groupable and strategies[norm] == KEEP else []
     return ModuleGroup((*tied, *kept_norm, head), reshard_after_forward=not keeps_gathered)
 
 
-def group_modules(strategies: Mapping[str, str], graph: ModelGraph) -> tuple[ModuleGroup, ...]:
-    """Children before parents, the root last."""
-    tail = _tail(strategies, graph)
+def group_modules(strategies: Mapping[str, str], graph: ModelGraph, is_pipelined: bool) -> tuple[ModuleGroup, ...]:
+    """Children before parents, the root last. In a pipeline, no unit but the root spans stages."""
+    if is_pipelined:
+        around_blocks = {ancestor for block in graph.blocks for ancestor in lineage(parent_of(block))}
+        strategies = {name: strategy for name, strategy in strategies.items() if name not in around_blocks}
+    tail = _tail(strategies, graph, is_pipelined)
     grouped = tail.modules if tail else ()
     alone = [module.name for module in graph.modules if module.name in strategies and module.name not in grouped]
     deepest_first = sorted(alone, key=lambda name: -name.count("."))

@@ -1,12 +1,12 @@
 """The device mesh: whether the degrees fit the cluster."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from shardplan.compiler.wording import either
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.mesh import DENSE_VIEW, LAYER_AXES, REGROUPED_AXES, Mesh
+from shardplan.schemas.mesh import DENSE_VIEW, LAYER_AXES, REGROUPED_AXES, TOKEN_AXES, Axis, Mesh, Parallel
 from shardplan.schemas.spec import Cluster, Spec
 
 
@@ -15,25 +15,32 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // factor for factor in small)})
 
 
+def _named(axes: Iterable[Axis], parallel: Parallel) -> list[Axis]:
+    """A message leaves out the two axes that few jobs have, unless this one does."""
+    return [axis for axis in axes if axis not in (Axis.CONTEXT, Axis.PIPELINE) or parallel.size(axis) > 1]
+
+
 def mesh_errors(spec: Spec) -> Iterator[Diagnostic]:
     if spec.parallel == "auto":
         return
     parallel = spec.parallel
     devices = spec.cluster.devices
     if parallel.devices != devices:
-        product = " x ".join(f"{axis} {parallel.size(axis)}" for axis in DENSE_VIEW)
+        product = " x ".join(f"{axis} {parallel.size(axis)}" for axis in _named(DENSE_VIEW, parallel))
         message = f"{product} is {parallel.devices}, but the cluster has {devices} device{'s' if devices > 1 else ''}"
         hint = f"remove `parallel` to let the compiler choose, or make the product {devices}"
         yield codes.MESH_SIZE.at("parallel", message, hint)
     span = parallel.expert_span
     if span % parallel.expert:
-        message = f"expert={parallel.expert} does not divide {' x '.join(REGROUPED_AXES)}, which is {span}"
+        message = (
+            f"expert={parallel.expert} does not divide {' x '.join(_named(REGROUPED_AXES, parallel))}, which is {span}"
+        )
         yield codes.EXPERT_MESH.at("parallel.expert", message, "expert must divide that, and the number of experts")
 
 
 def node_crossings(cluster: Cluster, mesh: Mesh) -> Iterator[Diagnostic]:
     """Warns of an axis that communicates in every layer and does not stay inside a node."""
-    for axis in LAYER_AXES:
+    for axis in (*LAYER_AXES, *TOKEN_AXES):
         degree = mesh.size(axis)
         if cluster.nodes > 1 and cluster.devices_per_node % mesh.span(axis):
             message = f"{axis}={degree} spans nodes of {cluster.devices_per_node}: every layer waits for the network"

@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 from shardplan.compiler.network import Network, Weight
 from shardplan.compiler.parallel.fsdp_rules import FREE, UnitRules
 from shardplan.compiler.parallel.fsdp_units import ModuleGroup, assign_owners, group_modules
+from shardplan.compiler.parallel.pipeline import Ends, ends_of
 from shardplan.compiler.parallel.shard_dims import choose_shard_dim
 from shardplan.compiler.parallel.tensor import TensorPlan
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.probe import Probe
-from shardplan.schemas.mesh import EXPERT_VIEW, Axis, Mesh, gradient_axes, view_of
+from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis, Mesh, gradient_axes, view_of
 from shardplan.schemas.names import enclosing
 from shardplan.schemas.plan.layout import (
     Layout,
@@ -47,6 +48,10 @@ class PlacementInputs:
     fits_one_reduction: bool
     """If nothing is sharded, the root is the only unit, and one all-reduce covers every gradient."""
 
+    @cached_property
+    def ends(self) -> Ends:
+        return ends_of(self.graph, self.network)
+
     @property
     def can_defer(self) -> bool:
         """In mixed precision, FSDP accumulates unreduced gradients only if each micro-batch produces all of them."""
@@ -66,11 +71,11 @@ def fits_one_reduction(spec: Spec, graph: ModelGraph, network: Network) -> bool:
 
 def _uses_fully_shard(mesh: Mesh, placing: PlacementInputs) -> bool:
     """All units are of one kind: under a `replicate` root, each sharded block would stay gathered."""
-    return mesh.shard > 1 or (bool(placing.experts) and mesh.expert_shard > 1)
+    return mesh.shard_context > 1 or (bool(placing.experts) and mesh.expert_shard > 1)
 
 
-def _shard_axis(name: str, placing: PlacementInputs) -> Axis:
-    return Axis.EXPERT_SHARD if placing.experts and enclosing(name, placing.experts) else Axis.SHARD
+def _shard_axis(name: str, mesh: Mesh, placing: PlacementInputs) -> Axis:
+    return Axis.EXPERT_SHARD if placing.experts and enclosing(name, placing.experts) else mesh.fsdp_axis
 
 
 def _unit(group: ModuleGroup, mesh: Mesh, placing: PlacementInputs) -> Unit:
@@ -85,7 +90,7 @@ def _unit(group: ModuleGroup, mesh: Mesh, placing: PlacementInputs) -> Unit:
     return ShardedUnit(
         name=group.name,
         modules=group.modules,
-        axes=(*mesh.active([Axis.REPLICATE]), _shard_axis(group.modules[0], placing)),
+        axes=(*mesh.active([Axis.REPLICATE]), _shard_axis(group.modules[0], mesh, placing)),
         gradient_divisor=1,
         reshard_after_forward=group.reshard_after_forward,
     )
@@ -107,7 +112,7 @@ def _is_managed(weight: Weight, mesh: Mesh, placing: PlacementInputs) -> bool:
         return False
     # A frozen weight that is not sharded needs no copy and no communication.
     if not weight.trainable or _is_trained_in_place(mesh, placing):
-        return placing.cpu_offload or mesh.size(_shard_axis(weight.name, placing)) > 1
+        return placing.cpu_offload or mesh.size(_shard_axis(weight.name, mesh, placing)) > 1
     return True
 
 
@@ -118,7 +123,7 @@ def _split(axis: Axis, dim: int) -> Split:
 
 
 def _splits(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementInputs) -> tuple[Split, ...]:
-    shard_axis = _shard_axis(weight.name, placing)
+    shard_axis = _shard_axis(weight.name, mesh, placing)
     splits = []
     local_shape = list(weight.shape)
     if shard_axis == Axis.EXPERT_SHARD:
@@ -139,9 +144,13 @@ def _summed_over(weight: Weight, managed: bool, mesh: Mesh, placing: PlacementIn
     if not weight.trainable:
         return ()
     # A unit reduces the gradients that it manages.
-    unreduced = () if managed else gradient_axes(view_of(_shard_axis(weight.name, placing)))
-    is_partial = placing.tensor.summed and enclosing(weight.name, placing.tensor.summed)
-    return mesh.active((*unreduced, Axis.TENSOR) if is_partial else unreduced)
+    is_expert = _shard_axis(weight.name, mesh, placing) == Axis.EXPERT_SHARD
+    axes = [] if managed else list(gradient_axes(EXPERT_VIEW if is_expert else DENSE_VIEW))
+    if placing.tensor.summed and enclosing(weight.name, placing.tensor.summed):
+        axes.append(Axis.TENSOR)
+    if mesh.pipeline > 1 and placing.ends.share(weight.names):
+        axes.append(Axis.PIPELINE)
+    return mesh.active(axes)
 
 
 def _norm_group_name(splits: Sequence[Split]) -> str:
@@ -206,7 +215,7 @@ def lay_out(placing: PlacementInputs, mesh: Mesh) -> Layout:
     strategies = dict.fromkeys(placing.experts, FREE)
     if _uses_fully_shard(mesh, placing) or not placing.fits_one_reduction:
         strategies |= placing.rules.strategies
-    groups = group_modules(strategies, placing.graph)
+    groups = group_modules(strategies, placing.graph, is_pipelined=mesh.pipeline > 1)
     owners = assign_owners(weights, groups)
     parameters = tuple(_parameter(weight, owners[weight.name], mesh, placing) for weight in weights)
     units_with_parameters = {parameter.unit for parameter in parameters}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from shardplan.compiler.job import Job, Resolve, Settings
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.network import called_blocks
+from shardplan.compiler.parallel.pipeline import pipeline_of
 from shardplan.compiler.parallel.placement import lay_out
 from shardplan.compiler.passes.torch_compile import choose_compiling
 from shardplan.compiler.search.folding import fold
@@ -120,9 +121,15 @@ def choose_layout(job: Job, resolve: Resolve) -> Choice:
     compiling = choose_compiling(placed, best)
     blocks = called_blocks(placed.placing.graph)
     recomputed = ("checkpointed", "selectively_checkpointed", "offloaded")
+    pipeline = None
+    if (degree := layout.mesh.pipeline) > 1:
+        count = degree * (2 if job.spec.sharding.pipeline_schedule == "interleaved" else 1)
+        counts = job.spec.sharding.pipeline_stages or [len(blocks[stage::count]) for stage in range(count)]
+        pipeline = pipeline_of(placed.placing.graph, placed.placing.network, counts, degree)
     tuned = Layout(
         **layout.fields_except("units", *recomputed, "compiled", "compile_from_tokens"),
         units=tuple(_with_settings(unit, settings) for unit in layout.units),
+        pipeline=pipeline,
         checkpointed=blocks[: settings.checkpointed_blocks],
         selectively_checkpointed=blocks[settings.checkpointed_blocks :][: settings.selective_blocks],
         offloaded=blocks if settings.offloads_activations else (),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.footprint import Footprint
-from shardplan.compiler.memory.stages import Work
+from shardplan.compiler.memory.sections import Work
 from shardplan.compiler.network import Weight, called_blocks, is_called
 from shardplan.schemas.graph.families import LanguageModel
 from shardplan.schemas.graph.modules import Attention, Experts
@@ -64,18 +64,18 @@ def model_flops(job: Job, footprint: Footprint) -> ModelFlops | None:
     graph = job.placing.graph
     if not isinstance(graph.family, LanguageModel):
         return None
-    _, *block_stages, tail = footprint.stages
-    stages = dict(zip(called_blocks(graph), block_stages, strict=True))
+    _, *block_sections, tail = footprint.sections
+    sections = dict(zip(called_blocks(graph), block_sections, strict=True))
     if graph.head and not isinstance(job.objective, Scoring):
-        stages[graph.head] = tail
-    sizes = _sizes(job, set(stages))
+        sections[graph.head] = tail
+    sizes = _sizes(job, set(sections))
 
     # A folded job has the weights of only the first of the blocks that do the same work.
     size_by_work: dict[Work, _Size] = {}
     token = attention = 0.0
-    for name, stage in stages.items():
-        size = size_by_work.setdefault(stage.work, sizes[name])
-        backward = int(stage.has_backward)
+    for name, section in sections.items():
+        size = size_by_work.setdefault(section.work, sizes[name])
+        backward = int(section.has_backward)
         # A multiply and an add: for the output, for the input's gradient and for a trained weight's gradient.
         token += 2 * (size.multiplies * (1 + backward) + size.trained_multiplies)
         # Two matmuls, for the scores and the values. Each takes two more in the backward pass.

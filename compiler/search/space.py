@@ -10,7 +10,7 @@ from shardplan.compiler.parallel.mesh import divisors
 from shardplan.compiler.parallel.sequence import with_sequence_split
 from shardplan.compiler.parallel.tensor import TensorPlan, resolve_tensor_plan
 from shardplan.schemas.arithmetic import ceil_div
-from shardplan.schemas.mesh import FSDP_AXES, Mesh, Parallel
+from shardplan.schemas.mesh import Mesh, Parallel
 from shardplan.schemas.spec import Cluster, Spec
 
 # Past this many tokens at once, a device's matmuls get no faster.
@@ -97,15 +97,14 @@ def settings_to_try(job: Job, parallel: Parallel) -> Iterator[Settings]:
     sharding = job.spec.sharding
     mesh = Mesh.of(parallel)
     is_open = leaves_gathering_open(job.spec)
-    is_sharded = any(axis in FSDP_AXES for axis in mesh.used_axes)
     local_tokens = examples_per_rank(job, mesh) * job.training.max_length
     asked_to_defer = sharding.defer_reduction if job.placing.can_defer else False
     for budget in token_budgets(job, mesh):
         accumulates = budget < local_tokens or bool(job.training.router_loss)
-        for defer in _values_to_try(asked_to_defer, is_open, helps=is_sharded and accumulates):
+        for defer in _values_to_try(asked_to_defer, is_open, helps=mesh.is_sharded and accumulates):
             # Deferring keeps the weights gathered. Only `defer_reduction: true` overrides `keep_gathered: false`.
             if defer and sharding.keep_gathered is False and sharding.defer_reduction is not True:
                 continue
-            keep_values = (True,) if defer else _values_to_try(sharding.keep_gathered, is_open, helps=is_sharded)
+            keep_values = (True,) if defer else _values_to_try(sharding.keep_gathered, is_open, helps=mesh.is_sharded)
             for keep in keep_values:
                 yield Settings(budget, keep_gathered=keep, defer_reduction=defer)

@@ -7,8 +7,8 @@ from shardplan.compiler.devices import GPUS, hardware_of
 from shardplan.compiler.job import MicroBatches, Settings, micro_batches_of
 from shardplan.compiler.memory.estimate import Estimator
 from shardplan.compiler.memory.replay import defers_reduction, reshards
+from shardplan.compiler.memory.sections import Section
 from shardplan.compiler.memory.sizes import UnitBytes
-from shardplan.compiler.memory.stages import Stage
 from shardplan.compiler.search.model_flops import model_flops
 from shardplan.schemas.mesh import BLOCK_AXES, LAYER_AXES, Axis
 from shardplan.schemas.plan.estimates import Speed, Traffic
@@ -67,22 +67,22 @@ class SpeedModel:
         self._hidden_bytes = hidden_size * DTYPE_BYTES[job.dtypes.compute]
         self._blocks = max(footprint.blocks, 1)
 
-    def _passes(self, stage: Stage, settings: Settings, is_kept: bool = False) -> tuple[float, int]:
-        """How often an operator of the stage runs forward, averaged over the blocks, and backward.
+    def _passes(self, section: Section, settings: Settings, is_kept: bool = False) -> tuple[float, int]:
+        """How often an operator of the section runs forward, averaged over the blocks, and backward.
 
         `is_kept`: selective checkpointing keeps its result.
         """
-        if not stage.has_backward:
+        if not section.has_backward:
             return 1.0, 0
         recomputed = settings.checkpointed_blocks + (0 if is_kept else settings.selective_blocks)
-        return 1 + (recomputed / self._blocks if stage.is_block else 0.0), 1
+        return 1 + (recomputed / self._blocks if section.is_block else 0.0), 1
 
     def elementwise_seconds(self, settings: Settings) -> float:
         """The time that one token spends in the blocks outside matmuls and attention."""
         passes = 0.0
-        for stage, count in self._footprint.stage_counts:
-            if stage.is_block:
-                forwards, backwards = self._passes(stage, settings)
+        for section, count in self._footprint.section_counts:
+            if section.is_block:
+                forwards, backwards = self._passes(section, settings)
                 passes += count * (forwards + 2 * backwards)
         return passes * _ELEMENTWISE_PASSES * self._hidden_bytes / self._hardware.memory_bandwidth
 
@@ -90,10 +90,10 @@ class SpeedModel:
         per_token = 0.0
         per_overhead_token = 0.0
         fp8_saving = _FP8_SAVING if self._job.cluster.gpu and self._job.spec.train.compile is not False else 0.0
-        for stage, count in self._footprint.stage_counts:
-            work = stage.work
-            forwards, backwards = self._passes(stage, settings, is_kept=True)
-            attended, _ = self._passes(stage, settings, is_kept=self._job.forward.attention in _KEPT_ATTENTION)
+        for section, count in self._footprint.section_counts:
+            work = section.work
+            forwards, backwards = self._passes(section, settings, is_kept=True)
+            attended, _ = self._passes(section, settings, is_kept=self._job.forward.attention in _KEPT_ATTENTION)
             multiplies = work.multiplies - fp8_saving * work.fp8_multiplies
             matmuls = 2 * (multiplies * (forwards + backwards) + work.trained_multiplies)
             attention = 2 * work.attention_width * batches.length * (attended + _ATTENTION_BACKWARD * backwards)
@@ -138,11 +138,11 @@ class SpeedModel:
                 yield _Calls(unit.axis, "reduce_scatter", count * reductions, count * reductions * unit.reduced)
             if unit.reduced:
                 yield _Calls(Axis.REPLICATE, "all_reduce", count, count * unit.reduced / unit.shards)
-        for stage, count in self._footprint.stage_counts:
-            work = stage.work
-            forwards, backwards = self._passes(stage, settings)
+        for section, count in self._footprint.section_counts:
+            work = section.work
+            forwards, backwards = self._passes(section, settings)
             passes = count * (forwards + backwards)
-            reducing, _ = self._passes(stage, settings, is_kept=True)
+            reducing, _ = self._passes(section, settings, is_kept=True)
             all_reduces = count * (reducing * work.forward_all_reduces + backwards * work.backward_all_reduces)
             calls = batches.count * (all_reduces + passes * work.adapter_all_reduces)
             yield _Calls(Axis.TENSOR, "all_reduce", calls, all_reduces * batches.step_tokens * self._hidden_bytes)

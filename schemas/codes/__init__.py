@@ -33,9 +33,9 @@ PRECISION_UNSUPPORTED = Code("precision-unsupported", "error", "The device canno
 FP8_LIMITED = Code("fp8-limited", "note", "fp8 is emulated, or leaves the experts in bf16.")
 FP8_NOT_COMPILED = Code("fp8-not-compiled", "warning", "Without compiled blocks, fp8 is slower than bf16.")
 TOO_MANY_DEVICES = Code("too-many-devices", "error", "The cluster is past the device limit.")
-MESH_SIZE = Code("mesh-size", "error", "replicate x shard x tensor is not the number of devices.")
-EXPERT_MESH = Code("expert-mesh", "error", "The expert degree does not divide shard x tensor.")
-CROSSES_NODES = Code("crosses-nodes", "warning", "Tensor or expert traffic leaves the node.")
+MESH_SIZE = Code("mesh-size", "error", "The product of all degrees but `expert` is not the number of devices.")
+EXPERT_MESH = Code("expert-mesh", "error", "The expert degree does not divide shard x context x tensor.")
+CROSSES_NODES = Code("crosses-nodes", "warning", "Tensor, expert or context traffic leaves the node.")
 DOES_NOT_FIT = Code(
     "does-not-fit", "error", "The job would run out of memory: its peak and headroom exceed the device's memory."
 )
@@ -66,12 +66,22 @@ LEFT_REPLICATED = Code("left-replicated", "warning", "Tensor parallelism leaves 
 EXPERT_ON_DENSE = Code("expert-on-dense", "error", "Expert parallelism on a model with no experts it can dispatch to.")
 EXPERTS_NOT_DIVISIBLE = Code("experts-not-divisible", "error", "The expert degree does not divide the experts.")
 
+# Context and pipeline parallelism
+CONTEXT_UNSUPPORTED = Code("context-unsupported", "error", "The model mixes positions outside its attention function.")
+UNEVEN_HEADS = Code(
+    "uneven-heads", "note", "The context degree does not divide the heads, so some ranks do spare work."
+)
+PIPELINE_UNSUPPORTED = Code("pipeline-unsupported", "error", "The model's blocks cannot run apart from each other.")
+PIPELINE_STAGES = Code("pipeline-stages", "error", "The blocks cannot be split into the stages that the spec asks for.")
+
 # Adapters and training
 TARGET_UNMATCHED = Code("target-unmatched", "error", "An adapter target matches no layer that it can adapt.")
 CANNOT_HONOUR = Code("cannot-honour", "warning", "A setting cannot apply to this job, so the plan goes without it.")
 SMALL_MICRO_BATCH = Code("small-micro-batch", "note", "An example may be longer than `micro_batch_tokens`.")
 ADAPTER_CONFLICT = Code("adapter-conflict", "error", "Adapter entries or options cannot be combined.")
-ADAPTER_LAYOUT = Code("adapter-layout", "error", "The adapter cannot work under tensor parallelism.")
+ADAPTER_LAYOUT = Code(
+    "adapter-layout", "error", "The adapter cannot work under tensor, context or pipeline parallelism."
+)
 ADAPTER_OPTION = Code("adapter-option", "error", "A peft or NeMo config asks for something that shardplan cannot do.")
 OPTION_WITHOUT_EFFECT = Code("option-without-effect", "note", "An option is accepted, and changes nothing in this job.")
 TIE_KEPT = Code("tie-kept", "note", "A tied weight is trained as one, where peft would train separate copies.")

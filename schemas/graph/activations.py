@@ -34,7 +34,7 @@ class Moment(NamedTuple):
 
     usage: Usage
     pending: int
-    """How many of the stage's linear layers the backward pass has yet to leave."""
+    """How many of the section's linear layers the backward pass has yet to leave."""
     past_experts: bool
 
 
@@ -45,7 +45,7 @@ class LayerInput(NamedTuple):
     size: Term
 
 
-class StageTrace(Frozen):
+class SectionTrace(Frozen):
     """The trace of one kind of block, of the stem (before the blocks) or of the tail (after them)."""
 
     saved: Usage
@@ -54,7 +54,7 @@ class StageTrace(Frozen):
     """The local peaks of the forward pass. In the tail these are the loss's peaks, without its logits."""
     backward: tuple[Moment, ...]
     keeps_input: bool = False
-    """Whether `saved` includes the stage's input."""
+    """Whether `saved` includes the section's input."""
     layers: tuple[str, ...] = ()
     """Linear layers in the order of their calls, named relative to the block."""
     saved_before: tuple[Usage, ...] = ()
@@ -76,10 +76,10 @@ class ModelTrace(Frozen):
     """False: gradients flow through the weights, but none is taken for them."""
     stream: int
     """The bytes of the hidden state that one block passes to the next."""
-    stem: StageTrace
-    blocks: tuple[StageTrace, ...]
+    stem: SectionTrace
+    blocks: tuple[SectionTrace, ...]
     """One for each kind."""
-    tail: StageTrace
+    tail: SectionTrace
     logit_bytes: float
     """The chunked loss's peak for each logit of a chunk."""
 

@@ -41,6 +41,26 @@ class SequenceProbe(Frozen):
     """The linear layers whose output is that of their sublayer."""
 
 
+class ContextProbe(Frozen):
+    """Whether all but attention can work on a share of the tokens."""
+
+    obstacle: str | None = None
+    """Why it cannot."""
+
+
+class PipelineProbe(Frozen):
+    """Whether each block can run with no other block's weights."""
+
+    obstacle: str | None = None
+    """Why it cannot."""
+    stem: tuple[str, ...] = ()
+    """The modules with weights that run before the blocks."""
+    tail: tuple[str, ...] = ()
+    """Those that run after them."""
+    block_results: int = 0
+    """The length of the tuple that a block returns. 0: it returns only its hidden states."""
+
+
 Batching = Literal["packed", "padded", "single"]
 AttentionKernel = Literal["varlen", "flex", "efficient", "strips", "sdpa", "eager"]
 AttentionTerm = Literal["soft_cap", "sinks"]
@@ -76,7 +96,9 @@ class Probe(Frozen):
     """Some weight outside the towers can be left without a gradient."""
     flows: tuple[Flow, ...] = ()
     sequence: SequenceProbe | None = None
-    """None: an earlier release took this probe."""
+    """None here and in the next two: an earlier release took this probe."""
+    context: ContextProbe | None = None
+    pipeline: PipelineProbe | None = None
     reserved_positions: int | None = None
     """With a fixed table of positions, the rows that tokens cannot use. None: there is no such table."""
     fused_qkv: RowOrder | None = None

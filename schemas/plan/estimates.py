@@ -62,7 +62,7 @@ class Traffic(Frozen):
     """One kind of collective, over one optimizer step."""
 
     axis: Axis
-    collective: Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
+    collective: Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send"]
     calls: Natural
     sent_bytes: Natural
     """By each rank."""

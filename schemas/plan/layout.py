@@ -10,6 +10,7 @@ from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.base import Frozen, Natural, Positive
 from shardplan.schemas.mesh import Axis, Mesh
 from shardplan.schemas.origins import Origin
+from shardplan.schemas.plan.pipeline import Pipeline
 from shardplan.schemas.precision import StoredType
 
 GATHER_PIECE_BYTES = 2**28
@@ -49,7 +50,10 @@ class PlannedParameter(Frozen):
     splits: tuple[Split, ...]
     """Applied in order. The parameter is replicated along every other axis."""
     summed_over: tuple[Axis, ...]
-    """Axes over which its gradient is summed once per step, besides what its unit reduces."""
+    """Axes over which its gradient is summed once per step, besides what its unit reduces.
+
+    Along the pipeline axis, that is between the first and the last stage, which both have the weight.
+    """
     norm_group: str | None
 
     @property
@@ -67,7 +71,7 @@ class PlannedParameter(Frozen):
 class _Unit(Frozen):
     name: str
     modules: Annotated[tuple[str, ...], Field(min_length=1)]
-    """The root is the empty name."""
+    """The root is the empty name. In a pipeline, each stage has a root of its own."""
     axes: tuple[Axis, ...]
     """The mesh that its gradients are summed over."""
     gradient_divisor: Positive
@@ -153,6 +157,7 @@ class Layout(Frozen):
     """The names of each shared weight. The first is the one in `parameters`."""
     tensor_styles: tuple[Styled, ...]
     sequence: SequenceSplit | None = None
+    pipeline: Pipeline | None = None
     grouped_experts: tuple[str, ...]
     """Experts modules that run as grouped matmuls."""
     dispatched_experts: tuple[str, ...]
@@ -168,3 +173,22 @@ class Layout(Frozen):
     compile_from_tokens: Natural = 0
     norm_groups: tuple[NormGroup, ...]
     parameters: tuple[PlannedParameter, ...]
+
+    def stages_by_parameter(self) -> dict[str, set[int]]:
+        """The pipeline stages that have each parameter. Without a pipeline, the whole model is stage 0."""
+        if self.pipeline is None:
+            return {each.name: {0} for each in self.parameters}
+        aliases = {tie[0]: tie for tie in self.ties}
+        return {each.name: self.pipeline.stages_using(aliases.get(each.name, [each.name])) for each in self.parameters}
+
+    def local_stages(self, coordinates: Mapping[Axis, int]) -> range:
+        if self.pipeline is None:
+            return range(1)
+        return range(coordinates[Axis.PIPELINE], len(self.pipeline.stages), self.mesh.pipeline)
+
+    def local_parameters(self, coordinates: Mapping[Axis, int]) -> tuple[PlannedParameter, ...]:
+        """The parameters of which a rank has a shard: those of its pipeline stages."""
+        if self.pipeline is None:
+            return self.parameters
+        stages, local = self.stages_by_parameter(), self.local_stages(coordinates)
+        return tuple(each for each in self.parameters if not stages[each.name].isdisjoint(local))

@@ -6,7 +6,7 @@ parts or copies of the same matrices each take a few of them whole, and repeat t
 
 from dataclasses import dataclass
 
-from shardplan.schemas.mesh import Axis, Mesh, view_of
+from shardplan.schemas.mesh import Axis, Mesh, copy_axes
 from shardplan.schemas.plan.layout import PlannedParameter, Split
 
 _ELEMENTS_AT_ONCE = 2**24
@@ -28,7 +28,7 @@ class MatrixStack:
         return cls(
             rows=rows,
             columns=columns,
-            copied_along=mesh.active(axis for axis in view_of(*split_axes) if axis not in split_axes),
+            copied_along=mesh.active(copy_axes(*split_axes)),
             splits=tuple(
                 Split(axis=split.axis, dim=split.dim - len(stacked))
                 for split in parameter.splits

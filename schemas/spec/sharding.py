@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer
 
-from shardplan.schemas.base import Frozen, Rule, Text
+from shardplan.schemas.base import Count, Frozen, Rule, Text
 
 
 def _rules_from_mapping(value: object) -> object:
@@ -32,6 +32,10 @@ class Sharding(Frozen):
     """Module name to a tensor-parallel style, such as colwise or rowwise."""
     sequence_parallel: bool | Literal["auto"] = "auto"
     """Under tensor parallelism, split the blocks' norms and residuals along the sequence."""
+    pipeline_schedule: Literal["auto", "1f1b", "interleaved"] = "auto"
+    """`1f1b` gives each rank of a pipeline one stage, and `interleaved` several."""
+    pipeline_stages: Annotated[tuple[Count, ...], Field(min_length=2)] | None = None
+    """How many blocks each stage has. Default: the compiler balances them."""
     expert: Rules = ()
     """Experts module name to dispatch or replicate."""
     dims: Rules = ()

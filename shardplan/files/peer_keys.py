@@ -23,6 +23,8 @@ PEER_KEYS = (
     PeerKeys("dp_replicate_size data_parallel_replicate_degree", "parallel.replicate"),
     PeerKeys("tensor_parallel_size tensor_parallel_degree tensor_model_parallel_size", "parallel.tensor"),
     PeerKeys("expert_parallel_size expert_parallel_degree expert_model_parallel_size", "parallel.expert"),
+    PeerKeys("context_parallel_size context_parallel_degree sequence_parallel_degree", "parallel.context"),
+    PeerKeys("pipeline_parallel_size pipeline_parallel_degree pipeline_model_parallel_size", "parallel.pipeline"),
     PeerKeys("enable_cpu_offload fsdp_offload_params", "sharding.cpu_offload"),
     PeerKeys("finetuning_type use_peft peft_type", "adapter.scheme", "without an adapter, all weights are trained"),
     PeerKeys("load_in_4bit quantization_bit", "adapter.scheme", "qlora stores the base in 4 bits"),

@@ -18,8 +18,8 @@ from shardplan.models.tracing.cuda_kernels import cuda_kernels
 from shardplan.models.tracing.fake_tensors import dry_run
 from shardplan.models.tracing.fla_kernels import fla_kernels
 from shardplan.models.tracing.live_bytes import LiveBytes, tensors_in
+from shardplan.models.tracing.sections import Sections
 from shardplan.models.tracing.sequence import mark_shares
-from shardplan.models.tracing.stages import Stages
 from shardplan.models.tracing.timeline import SplitPoints, Timeline
 from shardplan.runtime.compat.torch import buffer_table, parameter_table
 from shardplan.runtime.grouped_experts import group_experts
@@ -160,8 +160,8 @@ def _trace(
             timeline.start_backward()
             losses.summed.backward()
         mark_shares(timeline, graph, blocks)
-        stages = Stages(timeline, blocks, split_points, costly)
-        stem, *traced, tail = map(stages.trace, range(len(blocks) + 2))
+        sections = Sections(timeline, blocks, split_points, costly)
+        stem, *traced, tail = map(sections.trace, range(len(blocks) + 2))
     transform = forward.loss.transform if isinstance(forward.loss, ChunkedLoss) else LogitTransform()
     return ModelTrace(
         precision=precision,
@@ -169,7 +169,7 @@ def _trace(
         hybrid=forward.hybrid,
         hybrid_shapes=tuple(dict.fromkeys(hybrid_shapes)),
         trained=trained,
-        stream=stages.stream,
+        stream=sections.stream,
         stem=stem,
         blocks=tuple(traced),
         tail=tail,

@@ -1,4 +1,4 @@
-"""Assigns a layout's parameters, FSDP units and tensor-parallel styles to stages, and sizes each stage."""
+"""Assigns a layout's parameters, FSDP units and tensor-parallel styles to sections, and sizes each section."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.adapters import LayerNeed, adapter_needs
+from shardplan.compiler.memory.sections import STEM, TAIL, Divisors, Section, Work
 from shardplan.compiler.memory.sizes import LocalParameter, UnitBytes
-from shardplan.compiler.memory.stages import STEM, TAIL, Divisors, Stage, Work
 from shardplan.compiler.network import in_tower, is_called, without_base_layer
 from shardplan.compiler.passes.precision import fp8_layers
 from shardplan.schemas.graph.activations import ON_SHARES
@@ -21,13 +21,13 @@ from shardplan.schemas.plan.layout import Layout, Sublayer
 _ROUTING_IMBALANCE = 1 + 1 / 16
 
 
-def _stages_by_module(job: Job, blocks: Mapping[str, int]) -> dict[str, str]:
+def _sections_by_module(job: Job, blocks: Mapping[str, int]) -> dict[str, str]:
     graph = job.placing.graph
     ends = {graph.embedding: STEM, graph.final_norm: TAIL, graph.head: TAIL}
     for adapter in job.placing.network.adapters:
         if isinstance(adapter, ResolvedMlpHead):
             ends |= dict.fromkeys(adapter.weights, TAIL)
-    return {block: block for block in blocks} | {name: stage for name, stage in ends.items() if name}
+    return {block: block for block in blocks} | {name: section for name, section in ends.items() if name}
 
 
 def _is_mostly_trained(parameters: Sequence[LocalParameter]) -> bool:
@@ -36,8 +36,8 @@ def _is_mostly_trained(parameters: Sequence[LocalParameter]) -> bool:
     return 2 * trained_elements > sum(local.gathered for local in base)
 
 
-class StageBuilder:
-    """A stage's name is that of its block, or STEM or TAIL."""
+class SectionBuilder:
+    """A section's name is that of its block, or STEM or TAIL."""
 
     def __init__(self, job: Job, layout: Layout, copies: Mapping[str, int]) -> None:
         """`copies` gives, for each block in the layout, how many identical blocks it represents."""
@@ -46,12 +46,12 @@ class StageBuilder:
         self._graph = graph
         self._layout = layout
         self._mesh = layout.mesh
-        self._stages = _stages_by_module(job, copies)
+        self._sections = _sections_by_module(job, copies)
         self._module_names = {module.name for module in graph.modules}
         self._experts = {module.name: module for module in graph.modules if isinstance(module, Experts)}
         self._dispatched = set(layout.dispatched_experts)
         self._in_fp8 = {layer.name for layer in fp8_layers(graph, job.dtypes)}
-        self._adapters = adapter_needs(job, layout, self._in_fp8, self._stage_of)
+        self._adapters = adapter_needs(job, layout, self._in_fp8, self._section_of)
 
         self.parameters: dict[str, list[LocalParameter]] = defaultdict(list)
         self._parameters_by_unit: dict[str | None, list[LocalParameter]] = defaultdict(list)
@@ -64,41 +64,41 @@ class StageBuilder:
 
         self._styles: dict[str, dict[str, str]] = defaultdict(dict)
         for styled in layout.tensor_styles:
-            self._styles[self._stage_of(styled.name)][without_base_layer(styled.name)] = styled.style
+            self._styles[self._section_of(styled.name)][without_base_layer(styled.name)] = styled.style
         self._sublayers: dict[str, list[Sublayer]] = defaultdict(list)
         for sublayer in layout.sequence.sublayers if layout.sequence else ():
-            self._sublayers[self._enclosing_stage(sublayer.name) or ""].append(sublayer)
+            self._sublayers[self._enclosing_section(sublayer.name) or ""].append(sublayer)
         self._attention_widths: Counter[str] = Counter()
         self._key_widths: Counter[str] = Counter()
         for module in graph.modules:
             if isinstance(module, Attention) and is_called(module.name, graph):
-                self._attention_widths[self._stage_of(module.name)] += module.heads * module.head_dim
-                self._key_widths[self._stage_of(module.name)] += module.kv_heads * module.head_dim
+                self._attention_widths[self._section_of(module.name)] += module.heads * module.head_dim
+                self._key_widths[self._section_of(module.name)] += module.kv_heads * module.head_dim
 
-    def _enclosing_stage(self, name: str) -> str | None:
-        return self._stages.get(enclosing(name, self._stages) or "")
+    def _enclosing_section(self, name: str) -> str | None:
+        return self._sections.get(enclosing(name, self._sections) or "")
 
-    def _stage_of(self, name: str) -> str:
-        """Whatever lies in no stage is counted in the stem."""
-        return self._enclosing_stage(name) or STEM
+    def _section_of(self, name: str) -> str:
+        """Whatever lies in no section is counted in the stem."""
+        return self._enclosing_section(name) or STEM
 
     def _assign_parameters(self) -> None:
         for parameter in self._layout.parameters:
             local = LocalParameter.of(parameter, self._mesh)
-            self.parameters[self._stage_of(parameter.name)].append(local)
+            self.parameters[self._section_of(parameter.name)].append(local)
             self._parameters_by_unit[parameter.unit].append(local)
 
     def _is_tied_to_head(self, local: LocalParameter) -> bool:
         names = next((tie for tie in self._layout.ties if tie[0] == local.parameter.name), ())
-        return any(self._stage_of(name) == TAIL for name in names)
+        return any(self._section_of(name) == TAIL for name in names)
 
-    def _stage_of_unit(self, modules: Sequence[str]) -> str | None:
-        """None: the unit spans several stages."""
-        stages = {self._enclosing_stage(module) for module in modules}
-        if len(stages) == 1 and None not in stages:
-            return stages.pop()
+    def _section_of_unit(self, modules: Sequence[str]) -> str | None:
+        """None: the unit spans several sections."""
+        sections = {self._enclosing_section(module) for module in modules}
+        if len(sections) == 1 and None not in sections:
+            return sections.pop()
         is_root = not modules[0]
-        if is_root or any(enclosing(name, modules) for name in self._stages):
+        if is_root or any(enclosing(name, modules) for name in self._sections):
             return None
         return STEM
 
@@ -108,12 +108,12 @@ class StageBuilder:
             owned = self._parameters_by_unit[unit.name]
             if not owned:
                 continue
-            if stage := self._stage_of_unit(unit.modules):
-                self._units[stage][unit.name] = UnitBytes.of(unit, owned, self._mesh, dtypes)
+            if section := self._section_of_unit(unit.modules):
+                self._units[section][unit.name] = UnitBytes.of(unit, owned, self._mesh, dtypes)
                 continue
             of_all_blocks: list[LocalParameter] = []
             for local in owned:
-                of_all_blocks += [local] * copies.get(self._stage_of(local.parameter.name), 1)
+                of_all_blocks += [local] * copies.get(self._section_of(local.parameter.name), 1)
             size = UnitBytes.of(unit, of_all_blocks, self._mesh, dtypes)
             self.outer_units.append(replace(size, reshard_after_forward=False))
         for tower in self._graph.towers:  # never called, so never all-gathered
@@ -178,14 +178,14 @@ class StageBuilder:
             for need in self._adapters[name]
         )
 
-    def stage(self, name: str, kind: int | str) -> Stage:
+    def section(self, name: str, kind: int | str) -> Section:
         units = self._units[name]
         parameters = [local for local in self.parameters[name] if not in_tower(local.parameter.name, self._graph)]
         if name == TAIL and self._tied_head:
             parameters.append(self._tied_head)
-        dispatched = sorted(module for module in self._dispatched if self._stage_of(module) == name)
+        dispatched = sorted(module for module in self._dispatched if self._section_of(module) == name)
         experts = next((module for module in dispatched if module in units), None)
-        return Stage(
+        return Section(
             kind=kind,
             units=tuple(size for unit, size in units.items() if unit != experts),
             experts_unit=units[experts] if experts else None,
@@ -194,7 +194,7 @@ class StageBuilder:
             paddings=tuple(
                 (module.removeprefix(f"{name}."), self._padding(self._experts[module]))
                 for module in self._layout.grouped_experts
-                if self._stage_of(module) == name
+                if self._section_of(module) == name
             ),
             is_trained=_is_mostly_trained(parameters),
             gradients=sum(local.gradient_bytes for local in parameters),

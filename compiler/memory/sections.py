@@ -1,4 +1,4 @@
-"""The model as a sequence of stages: the stem (what runs before the blocks), each block, and the tail."""
+"""The model as a sequence of sections: the stem (what runs before the blocks), each block, and the tail."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +12,7 @@ STEM, TAIL = "<stem>", "<tail>"
 
 @dataclass(frozen=True)
 class Work:
-    """A stage's arithmetic and communication, for one token on one rank."""
+    """A section's arithmetic and communication, for one token on one rank."""
 
     multiplies: float
     trained_multiplies: float
@@ -43,13 +43,13 @@ class Divisors(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage:
-    """Modules are named relative to the stage, so that identical blocks compare equal."""
+class Section:
+    """Modules are named relative to the section, so that identical blocks compare equal."""
 
     kind: int | str
     """The index of a block's trace, or STEM or TAIL."""
     units: tuple[UnitBytes, ...]
-    """The FSDP units inside the stage, outermost first, without `experts_unit`."""
+    """The FSDP units inside the section, outermost first, without `experts_unit`."""
     experts_unit: UnitBytes | None
     experts: str | None
     """The module that `experts_unit` wraps."""
@@ -58,10 +58,10 @@ class Stage:
     paddings: tuple[tuple[str, float], ...]
     """For each experts module, how many tokens' worth of rows its padding adds."""
     is_trained: bool
-    """Most of the stage's base weights get gradients."""
+    """Most of the section's base weights get gradients."""
     gradients: int
     lasting_gradients: int
-    """The gradient bytes that outlive the stage's backward pass, since an outer unit, or no unit, reduces them."""
+    """The gradient bytes that outlive the section's backward pass, since an outer unit, or no unit, reduces them."""
     unmanaged_gradients: int
     """Those of them that no unit reduces."""
     largest_gradient: int
@@ -78,7 +78,7 @@ class Stage:
 
     @property
     def sequence_shards(self) -> float:
-        """Among how many ranks the stage's input is split."""
+        """Among how many ranks the section's input is split."""
         return dict(self.divisors).get(ON_SHARES, Divisors()).activations
 
     @property

@@ -1,4 +1,4 @@
-"""Scales a stage's traced activations to the plan's micro-batch, mesh and adapters."""
+"""Scales a section's traced activations to the plan's micro-batch, mesh and adapters."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, assert_never
@@ -6,8 +6,8 @@ from typing import NamedTuple, assert_never
 from shardplan.compiler.job import Job, MicroBatches
 from shardplan.compiler.memory.activations import UNCHUNKED_LOGIT_BYTES, trace_of
 from shardplan.compiler.memory.footprint import Footprint
-from shardplan.compiler.memory.stages import STEM, TAIL, Divisors, Stage
-from shardplan.schemas.graph.activations import Activations, ModelTrace, Moment, StageTrace, Usage
+from shardplan.compiler.memory.sections import STEM, TAIL, Divisors, Section
+from shardplan.schemas.graph.activations import Activations, ModelTrace, Moment, SectionTrace, Usage
 from shardplan.schemas.plan.forward import ChunkedLoss, ModelLoss
 from shardplan.schemas.precision import DTYPE_BYTES
 
@@ -17,7 +17,7 @@ _UNSPLIT = Divisors()
 
 
 class LocalPeak(NamedTuple):
-    """The bytes that one stage has allocated at a peak within its forward or backward pass."""
+    """The bytes that one section has allocated at a peak within its forward or backward pass."""
 
     activations: int
     gradients: int = 0
@@ -25,7 +25,7 @@ class LocalPeak(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StageBytes:
+class SectionBytes:
     saved: int
     """Saved for the backward pass, without activation checkpointing."""
     forward: LocalPeak
@@ -34,17 +34,17 @@ class StageBytes:
     after_experts: tuple[LocalPeak, ...]
     hidden_state: int
     unsaved_input: int
-    """The stage's input, if `saved` lacks it. Activation checkpointing keeps it while the stage is recomputed."""
+    """The section's input, if `saved` lacks it. Activation checkpointing keeps it while the section is recomputed."""
     costly: int | None
     """What selective checkpointing keeps besides the input. None: it was not traced."""
     recomputation: int
     """The peak of the forward pass when it is run again, up to the last tensor that it saves."""
 
 
-def _stage_trace(model: ModelTrace, stage: Stage) -> StageTrace:
-    if isinstance(stage.kind, int):
-        return model.blocks[stage.kind]
-    return model.stem if stage.kind == STEM else model.tail
+def _section_trace(model: ModelTrace, section: Section) -> SectionTrace:
+    if isinstance(section.kind, int):
+        return model.blocks[section.kind]
+    return model.stem if section.kind == STEM else model.tail
 
 
 def _logit_bytes(job: Job, footprint: Footprint, trace: ModelTrace, tokens: int) -> int:
@@ -67,11 +67,11 @@ def _window_masks(job: Job, window: int | None, batches: MicroBatches) -> int:
     return batches.tokens * batches.length * DTYPE_BYTES[job.dtypes.compute]
 
 
-def _untraced_attention(job: Job, model: ModelTrace, stage: Stage, tokens: int) -> int:
+def _untraced_attention(job: Job, model: ModelTrace, section: Section, tokens: int) -> int:
     """What `efficient` keeps beyond the kernel that was traced: repeated keys and values, and each example's output."""
-    if job.forward.attention != "efficient" or model.attention == "efficient" or not stage.is_block:
+    if job.forward.attention != "efficient" or model.attention == "efficient" or not section.is_block:
         return 0
-    work = stage.work
+    work = section.work
     outputs = 0 if model.attention == "sdpa" else work.attention_width
     return tokens * (2 * (work.attention_width - work.key_width) + outputs) * DTYPE_BYTES[job.dtypes.compute]
 
@@ -84,15 +84,15 @@ def _highest(peaks: list[LocalPeak]) -> tuple[LocalPeak, ...]:
 class _Scaling:
     """Converts the trace's bytes to those of one micro-batch on one rank."""
 
-    def __init__(self, job: Job, traced_tokens: int, stage: Stage, batches: MicroBatches) -> None:
+    def __init__(self, job: Job, traced_tokens: int, section: Section, batches: MicroBatches) -> None:
         self._traced_tokens = traced_tokens
         self.token_ratio = batches.tokens / traced_tokens
         self._length_ratio = batches.length / traced_tokens
         # Packed examples attend one at a time, so only one example's scratch is alive.
         is_packed = job.forward.batching == "packed"
         self._scratch_ratio = self._length_ratio * (self._length_ratio if is_packed else self.token_ratio)
-        self._divisors = dict(stage.divisors)
-        self.paddings = dict(stage.paddings)
+        self._divisors = dict(section.divisors)
+        self.paddings = dict(section.paddings)
 
     def activations(self, usage: Usage) -> int:
         sizes = []
@@ -113,10 +113,10 @@ class _Scaling:
 
 
 class _ExtraBytes(NamedTuple):
-    """What adapters and weight casts add to a stage's trace."""
+    """What adapters and weight casts add to a section's trace."""
 
     by_layer: list[tuple[int, int]]
-    """A linear layer's index in the stage, and bytes that are saved until the backward pass leaves that layer."""
+    """A linear layer's index in the section, and bytes that are saved until the backward pass leaves that layer."""
     in_experts: int
     scratch: int
 
@@ -130,91 +130,93 @@ class _ExtraBytes(NamedTuple):
         return saved + self.scratch + (0 if moment.past_experts else self.in_experts)
 
 
-def _extra_bytes(stage: Stage, trace: StageTrace, order: dict[str, int], scaling: _Scaling, tokens: int) -> _ExtraBytes:
-    by_layer = [(0, stage.casts)]
+def _extra_bytes(
+    section: Section, trace: SectionTrace, order: dict[str, int], scaling: _Scaling, tokens: int
+) -> _ExtraBytes:
+    by_layer = [(0, section.casts)]
     in_experts = 0
-    for need in stage.adapters:
+    for need in section.adapters:
         size = int(need.per_token * (tokens + scaling.paddings.get(need.layer, 0)))
         if need.is_in_experts:
             in_experts += size
         else:
             by_layer.append((order.get(need.layer, 0), size))
-    keeping_input = {order[need.layer] for need in stage.adapters if need.keeps_input and need.layer in order}
+    keeping_input = {order[need.layer] for need in section.adapters if need.keeps_input and need.layer in order}
     for shared_input in trace.inputs:
         if readers := keeping_input.intersection(shared_input.layers):
             by_layer.append((min(readers), scaling.activations((shared_input.size,))))
-    scratch = max((need.scratch + need.scratch_per_token * tokens for need in stage.adapters), default=0)
+    scratch = max((need.scratch + need.scratch_per_token * tokens for need in section.adapters), default=0)
     return _ExtraBytes(by_layer, in_experts, scratch)
 
 
-def _unreached(stage: Stage, trace: StageTrace) -> Usage:
+def _unreached(section: Section, trace: SectionTrace) -> Usage:
     """The block's last product, if a recomputation ends before it. An adapter on that layer saves tensors later."""
-    last_layers = {term.part for term in trace.last_product} & dict(stage.paddings).keys() or trace.layers[-1:]
-    is_adapted = any(need.per_token and need.layer in last_layers for need in stage.adapters)
+    last_layers = {term.part for term in trace.last_product} & dict(section.paddings).keys() or trace.layers[-1:]
+    is_adapted = any(need.per_token and need.layer in last_layers for need in section.adapters)
     return () if is_adapted else trace.last_product
 
 
-def _before_backward_ends(stage: Stage, trace: StageTrace, order: dict[str, int]) -> Usage:
-    """What the trace saves and the stage does not, because no gradient flows before its first adapted layer."""
+def _before_backward_ends(section: Section, trace: SectionTrace, order: dict[str, int]) -> Usage:
+    """What the trace saves and the section does not, because no gradient flows before its first adapted layer."""
     # Experts come after whatever comes before the first linear layer.
-    places = (order.get(need.layer, 0 if need.is_in_experts and order else -1) for need in stage.adapters)
+    places = (order.get(need.layer, 0 if need.is_in_experts and order else -1) for need in section.adapters)
     first_adapted = min(places, default=-1)
-    return trace.saved_before[first_adapted] if stage.ends_backward and first_adapted >= 0 else ()
+    return trace.saved_before[first_adapted] if section.ends_backward and first_adapted >= 0 else ()
 
 
-def stage_bytes(
-    job: Job, footprint: Footprint, activations: Activations, stage: Stage, batches: MicroBatches
-) -> StageBytes:
-    model = trace_of(job, activations, stage.is_trained)
-    trace = _stage_trace(model, stage)
+def section_bytes(
+    job: Job, footprint: Footprint, activations: Activations, section: Section, batches: MicroBatches
+) -> SectionBytes:
+    model = trace_of(job, activations, section.is_trained)
+    trace = _section_trace(model, section)
     order = {layer: index for index, layer in enumerate(trace.layers)}
-    scaling = _Scaling(job, activations.tokens, stage, batches)
-    extra = _extra_bytes(stage, trace, order, scaling, batches.tokens)
+    scaling = _Scaling(job, activations.tokens, section, batches)
+    extra = _extra_bytes(section, trace, order, scaling, batches.tokens)
     whole_state = int(model.stream * scaling.token_ratio)
-    hidden_state = int(whole_state / stage.sequence_shards)
-    masks = _window_masks(job, activations.windows[stage.kind], batches) if isinstance(stage.kind, int) else 0
-    attention = masks + _untraced_attention(job, model, stage, batches.tokens)
+    hidden_state = int(whole_state / section.sequence_shards)
+    masks = _window_masks(job, activations.windows[section.kind], batches) if isinstance(section.kind, int) else 0
+    attention = masks + _untraced_attention(job, model, section, batches.tokens)
 
-    unsaved = scaling.activations(_before_backward_ends(stage, trace, order))
+    unsaved = scaling.activations(_before_backward_ends(section, trace, order))
 
     def size(usage: Usage) -> int:
         return max(scaling.activations(usage) + attention - unsaved, 0)
 
     def backward_peak(moment: Moment, experts_reduced: bool) -> LocalPeak:
-        if model.trained and stage.is_block:
-            gradients = scaling.gradients(moment.usage, except_part=stage.experts if experts_reduced else None)
-        elif experts_reduced and stage.experts_unit:
-            gradients = stage.gradients - stage.experts_unit.gradients
+        if model.trained and section.is_block:
+            gradients = scaling.gradients(moment.usage, except_part=section.experts if experts_reduced else None)
+        elif experts_reduced and section.experts_unit:
+            gradients = section.gradients - section.experts_unit.gradients
         else:
-            gradients = stage.gradients
+            gradients = section.gradients
         return LocalPeak(size(moment.usage) + extra.alive_at(moment), gradients)
 
     backward = []
     after_experts = []
     for moment in trace.backward:
-        if moment.past_experts and stage.experts:
+        if moment.past_experts and section.experts:
             after_experts.append(backward_peak(moment, experts_reduced=True))
         else:
             backward.append(backward_peak(moment, experts_reduced=False))
 
     # The tokens that are sent to other ranks' experts, and those that come back.
-    all_to_all = 2 * stage.work.dispatched * whole_state // footprint.mesh.tensor
+    all_to_all = 2 * section.work.dispatched * whole_state // footprint.mesh.tensor
     forward = LocalPeak(max(map(size, trace.forward), default=0) + extra.saved + all_to_all + extra.scratch)
-    if stage.kind == TAIL:
+    if section.kind == TAIL:
         # Without logits, the peak is in the final norm.
         logits = _logit_bytes(job, footprint, model, batches.tokens) or _NORM_COPIES * hidden_state
         # The chunked loss computes the head's gradient during the forward pass.
-        head_gradients = stage.gradients if isinstance(job.forward.loss, ChunkedLoss) else 0
+        head_gradients = section.gradients if isinstance(job.forward.loss, ChunkedLoss) else 0
         forward = LocalPeak(forward.activations + logits, head_gradients)
 
-    unreached = _unreached(stage, trace)
+    unreached = _unreached(section, trace)
     costly = None
     if trace.costly is not None:
         costly = scaling.activations(trace.costly if unreached else (*trace.costly, *trace.last_product))
-    return StageBytes(
+    return SectionBytes(
         saved=size(trace.saved) + extra.saved,
         forward=forward,
-        backward=_highest(backward) or (LocalPeak(hidden_state, stage.gradients),),
+        backward=_highest(backward) or (LocalPeak(hidden_state, section.gradients),),
         after_experts=tuple(after_experts),
         hidden_state=hidden_state,
         unsaved_input=0 if trace.keeps_input else hidden_state,
