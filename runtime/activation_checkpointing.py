@@ -47,4 +47,5 @@ def apply_checkpointing(model: nn.Module, layout: Layout) -> None:
         in_graph = None if is_quantized else contexts_in_graph(matrices)
         for block in map(model.get_submodule, layout.selectively_checkpointed):
             _apply(block, eager, around_graphs, in_graph)
-    apply_offload(model, layout.offloaded)
+    for blocks in layout.by_stage(layout.offloaded):
+        apply_offload(model, blocks)

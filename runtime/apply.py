@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, assert_never, overload
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from shardplan.runtime.activation_checkpointing import apply_checkpointing
 from shardplan.runtime.adapters import attach_adapters
@@ -22,11 +21,13 @@ from shardplan.runtime.fp8 import multiply_in_fp8
 from shardplan.runtime.grouped_experts import group_experts
 from shardplan.runtime.parallel.experts import apply_expert_dispatch
 from shardplan.runtime.parallel.fsdp import apply_units
+from shardplan.runtime.parallel.own_loops import refuse_own_loops
 from shardplan.runtime.parallel.prefetch import prefetch_around_experts
 from shardplan.runtime.parallel.ranks import Ranks, join_ranks
+from shardplan.runtime.parallel.stages import Stage, stand_ins_for
 from shardplan.runtime.parallel.tensor import apply_tensor_styles
 from shardplan.runtime.precision import prepare_parameters
-from shardplan.runtime.sharded import AnyModule, ShardedModel
+from shardplan.runtime.sharded import AnyModule, LocalStage, ShardedModel
 from shardplan.runtime.torch_compile import apply_compile
 from shardplan.runtime.weights.base_digest import identify_base_weights
 from shardplan.runtime.weights.loading import ReadBase, fill_parameters, starting_shards
@@ -34,7 +35,6 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.families import DiffusionUNet, LanguageModel, OwnModule
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.layout import Unit
 
 
 def planned_model(plan: Plan, plan_folder: Path) -> tuple[nn.Module, ReadBase]:
@@ -60,9 +60,10 @@ def adapt(model: Any, plan: Plan) -> None:
     require_structure(model, plan.layout)
 
 
-def parallelize(model: Any, plan: Plan, ranks: Ranks, run_tokens: int) -> dict[Unit, FSDPModule]:
-    """Adapts and shards a model whose weights are on the meta device. Returns the units that reduce gradients."""
-    layout = plan.layout
+def parallelize(model: Any, plan: Plan, ranks: Ranks, run_tokens: int) -> dict[int, LocalStage]:
+    """Adapts and shards a model whose weights are on the meta device. Returns this rank's stages."""
+    layout, pipeline = plan.layout, plan.layout.pipeline
+    stand_ins = stand_ins_for(model, pipeline, ranks.device) if pipeline else {}
     multiply_in_fp8(map(model.get_submodule, plan.fp8_layers), emulate=ranks.device.type == "cpu")
     # Adapters are attached before FSDP wraps the model, or nothing would reduce their gradients.
     adapt(model, plan)
@@ -73,12 +74,16 @@ def parallelize(model: Any, plan: Plan, ranks: Ranks, run_tokens: int) -> dict[U
     fuse_lora(model, plan.forward.fused_lora)
     apply_compile(model, layout, run_tokens)
     apply_checkpointing(model, layout)
-    units = apply_units(model, plan, ranks)
+    stages = {}
+    for index in layout.local_stages(ranks.coordinates):
+        stage = Stage(model, pipeline, index, stand_ins) if pipeline else None
+        stages[index] = LocalStage(stage, apply_units(model, plan, ranks, index, stage))
     if plan.backend.prefetches_experts:
         prefetch_around_experts(model, layout)
     mark_fsdp_managed(model)
+    refuse_own_loops(model, layout.mesh)
     require_placements(model, layout, ranks)
-    return units
+    return stages
 
 
 @overload
@@ -102,7 +107,7 @@ def apply_plan(
         model, read_base = planned_model(plan, plan_folder)
     else:
         model, read_base = take_module(module, plan, plan_folder, ranks)
-    units = parallelize(model, plan, ranks, run_tokens)
+    stages = parallelize(model, plan, ranks, run_tokens)
     starts = adapter_starts(model, plan, plan_folder, read_base, ranks.device)
     fill_parameters(model, plan.layout, ranks, starting_shards(plan, ranks, read_base, starts))
-    return ShardedModel(model, plan, ranks, units, identify_base_weights(plan.model, plan_folder))
+    return ShardedModel(model, plan, ranks, stages, identify_base_weights(plan.model, plan_folder))

@@ -52,7 +52,7 @@ def _splits(parameter: nn.Parameter) -> set[tuple[str, int]]:
 
 def _placement_differences(model: nn.Module, layout: Layout, ranks: Ranks) -> Iterator[str]:
     live = parameters_by_name(model)
-    for planned in layout.parameters:
+    for planned in layout.local_parameters(ranks.coordinates):
         parameter = live[planned.name]
         local_shape = tuple(map(len, planned.box(layout.mesh, ranks.coordinates)))
         if parameter.dtype != TORCH_DTYPES[planned.dtype]:

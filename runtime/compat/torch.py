@@ -1,7 +1,7 @@
 """Every use of a private part of torch. Supporting another torch release starts here."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -276,3 +276,15 @@ def checkpoint_files_of(rank: int) -> str:
 def stored_pieces(index: Any) -> Iterator[tuple[str, int, int]]:
     """The file, the offset and the length of each tensor's part in a checkpoint. Each is a zip archive."""
     return ((each.relative_path, each.offset, each.length) for each in index.storage_data.values())
+
+
+@contextmanager
+def calls_replaced(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Calling one of these modules runs its replacement, and none of its hooks. Its attributes stay as they are."""
+    for module, replacement in replacements.items():
+        vars(module)["_compiled_call_impl"] = replacement
+    try:
+        yield
+    finally:
+        for module in replacements:
+            del vars(module)["_compiled_call_impl"]

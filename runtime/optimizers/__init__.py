@@ -29,7 +29,7 @@ class ShardOptimizer:
         self.shards: dict[str, TrainedShard] = {}
         for group in plan.parameter_groups:
             rule = group.updated_by(plan.training.optimizer)
-            for name in group.parameters:
+            for name in filter(parameters.__contains__, group.parameters):
                 box = planned[name].box(ranks.mesh, ranks.coordinates)
                 self.shards[name] = TrainedShard(parameters[name], planned[name], box, rule)
 
@@ -54,7 +54,8 @@ class ShardOptimizer:
         training = self._plan.training
         expansion = Expansion(seed_for("rounding", training.seed, int(self._steps.add_(1))))
         for group in self._plan.parameter_groups:
-            shards = [self.shards[name] for name in group.parameters if self.shards[name].parameter.grad is not None]
+            in_group = (self.shards[name] for name in group.parameters if name in self.shards)
+            shards = [shard for shard in in_group if shard.parameter.grad is not None]
             rates = Rates(self._rate * group.lr_ratio, group.weight_decay)
             self._update(shards, group.updated_by(training.optimizer), rates, expansion)
 

@@ -15,13 +15,13 @@ from shardplan.schemas.plan.layout import Layout
 
 
 def _units_by_block(model: nn.Module, layout: Layout) -> dict[str, list[FSDPModule]]:
-    """For each numbered block that is a unit, in order: the block, and then its experts if they are dispatched."""
+    """For each numbered block that is a unit on this rank, in order: the block, then its dispatched experts."""
     names = [unit.modules[0] for unit in layout.units if len(unit.modules) == 1]
     blocks = {name: [name] for name in names if leaf_of(name).isdigit()}
     for experts in layout.dispatched_experts:
         if experts in names and (block := enclosing(parent_of(experts), blocks)):
             blocks[block].append(experts)
-    in_order = [name for name, _ in model.named_modules() if name in blocks]
+    in_order = [name for name, module in model.named_modules() if name in blocks and isinstance(module, FSDPModule)]
     return {block: [cast(FSDPModule, model.get_submodule(name)) for name in blocks[block]] for block in in_order}
 
 
@@ -30,6 +30,7 @@ def prefetch_around_experts(model: nn.Module, layout: Layout) -> None:
     if not layout.dispatched_experts:
         return
     for (earlier_name, earlier), (later_name, later) in pairwise(_units_by_block(model, layout).items()):
-        if parent_of(earlier_name) == parent_of(later_name) and len(earlier) + len(later) > 2:
+        is_one_stage = not layout.pipeline or len(layout.pipeline.stages_using((earlier_name, later_name))) == 1
+        if is_one_stage and parent_of(earlier_name) == parent_of(later_name) and len(earlier) + len(later) > 2:
             earlier[0].set_modules_to_forward_prefetch([*earlier[1:], *later])
             later[0].set_modules_to_backward_prefetch([*later[1:], *earlier])

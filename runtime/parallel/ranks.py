@@ -13,13 +13,16 @@ from shardplan.runtime.compat.torch import set_group_timeout
 from shardplan.runtime.parallel.control import connecting_on_demand, require_one_plan
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis, Mesh, view_of
+from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, JOINED_VIEW, Axis, Mesh, view_of
 from shardplan.schemas.plan import Plan, PlannedCluster
+
+_ONLY_IF_USED = (Axis.PIPELINE, Axis.CONTEXT)
 
 
 @cache
 def _view(device_type: str, mesh: Mesh, axes: tuple[Axis, ...], group: dist.ProcessGroup) -> DeviceMesh:
     """Cached, because a mesh opens process groups. `group` is the world group."""
+    axes = tuple(axis for axis in axes if axis not in _ONLY_IF_USED or mesh.size(axis) > 1)
     with connecting_on_demand(group.size()):
         return init_device_mesh(device_type, tuple(map(mesh.size, axes)), mesh_dim_names=tuple(map(str, axes)))
 
@@ -30,11 +33,15 @@ class Ranks:
     device: torch.device
     rank: int
     dense: DeviceMesh
+    joined: DeviceMesh
     expert: DeviceMesh
 
     def submesh(self, *axes: Axis, of_experts: bool = False) -> DeviceMesh:
-        is_expert = of_experts or view_of(*axes) == EXPERT_VIEW
-        return (self.expert if is_expert else self.dense)[tuple(map(str, axes))]
+        names = tuple(map(str, axes))
+        if of_experts or view_of(*axes) == EXPERT_VIEW:
+            return self.expert[names]
+        # FSDP needs its mesh and the tensor axis to come from one view.
+        return (self.joined if set(names) <= set(self.joined.mesh_dim_names or ()) else self.dense)[names]
 
     def sum_over(self, tensor: torch.Tensor, axes: tuple[Axis, ...]) -> None:
         for axis in self.mesh.active(axes):
@@ -92,11 +99,13 @@ def join_ranks(plan: Plan) -> Ranks:
 def ranks_on(mesh: Mesh, device: torch.device) -> Ranks:
     """Arranges the ranks of the open process group as the mesh."""
     dense = _view(device.type, mesh, DENSE_VIEW, dist.group.WORLD)
+    joined = _view(device.type, mesh, JOINED_VIEW, dist.group.WORLD) if mesh.context > 1 else dense
     expert = _view(device.type, mesh, EXPERT_VIEW, dist.group.WORLD) if mesh.expert > 1 else dense
-    return Ranks(mesh, device, dist.get_rank(), dense, expert)
+    return Ranks(mesh, device, dist.get_rank(), dense, joined, expert)
 
 
 def wait_at_most(ranks: Ranks, seconds: int) -> None:
     """Sets the timeout of the collectives on every group. A mesh's groups do not take that of the world."""
-    for group in {dist.group.WORLD, *ranks.dense.get_all_groups(), *ranks.expert.get_all_groups()}:
+    views = (ranks.dense, ranks.joined, ranks.expert)
+    for group in {dist.group.WORLD, *(group for view in views for group in view.get_all_groups())}:
         set_group_timeout(group, timedelta(seconds=seconds))

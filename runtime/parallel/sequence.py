@@ -1,6 +1,6 @@
 """Sequence parallelism: between its sublayers, a block works on this rank's share of the tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -103,17 +103,20 @@ def _gather_hidden_states(shares: TokenShares, decoder: nn.Module, inputs: Input
     return output
 
 
-def split_along_sequence(model: nn.Module, split: SequenceSplit, shares: TokenShares) -> None:
-    """The blocks' ends are hooks, so that compiling and checkpointing see only shares."""
+def split_along_sequence(
+    model: nn.Module, split: SequenceSplit, shares: TokenShares, stages: Sequence[Sequence[str]]
+) -> None:
+    """`stages` has the blocks of each. Their ends are hooks, so that compiling and checkpointing see only shares."""
     for sublayer in split.sublayers:
         module = model.get_submodule(sublayer.name)
         module.forward = _Sublayer(shares, module.forward, scatters=sublayer.scattered_by is not None).forward
     for dropout in map(model.get_submodule, split.dropouts):
         dropout.forward = _ShareDropout(shares, dropout.forward).forward
-    blocks = [model.get_submodule(name) for name in split.blocks]
-    blocks[0].register_forward_pre_hook(partial(_split_input, shares), with_kwargs=True)
-    for block in blocks:
-        block.register_forward_hook(partial(_restore_sizes_in_backward, shares))
-    blocks[-1].register_forward_hook(partial(_gather_output, shares))
+    for names in stages:
+        blocks = [model.get_submodule(name) for name in names]
+        blocks[0].register_forward_pre_hook(partial(_split_input, shares), with_kwargs=True)
+        for block in blocks:
+            block.register_forward_hook(partial(_restore_sizes_in_backward, shares))
+        blocks[-1].register_forward_hook(partial(_gather_output, shares))
     decoder = model.get_submodule(parent_of(parent_of(split.blocks[0])))
     decoder.register_forward_hook(partial(_gather_hidden_states, shares))

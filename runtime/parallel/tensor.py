@@ -47,7 +47,7 @@ def apply_tensor_styles(model: PreTrainedModel, layout: Layout, ranks: Ranks) ->
             local = LocalLinear(module, styled.style, mesh, mesh.get_local_rank(), unsharded, module.forward)
             module.forward = local.forward  # type: ignore[method-assign]
     if layout.sequence:
-        split_along_sequence(model, layout.sequence, shares)
+        split_along_sequence(model, layout.sequence, shares, layout.by_stage(layout.sequence.blocks))
     # Each use of a tied weight was sharded on its own, which broke the tie.
     for tie in layout.ties:
         set_tensor(model, tie[1:], model.get_parameter(tie[0]))

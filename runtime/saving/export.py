@@ -98,11 +98,13 @@ def export_model(
 
     `results` go into the model card.
     """
-    ranks = sharded.ranks
+    ranks, layout = sharded.ranks, sharded.plan.layout
+    stages = layout.stages_by_parameter()
 
     def gather(planned: PlannedParameter, rank: int) -> torch.Tensor | None:
-        parameter = sharded.parameters[planned.name]
-        if planned.origin.base_name:
+        # A tied weight comes from the first stage that has it.
+        parameter = sharded.parameters[planned.name] if min(stages[planned.name]) in sharded.stages else None
+        if parameter is None or planned.origin.base_name or layout.pipeline:
             return gather_on(rank, parameter, planned, ranks)
         gathered = whole(parameter, ranks.device)
         return gathered.cpu() if ranks.rank == rank else None

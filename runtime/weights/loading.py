@@ -10,6 +10,7 @@ from torch import nn
 from shardplan.runtime.compat.torch import like
 from shardplan.runtime.conformance import plan_mismatch
 from shardplan.runtime.parallel.ranks import Ranks
+from shardplan.runtime.parallel.stages import absent_weight
 from shardplan.runtime.precision import cast_unmanaged_on_use
 from shardplan.runtime.tensors import TORCH_DTYPES, parameters_by_name, set_tensor, slices
 from shardplan.runtime.weights.model_init import Initial
@@ -96,6 +97,8 @@ def _shared_out_shards(plan: Plan, ranks: Ranks, starts: Starts) -> dict[str, to
     if plan.model.init != "pretrained":  # reading a caller's module is a collective, so all must read the same weight
         return {}
     layout = plan.layout
+    if layout.pipeline:  # each rank computes those of its own stages
+        return {}
     computed = [each for each in layout.parameters if _is_computed_whole(each)]
     wanted = [each for each in computed if each.name in starts]
     shards = {}
@@ -121,15 +124,20 @@ def starting_shards(plan: Plan, ranks: Ranks, read_base: ReadBase, starts: Start
 
 
 def fill_parameters(model: nn.Module, layout: Layout, ranks: Ranks, read_shard: ReadShard) -> None:
-    """Moves a sharded model from the meta device to this rank's, one weight at a time."""
+    """Moves a sharded model from the meta device to this rank's, one weight at a time. Other stages' are not read."""
     live = parameters_by_name(model)
     aliases = {tie[0]: tie for tie in layout.ties}
+    local_names = {planned.name for planned in layout.local_parameters(ranks.coordinates)}
     for planned in layout.parameters:
+        names = aliases.get(planned.name, [planned.name])
+        if planned.name not in local_names:
+            set_tensor(model, names, absent_weight(live[planned.name], ranks.device))
+            continue
         device = _device_of(planned, layout, ranks)
         dtype = TORCH_DTYPES[planned.dtype]
         shard = read_shard(planned).to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         filled = nn.Parameter(like(live[planned.name], shard), requires_grad=planned.trainable)
-        set_tensor(model, aliases.get(planned.name, [planned.name]), filled)
+        set_tensor(model, names, filled)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         set_tensor(model, [name], buffer.to(ranks.device))
     cast_unmanaged_on_use(model, layout)

@@ -167,12 +167,17 @@ class Layout(Frozen):
     selectively_checkpointed: tuple[str, ...] = ()
     """Other blocks, which keep the results of costly operators and recompute the rest."""
     offloaded: tuple[str, ...] = ()
-    """Blocks, in order, whose saved activations wait in host memory. The last one's stay on the device."""
+    """Blocks, in order, whose saved activations wait in host memory. Those of a stage's last one stay."""
     compiled: tuple[str, ...] = ()
     """Blocks that run through `torch.compile`, in a run of at least `compile_from_tokens`."""
     compile_from_tokens: Natural = 0
     norm_groups: tuple[NormGroup, ...]
     parameters: tuple[PlannedParameter, ...]
+
+    def by_stage(self, blocks: tuple[str, ...]) -> list[tuple[str, ...]]:
+        """These blocks, for each pipeline stage that has any of them."""
+        stages = self.pipeline.stages if self.pipeline else (blocks,)
+        return list(filter(None, (tuple(block for block in stage if block in blocks) for stage in stages)))
 
     def stages_by_parameter(self) -> dict[str, set[int]]:
         """The pipeline stages that have each parameter. Without a pipeline, the whole model is stage 0."""

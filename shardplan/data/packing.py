@@ -28,12 +28,12 @@ def _balanced(lengths: Sequence[int], examples: Sequence[int], count: int) -> li
     return bins
 
 
-def _packed(lengths: Sequence[int], ranks: int, budget: int) -> list[Bin]:
+def _packed(lengths: Sequence[int], ranks: int, budget: int, fewest_rounds: int) -> list[Bin]:
     def tokens_in(examples: Bin) -> int:
         return sum(lengths[example] for example in examples)
 
     tokens = sum(min(length, budget) for length in lengths)
-    rounds = max(math.ceil(tokens / (ranks * budget)), 1)
+    rounds = max(math.ceil(tokens / (ranks * budget)), fewest_rounds)
     while True:
         bins = _balanced(lengths, range(len(lengths)), rounds * ranks)
         if all(len(each) <= 1 or tokens_in(each) <= budget for each in bins):
@@ -41,26 +41,33 @@ def _packed(lengths: Sequence[int], ranks: int, budget: int) -> list[Bin]:
         rounds += 1 + rounds // 16
 
 
-def _padded(lengths: Sequence[int], ranks: int, budget: int) -> list[Bin]:
+def _padded(lengths: Sequence[int], ranks: int, budget: int, fewest_rounds: int) -> list[Bin]:
     """Examples of similar length share a round, assigned round-robin, so that ranks pad little and finish together."""
     bins: list[Bin] = []
+    most_in_a_bin = len(lengths) if fewest_rounds == 1 else len(lengths) // (ranks * fewest_rounds)
     waiting = _longest_first(lengths, range(len(lengths)))
     while waiting:
         longest = lengths[waiting[0]]
         similar = sum(lengths[example] >= longest * LEAST_PADDED_FILL for example in waiting)
-        per_rank = min(budget // longest, math.ceil(similar / ranks))
+        per_rank = min(budget // longest, math.ceil(similar / ranks), most_in_a_bin)
         taken = ranks * max(per_rank, 1)
         bins += [waiting[rank:taken:ranks] for rank in range(ranks)]
         waiting = waiting[taken:]
     return bins
 
 
-def assign_examples(lengths: Sequence[int], ranks: int, budget: int, batching: Batching) -> list[Round]:
-    """As few rounds as keep each bin within `budget` tokens. An example longer than that runs alone."""
+def assign_examples(
+    lengths: Sequence[int], ranks: int, budget: int, batching: Batching, fewest_rounds: int = 1
+) -> list[Round]:
+    """As few rounds as keep each bin within `budget` tokens. An example longer than that runs alone.
+
+    There are at least `fewest_rounds`, as far as there are examples for them.
+    """
+    fewest_rounds = max(min(fewest_rounds, math.ceil(len(lengths) / ranks)), 1)
     if batching == "packed":
-        bins = _packed(lengths, ranks, budget)
+        bins = _packed(lengths, ranks, budget, fewest_rounds)
     else:
-        bins = _padded(lengths, ranks, budget if batching == "padded" else 0)
+        bins = _padded(lengths, ranks, budget if batching == "padded" else 0, fewest_rounds)
     return [bins[start : start + ranks] for start in range(0, len(bins), ranks)]
 
 

@@ -20,6 +20,7 @@ from shardplan.models.tracing.activations import record_activations
 from shardplan.runtime.building.language_model import build_remote
 from shardplan.runtime.building.unet import build_unet, diffusers
 from shardplan.runtime.compat.transformers import build_on_meta, stays_fp32
+from shardplan.runtime.parallel.context import ContextGroup
 from shardplan.runtime.quiet import quietly
 from shardplan.runtime.weights.random_init import seeded
 from shardplan.schemas import codes
@@ -27,11 +28,11 @@ from shardplan.schemas.diagnostic import ShardplanError, in_brief
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.plan.forward import Forward
 from shardplan.training.objectives.sft import SftObjective
-from shardplan.training.router_loss import balancing_loss
+from shardplan.training.router_loss import balancing_loss, routing_totals
 
 
-def _backward(model: PreTrainedModel, settings: Forward, rows: Rows) -> None:
-    objective = SftObjective(model, settings)
+def _backward(model: PreTrainedModel, settings: Forward, rows: Rows, context: ContextGroup | None) -> None:
+    objective = SftObjective(model, settings, context)
     batches = [[row] for row in rows] if settings.batching == "single" else [rows]
     for batch in batches:
         with objective(objective.collate([Example(row, row) for row in batch], model.device)) as losses:
@@ -40,7 +41,7 @@ def _backward(model: PreTrainedModel, settings: Forward, rows: Rows) -> None:
 
 def _router_loss(router_logits: Sequence[torch.Tensor], top_k: int) -> torch.Tensor:
     is_real = torch.ones(router_logits[0].shape[:-1].numel())
-    return balancing_loss(router_logits, is_real, top_k, sum_over_ranks=lambda _: None)
+    return balancing_loss(routing_totals(router_logits, is_real, top_k), top_k, sum_over_ranks=lambda _: None)
 
 
 def build_for_inspection(files: ModelFiles, base: Path, trust_remote_code: bool) -> PreTrainedModel:

@@ -8,8 +8,9 @@ import torch
 
 from shardplan.data.examples import ExampleSource, StepBatch
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.schemas.mesh import LOSS_AXES
+from shardplan.schemas.mesh import LOSS_AXES, Axis
 from shardplan.training.objectives.interface import TrainingObjective
+from shardplan.training.pipelined import run_pipeline
 from shardplan.training.step import assign_within_budget
 
 # Assigned to the ranks together, so that few ranks are left without work.
@@ -21,14 +22,22 @@ def mean_loss(sharded: ShardedModel, objective: TrainingObjective, batches: Iter
     plan, ranks = sharded.plan, sharded.ranks
     total = torch.zeros((), dtype=torch.float64, device=ranks.device)
     labels = 0
+
+    def add(summed: torch.Tensor, routing: object = None) -> torch.Tensor:
+        return total.add_(summed)
+
     with sharded.evaluating():
         for batch in batches:
             labels += batch.label_count
-            for bins in assign_within_budget(plan, batch.lengths):
-                local_examples = batch.fetch(bins[ranks.data_rank])
-                with objective(objective.collate(local_examples, ranks.device)) as losses:
-                    total += losses.summed
-    ranks.sum_over(total, LOSS_AXES)
+            rounds = assign_within_budget(plan, batch.lengths)
+            micro_batches = (objective.collate(batch.fetch(bins[ranks.data_rank]), ranks.device) for bins in rounds)
+            if plan.layout.pipeline:
+                run_pipeline(sharded, objective, list(micro_batches), add)
+                continue
+            for micro_batch in micro_batches:
+                with objective(micro_batch) as losses:
+                    add(losses.summed)
+    ranks.sum_over(total, (*LOSS_AXES, Axis.PIPELINE))
     return total.item() / labels if labels else math.nan
 
 

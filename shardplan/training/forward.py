@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 from shardplan.runtime.adapters.ptuning import EXAMPLES_IN_ROW
 from shardplan.runtime.adapters.token_rows import head_rows_of
 from shardplan.runtime.compat.transformers import forget_longest_example, swap_attention
+from shardplan.runtime.parallel.context import ContextGroup, HeadExchange
+from shardplan.runtime.parallel.own_loops import in_built_in_step
 from shardplan.schemas.plan.forward import ChunkedLoss, Forward, ModelLoss
 from shardplan.training.kernels.attention import PackedAttention
 from shardplan.training.kernels.cross_entropy import ChunkedHead, transform_logits
@@ -90,24 +92,25 @@ def _forward_replaced(module: nn.Module, forward: Callable[..., object]) -> Iter
 
 
 class LanguageModelForward:
-    """The model uses the plan's kernels only inside `run`. Outside, it is stock, and can generate."""
+    """The model uses the plan's kernels only inside `kernels_for`. Outside, it is stock, and can generate."""
 
-    def __init__(self, model: PreTrainedModel, settings: Forward) -> None:
-        self._model, self._settings = model, settings
+    def __init__(self, model: PreTrainedModel, settings: Forward, context: ContextGroup | None = None) -> None:
+        self._model, self._settings, self._context = model, settings, context
+        self.is_packed = settings.batching == "packed" or context is not None
         self._attention = PackedAttention(settings.attention)
         self._hybrid = HybridKernels(model, settings.hybrid) if settings.hybrid else None
         self._transform_check = TransformCheck()
 
     def _lengths_in_row(self, batch: MicroBatch) -> list[int]:
-        lengths = batch.lengths if self._settings.batching == "packed" else (batch.input_ids.shape[1],)
+        lengths = batch.lengths if self.is_packed else (batch.input_ids.shape[1],)
         return [self._settings.virtual_tokens + each for each in lengths]
 
-    def _set_up_attention(self, batch: MicroBatch, undo: ExitStack) -> None:
+    def _set_up_attention(self, batch: MicroBatch, exchange: HeadExchange | None, undo: ExitStack) -> None:
         model, settings = self._model, self._settings
         if settings.batching == "single":
             forget_longest_example(model)
-        if settings.replaces_attention:
-            self._attention.begin(self._lengths_in_row(batch), batch.input_ids.device, rows=len(batch.input_ids))
+        if settings.replaces_attention or exchange:
+            self._attention.begin(self._lengths_in_row(batch), batch.input_ids.device, len(batch.input_ids), exchange)
             undo.enter_context(self._attention.used_by(model))
         elif settings.attention == "eager":
             undo.callback(swap_attention, model, swap_attention(model, "eager"))
@@ -125,8 +128,19 @@ class LanguageModelForward:
                 assert_never(kernel)
 
     @contextmanager
-    def run(self, batch: MicroBatch, loss_of: LossFunction, with_router_logits: bool) -> Iterator[Losses]:
-        """Run the backward pass inside: with activation checkpointing, it repeats parts of the forward pass."""
+    def kernels_for(self, batch: MicroBatch) -> Iterator[None]:
+        """Around the forward pass, and the backward pass too: with activation checkpointing, it repeats parts of it."""
+        device = batch.input_ids.device
+        exchange = HeadExchange(self._context, sum(batch.lengths), device) if self._context else None
+        with ExitStack() as undo:
+            self._set_up_attention(batch, exchange, undo)
+            if self._hybrid:
+                self._hybrid.begin(self._lengths_in_row(batch), device, exchange)
+                undo.enter_context(self._hybrid.in_use())
+            yield
+
+    def losses(self, batch: MicroBatch, loss_of: LossFunction, with_router_logits: bool) -> Losses:
+        """The forward pass."""
         arguments: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.position_ids is not None:
             arguments["position_ids"] = batch.position_ids
@@ -140,12 +154,9 @@ class LanguageModelForward:
         def to_losses(model: nn.Module, inputs: object, output: Any) -> Losses:
             return Losses(taker.finish(output.logits), tuple(output.get("router_logits") or ()))
 
-        with ExitStack() as undo:
-            self._set_up_attention(batch, undo)
-            if self._hybrid:
-                self._hybrid.begin(self._lengths_in_row(batch), batch.input_ids.device)
-                undo.enter_context(self._hybrid.in_use())
+        with in_built_in_step(self._model), ExitStack() as undo:
             taker.install(self._model, undo)
             # Before FSDP's own hook, which must see the tensors that the backward pass starts from.
             undo.enter_context(self._model.register_forward_hook(to_losses, prepend=True))
-            yield self._model(**arguments)
+            losses: Losses = self._model(**arguments)
+        return losses

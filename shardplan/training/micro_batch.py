@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from shardplan.data.examples import IGNORED, Example
+from shardplan.runtime.parallel.context import ContextGroup
 from shardplan.runtime.tensors import uploaded
 
 # Run by a rank that has no examples, so that it still joins every collective.
@@ -28,6 +29,7 @@ class MicroBatch:
     input_ids: torch.Tensor
     position_ids: torch.Tensor | None
     lengths: tuple[int, ...]
+    """Of the whole examples. Under context parallelism, every other field is of this rank's share of them."""
     positions: torch.Tensor
     """For each target, the index of the token that predicts it, in the flattened `input_ids`."""
     targets: torch.Tensor
@@ -36,15 +38,17 @@ class MicroBatch:
     real: torch.Tensor
     """For each token of the flattened `input_ids`, whether it is neither padding nor filler."""
 
+    def to(self, device: torch.device) -> "MicroBatch":
+        tensors = {name: uploaded(each, device) for name, each in vars(self).items() if torch.is_tensor(each)}
+        return MicroBatch(**vars(self) | tensors)
 
-def collate(
-    examples: Sequence[Example], targets_of: Callable[[Example], ExampleTargets], packed: bool, device: torch.device
-) -> MicroBatch:
+
+def collate(examples: Sequence[Example], targets_of: Callable[[Example], ExampleTargets], packed: bool) -> MicroBatch:
     """One row of examples end to end, or a row for each. A causal model needs no mask for padding on the right."""
 
     def joined(rows: Sequence[Sequence[int]]) -> torch.Tensor:
         tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-        return uploaded(torch.cat(tensors)[None] if packed else pad_sequence(tensors, batch_first=True), device)
+        return torch.cat(tensors)[None] if packed else pad_sequence(tensors, batch_first=True)
 
     present = examples or [_FILLER]
     lengths = tuple(len(example.input_ids) for example in present)
@@ -56,8 +60,31 @@ def collate(
         input_ids=joined([example.input_ids for example in present]),
         position_ids=joined([range(length) for length in lengths]) if packed else None,
         lengths=lengths,
-        positions=uploaded(torch.cat(positions), device),
-        targets=uploaded(torch.cat([each.values for each in targets]), device),
+        positions=torch.cat(positions),
+        targets=torch.cat([each.values for each in targets]),
         target_counts=tuple(len(each.values) for each in targets),
         real=joined([[bool(examples)] * length for length in lengths]).flatten(),
+    )
+
+
+def own_share(row: MicroBatch, context: ContextGroup) -> MicroBatch:
+    """This rank's tokens of a packed row, and their targets. Padding has the row's highest position."""
+    assert row.position_ids is not None
+    tokens = sum(row.lengths)
+    width = context.width(tokens)
+    places = context.places(tokens) - context.rank * width
+    is_own = (places >= 0) & (places < width)
+
+    def share(values: torch.Tensor, padding: int) -> torch.Tensor:
+        return values.new_full((width,), padding).index_copy_(0, places[is_own], values[is_own])
+
+    is_own_target = is_own[row.positions]
+    return MicroBatch(
+        input_ids=share(row.input_ids[0], padding=0)[None],
+        position_ids=share(row.position_ids[0], padding=max(row.lengths) - 1)[None],
+        lengths=row.lengths,
+        positions=places[row.positions[is_own_target]],
+        targets=row.targets[is_own_target],
+        target_counts=tuple(int(each.sum()) for each in is_own_target.split(list(row.target_counts))),
+        real=share(row.real, padding=0),
     )

@@ -29,7 +29,7 @@ class ModelOutputs(ABC):
         """Equal to `-log_probs().sum()`, and cheaper."""
 
     def log_probs(self) -> torch.Tensor:
-        """For each example, the sum of its targets' log-probabilities."""
+        """For each example, the sum of its targets' log-probabilities. Under context parallelism, of this rank's."""
         by_example = self.target_log_probs().split(list(self.batch.target_counts))
         return torch.stack([each.sum() for each in by_example])
 
@@ -65,7 +65,7 @@ class LogitOutputs(ModelOutputs):
             raise plan_mismatch("it did not call its head, whose input the objective needs")
         # p-tuning's prompt is still in front of each example here.
         prompt = self._virtual_tokens
-        if self.batch.position_ids is None:
+        if self.batch.position_ids is None or not prompt:
             return self._hidden[:, prompt:].flatten(0, -2)
         examples = self._hidden[0].split([prompt + length for length in self.batch.lengths])
         return torch.cat([example[prompt:] for example in examples])

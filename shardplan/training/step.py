@@ -10,10 +10,11 @@ import torch
 from shardplan.data.examples import StepBatch
 from shardplan.data.packing import Round, assign_examples, assign_in_groups
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.schemas.mesh import LOSS_AXES
+from shardplan.schemas.mesh import LOSS_AXES, Axis
 from shardplan.schemas.plan import Plan
 from shardplan.training.objectives.interface import TrainingObjective
-from shardplan.training.router_loss import balancing_loss
+from shardplan.training.pipelined import run_pipeline
+from shardplan.training.router_loss import balancing_loss, routing_totals
 
 
 def assign_within_budget(plan: Plan, lengths: Sequence[int]) -> list[Round]:
@@ -21,7 +22,8 @@ def assign_within_budget(plan: Plan, lengths: Sequence[int]) -> list[Round]:
     virtual, max_length = plan.forward.virtual_tokens, plan.training.max_length
     budget = plan.micro_batch_tokens * (max_length + virtual) // max_length
     prompted = [length + virtual for length in lengths]
-    return assign_examples(prompted, plan.layout.mesh.data_ranks, budget, plan.forward.batching)
+    fewest_rounds = plan.layout.pipeline.micro_batches if plan.layout.pipeline else 1
+    return assign_examples(prompted, plan.layout.mesh.data_ranks, budget, plan.forward.batching, fewest_rounds)
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,24 @@ def accumulate_gradients(
     """A collective. Returns the step's mean loss and its weighted router loss, as two numbers."""
     step = batch if isinstance(batch, PreparedStep) else prepare_step(sharded, objective, batch)
     ranks, router, count = sharded.ranks, sharded.plan.training.router_loss, len(step.micro_batches)
-    sum_over_ranks = partial(ranks.sum_over, axes=LOSS_AXES)
     totals = torch.zeros(2, device=ranks.device)
-    for number, micro_batch in enumerate(step.micro_batches, start=1):
-        with sharded.micro_batch(last=number == count), objective(micro_batch, router is not None) as losses:
-            terms = [losses.summed / max(step.batch.label_count, 1)]
-            if router:
-                balance = balancing_loss(losses.router_logits, micro_batch.real, router.top_k, sum_over_ranks)
-                terms.append(balance * router.coefficient / count)
-            loss = torch.stack(terms)
-            loss.sum().backward()
+
+    def loss_of(summed: torch.Tensor, routing: torch.Tensor | None) -> torch.Tensor:
+        terms = [summed / max(step.batch.label_count, 1)]
+        if router and routing is not None:
+            balance = balancing_loss(routing, router.top_k, partial(ranks.sum_over, axes=LOSS_AXES))
+            terms.append(balance * router.coefficient / count)
+        loss = torch.stack(terms)
         totals[: len(loss)] += loss.detach()
-    sum_over_ranks(totals)
+        return loss.sum()
+
+    if sharded.plan.layout.pipeline:
+        with sharded.micro_batch():
+            run_pipeline(sharded, objective, step.micro_batches, loss_of)
+    else:
+        for number, micro_batch in enumerate(step.micro_batches, start=1):
+            with sharded.micro_batch(last=number == count), objective(micro_batch, router is not None) as losses:
+                routing = routing_totals(losses.router_logits, micro_batch.real, router.top_k) if router else None
+                loss_of(losses.summed, routing).backward()
+    ranks.sum_over(totals, (*LOSS_AXES, Axis.PIPELINE))
     return totals

@@ -49,6 +49,12 @@ _TOKENS_PER_ROW = 8
 _LOGIT_CAP = re.compile(r".*soft_?cap(ping)?")
 
 
+def _stages_per_rank(plan: Plan) -> int:
+    """Two show all that more would."""
+    pipeline = plan.layout.pipeline
+    return min(len(pipeline.stages) // plan.layout.mesh.pipeline, 2) if pipeline else 1
+
+
 def _save_miniature(
     plan: Plan, plan_folder: Path, parallel: Parallel, folder: Path, is_rounded: bool
 ) -> PreTrainedModel:
@@ -58,6 +64,7 @@ def _save_miniature(
     caps = {key: 1.0 for key, value in original.config.to_dict().items() if _LOGIT_CAP.fullmatch(key) and value}
     size = Size(
         layers=None,
+        fewest_layers=parallel.pipeline * _stages_per_rank(plan) + 1,  # so that the stages are uneven
         kv_heads=math.lcm(2, parallel.tensor),
         experts=math.lcm(8, parallel.expert),
         routes_to_all=is_rounded,
@@ -92,9 +99,14 @@ def _as_chosen(sharding: Sharding, plan: Plan) -> Sharding:
     units = [unit for unit in plan.layout.units if isinstance(unit, ShardedUnit)]
     keeps = not any(unit.reshard_after_forward for unit in units)
     defers = any(unit.defer_reduction for unit in units)
-    others = sharding.fields_except("keep_gathered", "defer_reduction", "sequence_parallel")
-    splits_sequence = plan.layout.sequence is not None
-    return Sharding(**others, keep_gathered=keeps, defer_reduction=defers, sequence_parallel=splits_sequence)
+    pinned = ("keep_gathered", "defer_reduction", "sequence_parallel", "pipeline_schedule", "pipeline_stages")
+    return Sharding(
+        **sharding.fields_except(*pinned),
+        keep_gathered=keeps,
+        defer_reduction=defers,
+        sequence_parallel=plan.layout.sequence is not None,
+        pipeline_schedule="interleaved" if _stages_per_rank(plan) > 1 else "1f1b",
+    )
 
 
 def _with_token_rows_of(plan: Plan, lock: ModelLock) -> ModelLock:

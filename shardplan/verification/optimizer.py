@@ -109,7 +109,7 @@ def compare_optimizer(plan: Plan, folder: Path) -> list[Difference] | None:
     """A collective. Only the first rank runs the reference, and only it gets a result."""
     with quietly():
         sharded = apply_plan(plan, folder)
-    start = gathered(sharded.trainable, sharded.ranks.device)
+    start = gathered(sharded.trainable, sharded.ranks)
     sharded.optimizer.set_learning_rate(_RATE)
     for step in range(_STEPS):
         for shard in sharded.optimizer.shards.values():
@@ -117,5 +117,5 @@ def compare_optimizer(plan: Plan, folder: Path) -> list[Difference] | None:
             gradient = _gradient(shard.planned, shard.box, step).view_as(weight).to(weight)
             shard.parameter.grad = like(shard.parameter, gradient)
         sharded.optimizer.step()
-    end = gathered(sharded.trainable, sharded.ranks.device)
+    end = gathered(sharded.trainable, sharded.ranks)
     return list(_differences(plan, start, end)) if dist.get_rank() == 0 else None

@@ -18,9 +18,12 @@ def _dense_candidates(mesh: Mesh, most_ranks: int) -> Iterator[Parallel]:
     for tensor in divisors(mesh.tensor):
         if tensor < min(mesh.tensor, 2):
             continue
-        for replicate in _degrees(mesh.replicate, most_ranks // tensor):
-            shard = _degrees(mesh.shard, most_ranks // (replicate * tensor))[-1]
-            yield Parallel(replicate=replicate, shard=shard, tensor=tensor)
+        for pipeline in _degrees(mesh.pipeline, most_ranks // tensor):
+            for context in _degrees(mesh.context, most_ranks // (tensor * pipeline)):
+                data_ranks = most_ranks // (tensor * pipeline * context)
+                for replicate in _degrees(mesh.replicate, data_ranks):
+                    shard = _degrees(mesh.shard, data_ranks // replicate)[-1]
+                    yield Parallel(replicate=replicate, shard=shard, context=context, tensor=tensor, pipeline=pipeline)
 
 
 def _expert_degree(mesh: Mesh, dense: Parallel) -> int:

@@ -10,7 +10,8 @@ from shardplan.data.examples import StepBatch
 from shardplan.runtime.adapters.scheme import Tensors
 from shardplan.runtime.apply import apply_plan
 from shardplan.runtime.compat.torch import local, whole
-from shardplan.runtime.parallel.grad_norm import clip_grad_norm
+from shardplan.runtime.parallel.control import from_every_rank
+from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.weights.random_init import random_shard
 from shardplan.schemas.origins import Normal
@@ -25,29 +26,33 @@ from shardplan.verification.trace import NORM_TYPES, Trace
 def _move_adapters_off_zero(sharded: ShardedModel) -> None:
     """While one LoRA factor is zero, the other has no gradient to compare."""
     layout = sharded.plan.layout
-    for planned in (each for each in layout.parameters if each.origin.base_name is None):
+    for planned in (each for each in layout.local_parameters(sharded.ranks.coordinates) if not each.origin.base_name):
         box = planned.box(layout.mesh, sharded.ranks.coordinates)
         shard = local(sharded.parameters[planned.name])
         noise = random_shard(Normal(std=0.05), planned.name, planned.shape, box, seed=1)
         shard.add_(noise.view_as(shard).to(shard.device))
 
 
-def gathered(tensors: Mapping[str, torch.Tensor | None], device: torch.device) -> Tensors:
-    return {name: whole(each, device).to("cpu", copy=True) for name, each in tensors.items() if each is not None}
+def gathered(tensors: Mapping[str, torch.Tensor | None], ranks: Ranks) -> Tensors:
+    """A collective. The whole tensors, of every pipeline stage."""
+    own = {name: whole(each, ranks.device).to("cpu", copy=True) for name, each in tensors.items() if each is not None}
+    if ranks.mesh.pipeline == 1:
+        return own
+    return {name: tensor for of_rank in from_every_rank(lambda: own) for name, tensor in of_rank.items()}
 
 
 def run_sharded(plan: Plan, folder: Path, steps: Sequence[StepBatch[Any]]) -> Trace:
     """A collective."""
     sharded = apply_plan(plan, folder)
     _move_adapters_off_zero(sharded)
-    device, objective = sharded.ranks.device, objective_for(sharded)
-    trace = Trace(start=gathered(sharded.trainable, device))
+    ranks, objective = sharded.ranks, objective_for(sharded)
+    trace = Trace(start=gathered(sharded.trainable, ranks))
     for batch in steps:
         with flash_attention(plan.forward.flash_version):
             loss = accumulate_gradients(sharded, objective, batch).sum().item()
-        trace.gradients.append(gathered({name: each.grad for name, each in sharded.trainable.items()}, device))
-        norms = {f"{order}-norm": clip_grad_norm(sharded.trainable.values(), 0, order).item() for order in NORM_TYPES}
+        trace.gradients.append(gathered({name: each.grad for name, each in sharded.trainable.items()}, ranks))
+        norms = {f"{order}-norm": sharded.clip_gradients(0, order).item() for order in NORM_TYPES}
         trace.numbers.append({"loss": loss, **norms})
         sharded.step()
-    trace.end = gathered(sharded.trainable, device)
+    trace.end = gathered(sharded.trainable, ranks)
     return trace

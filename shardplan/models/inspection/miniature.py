@@ -40,7 +40,7 @@ def _layers_needed(model: PreTrainedModel) -> int:
         settings = tuple(str(values[index]) for values in per_kind) if index < depth else ()
         kind = (generalize(block), frozenset(_kinds_of_weights(modules[block])), settings)
         first_of_kind.setdefault(kind, index)
-    return max(max(first_of_kind.values(), default=0) + 1, 2)
+    return max(first_of_kind.values(), default=0) + 1
 
 
 @torch.no_grad()
@@ -74,7 +74,7 @@ def _build(original: PreTrainedModel, config: Mapping[str, Any]) -> PreTrainedMo
 
 def _configs(original: PreTrainedModel, size: Size) -> Iterator[dict[str, Any]]:
     """Shrunken configs to try, smallest first. Some models fix sizes within a head, or refer to layers by number."""
-    needed = _layers_needed(original)
+    needed = max(_layers_needed(original), size.fewest_layers)
     for layers, head_divisor in ((needed, 4), (needed, 1), (3 * needed, 4), (3 * needed, 1), (None, 4), (None, 1)):
         yield shrink_config(original.config.to_dict(), replace(size, layers=layers, head_divisor=head_divisor))
 

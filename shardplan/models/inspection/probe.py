@@ -13,15 +13,18 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
+from shardplan.models.inspection.context import probe_context
 from shardplan.models.inspection.flows import trace_flows
 from shardplan.models.inspection.fused_rows import fused_qkv_order
 from shardplan.models.inspection.miniature import build_miniature
+from shardplan.models.inspection.pipeline import probe_pipeline
 from shardplan.models.inspection.roles import experts_per_token
 from shardplan.models.inspection.sequence import probe_sequence
 from shardplan.models.inspection.shrink import POSITIONS, TOKENS, Size
 from shardplan.models.inspection.structure import max_positions
 from shardplan.runtime.compat.hybrid_layers import KernelSlot, kernel_slots, slots_filled
 from shardplan.runtime.compat.transformers import swap_attention
+from shardplan.runtime.parallel.context import ContextGroup
 from shardplan.schemas.diagnostic import in_brief
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.hybrid import HybridImplementation, HybridKernel
@@ -53,7 +56,7 @@ Rows = Sequence[Sequence[int]]
 class FastPaths:
     """The training loop's own code, handed in so that the probe tests what will run."""
 
-    backward: Callable[[PreTrainedModel, Forward, Rows], object]
+    backward: Callable[[PreTrainedModel, Forward, Rows, ContextGroup | None], object]
     """Takes the gradients of the rows' summed loss."""
     router_loss: Callable[[Sequence[torch.Tensor], int], torch.Tensor]
 
@@ -242,11 +245,18 @@ def _probe(model: PreTrainedModel, original: PreTrainedModel, graph: ModelGraph,
     swap_attention(model, default_attention)
     hybrid_kernels = _hybrid_kernels(model, rows[0])
 
-    def is_exact(batching: Batching, attention: AttentionKernel, loss: ChunkedLoss | ModelLoss) -> bool:
+    def is_exact(
+        batching: Batching,
+        attention: AttentionKernel,
+        loss: ChunkedLoss | ModelLoss,
+        context: ContextGroup | None = None,
+    ) -> bool:
         model.zero_grad()
         with suppress(Exception):  # a way that the model refuses is not exact
             hybrid: HybridImplementation | None = "reference" if hybrid_kernels else None
-            paths.backward(model, Forward(batching=batching, attention=attention, hybrid=hybrid, loss=loss), rows)
+            paths.backward(
+                model, Forward(batching=batching, attention=attention, hybrid=hybrid, loss=loss), rows, context
+            )
             return _agree(_take_gradients(model), expected)
         return False
 
@@ -262,6 +272,8 @@ def _probe(model: PreTrainedModel, original: PreTrainedModel, graph: ModelGraph,
             transform = None
     is_eager = attention == "eager" or (batching != "packed" and default_attention == "eager")
     may_replace = features.is_called and batching != "packed" and not is_eager
+    routing = _routing(model, real, rows[0], paths)
+    has_own_formula = bool(features.extras) and not features.terms
     return Probe(
         batching=batching,
         eager_attention=is_eager,
@@ -271,12 +283,14 @@ def _probe(model: PreTrainedModel, original: PreTrainedModel, graph: ModelGraph,
         replaceable_attention=may_replace and is_exact(batching, "efficient", ModelLoss()),
         hybrid_kernels=hybrid_kernels,
         logits=transform,
-        routing=_routing(model, real, rows[0], paths),
+        routing=routing,
         uncalled=uncalled,
         skips_weights=_skips_weights(model, graph.towers),
         fused_qkv=fused_qkv,
         flows=trace_flows(model, rows[0]),
         sequence=probe_sequence(model, original, graph, uncalled, rows[1]),
+        context=probe_context(batching, has_own_formula, partial(is_exact, batching, attention, ModelLoss())),
+        pipeline=probe_pipeline(model, graph, uncalled, rows[1], has_router_loss=routing is not None),
         reserved_positions=_reserved_positions(model),
     )
 

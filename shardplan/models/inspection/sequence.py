@@ -121,7 +121,7 @@ def _logits_when_split(
         model.get_submodule(layer).register_forward_hook(lambda _, __, output: shares.sum_and_split(output))
     last_of = {enclosing(layer, sublayers): layer for layer in last_layers}
     planned = tuple(Sublayer(name=name, scattered_by=last_of.get(name)) for name in sublayers)
-    split_along_sequence(model, SequenceSplit(blocks=tuple(blocks), sublayers=planned), shares)
+    split_along_sequence(model, SequenceSplit(blocks=tuple(blocks), sublayers=planned), shares, [blocks])
     with torch.no_grad():
         logits: torch.Tensor = model(input_ids=ids, use_cache=False).logits
     return logits

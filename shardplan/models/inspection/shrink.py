@@ -42,6 +42,8 @@ NOISE = re.compile(r".*(dropout|pdrop|layerdrop|jitter|drop_path).*")
 class Size:
     layers: int | None
     """None keeps the depth."""
+    fewest_layers: int = 2
+    """For a miniature, which chooses `layers` itself."""
     head_divisor: int = 1
     kv_heads: int = 2
     experts: int = 8

@@ -46,7 +46,7 @@ def _first_blocks(layout: Layout, count: int) -> Layout:
     ties = (tuple(name for name in tie if not enclosing(name, dropped)) for tie in layout.ties)
     sequence = layout.sequence and SequenceSplit(**layout.sequence.fields_except("blocks"), blocks=kept)
     return Layout(
-        **layout.fields_except("parameters", "ties", "sequence", *_WRAPPING),
+        **layout.fields_except("parameters", "ties", "sequence", "pipeline", *_WRAPPING),
         sequence=sequence,
         parameters=tuple(each for each in layout.parameters if not enclosing(each.name, dropped)),
         ties=tuple(filter(None, ties)),
@@ -91,7 +91,7 @@ def _examples(plan: Plan) -> list[Example]:
 
 
 class FirstBlocks:
-    """The model without its later blocks. Every method is a collective."""
+    """The model without its later blocks. Every method is a collective. In a pipeline, every rank runs these."""
 
     def __init__(self, plan: Plan, plan_folder: Path, ranks: Ranks) -> None:
         self._plan, self._device = plan, ranks.device
@@ -100,7 +100,7 @@ class FirstBlocks:
         plain = Plan(
             **plan.fields_except("layout", "backend"),
             layout=Layout(
-                **plan.layout.fields_except("sequence", *_WRAPPING),
+                **plan.layout.fields_except("sequence", "pipeline", *_WRAPPING),
                 checkpointed=(),
                 sequence=layout.sequence,
             ),
@@ -113,7 +113,7 @@ class FirstBlocks:
         head_dims = {each.head_dim for each in plan.device_checks.attention_shapes}
         fill_parameters(self._model, layout, ranks, _random_shards(self._model, layout, ranks, head_dims))
         self._trained = {name: each for name, each in parameters_by_name(self._model).items() if each.requires_grad}
-        self._objective: TokenObjective = token_objective(self._model, plan)
+        self._objective: TokenObjective = token_objective(self._model, plan, ranks)
         self._expected = self._gradients()
         after_pass = torch.rand(4, device=self._device)
         torch.manual_seed(0)

@@ -45,7 +45,7 @@ def require_collectives(ranks: Ranks) -> None:
     for name, group in groups.items():
         try:
             is_right = _all_reduce_is_right(group, ranks.device)
-            if name == f"the {Axis.EXPERT} axis":
+            if name in (f"the {Axis.EXPERT} axis", f"the {Axis.CONTEXT} axis"):
                 is_right &= _all_to_all_is_right(group, ranks.device)
         except RuntimeError as error:
             raise _failed(ranks, name, f"failed: {in_brief(error)}") from None

@@ -1,6 +1,6 @@
 """The attention function that a model gets in place of its own. Each example sees only itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, assert_never
@@ -10,9 +10,10 @@ from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from shardplan.runtime.compat.transformers import swap_attention
+from shardplan.runtime.parallel.context import HeadExchange
 from shardplan.schemas.graph.probe import AttentionKernel
-from shardplan.training.kernels import flex_attention
-from shardplan.training.kernels.attention_formula import AttentionTerms
+from shardplan.training.kernels import flex_attention, split_heads
+from shardplan.training.kernels.attention_formula import AttentionTerms, attention_formula
 from shardplan.training.kernels.example_attention import eager, efficient, sdpa
 from shardplan.training.kernels.strip_attention import split_into_strips, strip_attention
 from shardplan.training.kernels.varlen_attention import Bounds, varlen_attention
@@ -35,8 +36,11 @@ class PackedAttention:
     def __init__(self, kernel: AttentionKernel) -> None:
         self._kernel = kernel
 
-    def begin(self, lengths: Sequence[int], device: torch.device, rows: int = 1) -> None:
-        """Each of the micro-batch's rows has examples of these lengths."""
+    def begin(
+        self, lengths: Sequence[int], device: torch.device, rows: int = 1, exchange: HeadExchange | None = None
+    ) -> None:
+        """Each of the micro-batch's rows has examples of these lengths. `exchange` is for context parallelism."""
+        self._exchange = exchange
         self._lengths = list(lengths)
         all_lengths = self._lengths * rows
         self._strips = cache(partial(split_into_strips, self._lengths))
@@ -47,9 +51,9 @@ class PackedAttention:
     @contextmanager
     def used_by(self, model: PreTrainedModel) -> Iterator[None]:
         # Only `varlen` takes the lengths as tensors. With the others, a block would be compiled anew for each batch.
-        name = _INSIDE_GRAPH if self._kernel == "varlen" else _OUTSIDE_GRAPH
+        name = _INSIDE_GRAPH if self._kernel == "varlen" and self._exchange is None else _OUTSIDE_GRAPH
+        AttentionInterface.register(name, _REGISTERED[name])
         if vars(model).get(_ATTRIBUTE) is not self:
-            AttentionInterface.register(name, _REGISTERED[name])
             for module in model.modules():
                 vars(module)[_ATTRIBUTE] = self
         previous = swap_attention(model, name)
@@ -71,21 +75,37 @@ class PackedAttention:
         if attention_mask is not None:
             raise ValueError("the model builds a mask of its own, which packing would not keep")
         query, key = query.to(value.dtype), key.to(value.dtype)
-        kernel, terms = self._kernel, AttentionTerms.of(query, options)
+        terms = AttentionTerms.of(query, options)
+        if self._exchange is None:
+            own_formula = partial(eager, module, **options) if self._kernel == "eager" else None
+            return self._attend(query, key, value, terms, own_formula), None
+        return split_heads.attention(self._exchange, self._attend, query, key, value, terms), None
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        terms: AttentionTerms,
+        own_formula: Callable[..., torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        """`own_formula` is the model's, which works only on all of its heads."""
+        kernel = self._kernel
+        attend: Callable[..., torch.Tensor]
         match kernel:
             case "varlen":
-                return varlen_attention(query, key, value, self._bounds, terms), None
+                return varlen_attention(query, key, value, self._bounds, terms)
             case "flex":
-                return flex_attention.flex(query, key, value, self._block_mask(terms.window), terms), None
+                return flex_attention.flex(query, key, value, self._block_mask(terms.window), terms)
             case "strips":
-                return strip_attention(query, key, value, self._strips(terms.window), terms.scale), None
+                return strip_attention(query, key, value, self._strips(terms.window), terms.scale)
             case "efficient":
                 attend = partial(efficient, terms=terms)
             case "sdpa":
                 attend = partial(sdpa, terms=terms)
             case "eager":
-                attend = partial(eager, module, **options)
+                attend = own_formula or partial(attention_formula, terms=terms)
             case _:
                 assert_never(kernel)
         examples = zip(*(tensor.split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True)
-        return torch.cat([attend(*example) for example in examples], dim=1).to(value.dtype), None
+        return torch.cat([attend(*example) for example in examples], dim=1).to(value.dtype)

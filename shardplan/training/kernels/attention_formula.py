@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import dropout, pad
 
 from shardplan.schemas.graph.probe import AttentionTerm
 
@@ -64,5 +64,5 @@ def attention_formula(
     scores = scores.masked_fill(~visible(length, terms.window, query.device), -torch.inf)
     if terms.sinks is not None:
         scores = torch.cat([scores, terms.sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)
-    weights = scores.softmax(dim=-1)[..., :length]
+    weights = dropout(scores.softmax(dim=-1)[..., :length], terms.dropout).to(value.dtype)
     return (weights @ repeated_heads(value, heads)).transpose(1, 2)

@@ -3,16 +3,24 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, assert_never
 
 import torch
 from torch import nn
 
 from shardplan.runtime.compat.hybrid_layers import Function, kernel_slots, slots_filled
+from shardplan.runtime.parallel.context import HeadExchange
 from shardplan.schemas.graph.hybrid import HybridImplementation, HybridKernel
-from shardplan.training.kernels import hybrid_fla, hybrid_reference
+from shardplan.training.kernels import hybrid_fla, hybrid_reference, split_heads
 
 _STATE_ARGUMENTS = ("initial_state", "initial_states", "output_final_state", "return_final_states")
+_ON_SPLIT_HEADS: dict[HybridKernel, Function] = {
+    "convolution": split_heads.convolution,
+    "gated_delta_rule": split_heads.delta_rule,
+    "kimi_delta": split_heads.delta_rule,
+    "mamba2_scan": split_heads.mamba2_scan,
+}
 
 
 def carries_state(options: Mapping[str, Any]) -> bool:
@@ -32,9 +40,9 @@ class HybridKernels:
         self._by_slot = {slot: self._replacement(slot.kernel, slot.reference) for slot in slots if slot.kernel}
         self.functions = {slot.kernel: function for slot, function in self._by_slot.items()}
 
-    def begin(self, lengths: Sequence[int], device: torch.device) -> None:
+    def begin(self, lengths: Sequence[int], device: torch.device, exchange: HeadExchange | None = None) -> None:
         """The micro-batch is one row of examples of these lengths, or rows of one example each."""
-        self._lengths = lengths
+        self._lengths, self._exchange = lengths, exchange
         self._bounds = hybrid_fla.bounds_of(lengths, device) if self._fla else {}
 
     def in_use(self) -> AbstractContextManager[None]:
@@ -44,7 +52,10 @@ class HybridKernels:
         def run(*inputs: Any, **options: Any) -> Any:
             if carries_state(options):
                 raise ValueError("the model carries a state between calls, which packing would not keep")
-            return self._run(kernel, reference, *inputs, **options)
+            on_whole_row = partial(self._run, kernel, reference)
+            if self._exchange is None:
+                return on_whole_row(*inputs, **options)
+            return _ON_SPLIT_HEADS[kernel](self._exchange, on_whole_row, *inputs, **options)
 
         # Inside a block's graph, the lengths would have it compiled anew for each batch.
         outside_graph: Function = torch.compiler.disable(run)

@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 from shardplan.data.examples import ExampleSource
 from shardplan.data.token_files import open_data
+from shardplan.runtime.parallel.context import context_group
+from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.objectives import Diffusion, Scoring, Sft
@@ -35,14 +37,14 @@ def open_prepared(
             assert_never(plan.objective)
 
 
-def token_objective(model: PreTrainedModel, plan: Plan) -> TokenObjective:
-    objective = plan.objective
+def token_objective(model: PreTrainedModel, plan: Plan, ranks: Ranks) -> TokenObjective:
+    objective, context = plan.objective, context_group(ranks, plan.forward)
     assert not isinstance(objective, Diffusion)
     match objective:
         case Sft():
-            return SftObjective(model, plan.forward)
+            return SftObjective(model, plan.forward, context)
         case Scoring():
-            return ScoringObjective(model, plan.forward)
+            return ScoringObjective(model, plan.forward, context)
         case _:
             assert_never(objective)
 
@@ -51,4 +53,4 @@ def objective_for(sharded: ShardedModel[Any]) -> TrainingObjective:
     plan = sharded.plan
     if isinstance(plan.objective, Diffusion):
         return DiffusionObjective(sharded.module, TORCH_DTYPES[plan.dtypes.compute])
-    return token_objective(sharded.module, plan)
+    return token_objective(sharded.module, plan, sharded.ranks)

@@ -14,7 +14,7 @@ class Losses(NamedTuple):
 
 
 class TrainingObjective(Protocol):
-    """An example is whatever the objective's data yields. It is never split over ranks or micro-batches."""
+    """An example is whatever the objective's data yields. It is never split over data ranks or micro-batches."""
 
     def collate(self, examples: Sequence[Any], device: torch.device) -> Any:
         """Makes a micro-batch of this rank's examples."""
