@@ -96,6 +96,8 @@ def logits_of(sharded):
         ("biased_head", TENSOR, ON_HEAD),
         ("llama", SHARD, {"scheme": "selective", "targets": ["embedding"]}),
         ("gemma2", SHARD, [HEAD, lora()]),
+        ("tied_llama", {"pipeline": 2}, lora()),
+        ("llama", {"pipeline": 2}, lora()),
     ],
     ids=label,
 )

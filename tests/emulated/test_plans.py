@@ -12,8 +12,10 @@ from tests.emulated.faults import planted
 from tests.emulated.gpu import flash, flash3
 from tests.emulated.gpu.sdpa import recorded_backends
 from tests.emulated.twins import (
+    CONTEXT,
     EXPERT,
     OFFLOAD,
+    PIPELINE,
     QLORA,
     RECOMPUTE,
     REPLICATE,
@@ -46,6 +48,8 @@ QUICK = {
     "experts": (Job("qwen3_moe"), "varlen"),
     "expert, router loss": (Job("qwen3_moe", EXPERT, train={"router_loss": {"coefficient": 0.1}}), "varlen"),
     "sinks": (Job("gpt_oss", EXPERT), "flex"),
+    "context": (Job("mistral", CONTEXT, train=RECOMPUTE), "varlen"),
+    "pipeline": (Job("tied_llama", PIPELINE), "varlen"),
     "fp8": (Job("llama", precision="fp8"), "varlen"),
     "t4 window": (Job("mistral", **T4), "efficient"),
 }
@@ -77,6 +81,13 @@ SLOW = {
     "compiled tensor": (Job("qwen3", TENSOR, train=COMPILE), "varlen"),
     "compiled expert": (Job("qwen3_moe", EXPERT, train=COMPILE), "varlen"),
     "compiled qlora": (Job("llama", adapter=QLORA, train=COMPILE), "varlen"),
+    "context sinks": (Job("gpt_oss", CONTEXT | {"expert": 2}), "flex"),
+    "context soft cap": (Job("gemma2", CONTEXT), "flex"),
+    "compiled context": (Job("llama", CONTEXT, train=COMPILE | RECOMPUTE), "varlen"),
+    "compiled pipeline": (Job("tied_llama", PIPELINE, train=COMPILE | RECOMPUTE), "varlen"),
+    "offload pipeline": (Job("tied_llama", PIPELINE, sharding=OFFLOAD), "varlen"),
+    "pipeline, router loss": (Job("qwen3_moe", PIPELINE, train={"router_loss": {"coefficient": 0.1}}), "varlen"),
+    "t4 context": (Job("mistral", CONTEXT, **T4), "efficient"),
     "a100 experts": (Job("qwen3_moe", card="a100"), "varlen"),
     "t4 qlora": (Job("llama", adapter=QLORA, **T4), "efficient"),
     "t4 expert": (Job("sparse_moe", EXPERT, **T4), "efficient"),

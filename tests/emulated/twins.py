@@ -18,6 +18,7 @@ from tests.emulated.gpu import cards
 from tests.jobs import CONFIGS, LORA, id_rows, plan_for, share_model, write_rows
 
 SHARD, REPLICATE, TENSOR, EXPERT = {"shard": 2}, {"replicate": 2}, {"tensor": 2}, {"shard": 2, "expert": 2}
+CONTEXT, PIPELINE = {"context": 2}, {"pipeline": 2}
 QLORA = LORA | {"scheme": "qlora"}
 RECOMPUTE = {"activation_checkpointing": True}
 OFFLOAD = {"cpu_offload": True}

@@ -23,7 +23,15 @@ _FORMS = {
     "alpaca": lambda first, second: {"instruction": first, "input": "", "output": second},
     "chat": lambda first, second: chat(system("s"), user(first), assistant(second), user(second), assistant(first)),
 }
-_LAYOUTS = ({"shard": 2}, {"replicate": 2}, {"tensor": 2}, {"shard": 2, "expert": 2}, "auto")
+_LAYOUTS = (
+    {"shard": 2},
+    {"replicate": 2},
+    {"tensor": 2},
+    {"shard": 2, "expert": 2},
+    {"context": 2},
+    {"pipeline": 2},
+    "auto",
+)
 
 
 class DrawnJob(NamedTuple):

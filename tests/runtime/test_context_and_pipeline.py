@@ -2,10 +2,18 @@
 
 import math
 from itertools import product
+from unittest.mock import patch
 
 import pytest
+import torch
 
-from tests.jobs import LORA, assert_matches_one_process
+from shardplan import ShardplanError, apply_plan
+from shardplan.runtime.weights import loading
+from shardplan.verification.objectives import objective_case
+from shardplan.verification.optimizer import compare_optimizer
+from shardplan.verification.sharded_run import run_sharded
+from tests.jobs import LORA, assert_matches_one_process, plan_for, share_model
+from tests.training.test_hybrid import HYBRIDS
 
 DEEP = {"num_hidden_layers": 7}
 ATTENTION_LORA = {**LORA, "targets": ["attention"]}
@@ -74,9 +82,69 @@ def test_context_matches_one_process(model, parallel, sections):
         case("gpt2", {"pipeline": 2}),
         case("bloom", {"pipeline": 2}, "padded"),
         case("llama", {"pipeline": 3}, "only-the-last-stage", adapter={"scheme": "mlp_head", "out_features": 3}),
-        case("tied_llama", {"pipeline": 2}, "only-the-first-stage", adapter={**LORA, "targets": ["embed_tokens"]}),
+        case("tied_llama", {"pipeline": 2}, "only-the-first-stage", adapter={**LORA, "layers": [0]}),
         case("tied_llama", {"pipeline": 2}, "qlora", adapter={**LORA, "scheme": "qlora"}),
     ],
 )
 def test_pipeline_matches_one_process(model, parallel, sections):
     assert_matches_one_process(model, parallel, **sections)
+
+
+@pytest.mark.parametrize(
+    ("name", "degree"),
+    [
+        *(pytest.param(name, 3, marks=pytest.mark.ranks(3)) for name in ("qwen3_5", "nemotron_h")),
+        *(pytest.param(name, 2, marks=[pytest.mark.ranks(2), pytest.mark.slow]) for name in HYBRIDS),
+    ],
+)
+def test_convolutions_and_scans_are_split_by_heads(name, degree):
+    assert_matches_one_process(HYBRIDS[name], {"context": degree})
+
+
+@pytest.mark.ranks(2)
+def test_positions_are_rescaled_by_the_whole_example_on_every_rank(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    share_model(tmp_path / "model", "llama", rope_parameters=rope, max_position_embeddings=6)
+    sections = {"data": {"path": "unused", "max_length": 24}, "train": {"optimizer": {"name": "sgd", "lr": 0.1}}}
+    plans = [plan_for(tmp_path, parallel, **sections) for parallel in ({"context": 2}, {"shard": 2})]
+    assert [plan.forward.batching for plan in plans] == ["single", "single"]
+    found, expected = (run_sharded(plan, tmp_path, objective_case(plans[1]).steps[:1]) for plan in plans)
+    torch.testing.assert_close(found.gradients, expected.gradients, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    ("parallel", "optimizer"),
+    [
+        ({"pipeline": 2, "context": 2}, {"name": "muon"}),
+        ({"pipeline": 2, "replicate": 2}, {"name": "muon", "master_weights": False}),
+    ],
+)
+def test_optimizers_that_depend_on_shards_match_torch(parallel, optimizer, tmp_path):
+    share_model(tmp_path / "model", "tied_llama")
+    plan = plan_for(tmp_path, parallel, train={"optimizer": optimizer}, precision="bf16")
+    found = compare_optimizer(plan, tmp_path)
+    assert found is None or (found and not [each for each in found if not each.ok])
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_reads_and_keeps_only_its_own_stage(tmp_path):
+    share_model(tmp_path / "model", "tied_llama")
+    with patch.object(loading, "initial_values", wraps=loading.initial_values) as read:
+        sharded = apply_plan(plan_for(tmp_path, {"pipeline": 2}), tmp_path)
+    rank = sharded.ranks.rank
+    names = {name for name, _ in sharded.module.named_parameters()}
+    own = {name for name in names if f".layers.{rank}." in name or "embed" in name} | (
+        {"model.norm.weight"} if rank else set()
+    )
+    assert {call.args[0].name for call in read.call_args_list} == set(sharded.parameters) == own
+    assert all(sharded.module.get_parameter(name).untyped_storage().nbytes() == 4 for name in names - own)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("axis", ["context", "pipeline"])
+def test_a_loop_of_the_callers_own_is_stopped(axis, tmp_path):
+    share_model(tmp_path / "model", "llama")
+    sharded = apply_plan(plan_for(tmp_path, {axis: 2}), tmp_path)
+    with pytest.raises(ShardplanError, match=f"under {axis}=2"):
+        sharded.module(input_ids=torch.tensor([[5, 6, 7]]))

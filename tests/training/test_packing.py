@@ -28,3 +28,10 @@ def test_ranks_differ_by_at_most_one_example(lengths, ranks):
 def test_router_groups_do_not_depend_on_the_ranks(lengths, ranks, size):
     groups = [sorted(example for each in bins for example in each) for bins in assign_in_groups(lengths, ranks, size)]
     assert groups == [list(range(len(lengths)))[start : start + size] for start in range(0, len(lengths), size)]
+
+
+@given(LENGTHS, st.integers(1, 4), st.integers(1, 9), st.sampled_from(["packed", "padded"]))
+def test_a_pipeline_gets_its_micro_batches_if_there_are_examples_for_them(lengths, ranks, fewest, batching):
+    rounds = assign_examples(lengths, ranks, 10**6, batching, fewest)
+    assert all(any(bins) for bins in rounds) and len(rounds) >= min(fewest, len(lengths) // ranks)
+    assert sorted(example for bins in rounds for each in bins for example in each) == list(range(len(lengths)))

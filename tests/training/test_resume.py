@@ -50,6 +50,9 @@ def stored_shapes(checkpoint):
         ("qwen3_moe", {"shard": 2, "expert": 2}, {"replicate": 2}, None),
         ("tied_llama", {"tensor": 2}, {"shard": 2}, None),
         ("llama", {"replicate": 2}, {"tensor": 2}, LORA),
+        ("gpt2", {"pipeline": 2}, {"pipeline": 2}, None),
+        ("tied_llama", {"pipeline": 2}, {"context": 2}, None),
+        ("llama", {"context": 2}, {"pipeline": 2}, LORA),
     ],
 )
 def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, model, before, after, adapter):
@@ -58,6 +61,17 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, model, before, afte
     run(tmp_path, before, adapter=adapter, steps=2)
     resumed, whole = run(tmp_path, after, adapter=adapter), run(tmp_path, before, adapter=adapter, output="whole")
     assert_same_run(resumed, whole, exactly=before == after)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("adapter", [None, LORA | {"merge": True}])
+def test_evaluation_and_the_export_of_a_pipeline_equal_those_of_fsdp(tmp_path, adapter):
+    on_first_rank(lambda: write_project(tmp_path, "tied_llama"))
+    settings = {"adapter": adapter, "steps": 2, "data": {"eval": {"fraction": 0.4}}}
+    pipelined = run(tmp_path, {"pipeline": 2, "context": 2}, **settings)
+    sharded = run(tmp_path, {"shard": 4}, output="sharded", **settings)
+    assert_same_run(pipelined, sharded, exactly=False)
+    assert column(pipelined, "eval_loss")[-1] == pytest.approx(column(sharded, "eval_loss")[-1], rel=1e-5)
 
 
 ALONE = """

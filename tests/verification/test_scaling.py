@@ -18,3 +18,11 @@ def test_a_scaled_layout_keeps_its_axes_and_fills_eight_ranks(replicate, shard, 
         assert Mesh.of(scaled).devices == 8
     if Mesh.of(original).devices <= 8:
         assert scaled == original
+
+
+@given(st.integers(1, 8), st.integers(1, 16), st.integers(1, 16), st.integers(1, 8))
+def test_context_and_pipeline_are_kept_too(shard, context, pipeline, most_ranks):
+    original = Parallel(shard=shard, context=context, pipeline=pipeline)
+    scaled = scaled_down(Mesh.of(original), most_ranks)
+    assert [degree > 1 for _, degree in scaled] == [degree > 1 for _, degree in original]
+    assert scaled.devices <= max(most_ranks, 2 ** sum(degree > 1 for _, degree in original))
