@@ -20,6 +20,17 @@ def quiet_logger(name: str, level: int = logging.CRITICAL) -> Iterator[None]:
         logger.setLevel(callers_level)
 
 
+@contextmanager
+def muted_logger(name: str) -> Iterator[None]:
+    """For one logger without its children. It is much quicker than setting a level, which visits every logger."""
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
 def _hidden_bar(make_bar: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     return make_bar(*arguments, **options | {"disable": True})
 

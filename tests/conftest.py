@@ -18,9 +18,11 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    cache = tempfile.TemporaryDirectory()
-    config.add_cleanup(cache.cleanup)
-    os.environ["SHARDPLAN_CACHE"] = cache.name
+    ranks.collect_garbage_seldom()
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it, so that a model is inspected once
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ["SHARDPLAN_CACHE"] = cache.name
     config.addinivalue_line("markers", "ranks(count): run the test on this many ranks, in one launch with its peers")
 
 

@@ -3,6 +3,7 @@
 Such a test runs on every rank. It may take parameters and `tmp_path`, which the ranks share, but no other fixture.
 """
 
+import gc
 import importlib
 import inspect
 import os
@@ -16,6 +17,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 _failures = {}
+
+
+def collect_garbage_seldom():
+    """As the commands do. torch and transformers make millions of lasting objects."""
+    gc.set_threshold(200_000)
 
 
 def torchrun(count, *arguments, timeout, cwd=ROOT):
@@ -63,6 +69,7 @@ def failure_of(item):
 
 
 def _run_cases(folder):
+    collect_garbage_seldom()
     import torch
     import torch.distributed as dist
 

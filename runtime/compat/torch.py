@@ -28,7 +28,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardplan.runtime.quiet import quiet_logger
+from shardplan.runtime.quiet import muted_logger
 
 __all__ = [
     "DataDependentOutputException", "DynamicOutputShapeException", "FakeTensor", "TorchDispatchMode", "replicate",
@@ -146,7 +146,7 @@ def whole(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     # torch warns that gathering a dim which two axes shard is slow. No training step does it.
-    with quiet_logger("torch.distributed.tensor._redistribute"):
+    with muted_logger("torch.distributed.tensor._redistribute"):
         gathered: torch.Tensor = tensor.to(device).full_tensor()  # type: ignore[attr-defined]
     return gathered
 
@@ -216,7 +216,7 @@ WAIT_FOR_COLLECTIVE = torch.ops._c10d_functional.wait_tensor.default
 @contextmanager
 def fake_tensor_mode() -> Iterator[None]:
     # It logs each failed operator with a traceback, and then raises the same error.
-    with quiet_logger(FakeTensor.__module__), FakeTensorMode(allow_non_fake_inputs=True):
+    with muted_logger(FakeTensor.__module__), FakeTensorMode(allow_non_fake_inputs=True):
         yield
 
 
