@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 -m tools.architectures [--output FILE] 
 """
 
 import argparse
+import gc
 import math
 import sys
 from contextlib import suppress
@@ -14,12 +15,14 @@ from tempfile import TemporaryDirectory
 import torch
 import torch.distributed as dist
 import transformers
-from returns.result import Failure
+from returns.result import Failure, Result
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from shardplan import Spec, compile_spec
+from shardplan import Plan, ShardplanError, Spec, compile_plan
+from shardplan.models.locks import load_lock
 from shardplan.runtime.quiet import quietly
+from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.verification.case import prepare_case
 from shardplan.verification.compare import compare_case
 
@@ -28,6 +31,8 @@ LAYOUTS = {
     "shard 2, LoRA": {"parallel": {"shard": 2}, "adapter": {"scheme": "lora", "rank": 4}},
     "tensor 2": {"parallel": {"tensor": 2}},
     "expert 2": {"parallel": {"shard": 2, "expert": 2}},
+    "context 2": {"parallel": {"context": 2}},
+    "pipeline 2": {"parallel": {"pipeline": 2}},
 }
 # The layout does not apply to the model at all.
 NOT_APPLICABLE = ("no-tensor-plan", "expert-on-dense")
@@ -57,7 +62,7 @@ class Row:
 
 
 def one_line(text: object) -> str:
-    return " ".join(str(text).split()).replace("|", "/")[:200]
+    return " ".join(str(text).split()).replace("|", "/")[:240]
 
 
 def write_default_config(name: str, folder: Path) -> bool:
@@ -79,17 +84,27 @@ def spec_with(settings: dict[str, object]) -> Spec:
     )
 
 
+def compiled_for(spec: Spec, folder: Path) -> Result[Plan, Diagnostics]:
+    """Without tracing the activations, which takes long and decides nothing here."""
+    try:
+        return compile_plan(spec, load_lock(spec.model, folder, traces=False))
+    except ShardplanError as error:
+        return Failure(error.diagnostics)
+
+
 def fill_graph_cache(name: str) -> None:
     """Inspecting needs no other rank, so the ranks share it out. Failures show later."""
     with TemporaryDirectory() as own, suppress(Exception):
-        folder, spec = Path(own), spec_with(LAYOUTS["shard 2"])
-        if write_default_config(name, folder):
-            prepare_case(spec, compile_spec(spec, folder).unwrap(), folder, spec.degrees, spec.cluster, folder / "case")
+        folder = Path(own)
+        # A pipeline's miniature is deeper.
+        for layout in ("shard 2", "pipeline 2") if write_default_config(name, folder) else ():
+            spec = spec_with(LAYOUTS[layout])
+            prepare_case(spec, compiled_for(spec, folder).unwrap(), folder, spec.degrees, spec.cluster, folder / layout)
 
 
 def try_layout(row: Row, settings: dict[str, object], folder: Path) -> str:
     spec = spec_with(settings)
-    compiled = compile_spec(spec, folder)
+    compiled = compiled_for(spec, folder)
     if isinstance(compiled, Failure):
         first = compiled.failure()[0]
         if first.code in NOT_APPLICABLE:
@@ -137,6 +152,7 @@ def main() -> None:
     parser.add_argument("types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--output", type=Path, default=Path("docs/architectures.md"))
     arguments = parser.parse_args()
+    gc.set_threshold(200_000)
     dist.init_process_group("gloo")
     for name in arguments.types[dist.get_rank() :: dist.get_world_size()]:
         fill_graph_cache(name)
