@@ -40,7 +40,7 @@ def _passes_of(rank: int, schedule: PipelineSchedule) -> list[Any]:
     def backward_stage(index: int) -> int:
         return (local_stages - 1 - (index - warm_up) // ranks % local_stages) * ranks + rank
 
-    order: list[Any] = schedules._get_1f1b_rank_ops(  # type: ignore[no-untyped-call]
+    order: list[Any] = schedules._get_1f1b_rank_ops(
         local_stages, ranks, warm_up, passes - warm_up, warm_up, rank, forward_stage, backward_stage
     )
     return order

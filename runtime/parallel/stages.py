@@ -88,8 +88,7 @@ class _Pass:
     def after_decoder(self, decoder: nn.Module, inputs: object, output: Any) -> None:
         if isinstance(output, dict) and output.get("router_logits") is not None:
             self.router_logits = tuple(each for each in output["router_logits"] if each is not None)
-            output.router_logits = None  # the model would take its own balancing loss of them, even if there are none
-            dict.pop(output, "router_logits")
+            output["router_logits"] = None  # the model would take its own balancing loss, even of an empty tuple
         if not self._has_head:
             raise _DecoderEnded
 

@@ -39,8 +39,9 @@ class MicroBatch:
     """For each token of the flattened `input_ids`, whether it is neither padding nor filler."""
 
     def to(self, device: torch.device) -> "MicroBatch":
-        tensors = {name: uploaded(each, device) for name, each in vars(self).items() if torch.is_tensor(each)}
-        return MicroBatch(**vars(self) | tensors)
+        fields = dict(vars(self))
+        fields |= {name: uploaded(each, device) for name, each in fields.items() if torch.is_tensor(each)}
+        return MicroBatch(**fields)
 
 
 def collate(examples: Sequence[Example], targets_of: Callable[[Example], ExampleTargets], packed: bool) -> MicroBatch:

@@ -61,7 +61,8 @@ def _one_stage_a_block(
     if [name for name in calls if name in blocks] != blocks:
         raise _InseparableError("its blocks do not each run once, in order")
     before, after = calls[: calls.index(blocks[0])], calls[calls.index(blocks[-1]) :]
-    stem, tail = [], []
+    stem: list[str] = []
+    tail: list[str] = []
     for name in _beside_blocks(model, blocks, calls):
         if generalize(name) != name or calls.count(name) not in (before.count(name), after.count(name)):
             raise _InseparableError(f"{generalize(name)} does not run only before the blocks, or only after them")
