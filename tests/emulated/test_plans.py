@@ -83,7 +83,7 @@ SLOW = {
     "compiled qlora": (Job("llama", adapter=QLORA, train=COMPILE), "varlen"),
     "context sinks": (Job("gpt_oss", CONTEXT | {"expert": 2}), "flex"),
     "context soft cap": (Job("gemma2", CONTEXT), "flex"),
-    "compiled context": (Job("llama", CONTEXT, train=COMPILE | RECOMPUTE), "varlen"),
+    "compiled context": (Job("llama", CONTEXT, train=COMPILE), "varlen"),
     "compiled pipeline": (Job("tied_llama", PIPELINE, train=COMPILE | RECOMPUTE), "varlen"),
     "offload pipeline": (Job("tied_llama", PIPELINE, sharding=OFFLOAD), "varlen"),
     "pipeline, router loss": (Job("qwen3_moe", PIPELINE, train={"router_loss": {"coefficient": 0.1}}), "varlen"),

@@ -104,8 +104,9 @@ def tracing_all(plan):
     """Fails if a frame cannot be traced. A block only logs that, and runs as it is."""
     counters.clear()
     yield
-    # A block is split around flex attention, and with it a wrapper of the `kernels` package that computes nothing.
-    wrappers = int(plan.forward.attention == "flex" and bool(plan.layout.compiled))
+    # Where a block is split around attention, so is a wrapper of the `kernels` package that computes nothing.
+    is_split = plan.forward.attention == "flex" or plan.layout.mesh.context > 1
+    wrappers = int(is_split and bool(plan.layout.compiled))
     assert counters["frames"]["total"] - counters["frames"]["ok"] <= wrappers, "a frame was not compiled"
 
 
