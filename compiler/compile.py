@@ -13,7 +13,7 @@ from shardplan.compiler.ignored import ignored_settings
 from shardplan.compiler.job import Job, Resolve
 from shardplan.compiler.memory.fit import fit_diagnostics
 from shardplan.compiler.network import Network
-from shardplan.compiler.parallel.context import context_errors
+from shardplan.compiler.parallel.context import context_errors, uneven_heads
 from shardplan.compiler.parallel.experts import resolve_experts
 from shardplan.compiler.parallel.fsdp_rules import resolve_unit_rules
 from shardplan.compiler.parallel.mesh import mesh_errors, node_crossings
@@ -151,6 +151,7 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
         *network.notes,
         *unadapted_experts(network, graph),
         *mesh_advice,
+        *uneven_heads(graph, choice.layout),
         *ignored_settings(choice),
         *length_advice(job.training, graph),
         *job.kernels.notes,

@@ -122,7 +122,7 @@ def _first_that_fits(changes: Iterable[Change], spec: Spec, resolve: Resolve) ->
     """The change, with the memory that `check` will report once it is made."""
     for change in changes:
         if option := fit_of(applied(change, spec), resolve):
-            memory, cluster = option.estimator.memory(option.settings), option.estimator.job.cluster
+            memory, cluster = option.memory(), option.job.cluster
             needs = f"{gib(memory.needed_bytes)} a device"
             if memory.host.offload_bytes or memory.host.activation_bytes or cluster.host_memory_bytes is not None:
                 needs += f", {gib(host_bytes_of(memory, cluster))} of host memory a node"
@@ -142,7 +142,7 @@ def _larger_hosts(job: Job, host_bytes: int, resolve: Resolve) -> Iterator[Chang
     if unlimited := resolve(applied(_host_of(_MOST_HOST_GIB * GIB), job.spec)):
         for change in chain(_on_same_devices(unlimited, resolve), _more_devices(unlimited, resolve)):
             if option := fit_of(applied(change, unlimited.spec), resolve):
-                needed = host_bytes_of(option.estimator.memory(option.settings), option.estimator.job.cluster)
+                needed = host_bytes_of(option.memory(), option.job.cluster)
                 if needed > job.cluster.host_memory_bytes:
                     yield {**change, **_host_of(needed)}
                 return

@@ -1,7 +1,7 @@
 """A whole mesh for each error that another mesh would end. Changing one degree alone would break their product."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 
 from shardplan.compiler.devices import MAX_DEVICES
 from shardplan.compiler.hints.changes import mesh_change, written
@@ -12,7 +12,7 @@ from shardplan.compiler.search.fitting import fit_of
 from shardplan.compiler.search.space import with_parallel
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics
-from shardplan.schemas.mesh import Parallel
+from shardplan.schemas.mesh import Axis, Parallel
 from shardplan.schemas.spec import Spec
 
 Check = Callable[[Spec], Checked[Job]]
@@ -33,16 +33,20 @@ def _nearest_legal(spec: Spec, check: Check) -> Parallel:
     """Lowers each degree as little as it must. `shard` takes the devices that are left, which is always legal."""
     asked, devices = spec.degrees, spec.cluster.devices
 
-    def mesh(tensor: int, expert: int = 1) -> Parallel:
-        replicate = math.gcd(asked.replicate, devices // tensor)
-        return Parallel(replicate=replicate, shard=devices // tensor // replicate, tensor=tensor, expert=expert)
+    def mesh(kept: Mapping[str, int]) -> Parallel:
+        data_ranks = devices // Parallel(**kept).devices
+        replicate = math.gcd(asked.replicate, data_ranks)
+        return Parallel(replicate=replicate, shard=data_ranks // replicate, **kept)
 
-    def first_legal(meshes: Iterable[Parallel]) -> Parallel:
-        legal = (each for each in meshes if not any(map(_is_about_mesh, errors_of(check(with_parallel(spec, each))))))
-        return next(legal, mesh(tensor=1))
+    def is_legal(kept: Mapping[str, int]) -> bool:
+        return not any(map(_is_about_mesh, errors_of(check(with_parallel(spec, mesh(kept))))))
 
-    dense = first_legal(map(mesh, _divisors_up_to(asked.tensor, devices)))
-    return first_legal(mesh(dense.tensor, expert) for expert in _divisors_up_to(asked.expert, dense.expert_span))
+    kept: dict[str, int] = {}
+    for axis in (Axis.TENSOR, Axis.CONTEXT, Axis.PIPELINE, Axis.EXPERT):
+        ranks = mesh(kept).expert_span if axis == Axis.EXPERT else mesh(kept).data_ranks
+        *degrees, _ = _divisors_up_to(asked.size(axis), ranks)
+        kept[axis] = next((degree for degree in degrees if is_legal({**kept, axis: degree})), 1)
+    return mesh(kept)
 
 
 def _suggested_mesh(spec: Spec, check: Check) -> Parallel:

@@ -121,6 +121,10 @@ def ignored_sharding(choice: Choice) -> Iterator[Diagnostic]:
         yield from _dim_rules(choice)
     if sharding.expert and choice.layout.mesh.expert == 1:
         yield without_effect("sharding.expert", "the expert degree is 1")
+    if sharding.pipeline_schedule != "auto" and choice.layout.pipeline is None:
+        yield without_effect("sharding.pipeline_schedule", "the pipeline degree is 1")
+    if sharding.pipeline_stages and choice.layout.pipeline is None:
+        yield without_effect("sharding.pipeline_stages", "the pipeline degree is 1")
     if sharding.ignore and not choice.is_sharded and not sharding.cpu_offload:
         yield without_effect("sharding.ignore", _UNSHARDED)
     if sharding.cpu_offload and cluster.device_type == "cpu":

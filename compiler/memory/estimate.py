@@ -1,26 +1,21 @@
 """The memory of a job on one mesh, under any settings."""
 
-import math
-from collections import Counter
-from functools import cache, cached_property, partial
-from typing import NamedTuple
+from collections.abc import Iterable
+from functools import cached_property, partial
 
 from shardplan.compiler.job import Job, MicroBatches, Settings, later_micro_batches, micro_batches_of
 from shardplan.compiler.memory.activations import activations_of
+from shardplan.compiler.memory.export import ExportBytes
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.loading import loading_bytes
-from shardplan.compiler.memory.replay import Peak, Segment, replay, reshards, segments_of, with_settings
-from shardplan.compiler.memory.section_bytes import section_bytes
-from shardplan.compiler.memory.sizes import FP32
+from shardplan.compiler.memory.replay import Peak, Replayed, Segment, replay, reshards, segments_of, with_settings
+from shardplan.compiler.memory.section_bytes import SectionBytes, section_bytes
+from shardplan.compiler.memory.sections import Section
 from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.base import GIB
-from shardplan.schemas.merging import weights_to_merge
-from shardplan.schemas.names import enclosing
-from shardplan.schemas.peft_layout import whole_matrices_for_peft
+from shardplan.schemas.graph.activations import Activations
 from shardplan.schemas.plan import PlannedCluster
 from shardplan.schemas.plan.estimates import OFFLOAD_PAGE_BYTES, HostMemory, Memory, PeakMoment
-from shardplan.schemas.plan.layout import EXPORT_FILE_BYTES, GATHER_PIECE_BYTES
-from shardplan.schemas.precision import DTYPE_BYTES
 
 # Headroom: a share of the tensors for allocator fragmentation, and on a GPU the CUDA context and NCCL's buffers.
 FRAGMENTATION = 0.10
@@ -28,8 +23,6 @@ CONTEXT_BYTES = GIB
 NCCL_BYTES = GIB
 # The search assumes this of a CPU with no `memory_gib` or `host_memory_gib`. A job that needs more is not refused.
 ASSUMED_CPU_BYTES = 8 * GIB
-# For each element of a weight that is being merged: in fp32 the weight and the result, and the result in bf16.
-_MERGING_BYTES = 2 * FP32 + DTYPE_BYTES["bf16"]
 
 
 def _fixed_headroom(cluster: PlannedCluster) -> int:
@@ -51,49 +44,46 @@ def room_for_tensors(cluster: PlannedCluster, other_host_bytes: int = 0) -> int:
     return int((memory_bytes - _fixed_headroom(cluster)) / (1 + FRAGMENTATION))
 
 
-class _ExportedTensor(NamedTuple):
-    name: str
-    elements: int
-    size: int
-    is_merged: bool
-    is_sent: bool
-    """Between ranks, and so through the device."""
-    blocks: int
-    """How many blocks have such a tensor: the footprint keeps one block of each kind."""
-
-
 class Estimator:
-    def __init__(self, job: Job, footprint: Footprint) -> None:
+    def __init__(self, job: Job, footprint: Footprint, whole: "Estimator | None" = None) -> None:
+        """If the footprint has only some of a pipeline's stages, `whole` is that of all of them."""
         self.job = job
         self.footprint = footprint
-        self._activations = activations_of(job)
-        self.resident = footprint.on_device.parameters + footprint.on_device.optimizer + self._activations.buffer_bytes
-        adapters = job.placing.network.adapters
-        self._exports_whole_model = not adapters or any(adapter.merge for adapter in adapters)
+        self._whole = whole
+        self.activations: Activations = whole.activations if whole else activations_of(job)
+        self.export: ExportBytes = whole.export if whole else ExportBytes(job, footprint)
+        self.resident = footprint.on_device.parameters + footprint.on_device.optimizer + self.activations.buffer_bytes
+        self._sizes: dict[tuple[Section, MicroBatches], SectionBytes] = {}
         self._segments: dict[MicroBatches, list[Segment]] = {}
         self._peaks: dict[Settings, Peak] = {}
 
     @cached_property
     def knows_selective(self) -> bool:
         """Whether the traces say what selective checkpointing keeps. Older ones and guesses do not."""
-        return all(block.costly is not None for block in self._activations.traces[0].blocks)
+        return all(block.costly is not None for block in self.activations.traces[0].blocks)
 
-    def _batches(self, settings: Settings) -> MicroBatches:
+    def batches(self, settings: Settings) -> MicroBatches:
         return micro_batches_of(self.job, self.footprint.mesh, settings.micro_batch_tokens)
+
+    def sizes(self, section: Section, batches: MicroBatches) -> SectionBytes:
+        if self._whole:
+            return self._whole.sizes(section, batches)
+        if (section, batches) not in self._sizes:
+            self._sizes[section, batches] = section_bytes(self.job, self.footprint, self.activations, section, batches)
+        return self._sizes[section, batches]
 
     def _segments_for(self, batches: MicroBatches) -> list[Segment]:
         if batches not in self._segments:
-            sizes_of = cache(partial(section_bytes, self.job, self.footprint, self._activations, batches=batches))
-            self._segments[batches] = segments_of(self.footprint, sizes_of)
+            self._segments[batches] = segments_of(self.footprint, partial(self.sizes, batches=batches))
         return self._segments[batches]
 
     def segments(self, settings: Settings) -> list[Segment]:
-        return with_settings(self._segments_for(self._batches(settings)), settings)
+        return with_settings(self._segments_for(self.batches(settings)), settings)
 
     def offloaded(self, settings: Settings) -> list[Segment]:
         return [each for each in self.segments(settings) if each.is_offloaded] if settings.offloads_activations else []
 
-    def _page_bytes(self, settings: Settings) -> int:
+    def page_bytes(self, settings: Settings) -> int:
         """The host memory of one rank's offloaded activations."""
         pages = sum(each.length * ceil_div(each.saved, OFFLOAD_PAGE_BYTES) for each in self.offloaded(settings))
         return pages * OFFLOAD_PAGE_BYTES
@@ -103,55 +93,26 @@ class Estimator:
         gradients, scratch = self.footprint.on_device.gradients, self.footprint.optimizer_step.scratch_bytes
         return Peak(gradients + scratch, "the optimizer's step", gradients, buffers=scratch, activations=0)
 
+    def replayed(self, settings: Settings) -> list[Replayed]:
+        batches = self.batches(settings)
+        # If some data could need gradient accumulation, the estimate allows for it.
+        micro_batches = max(batches.count, 2 if batches.may_accumulate else 1)
+        first, later = map(self._segments_for, (batches, later_micro_batches(self.job, batches)))
+        return list(replay(self.footprint, first, later, settings, micro_batches))
+
+    def _peaks_of_passes(self, settings: Settings) -> Iterable[Peak]:
+        return (each.peak for each in self.replayed(settings))
+
     def _peak(self, settings: Settings) -> Peak:
         if settings not in self._peaks:
-            batches = self._batches(settings)
-            # If some data could need gradient accumulation, the estimate allows for it.
-            micro_batches = max(batches.count, 2 if batches.may_accumulate else 1)
-            first, later = map(self._segments_for, (batches, later_micro_batches(self.job, batches)))
-            peak = replay(self.footprint, first, later, settings, micro_batches)
-            pages = 0 if self.job.cluster.gpu else self._page_bytes(settings)  # a CPU rank is its own host
-            peak = max(peak, self._in_optimizer_step, key=lambda each: each.total)
+            pages = 0 if self.job.cluster.gpu else self.page_bytes(settings)  # a CPU rank is its own host
+            peak = max(*self._peaks_of_passes(settings), self._in_optimizer_step, key=lambda each: each.total)
             self._peaks[settings] = peak._replace(total=peak.total + pages, activations=peak.activations + pages)
         return self._peaks[settings]
 
-    @cached_property
-    def _exported(self) -> list[_ExportedTensor]:
-        exported = []
-        adapters, counts = self.job.placing.network.adapters, self.footprint.parameter_counts
-        for_peft = whole_matrices_for_peft(adapters)
-        merges = bool(adapters) and self._exports_whole_model
-        merged = weights_to_merge(adapters, (local.parameter for local, _ in counts)) if merges else set()
-        has_other_ranks = self.job.cluster.devices > 1
-        for local, count in counts:
-            parameter = local.parameter
-            if self._exports_whole_model or parameter.trainable or parameter.origin.base_name in for_peft:
-                elements = math.prod(parameter.unpacked or parameter.shape)
-                dtype = parameter.compute_dtype if self._exports_whole_model else parameter.dtype
-                size = elements * DTYPE_BYTES[self.job.dtypes.compute if parameter.unpacked else dtype]
-                is_merged = parameter.name in merged
-                is_sent = bool(parameter.splits) or (has_other_ranks and merges)
-                exported.append(_ExportedTensor(parameter.name, elements, size, is_merged, is_sent, blocks=count))
-        return exported
-
-    def _merging_bytes(self, largest_layer: int) -> int:
-        """On a node. Each rank keeps the adapters, and merges one weight at a time out of a file's worth of layers."""
-        merged = [tensor for tensor in self._exported if tensor.is_merged]
-        if not merged:
-            return 0
-        ranks, counts = self.job.cluster.devices_per_node, self.footprint.parameter_counts
-        added = sum(local.parameter.elements * count for local, count in counts if not local.parameter.origin.base_name)
-        largest_first = sorted((tensor.elements for tensor in merged for _ in range(tensor.blocks)), reverse=True)
-        in_a_file = (EXPORT_FILE_BYTES + largest_layer) // DTYPE_BYTES[self.job.dtypes.compute]
-        return ranks * added * FP32 + min(sum(largest_first[:ranks]), in_a_file) * _MERGING_BYTES
-
-    @cached_property
+    @property
     def export_peak(self) -> int:
-        largest_gather = max((tensor.size for tensor in self._exported if tensor.is_sent), default=0)
-        if self._exports_whole_model:
-            largest_gather = min(largest_gather, GATHER_PIECE_BYTES)
-        # A gather's output is copied once more, to remove its padding or restore its order.
-        return self.resident + 2 * largest_gather
+        return self.resident + self.export.device_bytes
 
     def lower_bound(self, settings: Settings) -> int:
         """A quick bound on `tensor_bytes` under any checkpointing: the state, and the weights that stay gathered."""
@@ -170,7 +131,7 @@ class Estimator:
 
     def host(self, settings: Settings) -> HostMemory:
         cluster = self.job.cluster
-        activations = cluster.devices_per_node * self._page_bytes(settings) if cluster.gpu else 0
+        activations = cluster.devices_per_node * self.page_bytes(settings) if cluster.gpu else 0
         return HostMemory(**self._host.fields_except("activation_bytes"), activation_bytes=activations)
 
     def fits_host(self, settings: Settings) -> bool:
@@ -179,22 +140,16 @@ class Estimator:
         return limit is None or not settings.offloads_activations or self.host(settings).peak_bytes <= limit
 
     @cached_property
+    def load_bytes(self) -> int:
+        return max(loading_bytes(local, self.job, self.footprint.mesh) for local, _ in self.footprint.parameter_counts)
+
+    @cached_property
     def _host(self) -> HostMemory:
-        ranks = self.job.cluster.devices_per_node
-        offloaded = self.footprint.offloaded
-        blocks = set(self.job.placing.graph.blocks)
-        layers: Counter[str | None] = Counter()
-        for tensor in self._exported:
-            layers[enclosing(tensor.name, blocks)] += tensor.size
-        total = sum(tensor.size * tensor.blocks for tensor in self._exported)
-        largest_layer = max(layers.values(), default=0)
-        # The node keeps one file's worth of layers, and two more copies of one.
-        export = min(total, EXPORT_FILE_BYTES) + 2 * largest_layer + self._merging_bytes(largest_layer)
-        load = max(loading_bytes(local, self.job, self.footprint.mesh) for local, _ in self.footprint.parameter_counts)
+        ranks, offloaded = self.job.cluster.devices_per_node, self.footprint.offloaded
         return HostMemory(
             offload_bytes=ranks * (offloaded.parameters + offloaded.gradients + offloaded.optimizer),
-            load_bytes=ranks * load,
-            export_bytes=export if self._exports_whole_model else total,
+            load_bytes=ranks * (self._whole or self).load_bytes,
+            export_bytes=self.export.host_bytes,
         )
 
     def memory(self, settings: Settings) -> Memory:
@@ -209,7 +164,7 @@ class Estimator:
             at_peak=PeakMoment(
                 when=peak.when,
                 gradient_bytes=peak.gradients,
-                buffer_bytes=peak.buffers + self._activations.buffer_bytes,
+                buffer_bytes=peak.buffers + self.activations.buffer_bytes,
                 activation_bytes=peak.activations,
             ),
             export_peak_bytes=self.export_peak,

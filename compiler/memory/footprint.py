@@ -1,9 +1,10 @@
 """What a layout puts on one rank, whatever the micro-batch: its sections, FSDP units, and model and optimizer state."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.optimizer_step import OptimizerStep, optimizer_step
@@ -25,8 +26,10 @@ class StateBytes:
     optimizer: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Footprint:
+    """Of the whole model, or of some of a pipeline's stages."""
+
     mesh: Mesh
     sections: tuple[Section, ...]
     outer_units: tuple[UnitBytes, ...]
@@ -39,9 +42,9 @@ class Footprint:
     logits_width: int
     prefetches_experts: bool
 
-    @property
+    @cached_property
     def blocks(self) -> int:
-        return len(self.sections) - 2  # all but the stem and the tail
+        return sum(count for section, count in self.section_counts if section.is_block)
 
     @cached_property
     def section_counts(self) -> list[tuple[Section, int]]:
@@ -73,37 +76,63 @@ def _with_end_of_backward(sections: Sequence[Section]) -> tuple[Section, ...]:
     return (*frozen, replace(sections[first], ends_backward=True), *sections[first + 1 :])
 
 
-def footprint_of(job: Job, layout: Layout, representatives: Mapping[str, str] | None = None) -> Footprint:
-    """If the layout has only one block of each kind, `representatives` maps every block to the one that it has."""
-    graph = job.placing.graph
-    representatives = representatives or {block: block for block in called_blocks(graph)}
-    copies = Counter(representatives.values())
-    kinds = dict(zip(graph.blocks, graph.activations.kinds, strict=True)) if graph.activations else {}
-    builder = SectionBuilder(job, layout, copies)
-    distinct_blocks = {block: builder.section(block, kinds.get(block, 0)) for block in copies}
-    blocks = [distinct_blocks[block] for block in representatives.values()]
-    sections = [builder.section(STEM, STEM), *blocks, builder.section(TAIL, TAIL)]
+class Footprints:
+    """Those of one layout. Sections are numbered from the stem, which is 0, to the tail."""
 
-    parameter_counts = tuple(
-        (local, copies.get(section, 1)) for section, parameters in builder.parameters.items() for local in parameters
-    )
-    offloads = layout.cpu_offload and job.cluster.device_type != "cpu"
-    on_device: list[tuple[LocalParameter, int]] = []
-    offloaded: list[tuple[LocalParameter, int]] = []
-    for local, count in parameter_counts:
-        if offloads and local.parameter.unit is not None:
-            offloaded.append((local, count))
-        else:
-            on_device.append((local, count))
-    rules = update_rules(job.training.optimizer, job.placing.network, graph)
-    return Footprint(
-        mesh=layout.mesh,
-        sections=_with_end_of_backward(sections),
-        outer_units=tuple(builder.outer_units),
-        parameter_counts=parameter_counts,
-        on_device=_state(on_device, rules),
-        offloaded=_state(offloaded, rules),
-        optimizer_step=optimizer_step(parameter_counts, rules, job, layout.mesh),
-        logits_width=builder.logits_width(),
-        prefetches_experts=choose_backend(job.cluster).prefetches_experts,
-    )
+    def __init__(self, job: Job, layout: Layout, representatives: Mapping[str, str] | None = None) -> None:
+        """If the layout has only one block of each kind, `representatives` maps every block to the one that it has."""
+        graph = job.placing.graph
+        blocks = tuple(representatives.values()) if representatives else called_blocks(graph)
+        kinds = dict(zip(graph.blocks, graph.activations.kinds, strict=True)) if graph.activations else {}
+        self._job, self._layout = job, layout
+        self._builder = builder = SectionBuilder(job, layout, blocks)
+        self._rules = update_rules(job.training.optimizer, job.placing.network, graph)
+        self._names = (STEM, *blocks, TAIL)
+        distinct = {block: builder.section(block, kinds.get(block, 0)) for block in dict.fromkeys(blocks)}
+        sections = [builder.section(STEM, STEM), *map(distinct.__getitem__, blocks), builder.section(TAIL, TAIL)]
+        self.sections = _with_end_of_backward(sections)
+        self._built: dict[Hashable, Footprint] = {}
+
+    def of(self, *stages: range) -> Footprint:
+        """Of a rank that has these runs of sections. Ranks with the same kinds of section get the same object."""
+        key = tuple((self._names[each.start : each.stop], self.sections[each.start : each.stop]) for each in stages)
+        if (footprint := self._built.get(key)) is None:
+            footprint = self._built[key] = self._footprint(stages)
+        return footprint
+
+    @cached_property
+    def whole(self) -> Footprint:
+        return self._footprint([range(len(self.sections))])
+
+    @cached_property
+    def alone(self) -> list[Footprint]:
+        """Of each section by itself."""
+        return [self.of(range(place, place + 1)) for place in range(len(self.sections))]
+
+    def _footprint(self, stages: Sequence[range]) -> Footprint:
+        job, builder, mesh = self._job, self._builder, self._layout.mesh
+        by_stage = [tuple(builder.parameter_counts(Counter(self._names[each.start : each.stop]))) for each in stages]
+        parameter_counts = tuple(chain.from_iterable(by_stage))
+        offloads = self._layout.cpu_offload and job.cluster.device_type != "cpu"
+        on_device: list[tuple[LocalParameter, int]] = []
+        offloaded: list[tuple[LocalParameter, int]] = []
+        for local, count in parameter_counts:
+            if offloads and local.parameter.unit is not None:
+                offloaded.append((local, count))
+            else:
+                on_device.append((local, count))
+        return Footprint(
+            mesh=mesh,
+            sections=tuple(chain.from_iterable(self.sections[each.start : each.stop] for each in stages)),
+            outer_units=tuple(chain.from_iterable(map(builder.outer_units, by_stage))),
+            parameter_counts=parameter_counts,
+            on_device=_state(on_device, self._rules),
+            offloaded=_state(offloaded, self._rules),
+            optimizer_step=optimizer_step(parameter_counts, self._rules, job, mesh),
+            logits_width=builder.logits_width(),
+            prefetches_experts=choose_backend(job.cluster).prefetches_experts,
+        )
+
+
+def footprint_of(job: Job, layout: Layout, representatives: Mapping[str, str] | None = None) -> Footprint:
+    return Footprints(job, layout, representatives).whole

@@ -10,6 +10,7 @@ from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.section_bytes import LocalPeak, SectionBytes
 from shardplan.compiler.memory.sections import STEM, TAIL, Section
 from shardplan.compiler.memory.sizes import FP32, UnitBytes
+from shardplan.schemas.mesh import Axis
 
 _SECTION_NAMES: dict[int | str, str] = {STEM: "the embedding", TAIL: "the head"}
 # The first micro-batch, one in the middle and the last: the others repeat the middle one.
@@ -22,6 +23,17 @@ class Peak(NamedTuple):
     gradients: int
     buffers: int
     activations: int
+
+
+_NO_PEAK = Peak(total=0, when="", gradients=0, buffers=0, activations=0)
+
+
+class Replayed(NamedTuple):
+    """One micro-batch: its peak, and the gradients and buffers that it leaves behind."""
+
+    peak: Peak
+    gradients: int
+    buffers: int
 
 
 class Segment(NamedTuple):
@@ -69,11 +81,12 @@ def with_settings(segments: Sequence[Segment], settings: Settings) -> list[Segme
         for count, kept in ((whole, 0), (partly, sizes.costly), (length - whole - partly, None)):
             if count:
                 split.append(Segment(section, sizes, count, kept, is_offloaded))
-    *earlier, last_blocks, tail = split
-    if not last_blocks.is_offloaded:
+    offloaded = [place for place, segment in enumerate(split) if segment.is_offloaded]
+    if not offloaded:
         return split
+    earlier, last_blocks, tail = split[: offloaded[-1]], split[offloaded[-1]], split[offloaded[-1] + 1 :]
     others = [last_blocks._replace(length=last_blocks.length - 1)] if last_blocks.length > 1 else []
-    return [*earlier, *others, last_blocks._replace(length=1, is_offloaded=False), tail]
+    return [*earlier, *others, last_blocks._replace(length=1, is_offloaded=False), *tail]
 
 
 def _with_single_ends(segments: Sequence[Segment]) -> Iterator[Segment]:
@@ -100,9 +113,11 @@ class _Replay:
         )
         # What is summed outside the units is first copied into one buffer.
         self._summed_gradients = sum(
-            local.stored * FP32 * count for local, count in footprint.parameter_counts if local.parameter.summed_over
+            local.stored * FP32 * count
+            for local, count in footprint.parameter_counts
+            if local.parameter.summed_over not in ((), (Axis.PIPELINE,))
         )
-        self.peak = Peak(total=0, when="", gradients=0, buffers=0, activations=0)
+        self._peak = _NO_PEAK
         # The bytes that are allocated now.
         self._gradients = self._buffers = self._activations = 0
         # FSDP keeps the latest buffer of each kind until it makes the next, so that streams can overlap.
@@ -118,8 +133,8 @@ class _Replay:
         buffers += self._buffers
         activations += self._activations
         total = self._gradients + buffers + activations
-        if total > self.peak.total:
-            self.peak = Peak(total, self._when, self._gradients, buffers, activations)
+        if total > self._peak.total:
+            self._peak = Peak(total, self._when, self._gradients, buffers, activations)
 
     def _is_accumulating(self, unit: UnitBytes) -> bool:
         return not self._is_first and defers_reduction(unit, self._settings)
@@ -239,7 +254,7 @@ class _Replay:
         self._buffers += self._lasting_gradients(section)
         if section.kind == STEM and section.lasting_gradients:  # a tied weight's two gradients, and their sum
             tail = self._footprint.sections[-1]
-            tied = min(section.lasting_gradients, tail.lasting_gradients)
+            tied = min(section.lasting_gradients, tail.lasting_gradients) if tail.kind == TAIL else 0
             self._update_peak(tied + section.gradients - section.lasting_gradients)
         input_gradient = 0 if section.kind == STEM else sizes.hidden_state
         for unit in reversed(section.units):
@@ -272,8 +287,8 @@ class _Replay:
         for unit in self._footprint.outer_units:
             self._reduce(unit, activations=0)
 
-    def micro_batch(self, segments: Sequence[Segment], is_first: bool, is_last: bool) -> None:
-        self._is_first, self._is_last = is_first, is_last
+    def micro_batch(self, segments: Sequence[Segment], is_first: bool, is_last: bool) -> Replayed:
+        self._is_first, self._is_last, self._peak = is_first, is_last, _NO_PEAK
         self._forward_pass(segments)
         self._backward_pass(segments)
         if is_first:
@@ -288,17 +303,17 @@ class _Replay:
                 for unit, count in self._footprint.unit_counts
                 if defers_reduction(unit, self._settings)
             )
+        return Replayed(self._peak, self._gradients, self._buffers)
 
 
 def replay(
     footprint: Footprint, first: Sequence[Segment], later: Sequence[Segment], settings: Settings, micro_batches: int
-) -> Peak:
-    """The peak above the parameters and the optimizer's state. `later` is for the micro-batches after the first."""
+) -> Iterator[Replayed]:
+    """Peaks are above the parameters and the optimizer's state. `later` is for the micro-batches after the first."""
     step = _Replay(footprint, settings)
     split = list(_with_single_ends(with_settings(first, settings)))
     replayed = min(micro_batches, _MICRO_BATCHES_REPLAYED)
     for index in range(replayed):
         if index == 1 and later is not first:
             split = list(_with_single_ends(with_settings(later, settings)))
-        step.micro_batch(split, is_first=index == 0, is_last=index == replayed - 1)
-    return step.peak
+        yield step.micro_batch(split, is_first=index == 0, is_last=index == replayed - 1)

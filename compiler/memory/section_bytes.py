@@ -8,12 +8,15 @@ from shardplan.compiler.memory.activations import UNCHUNKED_LOGIT_BYTES, trace_o
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.sections import STEM, TAIL, Divisors, Section
 from shardplan.schemas.graph.activations import Activations, ModelTrace, Moment, SectionTrace, Usage
+from shardplan.schemas.plan.context import TokenSplit
 from shardplan.schemas.plan.forward import ChunkedLoss, ModelLoss
 from shardplan.schemas.precision import DTYPE_BYTES
 
 # The final norm's fp32 copies of its input, in hidden states.
 _NORM_COPIES = 4
 _UNSPLIT = Divisors()
+# The output of these kernels is the tensor that the next projection saves. That of the others is copied first.
+_SHARING_OUTPUT = ("varlen", "flex")
 
 
 class LocalPeak(NamedTuple):
@@ -33,6 +36,8 @@ class SectionBytes:
     """The peaks before the experts' gradients are reduced."""
     after_experts: tuple[LocalPeak, ...]
     hidden_state: int
+    whole_state: int
+    """The hidden state without a sequence split, as a pipeline's stages pass it on."""
     unsaved_input: int
     """The section's input, if `saved` lacks it. Activation checkpointing keeps it while the section is recomputed."""
     costly: int | None
@@ -76,6 +81,13 @@ def _untraced_attention(job: Job, model: ModelTrace, section: Section, tokens: i
     return tokens * (2 * (work.attention_width - work.key_width) + outputs) * DTYPE_BYTES[job.dtypes.compute]
 
 
+def _exchanged_heads(job: Job, section: Section, tokens: int) -> int:
+    """What context parallelism adds: the kernel keeps the heads that it attended with, and so its own output."""
+    exchanged = section.exchanged
+    outputs = exchanged.output_width if job.forward.attention in _SHARING_OUTPUT else 0
+    return tokens * (exchanged.spare_width + outputs) * DTYPE_BYTES[job.dtypes.compute]
+
+
 def _highest(peaks: list[LocalPeak]) -> tuple[LocalPeak, ...]:
     """The peak with most bytes, and that with most activations, which is higher if gradients accumulate in place."""
     return tuple({max(peaks, key=sum), max(peaks)}) if peaks else ()
@@ -84,13 +96,15 @@ def _highest(peaks: list[LocalPeak]) -> tuple[LocalPeak, ...]:
 class _Scaling:
     """Converts the trace's bytes to those of one micro-batch on one rank."""
 
-    def __init__(self, job: Job, traced_tokens: int, section: Section, batches: MicroBatches) -> None:
+    def __init__(self, job: Job, traced_tokens: int, section: Section, batches: MicroBatches, tokens: int) -> None:
+        """`tokens` is the rank's share of the micro-batch. Attention sees them all, with a share of the heads."""
         self._traced_tokens = traced_tokens
-        self.token_ratio = batches.tokens / traced_tokens
-        self._length_ratio = batches.length / traced_tokens
+        self.token_ratio = tokens / traced_tokens
+        row_ratio, length_ratio = batches.tokens / traced_tokens, batches.length / traced_tokens
+        self._scores_ratio = row_ratio * length_ratio * section.exchanged.head_share
         # Packed examples attend one at a time, so only one example's scratch is alive.
         is_packed = job.forward.batching == "packed"
-        self._scratch_ratio = self._length_ratio * (self._length_ratio if is_packed else self.token_ratio)
+        self._scratch_ratio = length_ratio * (length_ratio if is_packed else row_ratio) * section.exchanged.head_share
         self._divisors = dict(section.divisors)
         self.paddings = dict(section.paddings)
 
@@ -98,7 +112,7 @@ class _Scaling:
         sizes = []
         for term in usage:
             linear = term.linear * self.token_ratio
-            scores = term.scores * self.token_ratio * self._length_ratio
+            scores = term.scores * self._scores_ratio
             scratch = term.scratch * self._scratch_ratio
             padding = term.linear * self.paddings.get(term.part, 0) / self._traced_tokens
             sizes.append((linear + scores + scratch) / self._divisors.get(term.part, _UNSPLIT).activations + padding)
@@ -170,12 +184,14 @@ def section_bytes(
     model = trace_of(job, activations, section.is_trained)
     trace = _section_trace(model, section)
     order = {layer: index for index, layer in enumerate(trace.layers)}
-    scaling = _Scaling(job, activations.tokens, section, batches)
-    extra = _extra_bytes(section, trace, order, scaling, batches.tokens)
+    context = footprint.mesh.context
+    tokens = TokenSplit(batches.tokens, context).width if context > 1 else batches.tokens
+    scaling = _Scaling(job, activations.tokens, section, batches, tokens)
+    extra = _extra_bytes(section, trace, order, scaling, tokens)
     whole_state = int(model.stream * scaling.token_ratio)
     hidden_state = int(whole_state / section.sequence_shards)
     masks = _window_masks(job, activations.windows[section.kind], batches) if isinstance(section.kind, int) else 0
-    attention = masks + _untraced_attention(job, model, section, batches.tokens)
+    attention = masks + _untraced_attention(job, model, section, tokens) + _exchanged_heads(job, section, tokens)
 
     unsaved = scaling.activations(_before_backward_ends(section, trace, order))
 
@@ -204,7 +220,7 @@ def section_bytes(
     forward = LocalPeak(max(map(size, trace.forward), default=0) + extra.saved + all_to_all + extra.scratch)
     if section.kind == TAIL:
         # Without logits, the peak is in the final norm.
-        logits = _logit_bytes(job, footprint, model, batches.tokens) or _NORM_COPIES * hidden_state
+        logits = _logit_bytes(job, footprint, model, tokens) or _NORM_COPIES * hidden_state
         # The chunked loss computes the head's gradient during the forward pass.
         head_gradients = section.gradients if isinstance(job.forward.loss, ChunkedLoss) else 0
         forward = LocalPeak(forward.activations + logits, head_gradients)
@@ -219,6 +235,7 @@ def section_bytes(
         backward=_highest(backward) or (LocalPeak(hidden_state, section.gradients),),
         after_experts=tuple(after_experts),
         hidden_state=hidden_state,
+        whole_state=whole_state,
         unsaved_input=0 if trace.keeps_input else hidden_state,
         costly=costly,
         # If it ends inside the experts, no tokens come back.

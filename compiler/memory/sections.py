@@ -1,6 +1,7 @@
 """The model as a sequence of sections: the stem (what runs before the blocks), each block, and the tail."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import NamedTuple
 
 from shardplan.compiler.memory.adapters import LayerNeed
@@ -42,6 +43,17 @@ class Divisors(NamedTuple):
     gradients: int = 1
 
 
+class Exchanged(NamedTuple):
+    """What context parallelism changes in a section's attention. Widths are for each token of a rank's share."""
+
+    head_share: float = 1
+    """Of the heads, those that a rank attends with."""
+    spare_width: int = 0
+    """Of the spare heads, and of the repeated key/value heads."""
+    output_width: int = 0
+    """Of the outputs that come back to be saved by a projection."""
+
+
 @dataclass(frozen=True)
 class Section:
     """Modules are named relative to the section, so that identical blocks compare equal."""
@@ -69,8 +81,17 @@ class Section:
     """Bytes of the compute-dtype copies of trained weights that no unit manages."""
     adapters: tuple[LayerNeed, ...]
     work: Work
+    exchanged: Exchanged
     has_backward: bool = True
     ends_backward: bool = False
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+
+    def __hash__(self) -> int:
+        """The search looks sections up many thousands of times."""
+        return self._hash
 
     @property
     def is_block(self) -> bool:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardplan.compiler.memory.estimate import Estimator
 from shardplan.compiler.network import called_blocks
-from shardplan.compiler.passes.attention import attention_fallback, text_attention
+from shardplan.compiler.parallel.context import head_splits
+from shardplan.compiler.passes.attention import attention_fallback
 from shardplan.compiler.passes.kernels import probe_of
 from shardplan.compiler.search.choices import Choice
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.hybrid import ConvolutionShape, HybridKernel, HybridShape, ScanShape
-from shardplan.schemas.names import parent_of
 from shardplan.schemas.plan.device_checks import AttentionShape, DeviceChecks, Fallback, FastKernel, Replacement
 from shardplan.schemas.plan.forward import ChunkedLoss
 from shardplan.schemas.plan.layout import Layout
@@ -19,7 +18,7 @@ from shardplan.schemas.plan.layout import Layout
 def _with_memory(choice: Choice, kernel: FastKernel, instead: Replacement) -> Fallback:
     job = choice.job
     changed = replace(job, kernels=replace(job.kernels, forward=job.forward.with_fallback(instead)))
-    memory = Estimator(changed, choice.footprint).memory(choice.settings)
+    memory = choice.option.memory(changed)
     return Fallback(
         kernel=kernel, instead=instead, extra_bytes=max(memory.needed_bytes - choice.memory.needed_bytes, 0)
     )
@@ -43,15 +42,11 @@ def _fallbacks(choice: Choice) -> Iterator[Fallback]:
 
 
 def _attention_shapes(choice: Choice) -> Iterator[AttentionShape]:
-    layout = choice.layout
-    colwise = (each.name.removesuffix(".base_layer") for each in layout.tensor_styles if each.style == "colwise")
-    split = set(map(parent_of, colwise))
-    for layer in text_attention(choice.job.placing.graph):
-        shards = layout.mesh.tensor if layer.name in split else 1
+    for layer, split in head_splits(choice.job.placing.graph, choice.layout):
         if layer.head_dim:
             yield AttentionShape(
-                heads=max(layer.heads // shards, 1),
-                kv_heads=max(layer.kv_heads // shards, 1),
+                heads=split.local_heads,
+                kv_heads=split.local_key_heads,
                 head_dim=layer.head_dim,
                 value_dim=layer.value_dim or layer.head_dim,
             )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.network import called_blocks
-from shardplan.compiler.search.option import Option
+from shardplan.compiler.search.pipeline_option import AnyOption
 from shardplan.schemas.graph.modules import Experts, Linear, Role
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.plan.adapters import ResolvedLora, spec_adapters
@@ -22,7 +22,7 @@ class Compiling(NamedTuple):
     decisions: tuple[Decision, ...] = ()
 
 
-def _obstacle_on_cpu(job: Job, option: Option) -> str | None:
+def _obstacle_on_cpu(job: Job, option: AnyOption) -> str | None:
     """What has not been measured to gain on a CPU, where compiling takes the cores that would train."""
     adapters = spec_adapters(job.placing.network.adapters)
     if option.parallel.tensor > 1:
@@ -35,7 +35,7 @@ def _obstacle_on_cpu(job: Job, option: Option) -> str | None:
     return "blocks are checkpointed" if settings.checkpointed_blocks or settings.selective_blocks else None
 
 
-def _obstacle(job: Job, option: Option) -> str | None:
+def _obstacle(job: Job, option: AnyOption) -> str | None:
     """Why compiling is not dependable here: mostly, code that would be compiled again for each length."""
     graph, gpu = job.placing.graph, job.cluster.gpu
     if job.forward.batching != "packed" or graph.own_module:
@@ -54,7 +54,7 @@ def _obstacle(job: Job, option: Option) -> str | None:
     return None if experts <= set(graph.standard_experts) else "the model runs its experts in its own way"
 
 
-def choose_compiling(job: Job, option: Option) -> Compiling:
+def choose_compiling(job: Job, option: AnyOption) -> Compiling:
     asked = job.spec.train.compile
     blocks = called_blocks(job.placing.graph)
     if asked != "auto":
@@ -65,7 +65,9 @@ def choose_compiling(job: Job, option: Option) -> Compiling:
         reason = "uncompiled, the casts to fp8 take longer than its matmuls save"
         return Compiling(blocks, decisions=(Decision(subject="compile", choice="on", reason=reason),))
     device = job.cluster.device_type
-    seconds_saved_per_token = _FUSED_AWAY[device] * option.model.elementwise_seconds(option.settings)
+    # A pipeline's ranks compile at the same time, and the slowest sets the pace.
+    elementwise_seconds = max(rank.model.elementwise_seconds(rank.settings) for rank in option.ranks)
+    seconds_saved_per_token = _FUSED_AWAY[device] * elementwise_seconds
     break_even_tokens = option.parallel.data_ranks * _SECONDS_TO_REPAY[device] / seconds_saved_per_token
     tokens = int(float(f"{break_even_tokens:.2g}"))  # two significant digits
     choice = f"in a run of {tokens:,} tokens or more"

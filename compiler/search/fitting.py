@@ -8,8 +8,8 @@ from shardplan.compiler.parallel.placement import lay_out
 from shardplan.compiler.parallel.shard_dims import uneven_shards
 from shardplan.compiler.search.choices import valid_options
 from shardplan.compiler.search.folding import Folded, fold
-from shardplan.compiler.search.option import Option
-from shardplan.compiler.search.ranking import ranked, smallest_per_mesh
+from shardplan.compiler.search.pipeline_option import AnyOption
+from shardplan.compiler.search.ranking import any_that_fit, ranked
 from shardplan.compiler.search.space import with_cluster, with_parallel
 from shardplan.schemas.mesh import Mesh
 from shardplan.schemas.plan import PlannedCluster
@@ -20,11 +20,11 @@ GPUS_IN_A_FULL_NODE = 8
 _COUNTS_TRIED = 64
 
 
-def _shards_evenly(option: Option, job: Job) -> bool:
+def _shards_evenly(option: AnyOption, job: Job) -> bool:
     return not job.placing.shard_dims or not any(uneven_shards(lay_out(job.placing, Mesh.of(option.parallel))))
 
 
-def fit_of(spec: Spec, resolve: Resolve) -> Option | None:
+def fit_of(spec: Spec, resolve: Resolve) -> AnyOption | None:
     """The option that the spec compiles to. None: it has an error, or does not fit the devices or the host."""
     job = resolve(spec)
     found = next(valid_options(ranked(fold(job)), job, resolve), None) if job else None
@@ -39,15 +39,14 @@ def _resized(job: Job, nodes: int, devices_per_node: int) -> Job:
 
 
 def _has_room(folded: Folded, resolve: Resolve) -> bool:
-    """Whether any mesh fits. It is quicker than finding the fastest, since it leaves out those with replicas."""
+    """Whether any mesh fits."""
     cluster = folded.job.cluster
     if folded.state_bytes > room_for_tensors(cluster) * cluster.devices:
         return False
-    for option in smallest_per_mesh(folded):
-        if option.fits:
-            job = resolve(with_parallel(folded.job.spec, option.parallel))
-            if job and _shards_evenly(option, job):
-                return True
+    for option in any_that_fit(folded):
+        job = resolve(with_parallel(folded.job.spec, option.parallel))
+        if job and _shards_evenly(option, job):
+            return True
     return False
 
 

@@ -3,26 +3,29 @@
 from itertools import islice
 
 from shardplan.compiler.job import Job, Resolve
+from shardplan.compiler.network import called_blocks
 from shardplan.compiler.search.choices import valid_options
 from shardplan.compiler.search.folding import fold
-from shardplan.compiler.search.option import Option
+from shardplan.compiler.search.pipeline_option import AnyOption, PipelineOption
 from shardplan.compiler.search.ranking import SPARE_SHARE, ranked
 from shardplan.compiler.wording import duration
 from shardplan.schemas.plan.estimates import Candidate, Speed
 
 
-def _reason(speed: Speed, option: Option) -> str:
+def _reason(speed: Speed, option: AnyOption) -> str:
     """Where the time goes, beyond the arithmetic that every layout does."""
-    job = option.estimator.job
+    job = option.job
     data_ranks = option.parallel.data_ranks
     costs = [f"leaves less than {SPARE_SHARE:.0%} of the memory to spare"] if option.is_tight else []
-    settings, blocks = option.settings, option.estimator.footprint.blocks
+    settings, blocks = option.settings, len(called_blocks(job.placing.graph))
     if settings.checkpointed_blocks:
         costs.append(f"recomputes {settings.checkpointed_blocks} of {blocks} blocks")
     if settings.selective_blocks:
         costs.append(f"recomputes the cheap operators of {settings.selective_blocks} of {blocks} blocks")
     if settings.offloads_activations:
         costs.append("offloads activations")
+    if isinstance(option, PipelineOption):
+        costs.append(f"{option.bubble_share:.0%} of a step is the bubble, if examples are of full length")
     examples = job.training.step_tokens // job.training.max_length
     if data_ranks > examples:
         when = " if all are of full length" if job.training.batch_tokens else ""
@@ -33,18 +36,19 @@ def _reason(speed: Speed, option: Option) -> str:
     return "; ".join(costs) or "nothing is recomputed or sent"
 
 
-def _candidate(option: Option) -> Candidate:
+def _candidate(option: AnyOption) -> Candidate:
     settings = option.settings
-    speed = option.model.speed(option.settings)
+    speed = option.speed()
     return Candidate(
         parallel=option.parallel,
         micro_batch_tokens=settings.micro_batch_tokens,
         checkpointed_blocks=settings.checkpointed_blocks,
         selective_blocks=settings.selective_blocks,
         offloads_activations=settings.offloads_activations,
+        stages=option.stages if isinstance(option, PipelineOption) else (),
         keep_gathered=settings.keep_gathered,
         defer_reduction=settings.defer_reduction,
-        memory=option.estimator.memory(settings),
+        memory=option.memory(),
         speed=speed,
         reason=_reason(speed, option),
     )

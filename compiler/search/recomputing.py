@@ -1,11 +1,20 @@
 """The quickest way to make one option fit: blocks that are recomputed in part or whole, and offloaded activations."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.search.option import Option
 
 _INTERPOLATIONS = 3
+
+
+class Allowance(NamedTuple):
+    """What an option may use in order to fit."""
+
+    spare_share: float
+    """Of the device's room, what it must leave free."""
+    offloads: bool
 
 
 def with_least_recomputed(option: Option) -> Option:

@@ -1,20 +1,28 @@
 """The meshes and settings that a spec leaves open."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from itertools import product
+from typing import Literal, NamedTuple
 
 from shardplan.compiler.job import Job, Settings, examples_per_rank
+from shardplan.compiler.network import called_blocks
+from shardplan.compiler.parallel.context import context_errors
 from shardplan.compiler.parallel.experts import resolve_experts
 from shardplan.compiler.parallel.mesh import divisors
+from shardplan.compiler.parallel.pipeline import pipeline_errors
 from shardplan.compiler.parallel.sequence import with_sequence_split
 from shardplan.compiler.parallel.tensor import TensorPlan, resolve_tensor_plan
+from shardplan.compiler.passes.attention import text_attention
 from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.mesh import Mesh, Parallel
 from shardplan.schemas.spec import Cluster, Spec
 
 # Past this many tokens at once, a device's matmuls get no faster.
 _FAST_TOKENS = {"cpu": 2048, "cuda": 16384}
+# Context parallelism is tried only where it leaves a rank this many tokens of one example.
+_FEWEST_SHARED_TOKENS = {"cpu": 256, "cuda": 2048}
+_STAGES_PER_RANK = {"auto": (1, 2, 4), "1f1b": (1,), "interleaved": (2, 4)}
 
 
 def with_parallel(spec: Spec, parallel: Parallel | Literal["auto"]) -> Spec:
@@ -41,21 +49,80 @@ def _expert_splits(job: Job) -> Iterator[tuple[int, frozenset[str]]]:
             yield degree, frozenset(names)
 
 
-def meshes(job: Job, replicas: bool = True) -> Iterator[tuple[Parallel, Job]]:
-    """Each possible mesh, with the job resolved for it. Without `replicas`, DDP and HSDP are left out."""
+class LayerSplit(NamedTuple):
+    """The tensor and expert degrees, with the job resolved for them. The passes read no other degree."""
+
+    tensor: int
+    expert: int
+    job: Job
+
+
+def layer_splits(job: Job) -> list[LayerSplit]:
     if isinstance(job.spec.parallel, Parallel):
-        yield job.spec.parallel, job
-        return
+        return [LayerSplit(job.spec.parallel.tensor, job.spec.parallel.expert, job)]
     expert_splits = list(_expert_splits(job))
-    for tensor, plan in _tensor_plans(job):
-        data_ranks = job.spec.cluster.devices // tensor
-        shard_degrees = divisors(data_ranks) if replicas else [data_ranks]
-        for expert, experts in expert_splits:
-            placed = replace(job, placing=replace(job.placing, tensor=plan, experts=experts))
-            for shard in shard_degrees:
-                parallel = Parallel(replicate=data_ranks // shard, shard=shard, tensor=tensor, expert=expert)
-                if parallel.expert_span % expert == 0:
-                    yield parallel, placed
+    return [
+        LayerSplit(tensor, expert, replace(job, placing=replace(job.placing, tensor=plan, experts=experts)))
+        for tensor, plan in _tensor_plans(job)
+        for expert, experts in expert_splits
+    ]
+
+
+def usual_meshes(split: LayerSplit, replicas: bool) -> Iterator[Parallel]:
+    """The spec's mesh, or each one without context and pipeline. Without `replicas`, DDP and HSDP are left out."""
+    tensor, expert, job = split
+    if isinstance(job.spec.parallel, Parallel):
+        yield job.spec.parallel
+        return
+    data_ranks = job.spec.cluster.devices // tensor
+    for shard in divisors(data_ranks) if replicas else [data_ranks]:
+        if shard * tensor % expert == 0:
+            yield Parallel(replicate=data_ranks // shard, shard=shard, tensor=tensor, expert=expert)
+
+
+def context_degrees(job: Job) -> list[int]:
+    graph, longest = job.placing.graph, job.training.max_length
+    most = longest // _FEWEST_SHARED_TOKENS[job.cluster.device_type]
+    degrees = (degree for degree in divisors(job.cluster.devices) if degree == 1 or degree <= most)
+    return [degree for degree in degrees if not any(context_errors(degree, graph, job.placing.network))]
+
+
+def pipeline_degrees(job: Job) -> list[int]:
+    placing, sharding = job.placing, job.spec.sharding
+    degrees = divisors(job.cluster.devices)
+    return [each for each in degrees if not any(pipeline_errors(each, sharding, placing.graph, placing.network))]
+
+
+def wider_meshes(
+    split: LayerSplit, contexts: Sequence[int], pipelines: Sequence[int], replicas: bool
+) -> Iterator[Parallel]:
+    """Those with context or pipeline. They shard over all of a stage's ranks, or over as few as fill a node."""
+    tensor, expert, job = split
+    heads = max((layer.heads for layer in text_attention(job.placing.graph)), default=job.cluster.devices)
+    for pipeline, context in product(pipelines, contexts):
+        data_ranks, left_over = divmod(job.cluster.devices, pipeline * context * tensor)
+        if left_over or pipeline == context == 1 or (context > 1 and context * tensor > heads):
+            continue
+        legal = [shard for shard in divisors(data_ranks) if shard * context * tensor % expert == 0]
+        filling = [shard for shard in legal if shard * context * tensor >= job.cluster.devices_per_node]
+        for shard in dict.fromkeys(legal[-1:] + (filling[:1] if replicas else [])):
+            replicate = data_ranks // shard
+            yield Parallel(
+                replicate=replicate, shard=shard, context=context, tensor=tensor, expert=expert, pipeline=pipeline
+            )
+
+
+def may_widen(job: Job) -> bool:
+    """Whether `auto` considers context and pipeline. Only the built-in training loop can run them."""
+    return job.spec.parallel == "auto" and job.spec.data is not None and not job.placing.graph.own_module
+
+
+def stages_per_rank_to_try(job: Job, ranks: int) -> list[int]:
+    sharding = job.spec.sharding
+    if sharding.pipeline_stages:
+        return [len(sharding.pipeline_stages) // ranks]
+    blocks = len(called_blocks(job.placing.graph))
+    return [stages for stages in _STAGES_PER_RANK[sharding.pipeline_schedule] if stages * ranks <= blocks]
 
 
 def token_budgets(job: Job, mesh: Mesh) -> list[int]:
@@ -66,7 +133,7 @@ def token_budgets(job: Job, mesh: Mesh) -> list[int]:
     if job.forward.batching == "single" or job.training.router_loss:
         return [length]
     local_examples = examples_per_rank(job, mesh)
-    fast_examples = max(_FAST_TOKENS[job.cluster.device_type] // length, 1)
+    fast_examples = max(_FAST_TOKENS[job.cluster.device_type] * mesh.context // length, 1)
     limits = [min(fast_examples, local_examples)]
     while limits[-1] > 1:
         limits.append(ceil_div(limits[-1], 2))

@@ -52,6 +52,8 @@ class Memory(Frozen):
     traced: bool
     """False: the model did not run on fake tensors, and activations are a guess from its layers' widths."""
     host: HostMemory
+    pipeline_rank: Natural = 0
+    """The place of that device along the pipeline axis."""
 
     @property
     def needed_bytes(self) -> int:
@@ -83,6 +85,8 @@ class Speed(Frozen):
     """The same for attention, for each pair of tokens in an example."""
     peak_flops: NonNegative | None = None
     """Of one device, each second, at the job's precision. None: the device is not in the table."""
+    bubble_seconds: NonNegative = 0.0
+    """The time in which a pipeline's slowest rank waits for the others. Compute and traffic are its ranks' mean."""
 
 
 class Candidate(Frozen):
@@ -93,6 +97,8 @@ class Candidate(Frozen):
     checkpointed_blocks: Natural
     selective_blocks: Natural = 0
     offloads_activations: bool = False
+    stages: tuple[Natural, ...] = ()
+    """The number of blocks in each stage of a pipeline."""
     keep_gathered: bool
     defer_reduction: bool
     memory: Memory

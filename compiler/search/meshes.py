@@ -1,0 +1,131 @@
+"""Lays a job out on the meshes that the search tries. Those with context or pipeline are many, and wait as leads."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+
+from shardplan.compiler.job import Job
+from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
+from shardplan.compiler.memory.footprint import Footprint, Footprints
+from shardplan.compiler.parallel.placement import lay_out
+from shardplan.compiler.parallel.shard_dims import uneven_shards
+from shardplan.compiler.search.best_first import Lead
+from shardplan.compiler.search.bounds import Bounds
+from shardplan.compiler.search.folding import Folded
+from shardplan.compiler.search.option import Option, speed_model
+from shardplan.compiler.search.pipeline_option import AnyOption
+from shardplan.compiler.search.recomputing import Allowance, fitted, smallest, with_least_recomputed
+from shardplan.compiler.search.space import (
+    LayerSplit,
+    context_degrees,
+    layer_splits,
+    may_widen,
+    pipeline_degrees,
+    settings_to_try,
+    usual_meshes,
+    wider_meshes,
+)
+from shardplan.compiler.search.staging import StagedMesh
+from shardplan.schemas.mesh import Mesh, Parallel
+
+
+class _UnstagedMesh:
+    """The options on one mesh without a pipeline."""
+
+    def __init__(self, job: Job, parallel: Parallel, footprint: Footprint) -> None:
+        estimator = Estimator(job, footprint)
+        model, tried = speed_model(estimator), settings_to_try(job, parallel)
+        self._options = [with_least_recomputed(Option(parallel, settings, estimator, model)) for settings in tried]
+
+    def leads(self, allowance: Allowance) -> Iterator[Lead]:
+        """Recomputing and offloading only add time, so an option's time without them is a lower bound."""
+
+        def fit(option: Option) -> list[Option]:
+            return [found] if (found := fitted(option, allowance.offloads)) else []
+
+        for each in self._options:
+            option = replace(each, spare_share=allowance.spare_share)
+            if option.estimator.lower_bound(option.settings) <= option.room:
+                yield Lead(option.parallel, option.seconds, partial(fit, option))
+
+    def smallest(self) -> Option:
+        options = self._options
+        return smallest(min(options, key=lambda each: (each.settings.micro_batch_tokens, each.settings.keep_gathered)))
+
+
+class Meshes:
+    def __init__(self, folded: Folded, replicas: bool) -> None:
+        """Without `replicas`, DDP and HSDP are left out."""
+        self._folded, self._replicas = folded, replicas
+        self._splits = layer_splits(folded.job)
+        self._room = room_for_tensors(folded.job.cluster)
+        self._laid_out: dict[Parallel, _UnstagedMesh | StagedMesh | None] = {}
+        self._any_footprint: dict[tuple[int, int], Footprint] = {}
+
+    def _options_on(self, parallel: Parallel, job: Job) -> _UnstagedMesh | StagedMesh | None:
+        layout = lay_out(job.placing, Mesh.of(parallel))
+        # Plain FSDP is always kept, so that there is a mesh to report the error for.
+        is_fallback = not self._replicas and parallel == Parallel(shard=job.spec.cluster.devices)
+        may_skip = job.spec.parallel == "auto" and not is_fallback
+        if may_skip and job.placing.shard_dims and any(uneven_shards(layout)):
+            return None
+        footprints = Footprints(job, layout, self._folded.representatives)
+        self._any_footprint.setdefault((parallel.tensor, parallel.expert), footprints.whole)
+        if parallel.pipeline > 1:
+            return StagedMesh(job, parallel, footprints)
+        return _UnstagedMesh(job, parallel, footprints.whole)
+
+    def _mesh(self, parallel: Parallel, job: Job) -> _UnstagedMesh | StagedMesh | None:
+        if parallel not in self._laid_out:
+            self._laid_out[parallel] = self._options_on(parallel, job)
+        return self._laid_out[parallel]
+
+    def _leads(self, parallel: Parallel, job: Job, allowance: Allowance) -> Iterator[Lead]:
+        if mesh := self._mesh(parallel, job):
+            yield from mesh.leads(allowance)
+
+    def _holds_state(self, parallel: Parallel) -> bool:
+        return self._folded.state_bytes <= self._room * parallel.model_shards
+
+    def usual_leads(self, allowance: Allowance) -> Iterator[Lead]:
+        for split in self._splits:
+            for parallel in filter(self._holds_state, usual_meshes(split, self._replicas)):
+                yield from self._leads(parallel, split.job, allowance)
+
+    def smallest(self) -> Iterator[AnyOption]:
+        """For each usual mesh, the option that needs least memory."""
+        for split in self._splits:
+            for parallel in usual_meshes(split, self._replicas):
+                if mesh := self._mesh(parallel, split.job):
+                    yield mesh.smallest()
+
+    def _bounds(self, split: LayerSplit, parallel: Parallel) -> Bounds:
+        footprint = self._any_footprint.get((split.tensor, split.expert))
+        if footprint is None:
+            layout = lay_out(split.job.placing, Mesh.of(parallel))
+            footprint = Footprints(split.job, layout, self._folded.representatives).whole
+        return Bounds(split.job, footprint, self._folded.state_bytes)
+
+    @cached_property
+    def _wider(self) -> list[tuple[Parallel, Job, Bounds]]:
+        """The meshes with context or pipeline that may fit."""
+        job = self._folded.job
+        if not may_widen(job):
+            return []
+        contexts, pipelines = context_degrees(job), pipeline_degrees(job)
+        found = []
+        for split in self._splits:
+            if meshes := list(filter(self._holds_state, wider_meshes(split, contexts, pipelines, self._replicas))):
+                bounds = self._bounds(split, meshes[0])
+                found += [(each, split.job, bounds) for each in meshes if bounds.tensor_bytes(each) <= self._room]
+        return found
+
+    def wider_leads(self, allowance: Allowance) -> Iterator[Lead]:
+        for parallel, job, bounds in self._wider:
+            yield Lead(parallel, bounds.seconds(parallel), partial(self._leads, parallel, job, allowance))
+
+    def smallest_wider(self) -> Iterator[AnyOption]:
+        """As `smallest`, for those with context or pipeline that may fit. The likeliest come first."""
+        for parallel, job, _ in sorted(self._wider, key=lambda each: each[2].tensor_bytes(each[0])):
+            if mesh := self._mesh(parallel, job):
+                yield mesh.smallest()
