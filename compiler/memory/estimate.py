@@ -72,6 +72,10 @@ class Estimator:
             self._sizes[section, batches] = section_bytes(self.job, self.footprint, self.activations, section, batches)
         return self._sizes[section, batches]
 
+    def whole_state(self, settings: Settings) -> int:
+        """The hidden states that a pipeline's stages pass on."""
+        return self.sizes(self.footprint.sections[0], self.batches(settings)).whole_state
+
     def _segments_for(self, batches: MicroBatches) -> list[Segment]:
         if batches not in self._segments:
             self._segments[batches] = segments_of(self.footprint, partial(self.sizes, batches=batches))

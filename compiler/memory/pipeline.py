@@ -65,7 +65,7 @@ class _Stage:
                 pages=self.estimator.page_bytes(settings),
                 gathered=sum(unit.weights * count for unit, count in units if not reshards(unit, settings)),
                 deferred=sum(unit.weights * count for unit, count in units if defers_reduction(unit, settings)),
-                whole_state=segments[0].sizes.whole_state,
+                whole_state=self.estimator.whole_state(settings),
             )
         return self._bytes[settings]
 

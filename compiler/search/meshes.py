@@ -14,7 +14,7 @@ from shardplan.compiler.search.bounds import Bounds
 from shardplan.compiler.search.folding import Folded
 from shardplan.compiler.search.option import Option, speed_model
 from shardplan.compiler.search.pipeline_option import AnyOption
-from shardplan.compiler.search.recomputing import Allowance, fitted, smallest, with_least_recomputed
+from shardplan.compiler.search.recomputing import Allowance, fitted, may_offload, smallest, with_least_recomputed
 from shardplan.compiler.search.space import (
     LayerSplit,
     context_degrees,
@@ -108,7 +108,7 @@ class Meshes:
 
     @cached_property
     def _wider(self) -> list[tuple[Parallel, Job, Bounds]]:
-        """The meshes with context or pipeline that may fit."""
+        """The meshes with context or pipeline that can hold the state."""
         job = self._folded.job
         if not may_widen(job):
             return []
@@ -117,15 +117,12 @@ class Meshes:
         for split in self._splits:
             if meshes := list(filter(self._holds_state, wider_meshes(split, contexts, pipelines, self._replicas))):
                 bounds = self._bounds(split, meshes[0])
-                found += [(each, split.job, bounds) for each in meshes if bounds.tensor_bytes(each) <= self._room]
+                found += [(each, split.job, bounds) for each in meshes]
         return found
 
     def wider_leads(self, allowance: Allowance) -> Iterator[Lead]:
+        room = int(self._room * (1 - allowance.spare_share))
+        offloads = allowance.offloads and may_offload(self._folded.job)
         for parallel, job, bounds in self._wider:
-            yield Lead(parallel, bounds.seconds(parallel), partial(self._leads, parallel, job, allowance))
-
-    def smallest_wider(self) -> Iterator[AnyOption]:
-        """As `smallest`, for those with context or pipeline that may fit. The likeliest come first."""
-        for parallel, job, _ in sorted(self._wider, key=lambda each: each[2].tensor_bytes(each[0])):
-            if mesh := self._mesh(parallel, job):
-                yield mesh.smallest()
+            if seconds := bounds.seconds(parallel, room, offloads):
+                yield Lead(parallel, seconds, partial(self._leads, parallel, job, allowance))

@@ -25,12 +25,15 @@ class RankTime(NamedTuple):
     """The part that the other ranks depend on. The optimizer and deferred reductions run on all ranks at once."""
 
 
-def bubble_seconds(schedule: PipelineSchedule, times: Sequence[RankTime]) -> float:
+def _bubble(schedule: PipelineSchedule, slowest: RankTime, others: float) -> float:
     """The slowest rank waits while one micro-batch passes through a stage of each other rank, and at empty places."""
-    slowest = max(times)
-    others = sum(each.in_passes for each in times) - slowest.in_passes
     empty_places = (schedule.stages_per_rank - 1) * (schedule.places - schedule.micro_batches)
     return (others + empty_places * slowest.in_passes) / (schedule.micro_batches * schedule.stages_per_rank)
+
+
+def bubble_seconds(schedule: PipelineSchedule, times: Sequence[RankTime]) -> float:
+    slowest = max(times)
+    return _bubble(schedule, slowest, others=sum(each.in_passes for each in times) - slowest.in_passes)
 
 
 def busy_and_idle(schedule: PipelineSchedule, times: Sequence[RankTime]) -> float:
@@ -40,7 +43,8 @@ def busy_and_idle(schedule: PipelineSchedule, times: Sequence[RankTime]) -> floa
 
 def evenly_split(schedule: PipelineSchedule, whole: RankTime) -> float:
     """`busy_and_idle`, if each rank had an equal part of this work."""
-    return busy_and_idle(schedule, [whole] * schedule.ranks) / schedule.ranks
+    share = RankTime(whole.seconds / schedule.ranks, whole.in_passes / schedule.ranks)
+    return share.seconds + _bubble(schedule, share, others=whole.in_passes - share.in_passes)
 
 
 def only_passes(footprint: Footprint, settings: Settings | None) -> Footprint:
@@ -80,8 +84,7 @@ class Sends:
 
     def _message_bytes(self, settings: Settings) -> float:
         batches = self._whole.batches(settings)
-        largest = self._whole.sizes(self._whole.footprint.sections[-1], batches).whole_state
-        return largest * min(batches.step_tokens / batches.count / batches.tokens, 1)
+        return self._whole.whole_state(settings) * min(batches.step_tokens / batches.count / batches.tokens, 1)
 
     def seconds(self, schedule: PipelineSchedule, settings: Settings) -> float:
         """The slowest rank's own sends, and those that fill and drain the pipeline."""

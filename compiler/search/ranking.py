@@ -60,7 +60,7 @@ def any_that_fit(folded: Folded) -> Iterator[AnyOption]:
     """In no order. It is quicker than finding the fastest, since it leaves out the meshes with replicas."""
     meshes = Meshes(folded, replicas=False)
     yield from (option for option in meshes.smallest() if option.fits)
-    yield from (option for option in meshes.smallest_wider() if option.fits)
+    yield from BestFirst(meshes.wider_leads(Allowance(0.0, offloads=True)), listed=set()).within()
 
 
 def smallest_per_mesh(folded: Folded) -> list[AnyOption]:

@@ -28,7 +28,7 @@ def may_offload(job: Job) -> bool:
     return job.cluster.gpu is not None if asked == "auto" else asked
 
 
-def _uniform(option: Option) -> list[Option]:
+def uniform_choices(option: Option) -> list[Option]:
     """The choices that the spec allows in which all blocks are alike. The last one saves least."""
     if option.estimator.job.spec.train.activation_checkpointing != "auto":
         return [option]
@@ -43,7 +43,7 @@ def _offloading(option: Option) -> Iterator[Option]:
     if not may_offload(job) or blocks < 2:
         return
     is_unlimited = job.spec.train.activation_offload is True or job.cluster.host_memory_bytes is not None
-    for each in _uniform(option):
+    for each in uniform_choices(option):
         if is_unlimited or each.settings.checkpointed_blocks:
             yield each.offloading()
 
@@ -78,7 +78,7 @@ def _frees_more_a_second(first: Option, second: Option, plain: Option) -> bool:
 
 
 def _on_device(option: Option) -> Option | None:
-    choices = _uniform(option)
+    choices = uniform_choices(option)
     whole, blocks = choices[-1], option.estimator.footprint.blocks
     # Recomputing a block has a peak of its own, so the option may fit without checkpointing, and not with it.
     if option.fits or not whole.fits:
@@ -106,5 +106,5 @@ def smallest(option: Option) -> Option:
     offloading = list(_offloading(option))[-1:]
     if _must_offload(option):
         return offloading[0]
-    choices = [_uniform(option)[-1], *(each for each in offloading if each.estimator.fits_host(each.settings))]
+    choices = [uniform_choices(option)[-1], *(each for each in offloading if each.estimator.fits_host(each.settings))]
     return min(choices, key=lambda each: each.tensor_bytes)

@@ -6,7 +6,6 @@ from itertools import product
 from typing import Literal, NamedTuple
 
 from shardplan.compiler.job import Job, Settings, examples_per_rank
-from shardplan.compiler.network import called_blocks
 from shardplan.compiler.parallel.context import context_errors
 from shardplan.compiler.parallel.experts import resolve_experts
 from shardplan.compiler.parallel.mesh import divisors
@@ -117,11 +116,12 @@ def may_widen(job: Job) -> bool:
     return job.spec.parallel == "auto" and job.spec.data is not None and not job.placing.graph.own_module
 
 
-def stages_per_rank_to_try(job: Job, ranks: int) -> list[int]:
+def stages_per_rank_to_try(job: Job, ranks: int, blocks: int) -> list[int]:
     sharding = job.spec.sharding
+    if ranks == 1:
+        return [1]
     if sharding.pipeline_stages:
         return [len(sharding.pipeline_stages) // ranks]
-    blocks = len(called_blocks(job.placing.graph))
     return [stages for stages in _STAGES_PER_RANK[sharding.pipeline_schedule] if stages * ranks <= blocks]
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
-from shardplan.compiler.job import Job
+from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.estimate import Estimator
 from shardplan.compiler.memory.footprint import Footprint, Footprints
 from shardplan.compiler.memory.pipeline import PipelineMemory, stage_sections
@@ -12,24 +12,23 @@ from shardplan.compiler.search.balancing import Balancer, BlockCounts
 from shardplan.compiler.search.best_first import Lead
 from shardplan.compiler.search.option import Option, speed_model
 from shardplan.compiler.search.pipeline_option import PipelineOption
-from shardplan.compiler.search.pipeline_speed import RankTime, Sends, busy_and_idle, evenly_split, only_passes
+from shardplan.compiler.search.pipeline_speed import RankTime, Sends, busy_and_idle, only_passes
 from shardplan.compiler.search.recomputing import Allowance, fitted, may_offload, smallest, with_least_recomputed
-from shardplan.compiler.search.section_costs import (
-    NANOSECONDS,
-    Held,
-    RankCost,
-    SectionCosts,
-    Times,
+from shardplan.compiler.search.rough_costs import (
+    MEMORY_DOUBT,
+    WholeModel,
+    largest_working_bytes,
     lasting_bytes,
-    rank_cost,
+    saved_bytes,
+    times_of,
 )
+from shardplan.compiler.search.section_costs import SectionCosts
 from shardplan.compiler.search.space import settings_to_try, stages_per_rank_to_try
 from shardplan.compiler.search.speed import SpeedModel
 from shardplan.schemas.mesh import Parallel
 from shardplan.schemas.plan.pipeline import PipelineSchedule
 
-# The rough costs may be too high by this share of a device's room, and of a step's time.
-_MEMORY_DOUBT = 0.1
+# The rough times may be too long by this share.
 _TIME_DOUBT = 0.01
 
 
@@ -47,7 +46,8 @@ class StagedMesh:
         self._estimates = PipelineMemory(job, footprints)
         self._sends = Sends(self._estimates.whole)
         self._models: dict[Footprint, SpeedModel] = {}
-        self._section_costs = cache(lambda settings: SectionCosts(self._estimates.whole, footprints.alone, settings))
+        self._passes_models: dict[bool, SpeedModel] = {}
+        self._section_costs: dict[Settings, SectionCosts] = {}
 
     @cached_property
     def _unsplit(self) -> list[Option]:
@@ -55,14 +55,17 @@ class StagedMesh:
         model, tried = speed_model(whole), settings_to_try(self._job, self._parallel)
         return [with_least_recomputed(Option(self._parallel, settings, whole, model)) for settings in tried]
 
-    @cached_property
-    def _without_fsdp(self) -> SpeedModel:
-        whole = self._estimates.whole
-        return speed_model(Estimator(self._job, only_passes(whole.footprint, None), whole))
+    def _passes(self, settings: Settings) -> SpeedModel:
+        """For the whole model, without what is done once a step."""
+        whole, defers = self._estimates.whole, settings.defer_reduction
+        if defers not in self._passes_models:
+            footprint = only_passes(whole.footprint, settings)
+            self._passes_models[defers] = speed_model(Estimator(self._job, footprint, whole))
+        return self._passes_models[defers]
 
     def _attempts(self, whole: Option, offloads: bool) -> Iterator[_Attempt]:
         ranks, count = self._parallel.pipeline, whole.estimator.batches(whole.settings).count
-        for stages in stages_per_rank_to_try(self._job, ranks):
+        for stages in stages_per_rank_to_try(self._job, ranks, whole.estimator.footprint.blocks):
             yield _Attempt(whole, PipelineSchedule(ranks, stages, count), offloads and may_offload(self._job))
 
     def _lead(self, attempt: _Attempt, seconds: float, follow: Callable[[], Iterator[Lead | PipelineOption]]) -> Lead:
@@ -70,43 +73,53 @@ class StagedMesh:
         return Lead(self._parallel, seconds * (1 - _TIME_DOUBT) + sends, follow)
 
     def leads(self, allowance: Allowance) -> Iterator[Lead]:
-        """One for each choice of settings and schedule, timed with even stages and nothing recomputed."""
-        ranks = self._parallel.pipeline
+        """One for each choice of settings and schedule."""
         for unsplit in self._unsplit:
             whole = replace(unsplit, spare_share=allowance.spare_share)
-            if lasting_bytes(self._footprints.whole, whole.settings) > ranks * whole.room * (1 + _MEMORY_DOUBT):
+            estimator, settings = whole.estimator, whole.settings
+            lasting = lasting_bytes(estimator.footprint, settings)
+            if lasting > self._parallel.pipeline * whole.room * (1 + MEMORY_DOUBT):
                 continue
-            time = RankTime(unsplit.seconds, self._without_fsdp.seconds(whole.settings))
+            rough = WholeModel(
+                blocks=estimator.footprint.blocks,
+                lasting=lasting,
+                working=largest_working_bytes(estimator, settings),
+                saved=saved_bytes(estimator, settings),
+                seconds=times_of(whole),
+                once_a_step=whole.seconds - self._passes(settings).seconds(settings),
+            )
             for attempt in self._attempts(whole, allowance.offloads):
-                yield self._lead(attempt, evenly_split(attempt.schedule, time), partial(self._balance, attempt))
+                if seconds := rough.step_seconds(attempt.schedule, whole.room, attempt.offloads):
+                    yield self._lead(attempt, seconds, partial(self._balance, attempt))
 
-    def _balancer(self, attempt: _Attempt) -> Balancer:
-        cost_of = partial(rank_cost, room=attempt.whole.room, offloads=attempt.offloads)
-        return Balancer(self._section_costs(attempt.whole.settings), attempt.schedule, cost_of)
+    def _sections(self, attempt: _Attempt) -> SectionCosts:
+        settings = attempt.whole.settings
+        if settings not in self._section_costs:
+            self._section_costs[settings] = SectionCosts(attempt.whole, self._footprints.alone)
+        return self._section_costs[settings]
+
+    def _balancer(self, attempt: _Attempt, room: int) -> Balancer:
+        return Balancer(self._sections(attempt), attempt.schedule, room, attempt.offloads)
 
     def _stages(self, balancer: Balancer) -> BlockCounts:
         return self._job.spec.sharding.pipeline_stages or balancer.balanced()
 
     def _smallest_stages(self, attempt: _Attempt) -> BlockCounts:
-        def cost_of(held: Held, times: Times) -> RankCost:
-            return rank_cost(held, times, room=0, offloads=attempt.offloads)
-
-        return self._stages(Balancer(self._section_costs(attempt.whole.settings), attempt.schedule, cost_of))
+        return self._stages(self._balancer(attempt, room=0))
 
     def _balance(self, attempt: _Attempt) -> Iterator[Lead]:
-        balancer = self._balancer(attempt)
+        balancer = self._balancer(attempt, attempt.whole.room)
         stages = self._stages(balancer)
-        costs = balancer.costs(stages)
-        if max(costs).overflow > attempt.whole.room * _MEMORY_DOUBT:
+        verdicts = balancer.verdicts(stages)
+        if max(verdicts).overflow > attempt.whole.room * MEMORY_DOUBT:
             return
-        in_passes = self._section_costs(attempt.whole.settings).time_until[-1] / NANOSECONDS
-        once = (attempt.whole.seconds - in_passes) / len(costs)
-        times = [RankTime(each.time / NANOSECONDS + once, each.time / NANOSECONDS) for each in costs]
+        once = (attempt.whole.seconds - self._sections(attempt).seconds_until[-1]) / len(verdicts)
+        times = [RankTime(each.seconds + once, each.seconds) for each in verdicts]
         yield self._lead(attempt, busy_and_idle(attempt.schedule, times), partial(self._fit, attempt, stages))
 
     def _option(self, attempt: _Attempt, stages: BlockCounts) -> PipelineOption:
         """With as little recomputed as the spec allows."""
-        sections, costs = stage_sections(stages), self._section_costs(attempt.whole.settings)
+        sections, until = stage_sections(stages), self._sections(attempt).seconds_until
         ranks, once_a_step = [], []
         for rank in range(self._parallel.pipeline):
             estimator = self._estimates.rank(stages, rank)
@@ -114,7 +127,7 @@ class StagedMesh:
                 self._models[estimator.footprint] = speed_model(estimator)
             option = replace(attempt.whole, estimator=estimator, model=self._models[estimator.footprint])
             ranks.append(with_least_recomputed(option))
-            in_passes = costs.plain_seconds(sections[rank :: self._parallel.pipeline])
+            in_passes = sum(until[each.stop] - until[each.start] for each in sections[rank :: self._parallel.pipeline])
             once_a_step.append(max(ranks[-1].seconds - in_passes, 0.0))
         return PipelineOption(stages, tuple(ranks), tuple(once_a_step), self._estimates)
 
