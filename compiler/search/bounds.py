@@ -1,54 +1,76 @@
 """What a mesh takes at least in time and memory, judged without laying the job out on it."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
-from shardplan.compiler.job import Job, MicroBatches, Settings, micro_batches_of
+from shardplan.compiler.job import MicroBatches, Settings, micro_batches_of
 from shardplan.compiler.memory.estimate import Estimator
-from shardplan.compiler.memory.footprint import Footprint
+from shardplan.compiler.memory.sizes import UnitBytes
 from shardplan.compiler.search.option import Option, speed_model
 from shardplan.compiler.search.pipeline_speed import only_passes
-from shardplan.compiler.search.rough_costs import Ways, WholeModel, saved_bytes, times_of, working_bytes
+from shardplan.compiler.search.rough_costs import Ways, WholeModel, saved_bytes, times_of
 from shardplan.compiler.search.space import stages_per_rank_to_try, token_budgets
-from shardplan.schemas.mesh import Mesh, Parallel
+from shardplan.schemas.mesh import Axis, Mesh, Parallel
 from shardplan.schemas.plan.pipeline import PipelineSchedule
 
 
-class _MicroBatch(NamedTuple):
-    working: int
-    saved: Ways
-    seconds_per_token: Ways
+def _is_sharded(unit: UnitBytes, mesh: Mesh) -> bool:
+    """`unit` is from another mesh."""
+    return (mesh.expert_shard if unit.axis == Axis.EXPERT_SHARD else mesh.shard_context) > 1
 
 
 class Bounds:
     """For the meshes with one tensor and one expert degree. They do the same work for a token, but for FSDP's."""
 
-    def __init__(self, job: Job, footprint: Footprint, state_bytes: int) -> None:
-        """`footprint` is that of any of them."""
-        self._job, self._footprint, self._state_bytes = job, footprint, state_bytes
+    def __init__(self, estimator: Estimator, state_bytes: int) -> None:
+        """`estimator` is that of any of them. Its activations are scaled to the others' tokens."""
+        job, footprint = estimator.job, estimator.footprint
+        self._job, self._state_bytes = job, state_bytes
         self._passes = only_passes(footprint, None)
-        self._micro_batches: dict[tuple[int, int], _MicroBatch] = {}
+        self._seconds_per_token: dict[tuple[int, int], Ways] = {}
 
-    def _micro_batch(self, mesh: Mesh, budget: int, batches: MicroBatches) -> _MicroBatch:
+        settings = Settings(job.training.max_length)
+        batches = estimator.batches(settings)
+        self._tokens = batches.tokens / footprint.mesh.context
+        self._saved = saved_bytes(estimator, settings)
+        blocks = (section for section, _ in footprint.section_counts if section.is_block and section.has_backward)
+        self._block_peaks = [(section, estimator.sizes(section, batches).backward) for section in blocks]
+
+    def _working_bytes(self, mesh: Mesh, scale: float) -> float:
+        """Of the largest block's backward pass, with FSDP's buffers."""
+        working = 0.0
+        for section, peaks in self._block_peaks:
+            buffers = sum(unit.weights + unit.reduced for unit in section.all_units if _is_sharded(unit, mesh))
+            working = max(working, buffers + max(peak.activations * scale + peak.gradients for peak in peaks))
+        return working
+
+    def _seconds(self, mesh: Mesh, budget: int, batches: MicroBatches) -> Ways:
         key = (mesh.context, batches.tokens)
-        if key not in self._micro_batches:
-            estimator, settings = Estimator(self._job, replace(self._passes, mesh=mesh)), Settings(budget)
-            blocks = (section for section, _ in self._passes.section_counts if section.is_block)
-            working = max((working_bytes(estimator, section, settings) for section in blocks), default=0)
-            seconds = times_of(Option(mesh, settings, estimator, speed_model(estimator)))
-            per_token = seconds.times(1 / (batches.count * batches.tokens))
-            self._micro_batches[key] = _MicroBatch(working, saved_bytes(estimator, settings), per_token)
-        return self._micro_batches[key]
+        if key not in self._seconds_per_token:
+            estimator = Estimator(self._job, replace(self._passes, mesh=mesh))
+            seconds = times_of(Option(mesh, Settings(budget), estimator, speed_model(estimator)))
+            self._seconds_per_token[key] = seconds.times(1 / (batches.count * batches.tokens))
+        return self._seconds_per_token[key].times(batches.step_tokens)
+
+    def _whole_model(self, mesh: Mesh, batches: MicroBatches) -> WholeModel:
+        scale = batches.tokens / mesh.context / self._tokens
+        state = self._state_bytes * mesh.pipeline / mesh.model_shards
+        return WholeModel(self._passes.blocks, state, self._working_bytes(mesh, scale), self._saved.times(scale))
+
+    def tensor_bytes(self, parallel: Parallel) -> float:
+        """With the smallest micro-batch, and as much recomputed as the spec allows."""
+        mesh = Mesh.of(parallel)
+        batches = micro_batches_of(self._job, mesh, token_budgets(self._job, mesh)[-1])
+        whole = self._whole_model(mesh, batches)
+        return whole.least_bytes(PipelineSchedule(mesh.pipeline, 1, batches.count), offloads=False)
 
     def seconds(self, parallel: Parallel, room: int, offloads: bool) -> float | None:
-        """With no time or buffers for FSDP and the optimizer. None: it will not fit."""
-        mesh, blocks, ranks = Mesh.of(parallel), self._passes.blocks, parallel.pipeline
-        state = self._state_bytes * ranks / parallel.model_shards
-        found = []
+        """With no time for FSDP and the optimizer. None: it will not fit."""
+        mesh, found = Mesh.of(parallel), []
         for budget in token_budgets(self._job, mesh):
             batches = micro_batches_of(self._job, mesh, budget)
-            working, saved, per_token = self._micro_batch(mesh, budget, batches)
-            whole = WholeModel(blocks, state, working, saved, per_token.times(batches.step_tokens))
-            for stages in stages_per_rank_to_try(self._job, ranks, blocks):
-                found.append(whole.step_seconds(PipelineSchedule(ranks, stages, batches.count), room, offloads))
-        return min((seconds for seconds in found if seconds is not None), default=None)
+            whole = self._whole_model(mesh, batches)
+            for stages in stages_per_rank_to_try(self._job, mesh.pipeline, whole.blocks):
+                schedule = PipelineSchedule(mesh.pipeline, stages, batches.count)
+                if whole.may_fit(schedule, room, offloads):
+                    found.append(whole.step_seconds(schedule, room, self._seconds(mesh, budget, batches)))
+        return min(found, default=None)

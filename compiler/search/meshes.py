@@ -1,15 +1,16 @@
 """Lays a job out on the meshes that the search tries. Those with context or pipeline are many, and wait as leads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from shardplan.compiler.job import Job
 from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
-from shardplan.compiler.memory.footprint import Footprint, Footprints
+from shardplan.compiler.memory.footprint import Footprints
 from shardplan.compiler.parallel.placement import lay_out
 from shardplan.compiler.parallel.shard_dims import uneven_shards
-from shardplan.compiler.search.best_first import Lead
+from shardplan.compiler.search.best_first import BestFirst, Lead
 from shardplan.compiler.search.bounds import Bounds
 from shardplan.compiler.search.folding import Folded
 from shardplan.compiler.search.option import Option, speed_model
@@ -28,13 +29,21 @@ from shardplan.compiler.search.space import (
 from shardplan.compiler.search.staging import StagedMesh
 from shardplan.schemas.mesh import Mesh, Parallel
 
+# If none of so many meshes with the least bound on their memory fits, the others are not tried.
+_SMALLEST_TRIED = 4
+
+
+class _WiderMesh(NamedTuple):
+    parallel: Parallel
+    job: Job
+    bounds: Bounds
+
 
 class _UnstagedMesh:
     """The options on one mesh without a pipeline."""
 
-    def __init__(self, job: Job, parallel: Parallel, footprint: Footprint) -> None:
-        estimator = Estimator(job, footprint)
-        model, tried = speed_model(estimator), settings_to_try(job, parallel)
+    def __init__(self, parallel: Parallel, estimator: Estimator) -> None:
+        model, tried = speed_model(estimator), settings_to_try(estimator.job, parallel)
         self._options = [with_least_recomputed(Option(parallel, settings, estimator, model)) for settings in tried]
 
     def leads(self, allowance: Allowance) -> Iterator[Lead]:
@@ -60,7 +69,7 @@ class Meshes:
         self._splits = layer_splits(folded.job)
         self._room = room_for_tensors(folded.job.cluster)
         self._laid_out: dict[Parallel, _UnstagedMesh | StagedMesh | None] = {}
-        self._any_footprint: dict[tuple[int, int], Footprint] = {}
+        self._any_estimator: dict[tuple[int, int], Estimator] = {}
 
     def _options_on(self, parallel: Parallel, job: Job) -> _UnstagedMesh | StagedMesh | None:
         layout = lay_out(job.placing, Mesh.of(parallel))
@@ -70,10 +79,11 @@ class Meshes:
         if may_skip and job.placing.shard_dims and any(uneven_shards(layout)):
             return None
         footprints = Footprints(job, layout, self._folded.representatives)
-        self._any_footprint.setdefault((parallel.tensor, parallel.expert), footprints.whole)
         if parallel.pipeline > 1:
             return StagedMesh(job, parallel, footprints)
-        return _UnstagedMesh(job, parallel, footprints.whole)
+        estimator = Estimator(job, footprints.whole)
+        self._any_estimator.setdefault((parallel.tensor, parallel.expert), estimator)
+        return _UnstagedMesh(parallel, estimator)
 
     def _mesh(self, parallel: Parallel, job: Job) -> _UnstagedMesh | StagedMesh | None:
         if parallel not in self._laid_out:
@@ -100,14 +110,14 @@ class Meshes:
                     yield mesh.smallest()
 
     def _bounds(self, split: LayerSplit, parallel: Parallel) -> Bounds:
-        footprint = self._any_footprint.get((split.tensor, split.expert))
-        if footprint is None:
+        estimator = self._any_estimator.get((split.tensor, split.expert))
+        if estimator is None:
             layout = lay_out(split.job.placing, Mesh.of(parallel))
-            footprint = Footprints(split.job, layout, self._folded.representatives).whole
-        return Bounds(split.job, footprint, self._folded.state_bytes)
+            estimator = Estimator(split.job, Footprints(split.job, layout, self._folded.representatives).whole)
+        return Bounds(estimator, self._folded.state_bytes)
 
     @cached_property
-    def _wider(self) -> list[tuple[Parallel, Job, Bounds]]:
+    def _wider(self) -> list[_WiderMesh]:
         """The meshes with context or pipeline that can hold the state."""
         job = self._folded.job
         if not may_widen(job):
@@ -117,12 +127,25 @@ class Meshes:
         for split in self._splits:
             if meshes := list(filter(self._holds_state, wider_meshes(split, contexts, pipelines, self._replicas))):
                 bounds = self._bounds(split, meshes[0])
-                found += [(each, split.job, bounds) for each in meshes]
+                found += [_WiderMesh(each, split.job, bounds) for each in meshes]
         return found
 
-    def wider_leads(self, allowance: Allowance) -> Iterator[Lead]:
+    def _wider_leads(self, meshes: Iterable[_WiderMesh], allowance: Allowance) -> Iterator[Lead]:
         room = int(self._room * (1 - allowance.spare_share))
         offloads = allowance.offloads and may_offload(self._folded.job)
-        for parallel, job, bounds in self._wider:
+        for parallel, job, bounds in meshes:
             if seconds := bounds.seconds(parallel, room, offloads):
                 yield Lead(parallel, seconds, partial(self._leads, parallel, job, allowance))
+
+    def wider_leads(self, allowance: Allowance) -> Iterator[Lead]:
+        return self._wider_leads(self._wider, allowance)
+
+    @cached_property
+    def _smallest_wider(self) -> list[_WiderMesh]:
+        unreplicated = (each for each in self._wider if each.parallel.replicate == 1)
+        return sorted(unreplicated, key=lambda each: each.bounds.tensor_bytes(each.parallel))[:_SMALLEST_TRIED]
+
+    def wider_that_fit(self, allowance: Allowance) -> Iterator[AnyOption]:
+        """A few that show whether any mesh with context or pipeline does."""
+        for mesh in self._smallest_wider:
+            yield from BestFirst(self._wider_leads([mesh], allowance), listed=set()).within()

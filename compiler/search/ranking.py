@@ -1,7 +1,7 @@
 """Ranks the meshes of a job, each with its best settings."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from functools import cache
 
 from shardplan.compiler.search.best_first import BestFirst
 from shardplan.compiler.search.folding import Folded
@@ -37,30 +37,35 @@ def ranked(folded: Folded) -> Iterator[AnyOption]:
         for allowance in allowances:
             yield from BestFirst(meshes.usual_leads(allowance), usual_listed).within()
 
-    def wider(allowance: Allowance) -> BestFirst:
-        return BestFirst(meshes.wider_leads(allowance), wider_listed)
-
     def all_usual() -> Iterator[AnyOption]:
         yield from usual(in_turn)
         if not usual_listed:
             yield from usual(last_resorts)
 
-    roomy = wider(in_turn[0])
+    @cache
+    def wider(allowance: Allowance) -> BestFirst:
+        return BestFirst(meshes.wider_leads(allowance), wider_listed)
+
+    def other_wider(allowances: Sequence[Allowance]) -> Iterator[AnyOption]:
+        for allowance in allowances:
+            if any(meshes.wider_that_fit(allowance)):
+                yield from wider(allowance).within()
+
     for option in all_usual():
-        yield from roomy.within(min(option.seconds * (1 - LEAST_GAIN_SHARE), option.seconds - _LEAST_GAIN_SECONDS))
+        limit = min(option.seconds * (1 - LEAST_GAIN_SHARE), option.seconds - _LEAST_GAIN_SECONDS)
+        if limit > 0:
+            yield from wider(in_turn[0]).within(limit)
         yield option
-    for search in chain([roomy], map(wider, in_turn[1:])):
-        yield from search.within()
+    yield from other_wider(in_turn)
     if not usual_listed and not wider_listed:
-        for search in map(wider, last_resorts):
-            yield from search.within()
+        yield from other_wider(last_resorts)
 
 
 def any_that_fit(folded: Folded) -> Iterator[AnyOption]:
     """In no order. It is quicker than finding the fastest, since it leaves out the meshes with replicas."""
     meshes = Meshes(folded, replicas=False)
     yield from (option for option in meshes.smallest() if option.fits)
-    yield from BestFirst(meshes.wider_leads(Allowance(0.0, offloads=True)), listed=set()).within()
+    yield from meshes.wider_that_fit(Allowance(spare_share=0.0, offloads=True))
 
 
 def smallest_per_mesh(folded: Folded) -> list[AnyOption]:

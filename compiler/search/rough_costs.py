@@ -14,7 +14,7 @@ from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.plan.pipeline import PipelineSchedule
 
 # The rough memory may be too high by this share of a device's room.
-MEMORY_DOUBT = 0.1
+MEMORY_DOUBT = 0.05
 
 
 class Ways(NamedTuple):
@@ -118,28 +118,36 @@ def largest_working_bytes(estimator: Estimator, settings: Settings) -> int:
 
 
 class WholeModel(NamedTuple):
-    """The costs of all the sections, as if they were on one rank."""
+    """The bytes of all the sections, from which a pipeline is judged before its stages are chosen."""
 
     blocks: int
     lasting: float
     working: float
     saved: Ways
-    seconds: Ways
-    once_a_step: float = 0.0
-    """The part of each time that is not in the passes."""
 
-    def step_seconds(self, schedule: PipelineSchedule, room: int, offloads: bool) -> float | None:
-        """Without choosing the stages. None: it will not fit.
+    def _in_flight(self, schedule: PipelineSchedule) -> float:
+        """As a share of the whole model's forward pass.
 
         Balancing moves blocks away from the first ranks, so one a third of the way along stands for the slowest.
         """
+        passes = (2 * schedule.in_flight(0) + schedule.in_flight(schedule.ranks - 1)) / 3
+        return passes / (schedule.ranks * schedule.stages_per_rank)
+
+    def _largest_share(self, ranks: int) -> float:
+        """Blocks are not divided, so some rank has more than an even share. The head counts as one."""
+        return max(ceil_div(self.blocks, ranks) / (self.blocks + 1), 1 / ranks)
+
+    def least_bytes(self, schedule: PipelineSchedule, offloads: bool) -> float:
+        saved = 0 if offloads else self.saved.checkpointed * self._in_flight(schedule)
+        return self.lasting * self._largest_share(schedule.ranks) + self.working + saved
+
+    def may_fit(self, schedule: PipelineSchedule, room: int, offloads: bool) -> bool:
+        return self.least_bytes(schedule, offloads) <= room * (1 + MEMORY_DOUBT)
+
+    def step_seconds(self, schedule: PipelineSchedule, room: int, seconds: Ways, once_a_step: float = 0.0) -> float:
+        """`seconds` are those of all the sections on one rank. `once_a_step` is the part outside the passes."""
         ranks = schedule.ranks
-        passes = (2 * schedule.in_flight(0) + schedule.in_flight(ranks - 1)) / 3
-        in_flight = passes / (ranks * schedule.stages_per_rank)
-        costs = Costs(self.lasting / ranks + self.working, self.saved.times(in_flight), self.seconds)
-        overflow, seconds, _ = costs.within(room, offloads)
-        if overflow > room * MEMORY_DOUBT:
-            return None
-        # Blocks are not divided, so some rank has more than an even share. The head counts as one.
-        uneven = max(ceil_div(self.blocks, ranks) * ranks / (self.blocks + 1) - 1, 0)
-        return evenly_split(schedule, RankTime(seconds, seconds - self.once_a_step)) + uneven * seconds / ranks
+        costs = Costs(self.lasting / ranks + self.working, self.saved.times(self._in_flight(schedule)), seconds)
+        total = costs.within(room, offloads=False).seconds
+        uneven = total * (self._largest_share(ranks) - 1 / ranks)
+        return evenly_split(schedule, RankTime(total, total - once_a_step)) + uneven

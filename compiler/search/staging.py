@@ -73,24 +73,26 @@ class StagedMesh:
         return Lead(self._parallel, seconds * (1 - _TIME_DOUBT) + sends, follow)
 
     def leads(self, allowance: Allowance) -> Iterator[Lead]:
-        """One for each choice of settings and schedule."""
+        """One for each choice of settings, with no bubble and nothing recomputed."""
+        ranks = self._parallel.pipeline
         for unsplit in self._unsplit:
             whole = replace(unsplit, spare_share=allowance.spare_share)
-            estimator, settings = whole.estimator, whole.settings
-            lasting = lasting_bytes(estimator.footprint, settings)
-            if lasting > self._parallel.pipeline * whole.room * (1 + MEMORY_DOUBT):
-                continue
-            rough = WholeModel(
-                blocks=estimator.footprint.blocks,
-                lasting=lasting,
-                working=largest_working_bytes(estimator, settings),
-                saved=saved_bytes(estimator, settings),
-                seconds=times_of(whole),
-                once_a_step=whole.seconds - self._passes(settings).seconds(settings),
-            )
-            for attempt in self._attempts(whole, allowance.offloads):
-                if seconds := rough.step_seconds(attempt.schedule, whole.room, attempt.offloads):
-                    yield self._lead(attempt, seconds, partial(self._balance, attempt))
+            if lasting_bytes(self._footprints.whole, whole.settings) <= ranks * whole.room * (1 + MEMORY_DOUBT):
+                yield Lead(self._parallel, unsplit.seconds / ranks, partial(self._schedule, whole, allowance.offloads))
+
+    def _schedule(self, whole: Option, offloads: bool) -> Iterator[Lead]:
+        estimator, settings = whole.estimator, whole.settings
+        rough = WholeModel(
+            blocks=estimator.footprint.blocks,
+            lasting=lasting_bytes(estimator.footprint, settings),
+            working=largest_working_bytes(estimator, settings),
+            saved=saved_bytes(estimator, settings),
+        )
+        for attempt in self._attempts(whole, offloads):
+            if rough.may_fit(attempt.schedule, whole.room, attempt.offloads):
+                once_a_step = whole.seconds - self._passes(settings).seconds(settings)
+                seconds = rough.step_seconds(attempt.schedule, whole.room, times_of(whole), once_a_step)
+                yield self._lead(attempt, seconds, partial(self._balance, attempt))
 
     def _sections(self, attempt: _Attempt) -> SectionCosts:
         settings = attempt.whole.settings
