@@ -220,6 +220,7 @@ class SectionBuilder:
             outputs += split.heads * value_dim
         return Exchanged(
             head_share=max(split.local_heads / split.heads for _, split in layers),
+            heads=sum(layer.heads for layer, _ in layers),
             spare_width=spare,
             output_width=outputs if is_trained or self._saves_attention_output(name) else 0,
         )

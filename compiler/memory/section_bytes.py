@@ -7,6 +7,7 @@ from shardplan.compiler.job import Job, MicroBatches
 from shardplan.compiler.memory.activations import UNCHUNKED_LOGIT_BYTES, trace_of
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.sections import STEM, TAIL, Divisors, Section
+from shardplan.compiler.passes.kernels import probe_of
 from shardplan.schemas.graph.activations import Activations, ModelTrace, Moment, SectionTrace, Usage
 from shardplan.schemas.plan.context import TokenSplit
 from shardplan.schemas.plan.forward import ChunkedLoss, ModelLoss
@@ -88,6 +89,17 @@ def _exchanged_heads(job: Job, section: Section, tokens: int) -> int:
     return tokens * (exchanged.spare_width + outputs) * DTYPE_BYTES[job.dtypes.compute]
 
 
+def _score_share(job: Job, section: Section, trace: SectionTrace, traced_tokens: int) -> float:
+    """Of the traced scores, what context parallelism leaves to a rank. It replaces the model's own formula too."""
+    exchanged, traced = section.exchanged, sum(term.scores for term in trace.saved)
+    if job.forward.attention != "eager" or not exchanged.heads or not traced:
+        return exchanged.head_share
+    # The plain formula saves the weights, any capped scores, and a mask of one byte that all heads share.
+    tensors = 1 + ("soft_cap" in probe_of(job.placing.graph).attention_terms)
+    for_each_pair = exchanged.heads * exchanged.head_share * tensors * DTYPE_BYTES[job.dtypes.compute] + 1
+    return for_each_pair * traced_tokens**2 / traced
+
+
 def _highest(peaks: list[LocalPeak]) -> tuple[LocalPeak, ...]:
     """The peak with most bytes, and that with most activations, which is higher if gradients accumulate in place."""
     return tuple({max(peaks, key=sum), max(peaks)}) if peaks else ()
@@ -96,15 +108,18 @@ def _highest(peaks: list[LocalPeak]) -> tuple[LocalPeak, ...]:
 class _Scaling:
     """Converts the trace's bytes to those of one micro-batch on one rank."""
 
-    def __init__(self, job: Job, traced_tokens: int, section: Section, batches: MicroBatches, tokens: int) -> None:
+    def __init__(
+        self, job: Job, traced_tokens: int, section: Section, trace: SectionTrace, batches: MicroBatches, tokens: int
+    ) -> None:
         """`tokens` is the rank's share of the micro-batch. Attention sees them all, with a share of the heads."""
         self._traced_tokens = traced_tokens
         self.token_ratio = tokens / traced_tokens
         row_ratio, length_ratio = batches.tokens / traced_tokens, batches.length / traced_tokens
-        self._scores_ratio = row_ratio * length_ratio * section.exchanged.head_share
+        share = _score_share(job, section, trace, traced_tokens)
+        self._scores_ratio = row_ratio * length_ratio * share
         # Packed examples attend one at a time, so only one example's scratch is alive.
         is_packed = job.forward.batching == "packed"
-        self._scratch_ratio = length_ratio * (length_ratio if is_packed else row_ratio) * section.exchanged.head_share
+        self._scratch_ratio = length_ratio * (length_ratio if is_packed else row_ratio) * share
         self._divisors = dict(section.divisors)
         self.paddings = dict(section.paddings)
 
@@ -186,7 +201,7 @@ def section_bytes(
     order = {layer: index for index, layer in enumerate(trace.layers)}
     context = footprint.mesh.context
     tokens = TokenSplit(batches.tokens, context).width if context > 1 else batches.tokens
-    scaling = _Scaling(job, activations.tokens, section, batches, tokens)
+    scaling = _Scaling(job, activations.tokens, section, trace, batches, tokens)
     extra = _extra_bytes(section, trace, order, scaling, tokens)
     whole_state = int(model.stream * scaling.token_ratio)
     hidden_state = int(whole_state / section.sequence_shards)

@@ -48,6 +48,8 @@ class Exchanged(NamedTuple):
 
     head_share: float = 1
     """Of the heads, those that a rank attends with."""
+    heads: int = 0
+    """All of them, before any axis splits them."""
     spare_width: int = 0
     """Of the spare heads, and of the repeated key/value heads."""
     output_width: int = 0

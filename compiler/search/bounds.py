@@ -7,7 +7,7 @@ from shardplan.compiler.memory.estimate import Estimator
 from shardplan.compiler.memory.sizes import UnitBytes
 from shardplan.compiler.search.option import Option, speed_model
 from shardplan.compiler.search.pipeline_speed import only_passes
-from shardplan.compiler.search.rough_costs import Ways, WholeModel, saved_bytes, times_of
+from shardplan.compiler.search.rough_costs import BlockShares, Ways, WholeModel, saved_bytes, times_of
 from shardplan.compiler.search.space import stages_per_rank_to_try, token_budgets
 from shardplan.schemas.mesh import Axis, Mesh, Parallel
 from shardplan.schemas.plan.pipeline import PipelineSchedule
@@ -25,7 +25,7 @@ class Bounds:
         """`estimator` is that of any of them. Its activations are scaled to the others' tokens."""
         job, footprint = estimator.job, estimator.footprint
         self._job, self._state_bytes = job, state_bytes
-        self._passes = only_passes(footprint, None)
+        self._passes, self._shares = only_passes(footprint, None), BlockShares.of(footprint)
         self._seconds_per_token: dict[tuple[int, int], Ways] = {}
 
         settings = Settings(job.training.max_length)
@@ -54,7 +54,7 @@ class Bounds:
     def _whole_model(self, mesh: Mesh, batches: MicroBatches) -> WholeModel:
         scale = batches.tokens / mesh.context / self._tokens
         state = self._state_bytes * mesh.pipeline / mesh.model_shards
-        return WholeModel(self._passes.blocks, state, self._working_bytes(mesh, scale), self._saved.times(scale))
+        return WholeModel(self._shares, state, self._working_bytes(mesh, scale), self._saved.times(scale))
 
     def tensor_bytes(self, parallel: Parallel) -> float:
         """With the smallest micro-batch, and as much recomputed as the spec allows."""
@@ -69,7 +69,7 @@ class Bounds:
         for budget in token_budgets(self._job, mesh):
             batches = micro_batches_of(self._job, mesh, budget)
             whole = self._whole_model(mesh, batches)
-            for stages in stages_per_rank_to_try(self._job, mesh.pipeline, whole.blocks):
+            for stages in stages_per_rank_to_try(self._job, mesh.pipeline, self._shares.blocks):
                 schedule = PipelineSchedule(mesh.pipeline, stages, batches.count)
                 if whole.may_fit(schedule, room, offloads):
                     found.append(whole.step_seconds(schedule, room, self._seconds(mesh, budget, batches)))

@@ -29,7 +29,7 @@ from shardplan.compiler.search.space import (
 from shardplan.compiler.search.staging import StagedMesh
 from shardplan.schemas.mesh import Mesh, Parallel
 
-# If none of so many meshes with the least bound on their memory fits, the others are not tried.
+# Each pipeline degree has a mesh that needs least memory. If none of the smallest so many fits, no other is tried.
 _SMALLEST_TRIED = 4
 
 
@@ -143,7 +143,10 @@ class Meshes:
     @cached_property
     def _smallest_wider(self) -> list[_WiderMesh]:
         unreplicated = (each for each in self._wider if each.parallel.replicate == 1)
-        return sorted(unreplicated, key=lambda each: each.bounds.tensor_bytes(each.parallel))[:_SMALLEST_TRIED]
+        by_degree: dict[int, _WiderMesh] = {}
+        for mesh in sorted(unreplicated, key=lambda each: each.bounds.tensor_bytes(each.parallel)):
+            by_degree.setdefault(mesh.parallel.pipeline, mesh)
+        return list(by_degree.values())[:_SMALLEST_TRIED]
 
     def wider_that_fit(self, allowance: Allowance) -> Iterator[AnyOption]:
         """A few that show whether any mesh with context or pipeline does."""

@@ -1,5 +1,6 @@
 """A rough memory and time for some sections, in which recomputing trades one for the other along straight lines."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from shardplan.compiler.job import Settings
@@ -7,6 +8,7 @@ from shardplan.compiler.memory.estimate import Estimator
 from shardplan.compiler.memory.footprint import Footprint
 from shardplan.compiler.memory.replay import Segment, defers_reduction, reshards
 from shardplan.compiler.memory.sections import Section
+from shardplan.compiler.memory.sizes import UnitBytes
 from shardplan.compiler.search.option import Option
 from shardplan.compiler.search.pipeline_speed import RankTime, evenly_split
 from shardplan.compiler.search.recomputing import uniform_choices, with_least_recomputed
@@ -117,10 +119,34 @@ def largest_working_bytes(estimator: Estimator, settings: Settings) -> int:
     return max((working_bytes(estimator, section, settings) for section in blocks), default=0)
 
 
+class BlockShares(NamedTuple):
+    """How evenly ranks can share the model, given that blocks are not divided."""
+
+    blocks: int
+    weights: tuple[tuple[int, float], ...]
+    """For each kind of block, how many there are and the share of all weights that one has."""
+
+    @classmethod
+    def of(cls, footprint: Footprint) -> "BlockShares":
+        def stored(units: Iterable[UnitBytes]) -> int:
+            return sum(unit.weights // unit.shards for unit in units)
+
+        total = sum(stored([unit]) * count for unit, count in footprint.unit_counts) or 1
+        kinds = ((count, stored(each.all_units) / total) for each, count in footprint.section_counts if each.is_block)
+        return cls(footprint.blocks, tuple(kinds))
+
+    def most_time(self, ranks: int) -> float:
+        """The share that some rank has at least. The head counts as a block."""
+        return max(ceil_div(self.blocks, ranks) / (self.blocks + 1), 1 / ranks)
+
+    def most_weights(self, ranks: int) -> float:
+        return max([1 / ranks, *(ceil_div(count, ranks) * share for count, share in self.weights)])
+
+
 class WholeModel(NamedTuple):
     """The bytes of all the sections, from which a pipeline is judged before its stages are chosen."""
 
-    blocks: int
+    shares: BlockShares
     lasting: float
     working: float
     saved: Ways
@@ -133,13 +159,9 @@ class WholeModel(NamedTuple):
         passes = (2 * schedule.in_flight(0) + schedule.in_flight(schedule.ranks - 1)) / 3
         return passes / (schedule.ranks * schedule.stages_per_rank)
 
-    def _largest_share(self, ranks: int) -> float:
-        """Blocks are not divided, so some rank has more than an even share. The head counts as one."""
-        return max(ceil_div(self.blocks, ranks) / (self.blocks + 1), 1 / ranks)
-
     def least_bytes(self, schedule: PipelineSchedule, offloads: bool) -> float:
         saved = 0 if offloads else self.saved.checkpointed * self._in_flight(schedule)
-        return self.lasting * self._largest_share(schedule.ranks) + self.working + saved
+        return self.lasting * self.shares.most_weights(schedule.ranks) + self.working + saved
 
     def may_fit(self, schedule: PipelineSchedule, room: int, offloads: bool) -> bool:
         return self.least_bytes(schedule, offloads) <= room * (1 + MEMORY_DOUBT)
@@ -149,5 +171,5 @@ class WholeModel(NamedTuple):
         ranks = schedule.ranks
         costs = Costs(self.lasting / ranks + self.working, self.saved.times(self._in_flight(schedule)), seconds)
         total = costs.within(room, offloads=False).seconds
-        uneven = total * (self._largest_share(ranks) - 1 / ranks)
+        uneven = total * (self.shares.most_time(ranks) - 1 / ranks)
         return evenly_split(schedule, RankTime(total, total - once_a_step)) + uneven

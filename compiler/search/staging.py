@@ -16,6 +16,7 @@ from shardplan.compiler.search.pipeline_speed import RankTime, Sends, busy_and_i
 from shardplan.compiler.search.recomputing import Allowance, fitted, may_offload, smallest, with_least_recomputed
 from shardplan.compiler.search.rough_costs import (
     MEMORY_DOUBT,
+    BlockShares,
     WholeModel,
     largest_working_bytes,
     lasting_bytes,
@@ -83,7 +84,7 @@ class StagedMesh:
     def _schedule(self, whole: Option, offloads: bool) -> Iterator[Lead]:
         estimator, settings = whole.estimator, whole.settings
         rough = WholeModel(
-            blocks=estimator.footprint.blocks,
+            shares=BlockShares.of(estimator.footprint),
             lasting=lasting_bytes(estimator.footprint, settings),
             working=largest_working_bytes(estimator, settings),
             saved=saved_bytes(estimator, settings),
