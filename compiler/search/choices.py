@@ -13,7 +13,7 @@ from shardplan.compiler.passes.torch_compile import choose_compiling
 from shardplan.compiler.search.folding import fold
 from shardplan.compiler.search.pipeline_option import AnyOption, PipelineOption
 from shardplan.compiler.search.ranking import LEAST_GAIN_SHARE, ranked, smallest_per_mesh
-from shardplan.compiler.search.space import leaves_gathering_open, with_parallel
+from shardplan.compiler.search.space import is_wider, leaves_gathering_open, with_parallel
 from shardplan.compiler.wording import degrees_of, duration, gib
 from shardplan.schemas.mesh import LAYER_AXES, Mesh, Parallel
 from shardplan.schemas.plan import Decision
@@ -21,8 +21,8 @@ from shardplan.schemas.plan.estimates import Memory, Speed
 from shardplan.schemas.plan.layout import Layout, ShardedUnit, Unit
 from shardplan.schemas.plan.pipeline import Pipeline
 
-# With so many micro-batches for each rank of a pipeline, smaller ones would cost more than they save of the bubble.
-_ENOUGH_PASSES = 4
+# A step of short examples is split into this many for each pipeline rank. More would cost more than the bubble does.
+_MICRO_BATCHES_PER_RANK = 4
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,13 @@ def _with_settings(unit: Unit, settings: Settings) -> Unit:
     )
 
 
-def _is_wider(parallel: Parallel) -> bool:
-    return parallel.context > 1 or parallel.pipeline > 1
-
-
 def _why_mesh(best: AnyOption, runner_up: AnyOption | None) -> str:
     spare = f" with {best.spare_share:.0%} to spare" if best.spare_share else ""
     reason = f"the fastest mesh that fits{spare}, at a predicted {duration(best.seconds)} a step"
-    if _is_wider(best.parallel):
-        reason += f" of full-length examples (none without context and pipeline is within {LEAST_GAIN_SHARE:.0%})"
+    if is_wider(best.parallel):
+        reason += (
+            f" of full-length examples; none without context and pipeline fits and is within {LEAST_GAIN_SHARE:.0%}"
+        )
     if runner_up is None:
         return reason
     return f"{reason}; next is {degrees_of(runner_up.parallel)} at {duration(runner_up.seconds)}"
@@ -142,7 +140,7 @@ def _decisions(job: Job, best: AnyOption, runner_up: AnyOption | None, is_sharde
 
 def _pipeline(job: Job, option: PipelineOption) -> Pipeline:
     schedule = option.schedule
-    micro_batches = min(schedule.micro_batches, _ENOUGH_PASSES * schedule.ranks)
+    micro_batches = min(schedule.micro_batches, _MICRO_BATCHES_PER_RANK * schedule.ranks)
     return pipeline_of(job.placing.graph, job.placing.network, option.stages, micro_batches)
 
 

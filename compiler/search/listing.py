@@ -1,5 +1,6 @@
 """The fastest layouts of a job, each as the keys that a spec needs to get it."""
 
+from collections.abc import Sequence
 from itertools import islice
 
 from shardplan.compiler.job import Job, Resolve
@@ -8,15 +9,20 @@ from shardplan.compiler.search.choices import valid_options
 from shardplan.compiler.search.folding import fold
 from shardplan.compiler.search.pipeline_option import AnyOption, PipelineOption
 from shardplan.compiler.search.ranking import SPARE_SHARE, ranked
+from shardplan.compiler.search.space import is_wider
 from shardplan.compiler.wording import duration
 from shardplan.schemas.plan.estimates import Candidate, Speed
 
 
-def _reason(speed: Speed, option: AnyOption) -> str:
+def _reason(speed: Speed, option: AnyOption, earlier: Sequence[AnyOption]) -> str:
     """Where the time goes, beyond the arithmetic that every layout does."""
     job = option.job
     data_ranks = option.parallel.data_ranks
     costs = [f"leaves less than {SPARE_SHARE:.0%} of the memory to spare"] if option.is_tight else []
+    if is_wider(option.parallel) and any(
+        each.seconds > option.seconds for each in earlier if not is_wider(each.parallel)
+    ):
+        costs.append("gains too little over a mesh without context and pipeline")
     settings, blocks = option.settings, len(called_blocks(job.placing.graph))
     if settings.checkpointed_blocks:
         costs.append(f"recomputes {settings.checkpointed_blocks} of {blocks} blocks")
@@ -36,7 +42,7 @@ def _reason(speed: Speed, option: AnyOption) -> str:
     return "; ".join(costs) or "nothing is recomputed or sent"
 
 
-def _candidate(option: AnyOption) -> Candidate:
+def _candidate(option: AnyOption, earlier: Sequence[AnyOption]) -> Candidate:
     settings = option.settings
     speed = option.speed()
     return Candidate(
@@ -50,11 +56,11 @@ def _candidate(option: AnyOption) -> Candidate:
         defer_reduction=settings.defer_reduction,
         memory=option.memory(),
         speed=speed,
-        reason=_reason(speed, option),
+        reason=_reason(speed, option, earlier),
     )
 
 
 def fastest(job: Job, resolve: Resolve, count: int) -> list[Candidate]:
     """`job` must have `parallel: auto`. Every candidate keeps the other settings that its spec fixes."""
-    options = valid_options(ranked(fold(job)), job, resolve)
-    return [_candidate(option) for option, _ in islice(options, count)]
+    options = [option for option, _ in islice(valid_options(ranked(fold(job)), job, resolve), count)]
+    return [_candidate(option, options[:place]) for place, option in enumerate(options)]

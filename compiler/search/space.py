@@ -67,8 +67,13 @@ def layer_splits(job: Job) -> list[LayerSplit]:
     ]
 
 
+def is_wider(parallel: Parallel) -> bool:
+    """The search calls a mesh with context or pipeline parallelism wider, and one without usual."""
+    return parallel.context > 1 or parallel.pipeline > 1
+
+
 def usual_meshes(split: LayerSplit, replicas: bool) -> Iterator[Parallel]:
-    """The spec's mesh, or each one without context and pipeline. Without `replicas`, DDP and HSDP are left out."""
+    """Or the one that the spec gives, of any kind. Without `replicas`, DDP and HSDP are left out."""
     tensor, expert, job = split
     if isinstance(job.spec.parallel, Parallel):
         yield job.spec.parallel
@@ -95,7 +100,7 @@ def pipeline_degrees(job: Job) -> list[int]:
 def wider_meshes(
     split: LayerSplit, contexts: Sequence[int], pipelines: Sequence[int], replicas: bool
 ) -> Iterator[Parallel]:
-    """Those with context or pipeline. They shard over all of a stage's ranks, or over as few as fill a node."""
+    """They shard over all of a stage's ranks, or over as few as fill a node."""
     tensor, expert, job = split
     heads = max((layer.heads for layer in text_attention(job.placing.graph)), default=job.cluster.devices)
     for pipeline, context in product(pipelines, contexts):

@@ -6,7 +6,7 @@ from shardplan.schemas.base import Rule
 from shardplan.schemas.graph import DeclaredPlans, ModelGraph, ModelLock
 from shardplan.schemas.graph.families import LanguageModel
 from shardplan.schemas.graph.modules import Attention, Experts, Linear, Parameter, Plain, Role
-from shardplan.schemas.graph.probe import Probe, Routing
+from shardplan.schemas.graph.probe import ContextProbe, PipelineProbe, Probe, Routing
 from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.spec import Spec
 
@@ -85,6 +85,11 @@ def decoder(
 
 
 HEAD_TIE = ("model.embed_tokens.weight", "lm_head.weight")
+# The findings of a probe that allow context and pipeline parallelism.
+SEPARABLE = {
+    "context": ContextProbe(),
+    "pipeline": PipelineProbe(stem=("model.embed_tokens",), tail=("model.norm", "lm_head")),
+}
 
 
 def job(parallel=None, **sections):

@@ -2,12 +2,14 @@
 
 import json
 import math
+import random
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 from hypothesis import strategies as st
 
 from shardplan import Spec, compile_plan
+from shardplan.compiler.compile import resolve_job
 from shardplan.compiler.devices import GPUS
 from shardplan.compiler.memory.estimate import FRAGMENTATION
 from shardplan.compiler.parallel.mesh import divisors
@@ -217,11 +219,30 @@ def _ways_to_run(draw, graph, maths):
     }
 
 
+def _widened(job):
+    """If the job allows it, its replicas may become a pipeline, and its shards may share rows.
+
+    The job itself is the seed, since two more draws would seldom both be taken in a short run.
+    """
+    if job.sections["parallel"] == "auto":
+        return job
+    choose = random.Random(json.dumps(job.sections)).choice
+    for axis, instead_of in (("pipeline", "replicate"), ("context", "shard")):
+        ranks = job.sections["parallel"][instead_of]
+        degree = choose(divisors(ranks))
+        schedule = {"pipeline_schedule": choose(["auto", "1f1b"])} if axis == "pipeline" else {}
+        wider = job.changed(parallel={axis: degree, instead_of: ranks // degree}, sharding=schedule)
+        if degree > 1 and resolve_job(wider.spec, job.lock).value_or(None):
+            job = wider
+    return job
+
+
 @st.composite
 def jobs_with_the_same_maths(draw, count, of=None):
     model = draw(models() if of is None else of)
     maths = draw(_maths(model.lock.graph))
-    return [DrawnJob(model, _merged(maths, draw(_ways_to_run(model.lock.graph, maths)))) for _ in range(count)]
+    ways = [draw(_ways_to_run(model.lock.graph, maths)) for _ in range(count)]
+    return [_widened(DrawnJob(model, _merged(maths, way))) for way in ways]
 
 
 def jobs(of=None):
@@ -254,7 +275,8 @@ def _mistaken_sharding(graph):
 def _any_mesh(draw):
     """It fills its cluster, and may not suit the model."""
     mesh = {axis: draw(_DEGREES) for axis in ("replicate", "shard", "tensor", "expert")}
-    devices = mesh["replicate"] * mesh["shard"] * mesh["tensor"]
+    mesh |= {axis: draw(st.sampled_from([1, 1, 2, 3])) for axis in ("context", "pipeline")}
+    devices = math.prod(mesh.values()) // mesh["expert"]
     return {"parallel": mesh, "cluster": {"nodes": 1, "devices_per_node": devices}}
 
 
@@ -272,6 +294,8 @@ _MISTAKES = st.sampled_from(
         {"data": {"path": "data", "resolution": 64}},
         {"train": {"router_loss": {}}},
         {"train": {"eval_every": 2}},
+        {"sharding": {"pipeline_schedule": "interleaved"}},
+        {"sharding": {"pipeline_stages": [1, 1]}},
     ]
 )
 

@@ -14,7 +14,7 @@ from shardplan.schemas.graph.families import OwnModule
 from shardplan.schemas.graph.probe import Batching, FailedProbe, LogitTransform, Probe, RowOrder
 from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.spec import Model
-from tests.compiler.graphs import HEAD_TIE, decoder
+from tests.compiler.graphs import HEAD_TIE, SEPARABLE, decoder
 from tests.jobs import CONFIGS, write_config
 
 _UNET = {
@@ -107,9 +107,9 @@ def _decoders(draw):
     model = DrawnModel(f"decoder(**{sizes})", decoder(**sizes))
     match draw(st.sampled_from(["probed", "probed", "uncalled", "failed", "own module"])):
         case "probed":
-            return model.with_probe(**draw(_FINDINGS))
+            return model.with_probe(**SEPARABLE, **draw(_FINDINGS))
         case "uncalled":
-            return model.with_probe(uncalled=("model.layers.*.attn.q_norm",))
+            return model.with_probe(**SEPARABLE, uncalled=("model.layers.*.attn.q_norm",))
         case "failed":
             return model.changed(probe=FailedProbe(reason="it raised"))
         case "own module":

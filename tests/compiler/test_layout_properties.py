@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 
-from shardplan.schemas.mesh import Axis
+from shardplan.schemas.mesh import EXPERT_VIEW, FSDP_AXES, Axis, view_of
 from shardplan.schemas.names import lineage
 from tests.compiler.job_strategies import for_every_job
 
@@ -23,7 +23,7 @@ def test_every_parameter_has_one_owner_and_ties_share_it(job):
     ties = {tie[0]: tie for tie in layout.ties}
     for parameter in layout.parameters:
         if parameter.unit is None:
-            assert not any(split.axis in (Axis.SHARD, Axis.EXPERT_SHARD) for split in parameter.splits)
+            assert not any(split.axis in FSDP_AXES for split in parameter.splits)
             continue
         (owner,) = (unit for unit in layout.units if unit.name == parameter.unit)
         for name in ties.get(parameter.name, [parameter.name]):
@@ -54,8 +54,8 @@ def test_shards_tile_each_parameter_and_norm_groups_count_each_element_once(job)
         assert held == Counter(everything * copies)
         if parameter.trainable:
             group = groups[parameter.norm_group]
-            view = (Axis.EXPERT_SHARD, Axis.EXPERT) if group.kind == "expert" else (Axis.SHARD, Axis.TENSOR)
-            fixed = [axis for axis in (Axis.REPLICATE, *view) if axis not in group.axes]
+            view = EXPERT_VIEW if group.kind == "expert" else view_of(*group.axes)
+            fixed = [axis for axis in view if axis not in group.axes]
             one_reduction = [
                 rank for rank in range(mesh.devices) if not any(mesh.coordinates(rank)[axis] for axis in fixed)
             ]
@@ -67,7 +67,7 @@ def test_shards_tile_each_parameter_and_norm_groups_count_each_element_once(job)
 def test_an_accepted_layout_divides_everything_it_splits(job):
     plan, lock = job.plan, job.lock
     mesh = plan.layout.mesh
-    assert mesh.shard * mesh.tensor % mesh.expert == 0
+    assert mesh.shard * mesh.context * mesh.tensor % mesh.expert == 0
     for module in lock.graph.modules:
         if module.kind == "attention":
             assert module.heads % mesh.tensor == module.kv_heads % mesh.tensor == 0

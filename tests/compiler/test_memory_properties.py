@@ -9,7 +9,9 @@ from returns.result import Failure
 from shardplan.compiler.compile import resolve_job
 from shardplan.compiler.job import Settings
 from shardplan.compiler.memory.estimate import Estimator
-from shardplan.compiler.memory.footprint import footprint_of
+from shardplan.compiler.memory.footprint import Footprints, footprint_of
+from shardplan.compiler.memory.pipeline import PipelineMemory
+from shardplan.schemas.mesh import Axis
 from shardplan.schemas.optimizers import state_bytes
 from shardplan.schemas.precision import DTYPE_BYTES
 from tests.compiler.job_strategies import for_every_job, jobs
@@ -33,34 +35,45 @@ def state_of(parameters, plan):
 def test_state_is_the_first_ranks_parts_on_its_device_or_its_host(job):
     plan, memory = job.plan, job.plan.memory
     offloads = plan.layout.cpu_offload and plan.cluster.device_type == "cuda"
-    on_device = state_of([each for each in plan.layout.parameters if not (offloads and each.unit)], plan)
-    on_host = state_of([each for each in plan.layout.parameters if offloads and each.unit], plan)
+    by_rank = [plan.layout.local_parameters({Axis.PIPELINE: rank}) for rank in range(plan.layout.mesh.pipeline)]
+    on_device = state_of([each for each in by_rank[memory.pipeline_rank] if not (offloads and each.unit)], plan)
+    on_host = [sum(state_of([each for each in local if offloads and each.unit], plan)) for local in by_rank]
     assert (memory.parameter_bytes, memory.gradient_bytes, memory.optimizer_bytes) == on_device
-    assert memory.host.offload_bytes == plan.cluster.devices_per_node * sum(on_host)
+    offloaded, ranks = memory.host.offload_bytes, plan.cluster.devices_per_node
+    # The node that needs most may be one with less state and more activations.
+    assert offloaded in [ranks * size for size in (on_host if plan.layout.offloaded else [max(on_host)])]
     assert memory.peak_bytes >= sum(on_device)
 
 
 def unfolded_estimator(job):
-    """An estimator that sees every block and not one of each kind, and the plan's settings."""
+    """An estimator that sees every block and not one of each kind, and the settings, of the rank that needs most."""
     plan, layout = job.plan, job.plan.layout
     on_its_mesh = job.changed(parallel=layout.mesh.model_dump(exclude={"expert_shard"}))
     resolved = resolve_job(on_its_mesh.spec, job.lock).unwrap()
-    unfolded = Estimator(resolved, footprint_of(resolved, layout))
+    if layout.pipeline:
+        stages, rank = layout.pipeline.stages, plan.memory.pipeline_rank
+        unfolded = PipelineMemory(resolved, Footprints(resolved, layout)).rank(list(map(len, stages)), rank)
+        blocks = {block for stage in stages[rank :: layout.mesh.pipeline] for block in stage}
+    else:
+        unfolded, blocks = Estimator(resolved, footprint_of(resolved, layout)), set(job.lock.graph.blocks)
+    whole, selective, offloaded = (
+        len(blocks.intersection(each))
+        for each in (layout.checkpointed, layout.selectively_checkpointed, layout.offloaded)
+    )
     chosen = {"keep_gathered": job.spec.sharding.keep_gathered, "defer_reduction": job.spec.sharding.defer_reduction}
     switches = {name: asked is True for name, asked in chosen.items()}
     switches |= {each.subject: each.choice == "on" for each in plan.decisions if each.subject in chosen}
     defers = switches["defer_reduction"] and resolved.placing.can_defer
-    used = Settings(plan.micro_batch_tokens, len(layout.checkpointed), switches["keep_gathered"] or defers, defers)
-    used = replace(
-        used, selective_blocks=len(layout.selectively_checkpointed), offloads_activations=bool(layout.offloaded)
-    )
-    return unfolded, used
+    keeps = switches["keep_gathered"] or defers
+    return unfolded, Settings(plan.micro_batch_tokens, whole, keeps, defers, selective, bool(offloaded))
 
 
 @for_every_job
 def test_folding_like_blocks_changes_no_estimate(job):
     estimator, settings = unfolded_estimator(job)
-    assert estimator.memory(settings) == job.plan.memory
+    of_other_ranks = ("pipeline_rank", "host") if job.plan.layout.pipeline else ()
+    unfolded, planned = (each.fields_except(*of_other_ranks) for each in (estimator.memory(settings), job.plan.memory))
+    assert unfolded == planned
 
 
 @for_every_job

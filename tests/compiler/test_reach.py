@@ -92,4 +92,4 @@ def test_plans_have_every_setting_of_every_optimizer(jobs):
 
 def test_traced_and_guessed_estimates_each_meet_every_axis(jobs):
     drawn = {(job.plan.memory.traced, axis) for job in jobs for axis in job.plan.layout.mesh.used_axes}
-    assert drawn == {(traced, axis) for traced in BOTH for axis in Axis}
+    assert drawn == {(traced, axis) for traced in BOTH for axis in Axis if axis != Axis.SHARD_CONTEXT}

@@ -11,7 +11,8 @@ from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
 from shardplan.compiler.memory.footprint import footprint_of
 from shardplan.compiler.search.listing import fastest
-from shardplan.compiler.search.ranking import SPARE_SHARE, speed_model
+from shardplan.compiler.search.option import speed_model
+from shardplan.compiler.search.ranking import SPARE_SHARE
 from shardplan.reports.facts import tables_of
 from shardplan.schemas.base import GIB
 from shardplan.schemas.graph.activations import Term

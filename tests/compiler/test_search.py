@@ -12,6 +12,7 @@ from shardplan.compiler.memory.footprint import footprint_of
 from shardplan.compiler.search.fitting import fewest_devices
 from shardplan.compiler.search.listing import fastest
 from shardplan.compiler.search.ranking import SPARE_SHARE
+from shardplan.compiler.search.space import is_wider
 from shardplan.schemas.spec import Cluster, Spec
 from tests.compiler.graphs import decoder
 from tests.compiler.job_strategies import jobs
@@ -40,8 +41,10 @@ def test_every_layout_that_search_returns_compiles_to_what_it_promised(job, shar
     job = job.changed(parallel="auto").with_room_for(share)
     found = fastest(resolve_job(job.spec, job.lock).unwrap(), resolver(job.lock), count=4)
     assert found or share < 1
-    order = [("memory to spare" in each.reason, each.speed.step_seconds) for each in found]
-    assert order == sorted(order)  # those that fill a GPU come last
+    for wider in (False, True):
+        alike = [each for each in found if is_wider(each.parallel) == wider]
+        order = [("memory to spare" in each.reason, each.speed.step_seconds) for each in alike]
+        assert order == sorted(order)  # those that fill a GPU come last
     for candidate in found:
         plan = pinned(job, candidate).plan
         assert verify_plan(plan) == ()
