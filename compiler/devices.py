@@ -22,8 +22,14 @@ class Hardware:
     network_bandwidth: float
     compute_capability: str | None = None
     host_bandwidth: float = 25 * _GIGA
-    efficiency: float = 0.55
+    efficiency: float = 0.66
     """The share of the peak rate that a large matmul reaches."""
+    attention_ceiling: float = 330 * _TERA
+    """The most FLOP/s of torch's attention kernels, which lack the instructions that make newer cards faster."""
+    elementwise_passes: int = 90
+    """Bytes that norms, residuals and activation functions move for each byte of a block's hidden state, in a pass."""
+    fused_away: float = 0.75
+    """The share of those that compiling saves."""
     overhead_tokens: int = 384
     """Reading a matrix takes as long as multiplying it by this many tokens."""
     overlap: float = 0.8
@@ -83,6 +89,8 @@ _CPU = Hardware(
     link_bandwidth=1.4 * _GIGA,
     network_bandwidth=1 * _GIGA,
     efficiency=1.0,
+    elementwise_passes=48,  # the others stay in its caches
+    fused_away=0.5,
     overhead_tokens=48,
     overlap=0.0,
     call_seconds=2e-3,

@@ -1,6 +1,7 @@
 """A model of one step's time: arithmetic, passes over memory, and collectives inside and between nodes."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shardplan.compiler.devices import GPUS, hardware_of
@@ -9,14 +10,16 @@ from shardplan.compiler.memory.estimate import Estimator
 from shardplan.compiler.memory.replay import defers_reduction, reshards
 from shardplan.compiler.memory.sections import Section
 from shardplan.compiler.memory.sizes import UnitBytes
+from shardplan.compiler.passes.compile_obstacles import compile_obstacle
+from shardplan.compiler.search.attention_cost import Mixing, keys_per_query, mixing_of
 from shardplan.compiler.search.model_flops import model_flops
 from shardplan.schemas.mesh import BLOCK_AXES, LAYER_AXES, Axis
 from shardplan.schemas.plan.estimates import Speed, Traffic
 from shardplan.schemas.precision import DTYPE_BYTES
 
 Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
-# Bytes that norms, residuals and activation functions move for each byte of a block's hidden state, in one pass.
-_ELEMENTWISE_PASSES = 48
+# The share of a block's passes over memory that is in norms and residuals. Tensor parallelism splits the others.
+_BETWEEN_SUBLAYERS = 0.5
 # A fused optimizer reads the weight, the gradient and two moments, and writes three; clipping adds three more.
 _OPTIMIZER_PASSES = 10
 # Along an axis that communicates in every block, ranks wait for the slowest. This share of compute time is lost.
@@ -56,6 +59,12 @@ def _gathers_and_reductions(unit: UnitBytes, settings: Settings, batches: MicroB
     return gathers, reductions
 
 
+def _elementwise_share(section: Section, tensor: int) -> float:
+    """What tensor parallelism leaves to one rank of a block's passes over memory."""
+    is_split = section.work.forward_all_reduces or section.work.sequence_scatters
+    return _BETWEEN_SUBLAYERS / section.sequence_shards + (1 - _BETWEEN_SUBLAYERS) / (tensor if is_split else 1)
+
+
 class SpeedModel:
     def __init__(self, estimator: Estimator, hidden_size: int) -> None:
         job, footprint = estimator.job, estimator.footprint
@@ -66,6 +75,30 @@ class SpeedModel:
         self._hardware = hardware_of(job.cluster)
         self._hidden_bytes = hidden_size * DTYPE_BYTES[job.dtypes.compute]
         self._blocks = max(footprint.blocks, 1)
+
+    @cached_property
+    def _is_compiled(self) -> bool:
+        """Under `auto`, a GPU compiles in any run that is long enough for its speed to matter."""
+        job, asked = self._job, self._job.spec.train.compile
+        if asked == "auto":
+            return job.cluster.gpu is not None and compile_obstacle(job) is None
+        return asked
+
+    @cached_property
+    def _mixing(self) -> list[tuple[Section, int, Mixing]]:
+        """Each kind of section that mixes positions, and how many there are."""
+        job, context, counts = self._job, self._mesh.context, self._footprint.section_counts
+        found = ((section, count, mixing_of(job, section, context)) for section, count in counts)
+        return [(section, count, mixing) for section, count, mixing in found if any(mixing)]
+
+    @cached_property
+    def _elementwise_blocks(self) -> list[tuple[Section, float]]:
+        """Each kind of block, and how many whole blocks' passes over memory a rank makes for those."""
+        return [
+            (section, count * _elementwise_share(section, self._mesh.tensor) / self._mesh.context)
+            for section, count in self._footprint.section_counts
+            if section.is_block
+        ]
 
     def _passes(self, section: Section, settings: Settings, is_kept: bool = False) -> tuple[float, int]:
         """How often an operator of the section runs forward, averaged over the blocks, and backward.
@@ -78,31 +111,38 @@ class SpeedModel:
         return 1 + (recomputed / self._blocks if section.is_block else 0.0), 1
 
     def elementwise_seconds(self, settings: Settings) -> float:
-        """The time that one token spends in the blocks outside matmuls and attention."""
+        """A rank's time outside matmuls and attention, for one token of a row, if the blocks are not compiled."""
         passes = 0.0
-        for section, count in self._footprint.section_counts:
-            if section.is_block:
-                forwards, backwards = self._passes(section, settings)
-                passes += count * (forwards + 2 * backwards)
-        return passes * _ELEMENTWISE_PASSES * self._hidden_bytes / self._hardware.memory_bandwidth
+        for section, count in self._elementwise_blocks:
+            forwards, backwards = self._passes(section, settings)
+            passes += count * (forwards + 2 * backwards)
+        return passes * self._hardware.elementwise_passes * self._hidden_bytes / self._hardware.memory_bandwidth
 
-    def _flops(self, settings: Settings, batches: MicroBatches) -> float:
+    def _attention_flops(self, settings: Settings, batches: MicroBatches) -> float:
+        """Under context parallelism too, a rank attends over all of a row's tokens."""
+        per_token = 0.0
+        is_kept = self._job.forward.attention in _KEPT_ATTENTION
+        for section, count, mixing in self._mixing:
+            forwards, backwards = self._passes(section, settings, is_kept)
+            # Two matmuls, for the scores and the values.
+            forward = 4 * mixing.attention_width * keys_per_query(self._job, section, batches.length)
+            per_token += count * forward * (forwards + _ATTENTION_BACKWARD * backwards)
+        return per_token * batches.step_tokens
+
+    def _matmul_flops(self, settings: Settings, batches: MicroBatches) -> float:
         per_token = 0.0
         per_overhead_token = 0.0
-        fp8_saving = _FP8_SAVING if self._job.cluster.gpu and self._job.spec.train.compile is not False else 0.0
+        fp8_saving = _FP8_SAVING if self._job.cluster.gpu and self._is_compiled else 0.0
         for section, count in self._footprint.section_counts:
             work = section.work
             forwards, backwards = self._passes(section, settings, is_kept=True)
-            attended, _ = self._passes(section, settings, is_kept=self._job.forward.attention in _KEPT_ATTENTION)
             multiplies = work.multiplies - fp8_saving * work.fp8_multiplies
-            matmuls = 2 * (multiplies * (forwards + backwards) + work.trained_multiplies)
-            attention = 2 * work.attention_width * batches.length * (attended + _ATTENTION_BACKWARD * backwards)
-            per_token += count * (matmuls + attention)
+            per_token += count * 2 * (multiplies * (forwards + backwards) + work.trained_multiplies)
             trained_share = work.trained_multiplies / max(work.multiplies, 1)
             per_overhead_token += count * 2 * work.matrix_elements * (forwards + backwards + trained_share)
         # Reading a matrix, each expert's included, costs as much as multiplying it by a few more tokens.
         overhead = per_overhead_token * batches.count * self._hardware.overhead_tokens * self._mesh.tensor
-        return per_token * batches.step_tokens + overhead
+        return per_token * batches.step_tokens / self._mesh.context + overhead
 
     def _copied_bytes(self, settings: Settings, batches: MicroBatches) -> float:
         """Memory traffic of FSDP's buffers, of gradient accumulation and of the optimizer."""
@@ -122,15 +162,19 @@ class SpeedModel:
 
     def _compute_seconds(self, settings: Settings, batches: MicroBatches) -> float:
         hardware = self._hardware
-        arithmetic = self._flops(settings, batches) / (self._peak_flops * hardware.efficiency)
+        matmul_rate = self._peak_flops * hardware.efficiency
+        arithmetic = self._matmul_flops(settings, batches) / matmul_rate
+        arithmetic += self._attention_flops(settings, batches) / min(matmul_rate, hardware.attention_ceiling)
         # Muon's iterations are in bf16 on a GPU, at any precision.
         muon_flops = hardware.bf16_flops if self._job.cluster.gpu else hardware.fp32_flops
         arithmetic += self._footprint.optimizer_step.flops / (muon_flops * hardware.efficiency)
         copies = self._copied_bytes(settings, batches) / hardware.memory_bandwidth
         elementwise = self.elementwise_seconds(settings) * batches.step_tokens
+        if self._is_compiled:
+            elementwise *= 1 - hardware.fused_away
         return arithmetic + copies + elementwise
 
-    def _calls(self, settings: Settings, batches: MicroBatches) -> Iterator[_Calls]:
+    def _fsdp_calls(self, settings: Settings, batches: MicroBatches) -> Iterator[_Calls]:
         for unit, count in self._footprint.unit_counts:
             gathers, reductions = _gathers_and_reductions(unit, settings, batches)
             if unit.shards > 1:
@@ -138,6 +182,10 @@ class SpeedModel:
                 yield _Calls(unit.axis, "reduce_scatter", count * reductions, count * reductions * unit.reduced)
             if unit.reduced:
                 yield _Calls(Axis.REPLICATE, "all_reduce", count, count * unit.reduced / unit.shards)
+
+    def _layer_calls(self, settings: Settings, batches: MicroBatches) -> Iterator[_Calls]:
+        """Of tensor and expert parallelism."""
+        step_bytes = batches.step_tokens * self._hidden_bytes / self._mesh.context
         for section, count in self._footprint.section_counts:
             work = section.work
             forwards, backwards = self._passes(section, settings)
@@ -145,18 +193,30 @@ class SpeedModel:
             reducing, _ = self._passes(section, settings, is_kept=True)
             all_reduces = count * (reducing * work.forward_all_reduces + backwards * work.backward_all_reduces)
             calls = batches.count * (all_reduces + passes * work.adapter_all_reduces)
-            yield _Calls(Axis.TENSOR, "all_reduce", calls, all_reduces * batches.step_tokens * self._hidden_bytes)
-            hidden_states = passes * batches.step_tokens * self._hidden_bytes
+            yield _Calls(Axis.TENSOR, "all_reduce", calls, all_reduces * step_bytes)
+            hidden_states = passes * step_bytes
             gathers, scatters = work.sequence_gathers, work.sequence_scatters
             yield _Calls(Axis.TENSOR, "all_gather", gathers * passes * batches.count, gathers * hidden_states)
             scatters_made = count * (reducing + backwards) * scatters
-            scattered = scatters_made * batches.step_tokens * self._hidden_bytes
-            yield _Calls(Axis.TENSOR, "reduce_scatter", scatters_made * batches.count, scattered)
+            yield _Calls(Axis.TENSOR, "reduce_scatter", scatters_made * batches.count, scatters_made * step_bytes)
             if work.dispatched:
                 there_and_back = 2 * hidden_states * work.dispatched / self._mesh.tensor
                 yield _Calls(Axis.EXPERT, "all_to_all", 3 * passes * batches.count, there_and_back)
                 yield _Calls(Axis.TENSOR, "all_gather", passes * batches.count, hidden_states)
 
+    def _context_calls(self, settings: Settings, batches: MicroBatches) -> Iterator[_Calls]:
+        element_bytes = DTYPE_BYTES[self._job.dtypes.compute]
+        for section, count, mixing in self._mixing:
+            passes = count * sum(self._passes(section, settings))
+            size = passes * batches.step_tokens * mixing.exchanged_width * element_bytes
+            yield _Calls(Axis.CONTEXT, "all_to_all", mixing.exchanges * passes * batches.count, size)
+
+    def _calls(self, settings: Settings, batches: MicroBatches) -> Iterator[_Calls]:
+        yield from self._fsdp_calls(settings, batches)
+        if self._mesh.tensor > 1 or self._mesh.expert > 1:
+            yield from self._layer_calls(settings, batches)
+        if self._mesh.context > 1:
+            yield from self._context_calls(settings, batches)
         for axis, calls, size in self._footprint.optimizer_step.exchanges:
             yield _Calls(axis, "all_to_all", calls, size)
 
