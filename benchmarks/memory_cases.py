@@ -96,6 +96,8 @@ _OPTIONS = {
     "in tokens": {"train": {"in_tokens": True}},
     "sgd": {"train": {"optimizer": {"name": "sgd"}}},
     "kept": {"sharding": {"keep_gathered": True}},
+    "1f1b": {"sharding": {"pipeline_schedule": "1f1b"}},
+    "interleaved": {"sharding": {"pipeline_schedule": "interleaved"}},
     "deferred": {"sharding": {"defer_reduction": True}, "train": {"micro_batch_tokens": 1}},
 }
 
@@ -110,6 +112,7 @@ def case(model: str, parallel: dict, length: int, batch: int, *options: str, **c
 
 
 SHARD, REPLICATE, TENSOR, EXPERT = {"shard": 2}, {"replicate": 2}, {"tensor": 2}, {"shard": 2, "expert": 2}
+CONTEXT, PIPELINE = {"context": 2}, {"pipeline": 2}
 CASES = dict(
     [
         case("mistral", {}, 1024, 1),
@@ -180,6 +183,14 @@ CASES |= {
         case("mistral", TENSOR, 384, 3, "selective"),
         case("qwen2_moe", EXPERT, 384, 4, "selective"),
         case("wide olmo2", SHARD, 512, 2, "lora", "selective", "offloaded"),
+        case("qwen2", CONTEXT, 1024, 1, "fp32"),
+        case("mistral", CONTEXT, 768, 2, "lora", "checkpointed"),
+        case("granitemoe", {"context": 4, "expert": 2}, 640, 2, "fp32"),
+        case("wide olmo2", PIPELINE, 192, 4, "fp32", "1f1b"),
+        case("wordy tied gemma", PIPELINE, 320, 4, "accumulated"),
+        case("phi3", PIPELINE, 384, 6, "lora", "accumulated", "interleaved"),
+        case("qwen2_moe", PIPELINE | EXPERT, 256, 8, "fp32", "accumulated"),
+        case("qwen2", PIPELINE | CONTEXT, 640, 4, "checkpointed", "accumulated"),
     )
 }
 RESIDENT_CASES = {

@@ -1,6 +1,7 @@
 """`check --deep`: runs two steps of a plan on fake tensors, and reports the result. Imports torch."""
 
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 
 from shardplan.compiler.memory.estimate import room_for_tensors
@@ -11,7 +12,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError, in_brief
 from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.plan import Plan
-from shardplan.verification.peak_memory import traced_peak
+from shardplan.verification.peak_memory import traced_peaks
 
 
 def _failure(error: Exception) -> Diagnostic:
@@ -26,13 +27,16 @@ def _failure(error: Exception) -> Diagnostic:
     return codes.DEEP_FAILED.at("", message, "a real run is likely to fail there too; `shardplan verify` will show")
 
 
-def _comparison(plan: Plan, peak: int) -> Diagnostics:
+def _comparison(plan: Plan, peaks: Mapping[int, int]) -> Diagnostics:
     memory, cluster = plan.memory, plan.cluster
+    rank, peak = max(peaks.items(), key=lambda each: each[1])
     message = (
-        f"two steps on fake tensors, as rank 0 of {plan.layout.mesh.devices}, peak at {gib(peak)}; "
+        f"two steps on fake tensors, as rank {rank} of {plan.layout.mesh.devices}, peak at {gib(peak)}; "
         f"the estimate is {gib(memory.peak_bytes)} ({memory.peak_bytes / peak - 1:+.1%})"
     )
     caveats = ["this counts tensors only, without headroom"]
+    if others := [f"rank {other} at {gib(size)}" for other, size in peaks.items() if other != rank]:
+        caveats.append(f"other stages peak lower: {', '.join(others)}")
     if plan.layout.dispatched_experts:
         caveats.append("experts used balanced routing, and a rank that receives more tokens needs more")
     if offloaded := memory.host.offload_bytes // cluster.devices_per_node:
@@ -54,9 +58,9 @@ def check_deep(plan: Plan, plan_folder: Path = Path()) -> Diagnostics:
         return (codes.DEEP_UNSUPPORTED.at("model.source", message, hint),)
     try:
         with quietly():
-            peak = traced_peak(plan, plan_folder)
+            peaks = traced_peaks(plan, plan_folder)
     except ShardplanError as error:
         return error.diagnostics
     except Exception as error:  # a model's own code may raise anything
         return (_failure(error),)
-    return _comparison(plan, peak)
+    return _comparison(plan, peaks)

@@ -1,4 +1,4 @@
-"""Two steps of a plan as its first rank would run them, on fake tensors and a fake process group."""
+"""Two steps of a plan as one of its ranks would run them, on fake tensors and a fake process group."""
 
 import gc
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ from shardplan.runtime.parallel.ranks import ranks_on
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.weights.loading import fill_parameters
 from shardplan.schemas.arithmetic import ceil_div
+from shardplan.schemas.mesh import Axis
 from shardplan.schemas.objectives import Scoring
 from shardplan.schemas.optimizers import PIECE_ELEMENTS
 from shardplan.schemas.plan import Backend, Plan, PlannedModel
@@ -34,6 +35,16 @@ from shardplan.training.step import accumulate_gradients
 
 # The first, a middle and the last micro-batch differ in their memory use; more would only repeat the middle one.
 _MOST_MICRO_BATCHES = 3
+
+
+def _micro_batches_to_run(plan: Plan) -> int:
+    """A pipeline needs enough to be full while each stage already has gradients."""
+    pipeline, ranks = plan.layout.pipeline, plan.layout.mesh.pipeline
+    if pipeline is None:
+        return _MOST_MICRO_BATCHES
+    is_interleaved = len(pipeline.stages) > ranks
+    # With fewer than `pipeline.micro_batches`, the step would be split into smaller ones.
+    return max(_MOST_MICRO_BATCHES * ranks if is_interleaved else ranks + 1, pipeline.micro_batches)
 
 
 def _longest_examples(plan: Plan, most_micro_batches: int) -> list[int]:
@@ -68,9 +79,9 @@ def _batch_of(plan: Plan, lengths: list[int]) -> StepBatch[Example]:
     return StepBatch(lengths, label_count, lambda indices: [examples[lengths[index]] for index in indices])
 
 
-def largest_batch(plan: Plan, most_micro_batches: int = _MOST_MICRO_BATCHES) -> StepBatch[Example]:
+def largest_batch(plan: Plan, most_micro_batches: int | None = None) -> StepBatch[Example]:
     """The batch that needs the most memory: the examples are as long as they can be, and every token has a label."""
-    training = plan.training
+    training, most_micro_batches = plan.training, most_micro_batches or _micro_batches_to_run(plan)
     is_counted_in_examples = training.batch_size or (training.router_loss and training.router_loss.batch_size)
     if is_counted_in_examples or plan.forward.batching != "packed":
         return _batch_of(plan, _longest_examples(plan, most_micro_batches))
@@ -130,21 +141,45 @@ def _kernels_of(plan: Plan) -> Iterator[None]:
         yield
 
 
-def traced_peak(plan: Plan, plan_folder: Path) -> int:
-    """Rank 0's peak bytes. Needs no weights, no data and no GPU."""
-    plan = _as_traced(plan)
+def _peak_of_rank(plan: Plan, plan_folder: Path, rank: int) -> int:
     layout = plan.layout
-    with fake_ranks(layout.mesh.devices):
+    with fake_ranks(layout.mesh.devices, rank):
         ranks = ranks_on(layout.mesh, torch.device("cpu"))
 
         def fake_shard(planned: PlannedParameter) -> torch.Tensor:
             return torch.empty([len(span) for span in planned.box(layout.mesh, ranks.coordinates)])
 
         model, _ = build_language_model(plan, plan_folder)
-        units = parallelize(model, plan, ranks, run_tokens=0)
+        stages = parallelize(model, plan, ranks, run_tokens=0)
         with dry_run(), _kernels_of(plan):
             fill_parameters(model, layout, ranks, fake_shard)
             with patch.object(activation_offload, "new_page", wraps=activation_offload.new_page) as new_page:
-                peak = peak_of_two_steps(ShardedModel(model, plan, ranks, units))
+                peak = peak_of_two_steps(ShardedModel(model, plan, ranks, stages))
     # A GPU's pages are on its host. The first forward pass makes them all, and so the second step has them.
     return peak - (new_page.call_count * OFFLOAD_PAGE_BYTES if plan.cluster.gpu else 0)
+
+
+def ranks_to_trace(plan: Plan) -> list[int]:
+    """Those that may have the highest peak. Along every axis but the pipeline's, that is the first.
+
+    A pipeline's first rank has the most micro-batches in flight, and its last has the loss. Of those between them, the
+    one with the most weights is traced too, if it has more than the first.
+    """
+    layout, mesh = plan.layout, plan.layout.mesh
+    stages = layout.stages_by_parameter()
+    elements = [0] * mesh.pipeline
+    for parameter in layout.parameters:
+        for stage in stages[parameter.name]:
+            elements[stage % mesh.pipeline] += parameter.elements
+    places = {0, mesh.pipeline - 1, elements.index(max(elements[:-1], default=elements[0]))}
+    return [place * mesh.stride(Axis.PIPELINE) for place in sorted(places)]
+
+
+def traced_peaks(plan: Plan, plan_folder: Path) -> dict[int, int]:
+    """The peak bytes of each rank that may have the highest. Needs no weights, no data and no GPU."""
+    plan = _as_traced(plan)
+    return {rank: _peak_of_rank(plan, plan_folder, rank) for rank in ranks_to_trace(plan)}
+
+
+def traced_peak(plan: Plan, plan_folder: Path) -> int:
+    return max(traced_peaks(plan, plan_folder).values())
