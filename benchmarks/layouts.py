@@ -37,10 +37,14 @@ _COMPARED_AXES = ("shard", "context", "pipeline")
 
 def _pinned(spec: Spec, candidate: Candidate) -> Spec:
     """The spec that compiles to this candidate."""
-    gathering = {"keep_gathered": candidate.keep_gathered, "defer_reduction": candidate.defer_reduction}
+    sharding = {
+        "keep_gathered": candidate.keep_gathered,
+        "defer_reduction": candidate.defer_reduction,
+        "pipeline_stages": candidate.stages or None,
+    }
     sections = {
         "parallel": candidate.parallel,
-        "sharding": spec.sharding.model_copy(update=gathering),
+        "sharding": spec.sharding.model_copy(update=sharding),
         "train": spec.train.model_copy(update={"micro_batch_tokens": candidate.micro_batch_tokens}),
     }
     return spec.model_copy(update=sections)

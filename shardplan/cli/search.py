@@ -19,6 +19,7 @@ from shardplan.compiler.search.space import with_cluster, with_parallel
 from shardplan.compiler.wording import degrees_of, duration, gib
 from shardplan.files.importers.adapters import with_adapter_read
 from shardplan.models.locks import load_job_lock
+from shardplan.reports.axes import schedule_name, span
 from shardplan.reports.diagnostics import printable
 from shardplan.reports.tables import aligned
 from shardplan.schemas import codes
@@ -28,7 +29,7 @@ from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.estimates import Candidate
 from shardplan.schemas.spec import Spec
 
-_COLUMNS = ("", "parallel", "micro-batch", "gathered for", "memory", "step", "reason")
+_COLUMNS = ("", "parallel", "stages", "micro-batch", "gathered for", "memory", "step", "reason")
 
 
 def _job(spec: Spec, lock: ModelLock) -> Job:
@@ -78,10 +79,26 @@ def _gathered_for(candidate: Candidate) -> str:
     return "each micro-batch" if candidate.keep_gathered else "each pass"
 
 
+def _stages(candidate: Candidate) -> str:
+    stages = candidate.stages
+    if not stages:
+        return ""
+    blocks = f"{span(stages)} {'blocks' if max(stages) > 1 else 'block'}"
+    return f"{len(stages)} of {blocks}, {schedule_name(len(stages), candidate.parallel.pipeline)}"
+
+
+def _table(found: Sequence[Candidate]) -> list[tuple[str, ...]]:
+    """Without a column in which no layout has anything."""
+    rows = [_row(place, each) for place, each in enumerate(found, start=1)]
+    columns = [column for column in zip(_COLUMNS, *rows, strict=True) if any(column[1:])]
+    return list(zip(*columns, strict=True))
+
+
 def _row(place: int, candidate: Candidate) -> tuple[str, ...]:
     return (
         str(place),
         degrees_of(candidate.parallel),
+        _stages(candidate),
         f"{candidate.speed.micro_batches} x {candidate.micro_batch_tokens}",
         _gathered_for(candidate),
         gib(candidate.memory.needed_bytes),
@@ -101,12 +118,14 @@ def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
     if job.training.batch_tokens:
         step = f"{job.training.batch_tokens} tokens a step, in examples of {job.training.max_length}"
     print(printable(f"{job.placing.graph.architecture} on {devices}, {step}"))
-    print(*aligned([_COLUMNS, *(_row(place, each) for place, each in enumerate(found, start=1))]), sep="\n")
-    gathering = f"keep_gathered: {best.keep_gathered}, defer_reduction: {best.defer_reduction}".lower()
+    print(*aligned(_table(found)), sep="\n")
+    sharding = [f"pipeline_stages: {list(best.stages)}"] if best.stages else []
+    if _is_sharded(best):
+        sharding.append(f"keep_gathered: {best.keep_gathered}, defer_reduction: {best.defer_reduction}".lower())
     print("\nMemory includes headroom, and times are predictions. `parallel: auto` takes the first. To pin it:")
     print(f"  parallel: {degrees_of(best.parallel)}")
-    if _is_sharded(best):
-        print(f"  sharding: {{{gathering}}}")
+    if sharding:
+        print(f"  sharding: {{{', '.join(sharding)}}}")
     if not job.training.router_loss:
         print(f"  train: {{micro_batch_tokens: {best.micro_batch_tokens}}}")
 

@@ -1,10 +1,11 @@
 """A plan as tables."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from shardplan.compiler.identity import digest
 from shardplan.compiler.wording import duration, gib
+from shardplan.reports.axes import context_table, ranks_at, schedule_rows, span, stages_table
 from shardplan.reports.tables import Table
 from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.sources import HubSource, Source
@@ -74,11 +75,6 @@ def _tokenizer(plan: Plan) -> Table:
     return Table("Tokenizer", (), rows)
 
 
-def _span(values: Sequence[int]) -> str:
-    low, high = min(values), max(values)
-    return str(low) if low == high else f"{low}-{high}"
-
-
 def _mesh(plan: Plan) -> Table:
     mesh, axes = plan.layout.mesh, plan.layout.mesh.used_axes
     nodes, per_node = plan.cluster.nodes, plan.cluster.devices_per_node
@@ -86,8 +82,8 @@ def _mesh(plan: Plan) -> Table:
     for node in range(min(nodes, NODES_SHOWN)):
         ranks = range(node * per_node, (node + 1) * per_node)
         coordinates = [mesh.coordinates(rank) for rank in ranks]
-        spans = [_span([each[axis] for each in coordinates]) for axis in axes]
-        rows.append((f"node {node}", _span(ranks), *spans))
+        spans = [span([each[axis] for each in coordinates]) for axis in axes]
+        rows.append((f"node {node}", span(ranks), *spans))
     note = f"and {nodes - NODES_SHOWN} more nodes" if nodes > NODES_SHOWN else ""
     return Table(MESH, ("", "ranks", *axes), rows, note)
 
@@ -140,6 +136,8 @@ def _memory(plan: Plan) -> Table:
         ("host, each node", gib(plan.host_bytes) + (f" of {gib(host_limit)}" if host_limit else "")),
         ("host, in passing", f"{gib(host.load_bytes)} to load, {gib(host.export_bytes)} to export"),
     ]
+    if plan.layout.pipeline:
+        rows.insert(1, ("on ranks", ranks_at(memory.pipeline_rank, plan.layout.mesh)))
     if host.offload_bytes:
         rows.append(("host, offloaded", gib(host.offload_bytes)))
     if host.activation_bytes:
@@ -160,12 +158,13 @@ def _step(plan: Plan) -> Table:
     unit = "latent positions" if isinstance(plan.model.family, DiffusionUNet) else "tokens"
     rows = [
         ("micro-batches", f"{speed.micro_batches} of at most {plan.micro_batch_tokens} {unit}"),
+        *schedule_rows(plan),
         ("checkpointed blocks", str(len(plan.layout.checkpointed))),
     ]
     if selective := plan.layout.selectively_checkpointed:
         rows.append(("selectively checkpointed blocks", str(len(selective))))
-    if offloaded := plan.layout.offloaded:
-        rows.append(("blocks with offloaded activations", str(len(offloaded) - 1)))
+    if offloaded := plan.layout.by_stage(plan.layout.offloaded):
+        rows.append(("blocks with offloaded activations", str(sum(len(blocks) - 1 for blocks in offloaded))))
     if plan.layout.compile_from_tokens == 0:
         rows.append(("compiled blocks", str(len(plan.layout.compiled))))
     rows += [
@@ -197,7 +196,8 @@ def _traffic(plan: Plan) -> Table:
         )
         for each in plan.speed.traffic
     ]
-    return Table("Traffic in a step", ("collective", "calls", "sent by a rank", "where", "time"), rows)
+    note = "the mean of the pipeline's ranks" if plan.layout.pipeline else ""
+    return Table("Traffic in a step", ("collective", "calls", "sent by a rank", "where", "time"), rows, note)
 
 
 def _adapters(plan: Plan) -> Table:
@@ -260,6 +260,8 @@ def tables_of(plan: Plan | ServingPlan) -> list[Table]:
                     _job,
                     _tokenizer,
                     _mesh,
+                    context_table,
+                    stages_table,
                     _memory,
                     _units,
                     _step,

@@ -9,7 +9,7 @@ from shardplan.compiler.wording import gib
 from shardplan.reports.facts import MEMORY, MESH, NODES_SHOWN, peak_parts, tables_of
 from shardplan.reports.summary import summary_of
 from shardplan.reports.tables import Table
-from shardplan.schemas.mesh import AXES, LAYER_AXES, REGROUPED_AXES
+from shardplan.schemas.mesh import AXES, LAYER_AXES, REGROUPED_AXES, TOKEN_AXES
 from shardplan.schemas.plan import Plan, ServingPlan
 
 _DEVICES_SHOWN = 16
@@ -17,9 +17,9 @@ _COLOURS = 5
 
 
 def _nodes(plan: Plan) -> list[list[dict[str, object]]]:
-    """Ranks of one colour form a tensor- or expert-parallel group, or else one HSDP replica."""
+    """Ranks of one colour form a tensor, expert or context group, or else one replica of a stage or of the model."""
     mesh, per_node = plan.layout.mesh, plan.cluster.devices_per_node
-    group = next(map(mesh.size, mesh.active(LAYER_AXES)), mesh.size(*REGROUPED_AXES))
+    group = next(map(mesh.size, mesh.active((*LAYER_AXES, *TOKEN_AXES))), mesh.size(*REGROUPED_AXES))
 
     def device(rank: int) -> dict[str, object]:
         places = [f"{AXES[axis].abbreviation} {mesh.coordinates(rank)[axis]}" for axis in mesh.used_axes]

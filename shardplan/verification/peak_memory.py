@@ -163,7 +163,7 @@ def ranks_to_trace(plan: Plan) -> list[int]:
     """Those that may have the highest peak. Along every axis but the pipeline's, that is the first.
 
     A pipeline's first rank has the most micro-batches in flight, and its last has the loss. Of those between them, the
-    one with the most weights is traced too, if it has more than the first.
+    one with the most weights is traced too, if it has more than the first. So is the one that the estimate names.
     """
     layout, mesh = plan.layout, plan.layout.mesh
     stages = layout.stages_by_parameter()
@@ -171,7 +171,8 @@ def ranks_to_trace(plan: Plan) -> list[int]:
     for parameter in layout.parameters:
         for stage in stages[parameter.name]:
             elements[stage % mesh.pipeline] += parameter.elements
-    places = {0, mesh.pipeline - 1, elements.index(max(elements[:-1], default=elements[0]))}
+    heaviest = elements.index(max(elements[:-1], default=elements[0]))
+    places = {0, heaviest, plan.memory.pipeline_rank, mesh.pipeline - 1}
     return [place * mesh.stride(Axis.PIPELINE) for place in sorted(places)]
 
 
