@@ -16,7 +16,7 @@ from shardplan.compiler.devices import GPUS
 from shardplan.schemas.mesh import Parallel
 
 _NODE_SIZE = 8
-# The run is known to fit with its publisher's code, which is all that matters here.
+# Only the speed is compared, so no run is refused for its memory.
 _AMPLE_GIB = 10_000
 _CHECKPOINTING = {False: "", "selective": "selective", True: "checkpointed"}
 
@@ -34,7 +34,7 @@ def _spec(run: Run, folder: Path) -> Spec:
             "memory_gib": _AMPLE_GIB,
         },
         "parallel": run.parallel,
-        "sharding": run.sharding,
+        "sharding": {"pipeline_stages": run.stages, "defer_reduction": True} if run.stages else {},
         "precision": run.precision,
         "data": {"path": "unused", "max_length": run.length},
         "train": {
@@ -57,6 +57,7 @@ def forecast(run: Run, folder: Path) -> float:
 
 def _settings(run: Run) -> str:
     words = (
+        f"{len(run.stages)} stages" if run.stages else "",
         "LoRA" if run.lora else "",
         _CHECKPOINTING[run.checkpointing],
         "compiled" if run.compiled else "",

@@ -1,7 +1,7 @@
 """Training runs whose speed other projects have published, each as the nearest spec. docs/search.md cites them."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from shardplan.compiler.devices import GPUS
 
@@ -38,7 +38,8 @@ class Run:
     """Also if the publisher's own kernels fuse the same operators."""
     precision: str = "bf16"
     lora: bool = False
-    sharding: dict[str, Any] = field(default_factory=dict)
+    stages: tuple[int, ...] = ()
+    """The number of blocks in each. torch's pipelines keep them gathered, and reduce gradients once a step."""
     sets: str = ""
     """The constant that was set from this run."""
 
@@ -49,6 +50,7 @@ _SELECTIVE_FP8 = {"checkpointing": "selective", "precision": "fp8"}
 _WHOLE = {"checkpointing": True}
 _WHOLE_FP8 = {"checkpointing": True, "precision": "fp8"}
 _WHOLE_LORA = {"checkpointing": True, "lora": True}
+_DEEPSEEK_MESH = {"pipeline": 4, "shard": 64, "expert": 64}
 
 RUNS = (
     Run(AUTOMODEL, LLAMA_8B, H100, {}, 4096, 2, 12473, 16, lora=True, **_EAGER, sets="the matmuls' rate"),
@@ -73,4 +75,5 @@ RUNS = (
     Run(AUTOMODEL, LLAMA_70B, H100, {"shard": 32, "context": 2}, 8192, 1, 867, 4, **_WHOLE),
     Run(AUTOMODEL, "Qwen3-30B-A3B", H100, {"shard": 8, "expert": 8}, 4096, 4, 12040, 16, **_WHOLE),
     Run(AUTOMODEL, "gpt-oss-20b", H100, {"shard": 8, "expert": 8}, 4096, 2, 13058, 16),
+    Run(AUTOMODEL, "DeepSeek-V3", H100, _DEEPSEEK_MESH, 4096, 1, 1002, 8, **_WHOLE, stages=(2,) * 29 + (1,) * 3),
 )

@@ -12,7 +12,7 @@ from shardplan.files.formats import write_record
 from shardplan.schemas.graph.probe import ContextProbe, PipelineProbe, Probe
 from shardplan.verification.peak_memory import largest_batch, ranks_to_trace
 from tests.compiler.graphs import decoder
-from tests.jobs import write_config
+from tests.jobs import id_rows, write_config, write_rows
 
 PROBE = Probe(
     context=ContextProbe(), pipeline=PipelineProbe(stem=("model.embed_tokens",), tail=("model.norm", "lm_head"))
@@ -26,6 +26,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lock = decoder(layers=8, hidden=4096, heads=8, head_dim=128, width=16384, probe=PROBE)
     write_record(tmp_path / "model.lock.json", lock)
+    write_rows(tmp_path / "rows.jsonl", id_rows(8))
     (tmp_path / "a.yaml").write_text(BOTH + "sharding: {pipeline_stages: [3, 2, 2, 1]}\n")
     (tmp_path / "b.yaml").write_text(BOTH + "sharding: {pipeline_stages: [5, 3]}\n")
     return tmp_path
@@ -63,7 +64,10 @@ def test_diff_shows_moved_blocks_and_the_schedule():
 
 def test_search_lists_stages_and_its_pin_gives_the_same_plan(folder):
     # Across so slow a network, only a pipeline does well.
-    job = SPEC.replace("device: h100-80gb", "device: h100-80gb, network_gbps: 1")
+    job = (
+        SPEC.replace("device: h100-80gb", "device: h100-80gb, network_gbps: 1")
+        + "data: {path: rows.jsonl}\noutput: out\n"
+    )
     (folder / "job.yaml").write_text(job)
     text = output_of("search", "job.yaml")
     best = json.loads(output_of("search", "job.yaml", "--format", "json"))["layouts"][0]
@@ -88,7 +92,6 @@ def test_deep_finds_the_peak_on_the_last_stage(folder):
     job = "model: {source: model, init: random}\ncluster: {devices_per_node: 4, device: cpu}\nprecision: fp32\n"
     job += "parallel: {pipeline: 2, context: 2}\ndata: {path: rows.jsonl, max_length: 128}\noutput: out\n"
     (folder / "job.yaml").write_text(job + "train: {batch_size: 3}\n")
-    (folder / "rows.jsonl").write_text('{"input_ids": [1, 2, 3]}\n')
     report = check_file(folder / "job.yaml", deep=True)
     (note,) = (each for each in report.diagnostics if each.code.startswith("deep"))
     assert "as rank 2 of 4" in note.message
