@@ -29,6 +29,7 @@ from shardplan.schemas.optimizers import PIECE_ELEMENTS
 from shardplan.schemas.plan import Backend, Plan, PlannedModel
 from shardplan.schemas.plan.estimates import LEAST_PADDED_FILL, OFFLOAD_PAGE_BYTES
 from shardplan.schemas.plan.layout import Layout, PlannedParameter
+from shardplan.schemas.plan.pipeline import PipelineSchedule
 from shardplan.training.kernels.example_attention import steady_sdpa
 from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
@@ -162,18 +163,21 @@ def _peak_of_rank(plan: Plan, plan_folder: Path, rank: int) -> int:
 def ranks_to_trace(plan: Plan) -> list[int]:
     """Those that may have the highest peak. Along every axis but the pipeline's, that is the first.
 
-    A pipeline's first rank has the most micro-batches in flight, and its last has the loss. Of those between them, the
-    one with the most weights is traced too, if it has more than the first. So is the one that the estimate names.
+    Of a pipeline: both ends, the ranks with the most weights and the most blocks in flight, and the estimate's.
     """
-    layout, mesh = plan.layout, plan.layout.mesh
-    stages = layout.stages_by_parameter()
-    elements = [0] * mesh.pipeline
+    layout, degree = plan.layout, plan.layout.mesh.pipeline
+    if layout.pipeline is None:
+        return [0]
+    stages, stages_by_parameter = layout.pipeline.stages, layout.stages_by_parameter()
+    elements = [0] * degree
     for parameter in layout.parameters:
-        for stage in stages[parameter.name]:
-            elements[stage % mesh.pipeline] += parameter.elements
-    heaviest = elements.index(max(elements[:-1], default=elements[0]))
-    places = {0, heaviest, plan.memory.pipeline_rank, mesh.pipeline - 1}
-    return [place * mesh.stride(Axis.PIPELINE) for place in sorted(places)]
+        for stage in stages_by_parameter[parameter.name]:
+            elements[stage % degree] += parameter.elements
+    schedule = PipelineSchedule(degree, len(stages) // degree, plan.speed.micro_batches)
+    in_flight = [schedule.in_flight(place) * sum(map(len, stages[place::degree])) for place in range(degree)]
+    with_most = (each.index(max(each)) for each in (elements, in_flight))
+    places = {0, degree - 1, *with_most, plan.memory.pipeline_rank}
+    return [place * layout.mesh.stride(Axis.PIPELINE) for place in sorted(places)]
 
 
 def traced_peaks(plan: Plan, plan_folder: Path) -> dict[int, int]:

@@ -89,11 +89,11 @@ def test_deep_traces_the_ends_and_a_heavier_stage_with_a_full_pipeline(folder):
 
 def test_deep_finds_the_peak_on_the_last_stage(folder):
     write_config(folder / "model", "llama", vocab_size=8192, num_hidden_layers=2)
-    job = "model: {source: model, init: random}\ncluster: {devices_per_node: 4, device: cpu}\nprecision: fp32\n"
-    job += "parallel: {pipeline: 2, context: 2}\ndata: {path: rows.jsonl, max_length: 128}\noutput: out\n"
+    job = "model: {source: model, init: random}\ncluster: {devices_per_node: 8, device: cpu}\nprecision: fp32\n"
+    job += "parallel: {pipeline: 2, context: 2, tensor: 2}\ndata: {path: rows.jsonl, max_length: 128}\noutput: out\n"
     (folder / "job.yaml").write_text(job + "train: {batch_size: 3}\n")
     report = check_file(folder / "job.yaml", deep=True)
     (note,) = (each for each in report.diagnostics if each.code.startswith("deep"))
-    assert "as rank 2 of 4" in note.message
+    assert "as rank 4 of 8" in note.message
     assert "rank 0 at" in note.hint
     assert abs(float(re.search(r"\((.*)%\)", note.message)[1])) < 5
