@@ -66,9 +66,9 @@ def _logit_bytes(job: Job, footprint: Footprint, trace: ModelTrace, tokens: int)
             assert_never(loss)
 
 
-def _window_masks(job: Job, window: int | None, batches: MicroBatches) -> int:
+def _window_masks(job: Job, window: int, batches: MicroBatches) -> int:
     """SDPA keeps a mask for each example that is longer than the sliding window."""
-    if window is None or job.forward.attention not in ("sdpa", "efficient") or batches.length <= window:
+    if job.forward.attention not in ("sdpa", "efficient") or batches.length <= window:
         return 0
     return batches.tokens * batches.length * DTYPE_BYTES[job.dtypes.compute]
 
@@ -205,7 +205,9 @@ def section_bytes(
     extra = _extra_bytes(section, trace, order, scaling, tokens)
     whole_state = int(model.stream * scaling.token_ratio)
     hidden_state = int(whole_state / section.sequence_shards)
-    masks = _window_masks(job, activations.windows[section.kind], batches) if isinstance(section.kind, int) else 0
+    window = activations.windows[section.kind] if isinstance(section.kind, int) else None
+    # The trace already has the masks of a window that it reached.
+    masks = _window_masks(job, window, batches) if window and window >= activations.tokens else 0
     attention = masks + _untraced_attention(job, model, section, tokens) + _exchanged_heads(job, section, tokens)
 
     unsaved = scaling.activations(_before_backward_ends(section, trace, order))

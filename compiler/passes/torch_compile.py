@@ -2,18 +2,17 @@
 
 from typing import NamedTuple
 
+from shardplan.compiler.devices import hardware_of
 from shardplan.compiler.job import Job
 from shardplan.compiler.network import called_blocks
+from shardplan.compiler.passes.compile_obstacles import compile_obstacle
 from shardplan.compiler.search.pipeline_option import AnyOption
-from shardplan.schemas.graph.modules import Experts, Linear, Role
+from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.plan import Decision
 from shardplan.schemas.plan.adapters import ResolvedLora, spec_adapters
 
-# Compiling took about a minute on a CPU, with no cache. A run must save twice that. On a GPU it must save it once:
-# the speed model counts only half of the bytes that `benchmarks/traffic.py` finds in blocks that are not compiled.
-_SECONDS_TO_REPAY = {"cpu": 120, "cuda": 60}
-# The share of a block's passes over memory that fusing them saves.
-_FUSED_AWAY = {"cpu": 0.5, "cuda": 0.75}
+# Compiling took about a minute on a CPU, with no cache. A run must save twice that.
+_SECONDS_TO_REPAY = 120
 
 
 class Compiling(NamedTuple):
@@ -36,22 +35,8 @@ def _obstacle_on_cpu(job: Job, option: AnyOption) -> str | None:
 
 
 def _obstacle(job: Job, option: AnyOption) -> str | None:
-    """Why compiling is not dependable here: mostly, code that would be compiled again for each length."""
-    graph, gpu = job.placing.graph, job.cluster.gpu
-    if job.forward.batching != "packed" or graph.own_module:
-        return "the model does not run packed"
-    if not called_blocks(graph):
-        return "the model has no blocks"
-    if any(isinstance(module, Linear) and module.role == Role.MIXER for module in graph.modules):
-        return "the model has recurrent or convolutional layers"
-    if gpu is None:
-        return _obstacle_on_cpu(job, option)
-    if any(isinstance(each, ResolvedLora) and each.dora for each in job.placing.network.adapters):
-        return "peft's DoRA layers would split a block into many graphs"
-    if not gpu.fast_kernels:
-        return "Triton has no fast kernels for this GPU"
-    experts = {module.name for module in graph.modules if isinstance(module, Experts)}
-    return None if experts <= set(graph.standard_experts) else "the model runs its experts in its own way"
+    obstacle = compile_obstacle(job)
+    return obstacle if obstacle or job.cluster.gpu else _obstacle_on_cpu(job, option)
 
 
 def choose_compiling(job: Job, option: AnyOption) -> Compiling:
@@ -64,11 +49,10 @@ def choose_compiling(job: Job, option: AnyOption) -> Compiling:
     if job.cluster.gpu and job.dtypes.matmul == "fp8":
         reason = "uncompiled, the casts to fp8 take longer than its matmuls save"
         return Compiling(blocks, decisions=(Decision(subject="compile", choice="on", reason=reason),))
-    device = job.cluster.device_type
     # A pipeline's ranks compile at the same time, and the slowest sets the pace.
     elementwise_seconds = max(rank.model.elementwise_seconds(rank.settings) for rank in option.ranks)
-    seconds_saved_per_token = _FUSED_AWAY[device] * elementwise_seconds
-    break_even_tokens = option.parallel.data_ranks * _SECONDS_TO_REPAY[device] / seconds_saved_per_token
+    seconds_saved_per_token = hardware_of(job.cluster).fused_away * elementwise_seconds
+    break_even_tokens = option.parallel.data_ranks * _SECONDS_TO_REPAY / seconds_saved_per_token
     tokens = int(float(f"{break_even_tokens:.2g}"))  # two significant digits
     choice = f"in a run of {tokens:,} tokens or more"
     reason = "a shorter one would not win back the time to compile"

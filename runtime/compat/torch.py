@@ -164,12 +164,12 @@ def set_group_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> No
 
 
 @contextmanager
-def fake_ranks(count: int) -> Iterator[None]:
-    """Makes this process rank 0 of a group whose collectives do nothing."""
+def fake_ranks(count: int, rank: int = 0) -> Iterator[None]:
+    """Makes this process one rank of a group whose collectives do nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     callers_hook = sys.excepthook
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
     sys.excepthook = callers_hook  # torch's would put a rank before every later traceback
     try:
         yield

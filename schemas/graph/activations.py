@@ -90,7 +90,7 @@ class Activations(Frozen):
     kinds: tuple[int, ...]
     """The kind of each block of the graph."""
     windows: tuple[int | None, ...]
-    """For each kind, a sliding window that the traced length did not reach."""
+    """For each kind, its sliding window. Older lock files have only those that the traced length did not reach."""
     buffer_bytes: int = 0
     """The model's buffers, which are replicated on every rank."""
     traces: tuple[ModelTrace, ...]

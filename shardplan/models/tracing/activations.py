@@ -184,11 +184,10 @@ def _record(
     alike = [first.setdefault(kind_of(block), block) for block in graph.blocks]
     blocks = list(first.values())
     tokens = _length(model, graph)
-    windows = [_window(model, block) for block in blocks]
     return Activations(
         tokens=tokens,
         kinds=tuple(map(blocks.index, alike)),
-        windows=tuple(window if window and window >= tokens else None for window in windows),
+        windows=tuple(_window(model, block) or None for block in blocks),
         buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
         traces=tuple(_trace(model, graph, blocks, *way, trained) for way in ways for trained in (True, False)),
     )
