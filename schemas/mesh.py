@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, get_args
 
+from pydantic import Field
+
 from shardplan.schemas.base import Count, Frozen
 
 
@@ -145,6 +147,9 @@ class Mesh(Parallel):
     """The degrees, with the one axis that follows from the others."""
 
     expert_shard: Count
+    # A plan names these two axes only if it uses them.
+    context: Count = Field(default=1, exclude_if=lambda degree: degree == 1)
+    pipeline: Count = Field(default=1, exclude_if=lambda degree: degree == 1)
 
     @classmethod
     def of(cls, parallel: Parallel) -> "Mesh":

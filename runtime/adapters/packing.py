@@ -7,7 +7,14 @@ import torch
 from torch.nn.functional import pad
 
 from shardplan.runtime.bitsandbytes import bitsandbytes_kernels, dynamic_levels
-from shardplan.schemas.plan.packing import SCALES_PER_BLOCK, VALUES_PER_SCALE, Packing, ScaleType, Sections, ValueType
+from shardplan.schemas.plan.packing import (
+    SCALES_PER_BLOCK,
+    VALUES_PER_SCALE,
+    Packing,
+    RowSections,
+    ScaleType,
+    ValueType,
+)
 
 _INT8_MAX = 127
 # torch sums this many numbers on one thread, and so in the same order however many threads a rank has.
@@ -24,7 +31,7 @@ def join_sections(sections: Sequence[torch.Tensor], packing: Packing) -> torch.T
 
 def _section(packed: torch.Tensor, packing: Packing, name: str) -> torch.Tensor:
     """Here and below, `packed` has a row of bytes for each matrix."""
-    sections, index = packing.sections, Sections._fields.index(name)
+    sections, index = packing.sections, RowSections._fields.index(name)
     # Some versions of FSDP cast bytes along with the other weights. bf16 represents every byte exactly.
     return packed.narrow(1, sum(sections.padded[:index]), sections[index]).to(torch.uint8)
 

@@ -92,9 +92,8 @@ def restore(sharded: ShardedModel[Any], reader: CheckpointReader) -> None:
         {key: each for key, each in state.items() if key not in requantization.absent} | requantization.needed
     )
     requantization.finish()
-    in_other_stages = {
-        each.name for each in sharded.plan.layout.parameters if each.trainable
-    } - sharded.trainable.keys()
+    in_other_stages = {each.name for each in sharded.plan.layout.parameters if each.trainable}
+    in_other_stages -= sharded.parameters.keys()
     others = (key for key in saved_keys - state.keys() if key.partition("/")[2] not in in_other_stages)
     if unused := sorted(key for key in others if not holds_scales(key)):
         message = f"{reader.checkpoint.folder} holds {unused[0]}, which this model does not train"

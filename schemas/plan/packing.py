@@ -19,7 +19,7 @@ _ALIGNMENT = 16
 _FP32 = DTYPE_BYTES["fp32"]
 
 
-class Sections(NamedTuple):
+class RowSections(NamedTuple):
     """The bytes of each section of the row, in order."""
 
     values: int
@@ -47,13 +47,13 @@ class Packing(NamedTuple):
         return self.rows * self.columns
 
     @property
-    def sections(self) -> Sections:
+    def sections(self) -> RowSections:
         values = self.elements if self.values == "int8" else ceil_div(self.elements, 2)
         scales = ceil_div(self.elements, self.values_per_scale)
         if self.scales == "fp32":
-            return Sections(values, scales * _FP32)
+            return RowSections(values, scales * _FP32)
         levels = _LEVELS * _FP32 if self.scales == "8bit_with_levels" else 0
-        return Sections(values, scales, ceil_div(scales, SCALES_PER_BLOCK) * _FP32, _FP32, levels)
+        return RowSections(values, scales, ceil_div(scales, SCALES_PER_BLOCK) * _FP32, _FP32, levels)
 
     @property
     def size(self) -> int:

@@ -18,7 +18,7 @@ def test_the_job_id_ignores_the_cluster_the_layout_and_resumable_settings(pair):
 def _with_other_maths(job):
     """No strategy draws these values."""
     spec, optimizer = job.spec, job.sections["train"]["optimizer"]
-    yield job.changed(precision="bf16" if spec.precision == "fp32" else "fp32")
+    yield job.changed(precision="bf16" if spec.precision == "fp32" else "fp32", cluster={"device": "h100-80gb"})
     yield job.changed(model={"init": "random" if spec.model.init == "pretrained" else "pretrained"})
     yield DrawnJob(job.model.changed(config='{"rope_theta": 5}'), job.sections)
     yield job.changed(data={"path": "other"})

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from shardplan.compiler.wording import either, suggest
-from shardplan.files.importers.translation import Entry, Section, as_list
+from shardplan.files.importers.translation import Entry, PeerSection, as_list
 from shardplan.schemas.diagnostic import Diagnostic
 
 _REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
@@ -52,8 +52,8 @@ def _resolved(root: object, path: list[str], value: object, hops: int = 0) -> ob
     return value
 
 
-def _section(root: object, path: list[str], diagnostics: list[Diagnostic]) -> Section:
-    section = Section(".".join(path), {}, diagnostics)
+def _section(root: object, path: list[str], diagnostics: list[Diagnostic]) -> PeerSection:
+    section = PeerSection(".".join(path), {}, diagnostics)
     try:
         options = _resolved(root, path, _at(root, path))
     except LookupError:
@@ -68,7 +68,7 @@ def _section(root: object, path: list[str], diagnostics: list[Diagnostic]) -> Se
     return section
 
 
-def _layers(section: Section, entry: Entry) -> None:
+def _layers(section: PeerSection, entry: Entry) -> None:
     numbers = as_list(section.take("layer_selection"))
     layers = [number - 1 for number in numbers if type(number) is int and number > 0]
     if len(layers) < len(numbers):
@@ -76,21 +76,21 @@ def _layers(section: Section, entry: Entry) -> None:
     section.give(entry, "layers", "layer_selection", layers or None)
 
 
-def _tying(section: Section, entry: Entry) -> None:
+def _tying(section: PeerSection, entry: Entry) -> None:
     section.rename(entry, {"weight_tying": "weight_tying"})
     if entry.options.get("weight_tying"):
         section.rename(entry, {"position_embedding_strategy": "position_strategy"})
     section.note_if_set("position_embedding_strategy", "the weights are not tied")
 
 
-def _low_rank(section: Section, entry: Entry) -> None:
+def _low_rank(section: PeerSection, entry: Entry) -> None:
     entry.options |= {"rank": 32, "init_a": "normal", "dropout_position": "post"}
     section.rename(entry, _MATRICES)
     section.note_if_set("a2a_experimental", "it changes how NeMo moves results between GPUs, not what they are")
     _layers(section, entry)
 
 
-def _lora(section: Section, entry: Entry) -> None:
+def _lora(section: PeerSection, entry: Entry) -> None:
     _low_rank(section, entry)
     entry.options |= {"variant": "nemo", "targets": ["attention_qkv"]}
     if entry.scheme == "qlora":
@@ -102,14 +102,14 @@ def _lora(section: Section, entry: Entry) -> None:
     _tying(section, entry)
 
 
-def _sdlora(section: Section, entry: Entry) -> None:
+def _sdlora(section: PeerSection, entry: Entry) -> None:
     _low_rank(section, entry)
     section.give(entry, "network_alpha", "network_alpha", section.take("network_alpha") or None)
     for key in ("alpha", "variant", "target_modules", "dropout_position", "position_embedding_strategy"):
         section.note_if_set(key, "NeMo's sdlora does not read it")
 
 
-def _bottleneck(section: Section, entry: Entry) -> None:
+def _bottleneck(section: PeerSection, entry: Entry) -> None:
     section.rename(entry, _MATRICES | {"norm_type": "norm_type"})
     section.give(entry, "norm_position", "norm_position", section.options.pop("norm_position", "pre"))
     if section.take("type") not in (None, "parallel_adapter"):
@@ -118,21 +118,21 @@ def _bottleneck(section: Section, entry: Entry) -> None:
     _tying(section, entry)
 
 
-def _whole_model(*keys: str) -> Callable[[Section, Entry], None]:
-    def translate(section: Section, entry: Entry) -> None:
+def _whole_model(*keys: str) -> Callable[[PeerSection, Entry], None]:
+    def translate(section: PeerSection, entry: Entry) -> None:
         section.rename(entry, {key: key for key in keys})
         section.note_if_set("layer_selection", f"{entry.scheme} is not in any layer")
 
     return translate
 
 
-def _selective(section: Section, entry: Entry) -> None:
+def _selective(section: PeerSection, entry: Entry) -> None:
     names = [_MEGATRON_NAMES.get(str(name), name) for name in as_list(section.take("tunable_base_param_names"))]
     section.give(entry, "targets", "tunable_base_param_names", names)
     _layers(section, entry)
 
 
-_SCHEMES: dict[str, tuple[str, Callable[[Section, Entry], None]]] = {
+_SCHEMES: dict[str, tuple[str, Callable[[PeerSection, Entry], None]]] = {
     "lora": ("lora_tuning", _lora),
     "qlora": ("lora_tuning", _lora),
     "sdlora": ("lora_tuning", _sdlora),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from shardplan.compiler.adapters.targets import ALL_LINEAR, PATTERN
-from shardplan.files.importers.translation import Entry, Section, as_list
+from shardplan.files.importers.translation import Entry, PeerSection, as_list
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 
@@ -24,7 +24,7 @@ def _names(value: object) -> list[object]:
     return [value if value == ALL_LINEAR else PATTERN + value]
 
 
-def _lora(config: Section) -> Entry:
+def _lora(config: PeerSection) -> Entry:
     entry = Entry("lora", {"rank": 8, "alpha": 8})
     renamed = {
         "r": "rank",
@@ -52,7 +52,7 @@ def _lora(config: Section) -> Entry:
     return entry
 
 
-def _ia3(config: Section) -> Entry:
+def _ia3(config: PeerSection) -> Entry:
     targets, feedforward = config.take("target_modules"), config.take("feedforward_modules")
     if targets and (set(map(str, as_list(targets))) != _IA3_LAYERS or as_list(feedforward) != ["down_proj"]):
         why = "IA3 scales the keys, the values and the input of the MLP's last layer, and these are others"
@@ -62,7 +62,7 @@ def _ia3(config: Section) -> Entry:
     return Entry("ia3")
 
 
-def _base_weights(config: Section) -> list[Entry]:
+def _base_weights(config: PeerSection) -> list[Entry]:
     """The model's own weights that peft trains beside the adapter."""
     targets = as_list(config.take("modules_to_save"))
     bias = config.take("bias")
@@ -80,7 +80,7 @@ def _base_weights(config: Section) -> list[Entry]:
     return [entry] if entry.options["targets"] else []
 
 
-def _token_rows(config: Section, spec_sets_rows: bool) -> None:
+def _token_rows(config: PeerSection, spec_sets_rows: bool) -> None:
     key, why = "trainable_token_indices", "the spec's tokenizer section says which tokens' rows are trained"
     if spec_sets_rows:
         config.note_if_set(key, why)
@@ -89,7 +89,7 @@ def _token_rows(config: Section, spec_sets_rows: bool) -> None:
 
 
 def from_peft(content: Mapping[str, object], diagnostics: list[Diagnostic], spec_sets_rows: bool) -> list[Entry]:
-    config = Section("", {key: value for key, value in content.items() if key not in _IGNORED_KEYS}, diagnostics)
+    config = PeerSection("", {key: value for key, value in content.items() if key not in _IGNORED_KEYS}, diagnostics)
     method, task = config.take("peft_type"), config.take("task_type")
     if method not in ("LORA", "IA3"):
         hint = (

@@ -17,7 +17,7 @@ class Entry:
 
 
 @dataclass
-class Section:
+class PeerSection:
     """A section of the other tool's config. Options are removed as they are read, so the rest can be reported."""
 
     path: str
