@@ -17,7 +17,7 @@ from shardplan.compiler.parallel.context import context_errors, uneven_heads
 from shardplan.compiler.parallel.experts import resolve_experts
 from shardplan.compiler.parallel.fsdp_rules import resolve_unit_rules
 from shardplan.compiler.parallel.mesh import mesh_errors, node_crossings
-from shardplan.compiler.parallel.pipeline import pipeline_errors
+from shardplan.compiler.parallel.pipeline import idle_pipeline, miscounted_stages, pipeline_errors
 from shardplan.compiler.parallel.placement import PlacementInputs, fits_one_reduction
 from shardplan.compiler.parallel.sequence import with_sequence_split
 from shardplan.compiler.parallel.shard_dims import resolve_shard_dims, uneven_shards
@@ -66,6 +66,7 @@ def _job(
         *unevenly_split(placing.network, placing.tensor),
         *context_errors(spec.degrees.context, placing.graph, placing.network),
         *pipeline_errors(spec.degrees.pipeline, spec.sharding, placing.graph, placing.network),
+        *miscounted_stages(spec.sharding, placing.graph),
         *unbounded_padding(training, job.forward),
         *fp8_errors(placing, spec.degrees.tensor),
         *group_errors(training.optimizer, placing.network, placing.graph),
@@ -152,6 +153,7 @@ def _plan_job(job: Job, lock: ModelLock, spec_folder: str, notes: Diagnostics) -
         *unadapted_experts(network, graph),
         *mesh_advice,
         *uneven_heads(graph, choice.layout),
+        *idle_pipeline(spec, choice.layout.mesh.pipeline, choice.speed),
         *ignored_settings(choice),
         *length_advice(job.training, graph),
         *job.kernels.notes,

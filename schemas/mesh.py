@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -98,15 +98,19 @@ LOSS_AXES = gradient_axes(DENSE_VIEW)
 """The step's loss is the sum of the ranks' losses along these axes. In a pipeline, the last stage has them."""
 
 
+# Plans and reports name such an axis only if the job uses it.
+_RareDegree = Annotated[Count, Field(exclude_if=lambda degree: degree == 1)]
+
+
 class Parallel(Frozen):
     """The degree of each kind of parallelism. `replicate` and `shard` together are HSDP."""
 
     replicate: Count = 1
     shard: Count = 1
-    context: Count = 1
+    context: _RareDegree = 1
     tensor: Count = 1
     expert: Count = 1
-    pipeline: Count = 1
+    pipeline: _RareDegree = 1
 
     @property
     def shard_context(self) -> int:
@@ -147,9 +151,6 @@ class Mesh(Parallel):
     """The degrees, with the one axis that follows from the others."""
 
     expert_shard: Count
-    # A plan names these two axes only if it uses them.
-    context: Count = Field(default=1, exclude_if=lambda degree: degree == 1)
-    pipeline: Count = Field(default=1, exclude_if=lambda degree: degree == 1)
 
     @classmethod
     def of(cls, parallel: Parallel) -> "Mesh":

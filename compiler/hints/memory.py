@@ -22,7 +22,7 @@ _MOST_HOST_GIB = 2**20
 
 
 def _auto_settings(spec: Spec) -> Change:
-    """`auto` for each fixed setting that costs memory."""
+    """Leaves to the compiler each fixed setting that costs memory."""
     train, sharding = spec.train, spec.sharding
     costs_memory = {
         "sharding.defer_reduction": sharding.defer_reduction is True,
@@ -32,7 +32,8 @@ def _auto_settings(spec: Spec) -> Change:
         "train.activation_checkpointing": train.activation_checkpointing in (False, "selective"),
         "train.activation_offload": train.activation_offload is False and spec.cluster.device != "cpu",
     }
-    return {key: "auto" for key, costs in costs_memory.items() if costs}
+    stages = {"sharding.pipeline_stages": None} if sharding.pipeline_stages else {}
+    return {**stages, **{key: "auto" for key, costs in costs_memory.items() if costs}}
 
 
 def _left_to_compiler(spec: Spec) -> Change:

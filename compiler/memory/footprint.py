@@ -132,7 +132,3 @@ class Footprints:
             logits_width=builder.logits_width(),
             prefetches_experts=choose_backend(job.cluster).prefetches_experts,
         )
-
-
-def footprint_of(job: Job, layout: Layout, representatives: Mapping[str, str] | None = None) -> Footprint:
-    return Footprints(job, layout, representatives).whole

@@ -12,7 +12,7 @@ from shardplan.compiler.memory.in_flight import Turn, turns
 from shardplan.compiler.memory.replay import Peak, Replayed, Segment, defers_reduction, reshards
 from shardplan.compiler.memory.sections import STEM, TAIL
 from shardplan.schemas.arithmetic import ceil_div
-from shardplan.schemas.plan.pipeline import PipelineSchedule
+from shardplan.schemas.plan.pipeline import ROUNDS_TO_FILL, PipelineSchedule
 
 # Hidden states and their gradients that have arrived early, or whose sending has not ended.
 STATES_IN_TRANSIT = 2
@@ -120,6 +120,8 @@ class RankEstimator(Estimator):
         count = batches.count
         if training.batch_tokens and not training.router_loss:  # a rank may get more than an even share
             count = max(count, ceil_div(training.largest_share(mesh.data_ranks), batches.tokens))
+        if self.job.splits_conversations and not training.router_loss:  # a row may make any number of examples
+            count = max(count, ROUNDS_TO_FILL * mesh.pipeline)
         return turns(PipelineSchedule(mesh.pipeline, len(self._stages), count), self._rank)
 
     def segments(self, settings: Settings) -> list[Segment]:

@@ -40,11 +40,13 @@ def mesh_errors(spec: Spec) -> Iterator[Diagnostic]:
 
 def node_crossings(cluster: Cluster, mesh: Mesh) -> Iterator[Diagnostic]:
     """Warns of an axis that communicates in every layer and does not stay inside a node."""
-    for axis in (*LAYER_AXES, *TOKEN_AXES):
-        degree = mesh.size(axis)
-        if cluster.nodes > 1 and cluster.devices_per_node % mesh.span(axis):
-            message = f"{axis}={degree} spans nodes of {cluster.devices_per_node}: every layer waits for the network"
-            hint = f"{axis} stays inside a node at {either(divisors(math.gcd(cluster.devices_per_node, degree)))}"
+    per_node = cluster.devices_per_node
+    for axis in mesh.active((*LAYER_AXES, *TOKEN_AXES)):
+        degree, stride = mesh.size(axis), mesh.stride(axis)
+        if cluster.nodes > 1 and per_node % (stride * degree):
+            inside = [each for each in divisors(degree) if each == 1 or per_node % (stride * each) == 0]
+            message = f"{axis}={degree} spans nodes of {per_node}: every layer waits for the network"
+            hint = f"{axis} stays inside a node at {either(inside)}"
             if axis in DENSE_VIEW:
                 hint += ", with shard raised to match"
             yield codes.CROSSES_NODES.at(f"parallel.{axis}", message, hint)

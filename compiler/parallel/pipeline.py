@@ -11,10 +11,14 @@ from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.probe import PipelineProbe, Probe
 from shardplan.schemas.names import enclosing, generalize
 from shardplan.schemas.plan.adapters import ResolvedMlpHead, ResolvedPTuning, ResolvedTokenRows
+from shardplan.schemas.plan.estimates import Speed
 from shardplan.schemas.plan.pipeline import Pipeline
+from shardplan.schemas.spec import Spec
 from shardplan.schemas.spec.sharding import Sharding
 
 _INSTEAD = "use parallel.shard in its place"
+_STAGES_KEY = "sharding.pipeline_stages"
+_OR_REMOVE = "or remove it, and the compiler balances the stages"
 
 
 def pipeline_probe(graph: ModelGraph) -> PipelineProbe:
@@ -59,6 +63,14 @@ def pipeline_of(graph: ModelGraph, network: Network, block_counts: Sequence[int]
     )
 
 
+def miscounted_stages(sharding: Sharding, graph: ModelGraph) -> Iterator[Diagnostic]:
+    """An error on any mesh, since under `auto` it would rule out every pipeline in silence."""
+    asked, blocks = sharding.pipeline_stages, len(called_blocks(graph))
+    if asked and sum(asked) != blocks:
+        message = f"the stages have {sum(asked)} blocks, and the model has {blocks}"
+        yield codes.PIPELINE_STAGES.at(_STAGES_KEY, message, f"make them add up to {blocks}, {_OR_REMOVE}")
+
+
 def _stage_errors(degree: int, sharding: Sharding, blocks: int) -> Iterator[Diagnostic]:
     asked, schedule = sharding.pipeline_stages, sharding.pipeline_schedule
     fewest = 2 * degree if schedule == "interleaved" else degree
@@ -67,16 +79,14 @@ def _stage_errors(degree: int, sharding: Sharding, blocks: int) -> Iterator[Diag
         yield codes.PIPELINE_STAGES.at("parallel.pipeline", message, "each stage needs a block")
     if asked is None:
         return
-    path, remove = "sharding.pipeline_stages", "or remove it, and the compiler balances the stages"
-    if sum(asked) != blocks:
-        message = f"the stages have {sum(asked)} blocks, and the model has {blocks}"
-        yield codes.PIPELINE_STAGES.at(path, message, f"make them add up to {blocks}, {remove}")
-    elif len(asked) % degree:
+    if len(asked) % degree:
         message = f"{len(asked)} stages cannot be shared equally among pipeline={degree}"
-        yield codes.PIPELINE_STAGES.at(path, message, f"list a multiple of {degree} stages, {remove}")
+        yield codes.PIPELINE_STAGES.at(_STAGES_KEY, message, f"list a multiple of {degree} stages, {_OR_REMOVE}")
     elif schedule != "auto" and (schedule == "1f1b") != (len(asked) == degree):
         message = f"{len(asked)} stages on pipeline={degree} are not the schedule {schedule}"
-        yield codes.PIPELINE_STAGES.at(path, message, "remove sharding.pipeline_schedule, which follows from them")
+        yield codes.PIPELINE_STAGES.at(
+            _STAGES_KEY, message, "remove sharding.pipeline_schedule, which follows from them"
+        )
 
 
 def _adapter_errors(graph: ModelGraph, network: Network) -> Iterator[Diagnostic]:
@@ -100,3 +110,20 @@ def pipeline_errors(degree: int, sharding: Sharding, graph: ModelGraph, network:
         return
     yield from _stage_errors(degree, sharding, len(called_blocks(graph)))
     yield from _adapter_errors(graph, network)
+
+
+def idle_pipeline(spec: Spec, ranks: int, speed: Speed) -> Iterator[Diagnostic]:
+    """Warns of a step with too few micro-batches to keep every rank of the pipeline busy at any one time."""
+    if speed.micro_batches >= ranks:
+        return
+    if spec.train.router_loss:
+        hint = "lower train.router_loss.batch_size, since each of the router's batches is one micro-batch"
+    elif spec.train.micro_batch_tokens != "auto":
+        hint = "set train.micro_batch_tokens: auto, or give a step more examples"
+    else:
+        hint = "give a step more examples, or lower parallel.pipeline"
+    message = (
+        f"a step has fewer micro-batches ({speed.micro_batches}) than the pipeline has ranks ({ranks}), "
+        f"so they wait for {speed.bubble_seconds / speed.step_seconds:.0%} of it"
+    )
+    yield codes.IDLE_PIPELINE.at("parallel", message, hint)

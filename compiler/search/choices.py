@@ -75,7 +75,7 @@ def _why_mesh(best: AnyOption, runner_up: AnyOption | None) -> str:
     reason = f"the fastest mesh that fits{spare}, at a predicted {duration(best.seconds)} a step"
     if is_wider(best.parallel):
         reason += (
-            f" of full-length examples; none without context and pipeline fits and is within {LEAST_GAIN_SHARE:.0%}"
+            f" of full-length examples; a mesh without context and pipeline would win within {LEAST_GAIN_SHARE:.0%}"
         )
     if runner_up is None:
         return reason
@@ -97,8 +97,8 @@ def _pipeline_decisions(job: Job, best: PipelineOption) -> Iterator[Decision]:
         return
     if sharding.pipeline_schedule != "1f1b":
         choice = "1f1b" if schedule.stages_per_rank == 1 else f"interleaved, {schedule.stages_per_rank} stages a rank"
-        bubble = f"with {schedule.micro_batches} micro-batches, {best.bubble_share:.0%} of a step is the bubble"
-        reason = f"more stages shrink the bubble, but send more and have more in flight; {bubble}"
+        bubble = f"{best.bubble_share:.0%} of a step is the bubble"
+        reason = f"more stages idle less, but send more and have more in flight; {bubble}"
         yield Decision(subject="pipeline_schedule", choice=choice, reason=reason)
     reason = "they even out the ranks' time within their memory, counting the embedding, the loss and recomputing"
     yield Decision(subject="pipeline_stages", choice=str(list(best.stages)), reason=reason)

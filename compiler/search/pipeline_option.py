@@ -6,7 +6,8 @@ from functools import cached_property
 from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.pipeline import PipelineMemory
 from shardplan.compiler.search.option import Option, speed_model
-from shardplan.compiler.search.pipeline_speed import RankTime, Sends, bubble_seconds, busy_and_idle, rounded
+from shardplan.compiler.search.pipeline_speed import RankTime, Sends, bubble_seconds, busy_and_idle
+from shardplan.compiler.search.speed import rounded
 from shardplan.schemas.mesh import Parallel
 from shardplan.schemas.plan.estimates import Memory, Speed, Traffic
 from shardplan.schemas.plan.pipeline import PipelineSchedule

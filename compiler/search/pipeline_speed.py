@@ -12,6 +12,7 @@ from shardplan.compiler.memory.footprint import Footprint, StateBytes
 from shardplan.compiler.memory.optimizer_step import OptimizerStep
 from shardplan.compiler.memory.replay import defers_reduction
 from shardplan.compiler.memory.sizes import UnitBytes
+from shardplan.compiler.search.speed import rounded
 from shardplan.schemas.mesh import Axis
 from shardplan.schemas.plan.estimates import Traffic
 from shardplan.schemas.plan.pipeline import PipelineSchedule
@@ -105,8 +106,3 @@ class Sends:
             crosses_nodes=self._crosses_nodes,
             seconds=rounded(sent / self._bandwidth + calls * self._hardware.hop_seconds),
         )
-
-
-def rounded(seconds: float) -> float:
-    """To four significant digits."""
-    return float(f"{seconds:.4g}")

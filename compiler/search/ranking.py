@@ -1,6 +1,6 @@
 """Ranks the meshes of a job, each with its best settings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 
 from shardplan.compiler.search.best_first import BestFirst
@@ -27,38 +27,31 @@ def _allowances(folded: Folded) -> tuple[list[Allowance], list[Allowance]]:
     return [Allowance(share, weighs_offload) for share in shares], last_resorts
 
 
+def _merged(meshes: Meshes, allowance: Allowance, listed: set[Parallel]) -> Iterator[AnyOption]:
+    """The usual meshes, each after the wider ones that gain enough over it, and then the other wider ones."""
+
+    @cache
+    def wider() -> BestFirst:
+        return BestFirst(meshes.wider_leads(allowance), listed)
+
+    for option in BestFirst(meshes.usual_leads(allowance), listed).within():
+        limit = min(option.seconds * (1 - LEAST_GAIN_SHARE), option.seconds - _LEAST_GAIN_SECONDS)
+        if limit > 0:
+            yield from wider().within(limit)
+        yield option
+    if any(meshes.wider_that_fit(allowance)):
+        yield from wider().within()
+
+
 def ranked(folded: Folded) -> Iterator[AnyOption]:
     """The best settings of each mesh that fits, fastest first. Meshes that fill a GPU come after the others."""
     meshes, (in_turn, last_resorts) = Meshes(folded, replicas=True), _allowances(folded)
-    usual_listed: set[Parallel] = set()
-    wider_listed: set[Parallel] = set()
-
-    def usual(allowances: Sequence[Allowance]) -> Iterator[AnyOption]:
-        for allowance in allowances:
-            yield from BestFirst(meshes.usual_leads(allowance), usual_listed).within()
-
-    def all_usual() -> Iterator[AnyOption]:
-        yield from usual(in_turn)
-        if not usual_listed:
-            yield from usual(last_resorts)
-
-    @cache
-    def wider(allowance: Allowance) -> BestFirst:
-        return BestFirst(meshes.wider_leads(allowance), wider_listed)
-
-    def other_wider(allowances: Sequence[Allowance]) -> Iterator[AnyOption]:
-        for allowance in allowances:
-            if any(meshes.wider_that_fit(allowance)):
-                yield from wider(allowance).within()
-
-    for option in all_usual():
-        limit = min(option.seconds * (1 - LEAST_GAIN_SHARE), option.seconds - _LEAST_GAIN_SECONDS)
-        if limit > 0:
-            yield from wider(in_turn[0]).within(limit)
-        yield option
-    yield from other_wider(in_turn)
-    if not usual_listed and not wider_listed:
-        yield from other_wider(last_resorts)
+    listed: set[Parallel] = set()
+    for allowance in in_turn:
+        yield from _merged(meshes, allowance, listed)
+    if not listed:
+        for allowance in last_resorts:
+            yield from _merged(meshes, allowance, listed)
 
 
 def any_that_fit(folded: Folded) -> Iterator[AnyOption]:

@@ -297,14 +297,14 @@ class SpeedModel:
                 calls=round(calls.number),
                 sent_bytes=round(self._transfer(calls).sent_bytes),
                 crosses_nodes=self._ranks_in_node(calls.axis) < self._mesh.size(calls.axis),
-                seconds=_rounded(self._transfer(calls).seconds),
+                seconds=rounded(self._transfer(calls).seconds),
             )
             for calls in self._traffic(settings, batches)
         )
         flops = model_flops(self._job, self._footprint)
         return Speed(
-            step_seconds=_rounded(self.seconds(settings)),
-            compute_seconds=_rounded(self._compute_seconds(settings, batches)),
+            step_seconds=rounded(self.seconds(settings)),
+            compute_seconds=rounded(self._compute_seconds(settings, batches)),
             micro_batches=batches.count,
             traffic=tuple(traffic),
             token_flops=flops.token if flops else None,
@@ -313,5 +313,6 @@ class SpeedModel:
         )
 
 
-def _rounded(seconds: float) -> float:
+def rounded(seconds: float) -> float:
+    """To four significant digits."""
     return float(f"{seconds:.4g}")

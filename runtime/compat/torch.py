@@ -166,6 +166,8 @@ def set_group_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> No
 @contextmanager
 def fake_ranks(count: int, rank: int = 0) -> Iterator[None]:
     """Makes this process one rank of a group whose collectives do nothing."""
+    from torch.distributed.tensor._redistribute import clear_redistribute_planner_cache
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     callers_hook = sys.excepthook
@@ -175,6 +177,9 @@ def fake_ranks(count: int, rank: int = 0) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+        # DTensor's caches would give the next group an equal mesh of this one, whose process groups are gone.
+        _clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
+        clear_redistribute_planner_cache()
 
 
 # Kernels

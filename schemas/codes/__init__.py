@@ -73,6 +73,7 @@ UNEVEN_HEADS = Code(
 )
 PIPELINE_UNSUPPORTED = Code("pipeline-unsupported", "error", "The model's blocks cannot run apart from each other.")
 PIPELINE_STAGES = Code("pipeline-stages", "error", "The blocks cannot be split into the stages that the spec asks for.")
+IDLE_PIPELINE = Code("idle-pipeline", "warning", "A step has fewer micro-batches than the pipeline has ranks.")
 
 # Adapters and training
 TARGET_UNMATCHED = Code("target-unmatched", "error", "An adapter target matches no layer that it can adapt.")

@@ -10,6 +10,9 @@ from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.base import Count, Frozen, Natural
 from shardplan.schemas.names import enclosing
 
+# With this many micro-batches for each rank, any schedule is at its fullest while every stage has gradients.
+ROUNDS_TO_FILL = 3
+
 
 class Pipeline(Frozen):
     """Stage `s` is on the ranks at `s % degree` along the pipeline axis. Several stages on a rank are interleaved."""

@@ -29,7 +29,7 @@ from shardplan.schemas.optimizers import PIECE_ELEMENTS
 from shardplan.schemas.plan import Backend, Plan, PlannedModel
 from shardplan.schemas.plan.estimates import LEAST_PADDED_FILL, OFFLOAD_PAGE_BYTES
 from shardplan.schemas.plan.layout import Layout, PlannedParameter
-from shardplan.schemas.plan.pipeline import PipelineSchedule
+from shardplan.schemas.plan.pipeline import ROUNDS_TO_FILL, PipelineSchedule
 from shardplan.training.kernels.example_attention import steady_sdpa
 from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
@@ -45,7 +45,7 @@ def _micro_batches_to_run(plan: Plan) -> int:
         return _MOST_MICRO_BATCHES
     is_interleaved = len(pipeline.stages) > ranks
     # With fewer than `pipeline.micro_batches`, the step would be split into smaller ones.
-    return max(_MOST_MICRO_BATCHES * ranks if is_interleaved else ranks + 1, pipeline.micro_batches)
+    return max(ROUNDS_TO_FILL * ranks if is_interleaved else ranks + 1, pipeline.micro_batches)
 
 
 def _longest_examples(plan: Plan, most_micro_batches: int) -> list[int]:
@@ -184,7 +184,3 @@ def traced_peaks(plan: Plan, plan_folder: Path) -> dict[int, int]:
     """The peak bytes of each rank that may have the highest. Needs no weights, no data and no GPU."""
     plan = _as_traced(plan)
     return {rank: _peak_of_rank(plan, plan_folder, rank) for rank in ranks_to_trace(plan)}
-
-
-def traced_peak(plan: Plan, plan_folder: Path) -> int:
-    return max(traced_peaks(plan, plan_folder).values())

@@ -9,7 +9,7 @@ from returns.result import Failure
 from shardplan.compiler.compile import resolve_job
 from shardplan.compiler.job import Settings
 from shardplan.compiler.memory.estimate import Estimator
-from shardplan.compiler.memory.footprint import Footprints, footprint_of
+from shardplan.compiler.memory.footprint import Footprints
 from shardplan.compiler.memory.pipeline import PipelineMemory
 from shardplan.schemas.mesh import Axis
 from shardplan.schemas.optimizers import state_bytes
@@ -55,7 +55,7 @@ def unfolded_estimator(job):
         unfolded = PipelineMemory(resolved, Footprints(resolved, layout)).rank(list(map(len, stages)), rank)
         blocks = {block for stage in stages[rank :: layout.mesh.pipeline] for block in stage}
     else:
-        unfolded, blocks = Estimator(resolved, footprint_of(resolved, layout)), set(job.lock.graph.blocks)
+        unfolded, blocks = Estimator(resolved, Footprints(resolved, layout).whole), set(job.lock.graph.blocks)
     whole, selective, offloaded = (
         len(blocks.intersection(each))
         for each in (layout.checkpointed, layout.selectively_checkpointed, layout.offloaded)

@@ -6,7 +6,7 @@ import pytest
 
 from shardplan import compile_plan
 from shardplan.compiler.compile import resolve_job
-from shardplan.compiler.search.space import meshes
+from shardplan.compiler.search.space import layer_splits, usual_meshes
 from shardplan.schemas.mesh import Axis
 from shardplan.schemas.spec import Spec
 from tests.compiler.graphs import decoder, job
@@ -71,5 +71,6 @@ def test_tensor_parallelism_gives_each_rank_its_own_bytes():
 def test_auto_weighs_tensor_parallelism():
     spec = Spec(**job({"shard": 2}, adapter=QLORA).fields_except("parallel"))
     lock = decoder(**SIZES)
-    (found,) = (parallel for parallel, _ in meshes(resolve_job(spec, lock).unwrap()) if parallel.tensor == 2)
+    (split,) = (each for each in layer_splits(resolve_job(spec, lock).unwrap()) if each.tensor == 2)
+    (found,) = usual_meshes(split, replicas=True)
     assert compile_plan(Spec(**spec.fields_except("parallel"), parallel=found), lock).value_or(None)

@@ -9,7 +9,7 @@ from shardplan.compiler.compile import resolve_job, resolver
 from shardplan.compiler.job import Settings
 from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
-from shardplan.compiler.memory.footprint import footprint_of
+from shardplan.compiler.memory.footprint import Footprints
 from shardplan.compiler.search.listing import fastest
 from shardplan.compiler.search.option import speed_model
 from shardplan.compiler.search.ranking import SPARE_SHARE
@@ -54,7 +54,7 @@ def counts_of(plan):
 @pytest.mark.parametrize("length", [4096, 12288, 16384, 32768, 49152])
 def test_auto_is_as_fast_as_any_mix_that_fits(length):
     plan, job = plan_of(length), resolve_job(spec_of(length), TRACED).unwrap()
-    estimator = Estimator(job, footprint_of(job, plan.layout))
+    estimator = Estimator(job, Footprints(job, plan.layout).whole)
     room, model = room_for_tensors(plan.cluster) * (1 - SPARE_SHARE), speed_model(estimator)
     mixes = (
         replace(Settings(length, whole), selective_blocks=selective)

@@ -8,7 +8,7 @@ from shardplan.compiler.compile import resolve_job, resolver
 from shardplan.compiler.job import Settings
 from shardplan.compiler.memory.activations import activations_of
 from shardplan.compiler.memory.estimate import Estimator, room_for_tensors
-from shardplan.compiler.memory.footprint import footprint_of
+from shardplan.compiler.memory.footprint import Footprints
 from shardplan.compiler.search.fitting import fewest_devices
 from shardplan.compiler.search.listing import fastest
 from shardplan.compiler.search.ranking import SPARE_SHARE
@@ -41,6 +41,8 @@ def test_every_layout_that_search_returns_compiles_to_what_it_promised(job, shar
     job = job.changed(parallel="auto").with_room_for(share)
     found = fastest(resolve_job(job.spec, job.lock).unwrap(), resolver(job.lock), count=4)
     assert found or share < 1
+    is_tight = ["memory to spare" in each.reason for each in found]
+    assert is_tight == sorted(is_tight)
     for wider in (False, True):
         alike = [each for each in found if is_wider(each.parallel) == wider]
         order = [("memory to spare" in each.reason, each.speed.step_seconds) for each in alike]
@@ -58,7 +60,7 @@ def test_every_layout_that_search_returns_compiles_to_what_it_promised(job, shar
 def test_only_as_many_blocks_as_needed_are_checkpointed():
     spec = spec_on(length=16384, parallel={"shard": 8})
     plan, job = compile_plan(spec, LARGE).unwrap(), resolve_job(spec, LARGE).unwrap()
-    count, estimator = len(plan.layout.checkpointed), Estimator(job, footprint_of(job, plan.layout))
+    count, estimator = len(plan.layout.checkpointed), Estimator(job, Footprints(job, plan.layout).whole)
     assert 0 < count < 32
     assert plan.layout.checkpointed == LARGE.graph.blocks[:count]
     fewer, chosen = (estimator.tensor_bytes(Settings(plan.micro_batch_tokens, each)) for each in (count - 1, count))

@@ -3,7 +3,7 @@
 import pytest
 
 from shardplan.schemas.mesh import Axis
-from shardplan.verification.peak_memory import traced_peak
+from shardplan.verification.peak_memory import traced_peaks
 from tests.jobs import CONFIGS, LORA, plan_for, write_config
 
 TENSOR = {"tensor": 2}
@@ -89,4 +89,4 @@ def test_the_estimate_is_lower_and_agrees_with_a_traced_step(tmp_path, sections)
     model = CONFIGS["llama"] | {"num_hidden_layers": 8}
     split, whole = planned(tmp_path, model, **sections), planned(tmp_path, model, sharding=OFF, **sections)
     assert split.memory.peak_bytes < 0.95 * whole.memory.peak_bytes
-    assert split.memory.peak_bytes == pytest.approx(traced_peak(split, tmp_path), rel=0.05)
+    assert split.memory.peak_bytes == pytest.approx(traced_peaks(split, tmp_path)[0], rel=0.05)

@@ -1,5 +1,6 @@
 """How the compiler estimates, balances and chooses context and pipeline parallelism."""
 
+from dataclasses import replace
 from itertools import combinations, pairwise
 
 import pytest
@@ -7,23 +8,25 @@ import pytest
 from shardplan import compile_plan
 from shardplan.compiler.compile import resolve_job, resolver
 from shardplan.compiler.memory.activations import activations_of
+from shardplan.compiler.search.choices import choose_layout
 from shardplan.compiler.search.fitting import fewest_devices
 from shardplan.compiler.search.listing import fastest
 from shardplan.compiler.search.space import is_wider
-from shardplan.schemas.graph.probe import Probe
+from shardplan.schemas.graph.probe import Probe, Routing
 from tests.compiler.graphs import HEAD_TIE, SEPARABLE, decoder
 from tests.compiler.test_hints import with_graph
 from tests.compiler.test_search import spec_on
 
 
-def model(layers=16, heads=32, vocab=32000, **more):
+def model(layers=16, heads=32, vocab=32000, probe=SEPARABLE, **more):
     """Its guessed activations count as traced, so that a job that does not fit is refused."""
     sizes = {"hidden": 4096, "kv_heads": 2, "head_dim": 128, "width": 14000}
-    lock = decoder(layers=layers, heads=heads, vocab=vocab, **sizes, probe=Probe(**SEPARABLE), **more)
+    lock = decoder(layers=layers, heads=heads, vocab=vocab, **sizes, probe=Probe(**probe), **more)
     return with_graph(lock, activations=activations_of(resolve_job(spec_on(), lock).unwrap()))
 
 
 MODEL = model()
+BALANCED = {"routing": Routing(coefficient=0.1, top_k=2)}
 SLOW_NETWORK = {"network_gbps": 10}
 
 
@@ -71,6 +74,16 @@ def test_the_first_rank_has_as_many_micro_batches_in_flight_as_there_are_ranks()
     assert many.at_peak.activation_bytes / memory(2).at_peak.activation_bytes > 1.8
 
 
+def test_a_pipeline_is_taken_to_be_full_if_conversations_are_split():
+    def needed(examples, splits):
+        train = {"batch_size": examples, "micro_batch_tokens": 2048, "activation_checkpointing": False}
+        spec = spec_on(devices=4, parallel={"pipeline": 4}, sharding={"pipeline_stages": [4] * 4}, train=train)
+        job = replace(resolve_job(spec, MODEL).unwrap(), splits_conversations=splits)
+        return choose_layout(job, resolver(MODEL)).memory.needed_bytes
+
+    assert needed(2, splits=False) < needed(40, splits=False) <= needed(2, splits=True)
+
+
 def test_a_tied_weight_is_on_both_ends_and_its_gradient_is_sent():
     tied, untied = (piped(2, lock, stages=[1, 15]) for lock in (model(ties=[HEAD_TIE]), MODEL))
     assert tied.memory.pipeline_rank == 1
@@ -109,18 +122,32 @@ def test_each_rank_recomputes_only_what_it_must():
 
 
 def test_the_bubble_is_that_of_the_schedule():
-    lock, train = model(vocab=100), {"batch_size": 8, "micro_batch_tokens": 2048}
-    for stages, share in (([4] * 4, 3 / 11), ([2] * 8, 1.5 / 9.5)):
-        speed = piped(lock=lock, schedule="auto", stages=stages, train=train).speed
-        assert speed.bubble_seconds / speed.step_seconds == pytest.approx(share, rel=0.1)
+    # Long examples, so that the optimizer takes little of the time.
+    job = {"lock": model(vocab=100), "length": 8192, "train": {"batch_size": 8, "micro_batch_tokens": 8192}}
+    for stages, share in (([4] * 4, 3 / 8), ([2] * 8, 3 / 16)):
+        speed = piped(schedule="auto", stages=stages, **job).speed
+        assert speed.bubble_seconds / speed.compute_seconds == pytest.approx(share, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("train", "key"),
+    [
+        ({"batch_size": 3}, "parallel.pipeline"),
+        ({"batch_size": 4, "micro_batch_tokens": 4096}, "train.micro_batch_tokens"),
+        ({"batch_size": 4, "router_loss": {"coefficient": 0.1}}, "train.router_loss.batch_size"),
+    ],
+)
+def test_too_few_micro_batches_for_the_ranks_get_a_warning(train, key):
+    (warning,) = piped(lock=model(layers=4, experts=4, probe=SEPARABLE | BALANCED), train=train).diagnostics
+    assert (warning.code, key in warning.hint) == ("idle-pipeline", True)
 
 
 def test_few_examples_get_small_micro_batches_and_an_interleaved_schedule():
-    few, many = (piped(schedule="auto", train={"batch_size": size}) for size in (8, 1024))
+    few, many = (piped(schedule="auto", train={"batch_size": size}) for size in (4, 1024))
     assert few.micro_batch_tokens == 2048 < many.micro_batch_tokens
     assert choices_of(few)["pipeline_schedule"].startswith("interleaved")
     assert choices_of(few)["pipeline_stages"] == str(stages_of(few))
-    assert (few.layout.pipeline.micro_batches, many.layout.pipeline.micro_batches) == (8, 16)
+    assert (few.layout.pipeline.micro_batches, many.layout.pipeline.micro_batches) == (4, 16)
 
 
 def test_the_spec_fixes_the_schedule_or_the_stages():
@@ -129,6 +156,24 @@ def test_the_spec_fixes_the_schedule_or_the_stages():
     fixed = piped(2, schedule="auto", stages=[1, 2, 3, 10])
     assert stages_of(fixed) == [1, 2, 3, 10]
     assert not {"pipeline_schedule", "pipeline_stages"} & choices_of(fixed).keys()
+
+
+def test_stages_that_do_not_add_up_are_refused_under_auto_too():
+    (error,) = compile_plan(spec_on(sharding={"pipeline_stages": [8, 9]}), MODEL).failure()
+    assert (error.code, error.path) == ("pipeline-stages", "sharding.pipeline_stages")
+
+
+def test_a_memory_hint_offers_to_balance_the_stages():
+    spec = spec_on(
+        devices=2, parallel={"pipeline": 2}, sharding={"pipeline_stages": [1, 15]}, cluster={"memory_gib": 40}
+    )
+    (error,) = compile_plan(spec, MODEL).failure()
+    assert "sharding.pipeline_stages: null" in error.hint
+
+
+def test_context_that_spans_nodes_is_told_the_degrees_that_do_not():
+    (warning,) = plan_of(model(heads=64), nodes=2, parallel={"context": 8, "tensor": 2}).diagnostics
+    assert warning.hint.startswith("context stays inside a node at 1, 2 or 4,")
 
 
 def test_without_a_pipeline_its_keys_get_a_note():
@@ -156,8 +201,8 @@ def test_auto_puts_a_pipeline_across_a_slow_network_unless_the_loop_is_the_calle
 
 def test_a_gain_of_under_a_twentieth_is_not_taken():
     taken = set()
-    for gbps in (25, 50, 100, 200, 400, 1600):
-        spec = spec_on(nodes=2, cluster={"network_gbps": gbps}, train={"batch_size": 512})
+    for gbps in (5, 10, 13, 16, 19, 400):
+        spec = spec_on(nodes=2, cluster={"network_gbps": gbps}, train={"batch_size": 256})
         found = fastest(resolve_job(spec, MODEL).unwrap(), resolver(MODEL), count=100)
         usual, wider = (
             min(each.speed.step_seconds for each in found if is_wider(each.parallel) == kind) for kind in (False, True)

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.memory_cases import EXPERT, SHARD, TENSOR, case
 from shardplan import Spec, compile_spec
 from shardplan.runtime.quiet import quietly
-from shardplan.verification.peak_memory import traced_peak
+from shardplan.verification.peak_memory import traced_peaks
 
 _DENSE = {"num_hidden_layers": 7}
 _CASES = [
@@ -31,4 +31,4 @@ def test_the_estimate_is_close_to_the_deep_run(job, tmp_path):
     spec["cluster"]["device"] = "h100"
     plan = compile_spec(Spec.model_validate(spec), tmp_path).unwrap()
     with quietly():
-        assert plan.memory.peak_bytes == pytest.approx(traced_peak(plan, tmp_path), rel=0.05)
+        assert plan.memory.peak_bytes == pytest.approx(traced_peaks(plan, tmp_path)[0], rel=0.05)

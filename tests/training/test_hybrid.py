@@ -22,7 +22,7 @@ from shardplan.schemas.plan.device_checks import DeviceChecks
 from shardplan.schemas.plan.forward import Forward, ModelLoss
 from shardplan.training.device_checks import check_kernels, with_fallback
 from shardplan.training.objectives.sft import SftObjective
-from shardplan.verification.peak_memory import traced_peak
+from shardplan.verification.peak_memory import traced_peaks
 from tests import mock_fla
 from tests.jobs import CONFIGS, LORA, assert_matches_one_process, plan_for, write_config
 
@@ -212,9 +212,9 @@ def checked(plan, folder):
 @pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
 def test_the_estimate_is_that_of_the_kernels_that_run(name, tmp_path):
     plan = gpu_plan(name, tmp_path)
-    peak = traced_peak(plan, tmp_path)
+    peak = traced_peaks(plan, tmp_path)[0]
     assert plan.memory.peak_bytes == pytest.approx(peak, rel=0.05)
-    slower_peak = traced_peak(with_fallback(plan, "reference_code"), tmp_path)
+    slower_peak = traced_peaks(with_fallback(plan, "reference_code"), tmp_path)[0]
     assert slower_peak > 1.2 * peak
     assert plan.memory.peak_bytes + fla_fallback(plan).extra_bytes >= 0.95 * slower_peak
 

@@ -166,7 +166,7 @@ def test_every_layout_runs_each_example_once_within_the_estimate(lengths, batch_
         training=training_of(batch_tokens=batch_tokens, router_loss=router),
         forward=forward,
         micro_batch_tokens=budget,
-        layout=SimpleNamespace(mesh=mesh),
+        layout=SimpleNamespace(mesh=mesh, pipeline=None),
     )
     rounds = assign_in_groups(lengths, ranks, group or len(lengths)) if router else assign_within_budget(plan, lengths)
     bins = [each for one_round in rounds for each in one_round]
