@@ -115,6 +115,11 @@ def id_rows(count=12):
     ]
 
 
+def untraced():
+    """Models are inspected without tracing their activations, which takes longer than most tests."""
+    return patch.object(locks, "graph_of", lambda *given: graph_of(*given[:4], traces=False))
+
+
 def verified(model, parallel, edit=lambda plan: plan, changes=(), **sections):
     """The differences that `shardplan verify` finds, on the first rank. A collective."""
     from shardplan.verification.case import prepare_case
@@ -123,8 +128,7 @@ def verified(model, parallel, edit=lambda plan: plan, changes=(), **sections):
     with TemporaryDirectory() as name:
         folder = write_config(Path(name, "model"), model, **dict(changes)).parent
         spec = spec_for(parallel, **sections)
-        # Tracing the activations would take longer than the comparison.
-        with patch.object(locks, "graph_of", lambda *given: graph_of(*given[:4], traces=False)):
+        with untraced():
             plan = plan_for(folder, parallel, **sections)
         case = prepare_case(spec, plan, folder, spec.degrees, spec.cluster, folder / "case", spec.precision)
         return compare_case(edit(case), folder / "case")

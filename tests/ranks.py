@@ -68,8 +68,24 @@ def failure_of(item):
     return _failures[item.nodeid]
 
 
+def _inspect_one_at_a_time(folder):
+    """The other ranks then find the model's graph in the cache."""
+    from filelock import FileLock
+
+    from shardplan.models import locks
+
+    cached = locks.cached
+
+    def in_turn(*arguments, **options):
+        with FileLock(folder / "inspecting"):
+            return cached(*arguments, **options)
+
+    locks.cached = in_turn
+
+
 def _run_cases(folder):
     collect_garbage_seldom()
+    _inspect_one_at_a_time(folder)
     import torch
     import torch.distributed as dist
 

@@ -178,7 +178,7 @@ def fake_ranks(count: int, rank: int = 0) -> Iterator[None]:
     finally:
         dist.destroy_process_group()
         # DTensor's caches would give the next group an equal mesh of this one, whose process groups are gone.
-        _clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
+        _clear_sharding_prop_cache()
         clear_redistribute_planner_cache()
 
 

@@ -23,7 +23,7 @@ def hidden_input(inputs: Inputs, options: Options) -> torch.Tensor:
 
 
 def hidden_output(output: Any) -> torch.Tensor:
-    hidden: torch.Tensor = output[0] if isinstance(output, tuple) else output
+    hidden: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
     return hidden
 
 
@@ -33,8 +33,8 @@ def _with_input(hidden: torch.Tensor, inputs: Inputs, options: Options) -> tuple
     return inputs, {**options, "hidden_states": hidden}
 
 
-def _with_output(hidden: torch.Tensor, output: Any) -> Any:
-    return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
+def with_hidden_output(hidden: torch.Tensor, output: Any) -> Any:
+    return (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _Sublayer:
             )
         inputs, options = _with_input(self.shares.gather(share, partial=self.scatters), inputs, options)
         output = self.on_whole(*inputs, **options)
-        return output if self.scatters else _with_output(self.shares.split(hidden_output(output)), output)
+        return output if self.scatters else with_hidden_output(self.shares.split(hidden_output(output)), output)
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _split_input(shares: TokenShares, block: nn.Module, inputs: Inputs, options:
 
 
 def _gather_output(shares: TokenShares, block: nn.Module, inputs: Inputs, output: Any) -> Any:
-    return _with_output(shares.gather(hidden_output(output)), output)
+    return with_hidden_output(shares.gather(hidden_output(output)), output)
 
 
 def _restore_sizes_in_backward(shares: TokenShares, block: nn.Module, inputs: Inputs, output: Any) -> None:

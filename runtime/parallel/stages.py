@@ -1,7 +1,8 @@
 """A pipeline stage: the model's own forward pass, in which only the stage's modules do any work.
 
 No model is split by hand. Other stages' blocks pass their input on, the block before the stage returns what the rank
-has received, and the pass ends with the decoder unless the stage has the head.
+has received, and the pass ends with the decoder unless the stage has the head. What is sent is the output of the
+stage's last block, so whatever the model does between that block and the next counts once, in the next stage.
 """
 
 import math
@@ -14,7 +15,7 @@ import torch
 from torch import nn
 
 from shardplan.runtime.compat.torch import calls_replaced, reshape_without_view
-from shardplan.runtime.parallel.sequence import hidden_input
+from shardplan.runtime.parallel.sequence import hidden_input, hidden_output, with_hidden_output
 from shardplan.runtime.tensors import names_by_parameter, set_tensor
 from shardplan.schemas.names import enclosing, parent_of
 from shardplan.schemas.plan.pipeline import Pipeline
@@ -72,7 +73,7 @@ class _Pass:
     def _as_a_block_returns(self, hidden: torch.Tensor) -> object:
         return (hidden, *[None] * (self._block_results - 1)) if self._block_results else hidden
 
-    def earlier_block(self, *inputs: Any, **options: Any) -> object:
+    def other_block(self, *inputs: Any, **options: Any) -> object:
         return self._as_a_block_returns(hidden_input(inputs, options))
 
     def block_before(self, *inputs: Any, **options: Any) -> object:
@@ -80,10 +81,17 @@ class _Pass:
         # Not the leaf itself, which autograd would not let a block change in place.
         return self._as_a_block_returns(reshape_without_view(self._received, tuple(self._received.shape)))
 
-    def later_block(self, *inputs: Any, **options: Any) -> object:
+    def blank_block(self, *inputs: Any, **options: Any) -> object:
         if self.hidden is None:
             self.hidden = hidden_input(inputs, options)
-        return self._as_a_block_returns(self.hidden.detach())
+        return self._as_a_block_returns(self.hidden)
+
+    def after_last_block(self, block: nn.Module, inputs: object, output: Any) -> object:
+        if self._has_head:
+            return output
+        self.hidden = hidden_output(output)
+        # The model goes on with a copy, which it may change in place.
+        return with_hidden_output(self.hidden.detach().clone(), output)
 
     def after_decoder(self, decoder: nn.Module, inputs: object, output: Any) -> None:
         if isinstance(output, dict) and output.get("router_logits") is not None:
@@ -118,18 +126,18 @@ class Stage(nn.Module):
         current = _Pass(received, self._block_results, has_head=self._is_last)
         replacements: dict[nn.Module, Any] = {
             **{module: copy for module, copy in self._stand_ins.items() if module not in self._own_ends},
-            **dict.fromkeys(self._earlier[:-1], current.earlier_block),
+            **dict.fromkeys((*self._earlier[:-1], *self._later), current.other_block),
             **dict.fromkeys(self._earlier[-1:], current.block_before),
-            **dict.fromkeys(self._later, current.later_block),
         }
-        result = self._run(current, replacements, call_model)
+        with self._own[-1].register_forward_hook(current.after_last_block):
+            result = self._run(current, replacements, call_model)
         return StageOutput(current.hidden, result, current.router_logits)
 
     @torch.no_grad()
     def blank_hidden_states(self, call_model: Callable[[], Any]) -> torch.Tensor:
         """A tensor of the shape and dtype that stages pass on. It uses no weight and no other rank."""
         current = _Pass(None, self._block_results, has_head=False)
-        blocks = dict.fromkeys((*self._earlier, *self._own, *self._later), current.later_block)
+        blocks = dict.fromkeys((*self._earlier, *self._own, *self._later), current.blank_block)
         self._run(current, {**self._stand_ins, **blocks}, call_model)
         assert current.hidden is not None
         return current.hidden

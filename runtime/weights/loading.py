@@ -97,12 +97,12 @@ def _shared_out_shards(plan: Plan, ranks: Ranks, starts: Starts) -> dict[str, to
     if plan.model.init != "pretrained":  # reading a caller's module is a collective, so all must read the same weight
         return {}
     layout = plan.layout
-    if layout.pipeline:  # each rank computes those of its own stages
-        return {}
     computed = [each for each in layout.parameters if _is_computed_whole(each)]
     wanted = [each for each in computed if each.name in starts]
     shards = {}
-    for planned, whole in computed_in_turns(wanted, lambda each: starts[each.name](whole_box(each.shape)), ranks):
+    for planned, whole in computed_in_turns(
+        wanted, lambda each: starts[each.name](whole_box(each.shape)), layout, ranks
+    ):
         shard = whole[slices(planned.box(layout.mesh, ranks.coordinates))]
         shards[planned.name] = shard.to(_device_of(planned, layout, ranks), copy=True)
     return shards

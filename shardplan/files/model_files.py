@@ -1,5 +1,7 @@
 """Fetches the files of a model's source."""
 
+import json
+import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -29,6 +31,8 @@ GENERATION_CONFIG = "generation_config.json"
 # Format 1 named a run's tokens after a hash of these files, so the list stays as it is.
 COMPANION_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, "*processor_config.json")
 
+_LARGEST_FP32 = 3.4028234663852886e38
+
 
 def fetch_files(source: Source, base: Path, patterns: tuple[str, ...]) -> Path:
     """The source's folder, with at least its files that match `patterns`. Relative paths start at `base`."""
@@ -56,11 +60,17 @@ def companion_files(plan: Plan, base: Path) -> list[Path]:
     return files_in(fetch_files(plan.model.source, base, patterns), patterns)
 
 
+def _as_fp32_holds_it(number: str) -> float:
+    """JSON has no infinity, so some configs write a bound as 1e308. torch refuses to clamp an fp32 tensor to that."""
+    value = float(number)
+    return math.copysign(math.inf, value) if abs(value) > _LARGEST_FP32 else value
+
+
 def load_config(text: str) -> "PreTrainedConfig":
     """Parses the config through a file, so that it means exactly what it would to `from_pretrained`."""
     from transformers import AutoConfig  # which imports torch
 
     with TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(text, encoding="utf-8")
+        Path(folder, "config.json").write_text(json.dumps(json.loads(text, parse_float=_as_fp32_holds_it)))
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     return config

@@ -38,7 +38,12 @@ def gathered(tensors: Mapping[str, torch.Tensor | None], ranks: Ranks) -> Tensor
     own = {name: whole(each, ranks.device).to("cpu", copy=True) for name, each in tensors.items() if each is not None}
     if ranks.mesh.pipeline == 1:
         return own
-    return {name: tensor for of_rank in from_every_rank(lambda: own) for name, tensor in of_rank.items()}
+    merged: dict[str, torch.Tensor] = {}
+    for of_rank in from_every_rank(lambda: own):
+        for name, tensor in of_rank.items():
+            # Both ends have a tied weight. Where their copies differ, no comparison may pass.
+            merged[name] = tensor.where(merged.get(name, tensor) == tensor, torch.nan)
+    return merged
 
 
 def run_sharded(plan: Plan, folder: Path, steps: Sequence[StepBatch[Any]]) -> Trace:

@@ -7,12 +7,15 @@ from shardplan import compile_spec
 from shardplan.models.inspect import inspect_files
 from shardplan.models.sources import ModelFiles
 from shardplan.schemas.graph.sources import FolderSource
-from tests.jobs import CONFIGS, spec_for, write_config
+from tests.jobs import CONFIGS, spec_for, untraced, write_config
+
+RWKV = {"model_type": "rwkv", "vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 2}
 
 
 def error_of(folder, model, parallel, **sections):
     write_config(folder / "model", model)
-    (error,) = compile_spec(spec_for(parallel, init="random", **sections), folder).failure()
+    with untraced():
+        (error,) = compile_spec(spec_for(parallel, init="random", **sections), folder).failure()
     return error
 
 
@@ -23,6 +26,7 @@ def error_of(folder, model, parallel, **sections):
         ("llama", {"context": 2}, {"adapter": {"scheme": "ptuning"}}, "adapter-layout", "ptuning"),
         ("llama", {"pipeline": 2}, {"adapter": {"scheme": "ptuning"}}, "adapter-layout", "ptuning"),
         ("llama", {"pipeline": 2}, {"adapter": {"scheme": "lora", "weight_tying": True}}, "adapter-layout", "shared"),
+        (RWKV, {"pipeline": 2}, {}, "pipeline-unsupported", "in evaluation"),
         ("llama", {"pipeline": 3}, {}, "pipeline-stages", "only 2 blocks"),
         ("llama", {"pipeline": 2}, {"sharding": {"pipeline_stages": [1, 2]}}, "pipeline-stages", "the model has 2"),
     ],

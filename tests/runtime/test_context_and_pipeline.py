@@ -1,18 +1,26 @@
 """Context and pipeline parallelism against one plain, unpacked transformers process, gradient by gradient."""
 
 import math
+from functools import partial
 from itertools import product
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
+from transformers import LlamaModel
 
 from shardplan import ShardplanError, apply_plan
+from shardplan.runtime import sharded as sharded_module
+from shardplan.runtime.parallel.pipeline import sum_between_ends
+from shardplan.runtime.parallel.ranks import ranks_on
 from shardplan.runtime.weights import loading
+from shardplan.schemas.mesh import Mesh, Parallel
+from shardplan.training.device_checks.collectives import require_collectives
 from shardplan.verification.objectives import objective_case
 from shardplan.verification.optimizer import compare_optimizer
 from shardplan.verification.sharded_run import run_sharded
-from tests.jobs import LORA, assert_matches_one_process, plan_for, share_model
+from tests.jobs import LORA, assert_matches_one_process, plan_for, share_model, verified
 from tests.training.test_hybrid import HYBRIDS
 
 DEEP = {"num_hidden_layers": 7}
@@ -148,3 +156,55 @@ def test_a_loop_of_the_callers_own_is_stopped(axis, tmp_path):
     sharded = apply_plan(plan_for(tmp_path, {axis: 2}), tmp_path)
     with pytest.raises(ShardplanError, match=f"under {axis}=2"):
         sharded.module(input_ids=torch.tensor([[5, 6, 7]]))
+
+
+@pytest.mark.ranks(3)
+def test_the_device_check_sends_to_the_next_stage():
+    ranks = ranks_on(Mesh.of(Parallel(pipeline=3)), torch.device("cpu"))
+    require_collectives(ranks)
+    send = dist.isend
+    garbling = patch.object(dist, "isend", lambda tensor, *others: send(tensor + 1, *others))
+    with garbling, pytest.raises(ShardplanError, match="over the pipeline axis gave a wrong result"):
+        require_collectives(ranks)
+
+
+@pytest.mark.ranks(2)
+def test_verify_finds_ends_whose_copies_of_a_tied_gradient_differ():
+    def only_in_the_last(gradient, ranks):
+        sum_between_ends(gradient if ranks.rank else gradient.clone(), ranks)
+
+    with patch.object(sharded_module, "sum_between_ends", only_in_the_last):
+        found = verified("tied_llama", {"pipeline": 2}, changes=DEEP)
+    if found is not None:
+        wrong = {each.name for each in found if each.quantity == "gradient" and each.from_step == 1}
+        assert wrong == {"model.embed_tokens.weight"}
+
+
+def _halved(block, *inputs, **options):
+    return block(*inputs, **options) / 2
+
+
+class _HalvingBlocks(torch.nn.ModuleList):
+    """Stands for a decoder's loop that halves the hidden states after its fourth block, deeper than any probe."""
+
+    def __getitem__(self, index):
+        if not isinstance(index, slice):
+            return super().__getitem__(index)
+        return [partial(_halved, block) if place == 3 else block for place, block in enumerate(self)]
+
+
+@pytest.mark.ranks(2)
+def test_what_a_model_does_between_two_stages_counts_once(tmp_path):
+    plain = LlamaModel.__init__
+
+    def halving(self, config):
+        plain(self, config)
+        self.layers = _HalvingBlocks(self.layers)
+
+    with patch.object(LlamaModel, "__init__", halving):
+        share_model(tmp_path / "model", "llama", **DEEP)
+        sections = {"data": {"path": "unused", "max_length": 24}, "train": {"optimizer": {"name": "sgd", "lr": 0.1}}}
+        piped = plan_for(tmp_path, {"pipeline": 2}, sharding={"pipeline_stages": [4, 3]}, **sections)
+        plans = piped, plan_for(tmp_path, {"shard": 2}, **sections)
+        found, expected = (run_sharded(plan, tmp_path, objective_case(piped).steps[:1]) for plan in plans)
+    torch.testing.assert_close(found.gradients, expected.gradients, rtol=1e-4, atol=1e-6)

@@ -34,14 +34,13 @@ def calls_by_rank(spy):
     return from_every_rank(lambda: spy.call_count)
 
 
-@pytest.mark.ranks(2)
-def test_each_matrix_is_quantised_by_one_rank(tmp_path):
+@pytest.mark.ranks(4)
+def test_each_matrix_is_quantised_by_one_rank_of_its_stage(tmp_path):
     share_model(tmp_path / "model", MODELS["wide_llama"])
-    plan = plan_for(tmp_path, {"shard": 2}, adapter=QLORA)
+    plan = plan_for(tmp_path, {"pipeline": 2, "shard": 2}, adapter=QLORA)
     with mock.patch.object(quantized_linear, "pack", wraps=quantized_linear.pack) as pack:
         apply_plan(plan, tmp_path)
-    matrices = sum(each.unpacked is not None for each in plan.layout.parameters)
-    assert calls_by_rank(pack) == [matrices // 2] * 2
+    assert calls_by_rank(pack) == [4, 3, 4, 3]  # a block has seven
 
 
 @pytest.mark.ranks(2)

@@ -15,11 +15,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from shardplan import ShardplanError
 from shardplan.checking.preflight.machine import package_findings
 from shardplan.data.examples import Example
+from shardplan.models.locks import load_lock
 from shardplan.runtime.compat.hybrid_layers import kernel_slots, unfuse_mixers
 from shardplan.runtime.compat.torch import compile_with_fallback
 from shardplan.schemas.plan import Plan, PlannedCluster
 from shardplan.schemas.plan.device_checks import DeviceChecks
 from shardplan.schemas.plan.forward import Forward, ModelLoss
+from shardplan.schemas.spec import Model
 from shardplan.training.device_checks import check_kernels, with_fallback
 from shardplan.training.objectives.sft import SftObjective
 from shardplan.verification.peak_memory import traced_peaks
@@ -262,3 +264,9 @@ def test_without_the_package_a_run_falls_back_if_that_fits(tmp_path):
         assert (hybrid, "is not installed" in said) == ("reference", dist.get_rank() == 0)
         with pytest.raises(ShardplanError, match="is not installed; reference_code would need"):
             checked(with_memory(plan, plan.memory.needed_bytes), tmp_path)
+
+
+def test_a_bound_that_stands_for_infinity_does_not_stop_the_model(tmp_path):
+    write_config(tmp_path / "model", HYBRIDS["nemotron_h"], time_step_limit=[0.0, 1e308])
+    graph = load_lock(Model(source="model"), tmp_path, traces=False).graph
+    assert graph.probe.batching == "packed"

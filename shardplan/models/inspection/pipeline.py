@@ -105,6 +105,21 @@ def _in_stages(model: PreTrainedModel, pipeline: Pipeline, arguments: Mapping[st
     return [output.result.logits, *router_logits]
 
 
+def _agree(staged: Sequence[torch.Tensor], output: Any) -> bool:
+    pairs = zip(staged, [output.logits, *(output.get("router_logits") or ())], strict=True)
+    return all((ours - theirs).norm() <= _TOLERANCE * theirs.norm() for ours, theirs in pairs)
+
+
+def _evaluates_in_stages(model: PreTrainedModel, pipeline: Pipeline, arguments: Mapping[str, Any]) -> bool:
+    """Some models change every block's weights at their first call in evaluation, so the stages come first."""
+    evaluated = deepcopy(model).train(False)
+    try:
+        staged = _in_stages(evaluated, pipeline, arguments)
+    except RuntimeError:  # it wrote to another stage's weight
+        return False
+    return _agree(staged, evaluated(**arguments))
+
+
 def _probe(model: PreTrainedModel, graph: ModelGraph, uncalled: Sequence[str], arguments: Any) -> PipelineProbe:
     blocks = find_blocks(dict(model.named_modules()), graph.towers)
     blocks = [name for name in blocks if generalize(name) not in uncalled]
@@ -114,10 +129,10 @@ def _probe(model: PreTrainedModel, graph: ModelGraph, uncalled: Sequence[str], a
         raise _InseparableError("its blocks and its head run in one module")
     calls, results, output = _record_calls(model, arguments)
     pipeline = _one_stage_a_block(model, blocks, calls, results)
-    expected = [output.logits, *(output.get("router_logits") or ())]
-    for ours, theirs in zip(_in_stages(model, pipeline, arguments), expected, strict=True):
-        if not (ours - theirs).norm() <= _TOLERANCE * theirs.norm():
-            raise _InseparableError(_NEEDS_MORE)
+    if not _agree(_in_stages(model, pipeline, arguments), output):
+        raise _InseparableError(_NEEDS_MORE)
+    if not _evaluates_in_stages(model, pipeline, arguments):
+        raise _InseparableError("in evaluation, it reaches into its blocks from outside")
     return PipelineProbe(stem=pipeline.stem, tail=pipeline.tail, block_results=pipeline.block_results)
 
 

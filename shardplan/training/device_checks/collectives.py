@@ -1,6 +1,7 @@
 """Tries a collective on each process group of the mesh."""
 
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,19 @@ def _all_to_all_is_right(group: dist.ProcessGroup, device: torch.device) -> bool
     return received.tolist() == list(range(group.size()))
 
 
+def _ring_is_right(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """NCCL connects two ranks at their first send. The first rank starts, so that no two wait for each other."""
+    place, size = group.rank(), group.size()
+    before, after = (dist.get_global_rank(group, (place + step) % size) for step in (-1, 1))
+    sent = torch.full((_ELEMENTS,), float(place), device=device)
+    received = torch.empty_like(sent)
+    transfers = [partial(dist.irecv, received, before, group), partial(dist.isend, sent, after, group)]
+    for start in transfers if place else reversed(transfers):
+        if transfer := start():
+            transfer.wait(_PATIENCE)
+    return bool((received == (place - 1) % size).all())
+
+
 def _failed(ranks: Ranks, group_name: str, problem: str) -> ShardplanError:
     message = f"on rank {ranks.rank}, a test collective over {group_name} {problem}"
     hint = "run again with NCCL_DEBUG=INFO, and check the links between these devices"
@@ -47,6 +61,8 @@ def require_collectives(ranks: Ranks) -> None:
             is_right = _all_reduce_is_right(group, ranks.device)
             if name in (f"the {Axis.EXPERT} axis", f"the {Axis.CONTEXT} axis"):
                 is_right &= _all_to_all_is_right(group, ranks.device)
+            if name == f"the {Axis.PIPELINE} axis":
+                is_right &= _ring_is_right(group, ranks.device)
         except RuntimeError as error:
             raise _failed(ranks, name, f"failed: {in_brief(error)}") from None
         if not is_right:
