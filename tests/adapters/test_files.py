@@ -7,7 +7,7 @@ from peft import IA3Config, LoraConfig, get_peft_model
 
 from shardplan import ShardplanError, compile_spec
 from shardplan.files.importers.adapters import with_adapter_read
-from tests.jobs import plan_for, save_model, spec_for, write_config
+from tests.jobs import plan_for, save_model, spec_for, untraced, write_config
 
 NEMO = """
 trainer: {devices: '${oc.env:GPUS}'}
@@ -167,9 +167,9 @@ def test_check_finds_a_start_that_would_lose_weights(tmp_path, model, saved, ada
 
 def test_an_adapter_that_a_fused_kernel_would_skip_is_refused(tmp_path):
     write_config(tmp_path / "model", "mamba")
-    (found,) = compile_spec(
-        spec_for(adapter={"targets": ["in_proj", "out_proj"], "scheme": "lora"}), tmp_path
-    ).failure()
+    spec = spec_for(adapter={"targets": ["in_proj", "out_proj"], "scheme": "lora"})
+    with untraced():
+        (found,) = compile_spec(spec, tmp_path).failure()
     assert "exclude: [out_proj]" in found.hint
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import gelu, layer_norm, silu
 
 from shardplan.runtime.adapters import attach_trained
 from tests.adapters.models import HEAD, IA3, MODELS, NEMO, PTUNING, QLORA, STRATEGIES, bottleneck, lora, tied
-from tests.jobs import plan_for, save_model
+from tests.jobs import plan_for, save_model, untraced
 
 IDS = torch.tensor([[5, 9, 200, 17, 33, 4, 81], [7, 7, 120, 64, 3, 250, 11]])
 BLOCKS = ("model.layers.0", "model.layers.1")
@@ -21,7 +21,8 @@ class Case:
 
     def __init__(self, folder, model, adapter):
         self.stock = save_model(folder / "model", MODELS[model])
-        self.plan = plan_for(folder, adapter=adapter)
+        with untraced():
+            self.plan = plan_for(folder, adapter=adapter)
         trained = (each for each in self.plan.layout.parameters if each.trainable)
         self.weights = {each.name: 0.3 * torch.randn(each.shape) for each in trained}
         self.ours = copy.deepcopy(self.stock)

@@ -18,7 +18,7 @@ from shardplan.runtime.weights import random_init as draws
 from shardplan.runtime.weights.files import WeightFiles
 from shardplan.training.objectives import objective_for
 from shardplan.training.step import accumulate_gradients
-from tests.jobs import LORA, id_rows, plan_for, share_model, write_config
+from tests.jobs import LORA, id_rows, plan_for, share_model, untraced, write_config
 
 IDS = torch.tensor([[5, 9, 77, 130, 4, 18, 60, 61, 62, 150, 8, 33]])
 BATCH = StepBatch.of([Example(row["input_ids"], row["input_ids"]) for row in id_rows(6)])
@@ -87,7 +87,7 @@ def test_random_weights_do_not_depend_on_the_layout(tmp_path, model):
     settings = {"init": "random", "adapter": LORA}
 
     def drawn(parallel, seed=0):
-        with mock.patch.object(draws, "_BLOCK_ELEMENTS", 100):
+        with untraced(), mock.patch.object(draws, "_BLOCK_ELEMENTS", 100):
             return wholes(apply_plan(plan_for(folder, parallel, **settings, train={"seed": seed}), folder))
 
     expected = drawn({"replicate": 4})

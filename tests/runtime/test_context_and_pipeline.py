@@ -40,11 +40,13 @@ def case(model, parallel, label="", slow=False, **sections):
 
 
 def in_full_and_with_lora(*layouts):
-    """On untied and tied models. Two of each layout's four cases are among the slow tests."""
-    for parallel, is_tied, has_lora in product(layouts, (False, True), (False, True)):
+    """On untied and tied models. One of each layout's four cases is quick, and the layouts take turns."""
+    kinds = list(product((True, False), (False, True)))
+    for (place, parallel), (is_tied, has_lora) in product(enumerate(layouts), kinds):
+        is_quick = (is_tied, has_lora) == kinds[place % len(kinds)]
         models = ("qwen3_moe", "granitemoe") if "expert" in parallel else ("llama", "tied_llama")
         adapter = {"adapter": ATTENTION_LORA if "expert" in parallel else LORA} if has_lora else {}
-        yield case(models[is_tied], parallel, "lora" * has_lora, slow=is_tied == has_lora, **adapter)
+        yield case(models[is_tied], parallel, "lora" * has_lora, slow=not is_quick, **adapter)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.memory_cases import EXPERT, SHARD, TENSOR, case
+from benchmarks.memory_cases import CONTEXT, EXPERT, PIPELINE, SHARD, TENSOR, case
 from shardplan import apply_plan, compile_spec
 from shardplan.models.tracing.fake_tensors import dry_run
 from shardplan.models.tracing.live_bytes import LiveBytes
@@ -28,19 +28,27 @@ def test_a_dry_run_routes_evenly_and_takes_no_memory():
     assert chosen.flatten().bincount().tolist() == [3] * 8
 
 
-_CASES = dict(
+_QUICK = dict(
+    [
+        case("qwen2", SHARD, 256, 4, "in tokens", num_hidden_layers=2),
+        case("qwen2", PIPELINE, 256, 4, "fp32", "accumulated", num_hidden_layers=2),
+        case("granitemoe", EXPERT, 128, 4, "deferred", num_hidden_layers=2),
+    ]
+)
+_CASES = _QUICK | dict(
     [
         case("qwen2", SHARD, 256, 4, "accumulated", num_hidden_layers=7),
         case("qwen2", TENSOR, 256, 2, "lora", "checkpointed", num_hidden_layers=7),
+        case("qwen2", CONTEXT, 512, 2, "fp32", num_hidden_layers=2),
         case("wordy tied gemma", {"replicate": 2}, 64, 2, "fp32"),
-        case("qwen2", SHARD, 256, 4, "in tokens", num_hidden_layers=2),
-        case("granitemoe", EXPERT, 128, 4, "deferred", num_hidden_layers=2),
     ]
 )
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", _CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in _QUICK else pytest.mark.slow) for name in _CASES]
+)
 def test_the_estimate_is_close_to_a_real_run(name, tmp_path):
     (folder := tmp_path / str(dist.get_rank())).mkdir()
     plan = compile_spec(_CASES[name].write(folder), folder).unwrap()

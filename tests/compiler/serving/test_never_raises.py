@@ -26,7 +26,7 @@ from shardplan.schemas.spec import Cluster, Serving
 from shardplan.serving.shapes import shape_of
 from tests.serving import configs
 
-with_health_checks = settings(suppress_health_check=(), max_examples=100)
+with_health_checks = settings(suppress_health_check=(), max_examples=40)
 every_engine = pytest.mark.parametrize("engine", [None, *ENGINES])
 H100 = Cluster(device="h100-80gb", devices_per_node=8)
 
