@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardplan.compiler.network import Weight
 from shardplan.compiler.parallel.fsdp_rules import FREE, KEEP
+from shardplan.compiler.parallel.pipeline import pipeline_probe
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.names import enclosing, lineage, parent_of
 from shardplan.schemas.plan.layout import ROOT_UNIT
@@ -39,7 +40,9 @@ def _tail(strategies: Mapping[str, str], graph: ModelGraph, is_pipelined: bool) 
     embedding, norm, head = graph.embedding, graph.final_norm, graph.head
     if head is None or head not in groupable:
         return None
-    tied = [embedding] if embedding in groupable and not is_pipelined and _head_is_tied(graph) else []
+    if is_pipelined:  # the last stage has neither the embedding nor a norm without weights
+        groupable &= set(pipeline_probe(graph).tail)
+    tied = [embedding] if embedding in groupable and _head_is_tied(graph) else []
     keeps_gathered = any(strategies[name] == KEEP for name in (*tied, head))
     kept_norm = [norm] if keeps_gathered and norm in groupable and strategies[norm] == KEEP else []
     return ModuleGroup((*tied, *kept_norm, head), reshard_after_forward=not keeps_gathered)

@@ -91,6 +91,7 @@ def test_context_matches_one_process(model, parallel, sections):
         case("qwen3_moe", {"pipeline": 2}, "balance", sharding=INTERLEAVED, train=BALANCE),
         case("gpt2", {"pipeline": 2}),
         case("bloom", {"pipeline": 2}, "padded"),
+        case("llama", {"pipeline": 2}, "norms-without-weights", changes=DEEP | {"model_type": "olmo"}),
         case("llama", {"pipeline": 3}, "only-the-last-stage", adapter={"scheme": "mlp_head", "out_features": 3}),
         case("tied_llama", {"pipeline": 2}, "only-the-first-stage", adapter={**LORA, "layers": [0]}),
         case("tied_llama", {"pipeline": 2}, "qlora", adapter={**LORA, "scheme": "qlora"}),
