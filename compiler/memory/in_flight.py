@@ -14,7 +14,7 @@ class StageProgress(NamedTuple):
     ran_forward_last: bool
 
 
-class Turn(NamedTuple):
+class BackwardStart(NamedTuple):
     """The start of a backward pass."""
 
     stage: int
@@ -50,7 +50,7 @@ def after_warm_up(schedule: PipelineSchedule, rank: int) -> list[int]:
 
 
 @lru_cache(maxsize=4096)
-def turns(schedule: PipelineSchedule, rank: int) -> tuple[Turn, ...]:
+def backward_starts(schedule: PipelineSchedule, rank: int) -> tuple[BackwardStart, ...]:
     """Memory changes linearly while neither direction moves on to another stage, so its peak is at one of these."""
     ranks, stages, count = schedule
     warm_up = schedule.warm_up(rank)
@@ -63,5 +63,5 @@ def turns(schedule: PipelineSchedule, rank: int) -> tuple[Turn, ...]:
         for micro_batch in micro_batches:
             place = _place(schedule, micro_batch, stages - 1 - stage)
             progress = tuple([_progress(schedule, warm_up, place, each) for each in range(stages)])
-            found.append(Turn(stage, micro_batch == count - 1, progress))
+            found.append(BackwardStart(stage, micro_batch == count - 1, progress))
     return tuple(dict.fromkeys(found))

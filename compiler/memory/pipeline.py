@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardplan.compiler.job import Job, Settings
 from shardplan.compiler.memory.estimate import Estimator
 from shardplan.compiler.memory.footprint import Footprint, Footprints
-from shardplan.compiler.memory.in_flight import Turn, turns
+from shardplan.compiler.memory.in_flight import BackwardStart, backward_starts
 from shardplan.compiler.memory.replay import Peak, Replayed, Segment, defers_reduction, reshards
 from shardplan.compiler.memory.sections import STEM, TAIL
 from shardplan.schemas.arithmetic import ceil_div
@@ -70,23 +70,23 @@ class _Stage:
         return self._bytes[settings]
 
 
-def _own_peak(turn: Turn, stage: _StageBytes) -> Peak:
+def _own_peak(start: BackwardStart, stage: _StageBytes) -> Peak:
     """That of the stage whose backward pass starts, as if it had no other micro-batch in flight."""
-    has_gradients = turn.progress[turn.stage].has_gradients
-    if not has_gradients and turn.is_last:  # one micro-batch, though other data may make it two
+    has_gradients = start.progress[start.stage].has_gradients
+    if not has_gradients and start.is_last:  # one micro-batch, though other data may make it two
         return max(each.peak for each in stage.replayed)
     if not has_gradients:
         return stage.replayed[0].peak
-    return stage.replayed[-1 if turn.is_last else 1].peak
+    return stage.replayed[-1 if start.is_last else 1].peak
 
 
-def _peak_at(turn: Turn, stages: Sequence[_StageBytes]) -> Peak:
-    own = stages[turn.stage]
-    _, when, gradients, buffers, activations = _own_peak(turn, own)
+def _peak_at(start: BackwardStart, stages: Sequence[_StageBytes]) -> Peak:
+    own = stages[start.stage]
+    _, when, gradients, buffers, activations = _own_peak(start, own)
     activations += STATES_IN_TRANSIT * own.whole_state - own.saved
-    for index, (stage, progress) in enumerate(zip(stages, turn.progress, strict=True)):
+    for index, (stage, progress) in enumerate(zip(stages, start.progress, strict=True)):
         activations += progress.in_flight * (stage.saved + stage.passed_on)
-        if index == turn.stage:
+        if index == start.stage:
             continue
         if progress.has_gradients:
             gradients += stage.replayed[-1 if progress.is_finished else 0].gradients
@@ -115,14 +115,14 @@ class RankEstimator(Estimator):
     def _stage_bytes(self, settings: Settings) -> list[_StageBytes]:
         return [stage.bytes_with(own) for stage, own in self._with_own_settings(settings)]
 
-    def _turns(self, settings: Settings) -> tuple[Turn, ...]:
+    def _backward_starts(self, settings: Settings) -> tuple[BackwardStart, ...]:
         training, mesh, batches = self.job.training, self.footprint.mesh, self.batches(settings)
         count = batches.count
         if training.batch_tokens and not training.router_loss:  # a rank may get more than an even share
             count = max(count, ceil_div(training.largest_share(mesh.data_ranks), batches.tokens))
         if self.job.splits_conversations and not training.router_loss:  # a row may make any number of examples
             count = max(count, ROUNDS_TO_FILL * mesh.pipeline)
-        return turns(PipelineSchedule(mesh.pipeline, len(self._stages), count), self._rank)
+        return backward_starts(PipelineSchedule(mesh.pipeline, len(self._stages), count), self._rank)
 
     def segments(self, settings: Settings) -> list[Segment]:
         return [each for stage, own in self._with_own_settings(settings) for each in stage.estimator.segments(own)]
@@ -133,13 +133,14 @@ class RankEstimator(Estimator):
         stages = self._stage_bytes(settings)
         # Each stage keeps the pages that it has made.
         most_in_flight = [
-            max(turn.progress[index].in_flight for turn in self._turns(settings)) for index in range(len(stages))
+            max(start.progress[index].in_flight for start in self._backward_starts(settings))
+            for index in range(len(stages))
         ]
         return sum(count * stage.pages for count, stage in zip(most_in_flight, stages, strict=True))
 
     def _peaks_of_passes(self, settings: Settings) -> Iterable[Peak]:
         stages = self._stage_bytes(settings)
-        return (_peak_at(turn, stages) for turn in self._turns(settings))
+        return (_peak_at(start, stages) for start in self._backward_starts(settings))
 
     def lower_bound(self, settings: Settings) -> int:
         """Interleaved stages need not all be gathered at one time."""

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from shardplan.compiler.memory.in_flight import after_warm_up
 from shardplan.compiler.memory.pipeline import stage_sections
-from shardplan.compiler.search.rough_costs import Verdict
+from shardplan.compiler.search.rough_costs import RankCost
 from shardplan.compiler.search.section_costs import SectionCosts
 from shardplan.schemas.plan.pipeline import PipelineSchedule
 
@@ -32,31 +32,31 @@ def _even_in_time(sections: SectionCosts, stages: int) -> BlockCounts:
     return tuple(stop - start for start, stop in pairwise([*ends, blocks]))
 
 
-def _worst_first(verdicts: Sequence[Verdict]) -> list[list[float]]:
-    return [sorted(column, reverse=True) for column in zip(*verdicts, strict=True)]
+def _worst_first(rank_costs: Sequence[RankCost]) -> list[list[float]]:
+    return [sorted(column, reverse=True) for column in zip(*rank_costs, strict=True)]
 
 
 class Balancer:
     def __init__(self, sections: SectionCosts, schedule: PipelineSchedule, room: int, offloads: bool) -> None:
         self._sections, self._schedule, self._room, self._offloads = sections, schedule, room, offloads
         self._in_flight = [after_warm_up(schedule, rank) for rank in range(schedule.ranks)]
-        self._verdicts: dict[tuple[range, ...], Verdict] = {}
+        self._rank_costs: dict[tuple[range, ...], RankCost] = {}
 
-    def verdicts(self, counts: BlockCounts) -> list[Verdict]:
+    def rank_costs(self, counts: BlockCounts) -> list[RankCost]:
         """Of each rank."""
         stages, ranks = stage_sections(counts), self._schedule.ranks
-        verdicts = []
+        rank_costs = []
         for rank, in_flight in enumerate(self._in_flight):
             own = tuple(stages[rank::ranks])
-            if own not in self._verdicts:
-                self._verdicts[own] = self._sections.of(own, in_flight).within(self._room, self._offloads)
-            verdicts.append(self._verdicts[own])
-        return verdicts
+            if own not in self._rank_costs:
+                self._rank_costs[own] = self._sections.of(own, in_flight).within(self._room, self._offloads)
+            rank_costs.append(self._rank_costs[own])
+        return rank_costs
 
-    def _moves(self, counts: BlockCounts, verdicts: Sequence[Verdict]) -> Iterator[BlockCounts]:
+    def _moves(self, counts: BlockCounts, rank_costs: Sequence[RankCost]) -> Iterator[BlockCounts]:
         """Each takes a block from the worst rank's largest stage, and gives one to another rank's smallest."""
         ranks = self._schedule.ranks
-        *others, worst = sorted(range(ranks), key=verdicts.__getitem__)
+        *others, worst = sorted(range(ranks), key=rank_costs.__getitem__)
         giving = max(range(worst, len(counts), ranks), key=counts.__getitem__)
         if counts[giving] == 1:
             return
@@ -70,9 +70,11 @@ class Balancer:
         """From stages of equal time, blocks move one by one for as long as that helps."""
         counts = _even_in_time(self._sections, self._schedule.ranks * self._schedule.stages_per_rank)
         while True:
-            verdicts = self.verdicts(counts)
-            to_beat = _worst_first(verdicts)
-            better = (moved for moved in self._moves(counts, verdicts) if _worst_first(self.verdicts(moved)) < to_beat)
+            rank_costs = self.rank_costs(counts)
+            to_beat = _worst_first(rank_costs)
+            better = (
+                moved for moved in self._moves(counts, rank_costs) if _worst_first(self.rank_costs(moved)) < to_beat
+            )
             if (found := next(better, None)) is None:
                 return counts
             counts = found

@@ -18,7 +18,7 @@ def _is_sharded(unit: UnitBytes, mesh: Mesh) -> bool:
     return (mesh.expert_shard if unit.axis == Axis.EXPERT_SHARD else mesh.shard_context) > 1
 
 
-class Bounds:
+class SearchBounds:
     """For the meshes with one tensor and one expert degree. They do the same work for a token, but for FSDP's."""
 
     def __init__(self, estimator: Estimator, state_bytes: int) -> None:

@@ -11,7 +11,7 @@ from shardplan.compiler.memory.footprint import Footprints
 from shardplan.compiler.parallel.placement import lay_out
 from shardplan.compiler.parallel.shard_dims import uneven_shards
 from shardplan.compiler.search.best_first import BestFirst, Lead
-from shardplan.compiler.search.bounds import Bounds
+from shardplan.compiler.search.bounds import SearchBounds
 from shardplan.compiler.search.folding import Folded
 from shardplan.compiler.search.option import Option, speed_model
 from shardplan.compiler.search.pipeline_option import AnyOption
@@ -36,7 +36,7 @@ _SMALLEST_TRIED = 4
 class _WiderMesh(NamedTuple):
     parallel: Parallel
     job: Job
-    bounds: Bounds
+    bounds: SearchBounds
 
 
 class _UnstagedMesh:
@@ -109,12 +109,12 @@ class Meshes:
                 if mesh := self._mesh(parallel, split.job):
                     yield mesh.smallest()
 
-    def _bounds(self, split: LayerSplit, parallel: Parallel) -> Bounds:
+    def _bounds(self, split: LayerSplit, parallel: Parallel) -> SearchBounds:
         estimator = self._any_estimator.get((split.tensor, split.expert))
         if estimator is None:
             layout = lay_out(split.job.placing, Mesh.of(parallel))
             estimator = Estimator(split.job, Footprints(split.job, layout, self._folded.representatives).whole)
-        return Bounds(estimator, self._folded.state_bytes)
+        return SearchBounds(estimator, self._folded.state_bytes)
 
     @cached_property
     def _wider(self) -> list[_WiderMesh]:

@@ -30,7 +30,7 @@ class Ways(NamedTuple):
         return Ways(self.plain * factor, self.selective * factor, self.checkpointed * factor)
 
 
-class Verdict(NamedTuple):
+class RankCost(NamedTuple):
     """The lower one is the better."""
 
     overflow: float
@@ -57,11 +57,11 @@ class Costs(NamedTuple):
         share = (excess - by_selective) / (by_whole - by_selective)
         return min(only_whole, selective + (checkpointed - selective) * share)
 
-    def within(self, room: float, offloads: bool) -> Verdict:
+    def within(self, room: float, offloads: bool) -> RankCost:
         """With just enough recomputed to stay within `room`. Offloading is taken to free the rest at no cost."""
         need = self.lasting + self.saved.plain
         least = self.lasting + (0 if offloads else self.saved.checkpointed)
-        return Verdict(max(least - room, 0), self._seconds_to_free(need - room), need)
+        return RankCost(max(least - room, 0), self._seconds_to_free(need - room), need)
 
 
 def times_of(option: Option) -> Ways:

@@ -113,11 +113,11 @@ class StagedMesh:
     def _balance(self, attempt: _Attempt) -> Iterator[Lead]:
         balancer = self._balancer(attempt, attempt.whole.room)
         stages = self._stages(balancer)
-        verdicts = balancer.verdicts(stages)
-        if max(verdicts).overflow > attempt.whole.room * MEMORY_DOUBT:
+        rank_costs = balancer.rank_costs(stages)
+        if max(rank_costs).overflow > attempt.whole.room * MEMORY_DOUBT:
             return
-        once = (attempt.whole.seconds - self._sections(attempt).seconds_until[-1]) / len(verdicts)
-        times = [RankTime(each.seconds + once, each.seconds) for each in verdicts]
+        once = (attempt.whole.seconds - self._sections(attempt).seconds_until[-1]) / len(rank_costs)
+        times = [RankTime(each.seconds + once, each.seconds) for each in rank_costs]
         yield self._lead(attempt, busy_and_idle(attempt.schedule, times), partial(self._fit, attempt, stages))
 
     def _option(self, attempt: _Attempt, stages: BlockCounts) -> PipelineOption:

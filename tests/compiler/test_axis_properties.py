@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from shardplan.compiler.memory.in_flight import after_warm_up, turns
+from shardplan.compiler.memory.in_flight import after_warm_up, backward_starts
 from shardplan.compiler.network import called_blocks
 from shardplan.runtime.compat.pipelining import actions_by_rank
 from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis, view_of
@@ -101,7 +101,9 @@ def test_the_estimates_turns_have_the_fullest_moment_of_the_schedule(ranks, micr
 
     for rank in range(ranks):
         run = list(in_flight_at_each_backward_pass(schedule, rank))
-        estimated = [(turn.stage, tuple(each.in_flight for each in turn.progress)) for turn in turns(schedule, rank)]
+        estimated = [
+            (start.stage, tuple(each.in_flight for each in start.progress)) for start in backward_starts(schedule, rank)
+        ]
         assert set(estimated) <= set(run)
         assert fullest(estimated) == fullest(run)
         assert tuple(after_warm_up(schedule, rank)) == run[0][1]

@@ -41,7 +41,7 @@ def _with_other_maths(job):
         yield job.changed(train={"optimizer": optimizer | setting})
     yield job.changed(train={"optimizer": {"name": "sgd" if optimizer["name"] == "adamw" else "adamw"}})
     if spec.train.router_loss:
-        yield job.changed(train={"router_loss": {"coefficient": 9}})
+        yield job.changed(train={"router_loss": job.sections["train"]["router_loss"] | {"coefficient": 9}})
 
 
 @for_all(10, job=jobs(of=language_models()))

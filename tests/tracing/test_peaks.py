@@ -58,4 +58,5 @@ def test_the_estimate_is_close_to_a_real_run(name, tmp_path):
     assert plan.memory.traced
     assert plan.memory.peak_bytes == pytest.approx(peak.item(), rel=0.05)
     state = [tensor for shard in sharded.optimizer.shards.values() for tensor in shard.state.values()]
-    assert plan.memory.optimizer_bytes == sum(tensor.nbytes for tensor in state)
+    if plan.layout.pipeline is None or dist.get_rank() == plan.memory.pipeline_rank:
+        assert plan.memory.optimizer_bytes == sum(tensor.nbytes for tensor in state)
