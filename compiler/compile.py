@@ -25,7 +25,7 @@ from shardplan.compiler.parallel.tensor import left_replicated, resolve_tensor_p
 from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.passes.kernels import choose_kernels
 from shardplan.compiler.passes.model import model_advice, model_errors
-from shardplan.compiler.passes.objective import resolve_objective
+from shardplan.compiler.passes.objective import resolve_objective, unbatched_pairs
 from shardplan.compiler.passes.optimizer import group_errors
 from shardplan.compiler.passes.precision import fp8_errors, precision_advice, precision_errors
 from shardplan.compiler.passes.tokenizer import (
@@ -68,6 +68,7 @@ def _job(
         *pipeline_errors(spec.degrees.pipeline, spec.sharding, placing.graph, placing.network),
         *miscounted_stages(spec.sharding, placing.graph),
         *unbounded_padding(training, job.forward),
+        *unbatched_pairs(objective, job.forward, placing.graph),
         *fp8_errors(placing, spec.degrees.tensor),
         *group_errors(training.optimizer, placing.network, placing.graph),
     )

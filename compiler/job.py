@@ -60,7 +60,7 @@ class MicroBatches:
     """A rank's share of a step, if every example has the greatest length."""
 
     length: int
-    """Of one example. Like the token counts, it includes virtual tokens."""
+    """Of one sequence. Like the token counts, it includes virtual tokens."""
     tokens: int
     """In the largest micro-batch."""
     step_tokens: int
@@ -71,11 +71,11 @@ class MicroBatches:
 
 def examples_per_rank(job: Job, mesh: Mesh) -> int:
     """How many examples of the greatest length make up a rank's share of a step."""
-    return ceil_div(job.training.step_tokens, job.training.max_length * mesh.data_ranks)
+    return ceil_div(job.training.step_tokens, job.training.example_tokens * mesh.data_ranks)
 
 
 def _sized_in_examples(job: Job, mesh: Mesh, budget: int, batch_size: int) -> MicroBatches:
-    length = job.training.max_length
+    length = job.training.example_tokens
     if router := job.training.router_loss:
         # The router loss balances its whole batch at once, so each such batch is one micro-batch.
         balanced = router.batch_size or batch_size
@@ -98,7 +98,7 @@ def _sized_in_examples(job: Job, mesh: Mesh, budget: int, batch_size: int) -> Mi
 def _sized_in_tokens(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
     """Short examples can fill what long ones leave free, so `tokens` is the most that any lengths give."""
     training, batching = job.training, job.forward.batching
-    length, router = training.max_length, training.router_loss
+    length, router = training.example_tokens, training.router_loss
     most = training.largest_share(mesh.data_ranks)
     full_examples = ceil_div(training.step_tokens // length, mesh.data_ranks)
     usual = max(ceil_div(training.step_tokens, mesh.data_ranks), full_examples * length)
@@ -120,11 +120,12 @@ def _sized_in_tokens(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
 def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
     batch_size = job.training.batch_size
     plain = _sized_in_examples(job, mesh, budget, batch_size) if batch_size else _sized_in_tokens(job, mesh, budget)
-    prompted_length = plain.length + job.forward.virtual_tokens
+    length = job.training.max_length
+    prompted_length = length + job.forward.virtual_tokens
     return MicroBatches(
         length=prompted_length,
-        tokens=plain.tokens * prompted_length // plain.length,
-        step_tokens=plain.step_tokens * prompted_length // plain.length,
+        tokens=plain.tokens * prompted_length // length,
+        step_tokens=plain.step_tokens * prompted_length // length,
         count=plain.count,
         may_accumulate=plain.may_accumulate,
     )
@@ -132,9 +133,10 @@ def micro_batches_of(job: Job, mesh: Mesh, budget: int) -> MicroBatches:
 
 def later_micro_batches(job: Job, batches: MicroBatches) -> MicroBatches:
     """The largest after the step's first. If only padding splits a step, they have fewer and shorter examples."""
-    training, examples = job.training, batches.tokens // batches.length
+    training = job.training
+    examples = batches.tokens // (batches.length * training.sequences)
     has_fixed_count = training.batch_size and not training.router_loss and not job.splits_conversations
     if job.forward.batching != "padded" or not has_fixed_count or batches.count > 1 or examples == 1:
         return batches
     length = max(int(LEAST_PADDED_FILL * batches.length), 1)
-    return replace(batches, length=length, tokens=(examples - 1) * length)
+    return replace(batches, length=length, tokens=(examples - 1) * training.sequences * length)

@@ -18,6 +18,7 @@ from shardplan.compiler.network import Network, base_network
 from shardplan.compiler.results import Checked, errors_of, unless
 from shardplan.schemas.diagnostic import Diagnostics
 from shardplan.schemas.graph import ModelGraph
+from shardplan.schemas.objectives import Reward
 from shardplan.schemas.precision import POLICIES
 from shardplan.schemas.spec import Spec
 from shardplan.schemas.spec.adapters import (
@@ -73,11 +74,18 @@ def _attach_order(adapter: Adapter) -> tuple[bool, str]:
     return not isinstance(adapter, LowRank), str(adapter.scheme)
 
 
+def _with_reward_head(spec: Spec) -> tuple[tuple[str, Adapter], ...]:
+    """A reward model has a scoring head, whether or not the spec lists one."""
+    if isinstance(spec.objective, Reward) and not any(isinstance(each, MlpHead) for _, each in spec.adapters):
+        return (*spec.adapters, ("objective", MlpHead(scheme="mlp_head")))
+    return spec.adapters
+
+
 def attach_adapters(spec: Spec, graph: ModelGraph) -> Checked[Network]:
     network = base_network(graph, spec.model, trainable=is_full_fine_tuning(spec))
     errors: Diagnostics = tuple(list_errors(spec))
     four_bit = graph.quantization.four_bit if graph.quantization and spec.model.init == "pretrained" else None
-    for path, adapter in sorted(spec.adapters, key=lambda entry: _attach_order(entry[1])):
+    for path, adapter in sorted(_with_reward_head(spec), key=lambda entry: _attach_order(entry[1])):
         if not isinstance(adapter, NoAdapter):
             request = Request(adapter, path, graph, spec.degrees, POLICIES[spec.precision].compute, four_bit)
             no_such_layers = tuple(request.layer_errors())

@@ -7,7 +7,7 @@ from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.names import leaf_of, parent_of
 from shardplan.schemas.spec.adapters import PositionStrategy
 
-MERGEABLE_SCHEMES = frozenset({"lora", "qlora", "ia3", "selective"})
+MERGEABLE_SCHEMES = frozenset({"lora", "qlora", "ia3", "selective", "mlp_head"})
 
 
 def scheme_merge_errors(path: str, scheme: str) -> Iterator[Diagnostic]:

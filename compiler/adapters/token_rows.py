@@ -13,7 +13,13 @@ from shardplan.schemas.graph.modules import Linear
 from shardplan.schemas.graph.tokenizer import TokenizerRecord
 from shardplan.schemas.origins import BaseOrigin, Extended, RowsOf
 from shardplan.schemas.plan import Decision
-from shardplan.schemas.plan.adapters import TOKEN_ROWS, ResolvedMlpHead, ResolvedTokenRows, TokenMatrix
+from shardplan.schemas.plan.adapters import (
+    TOKEN_ROWS,
+    ResolvedMlpHead,
+    ResolvedTokenRows,
+    TokenMatrix,
+    tunes_whole_model,
+)
 from shardplan.schemas.spec import Spec
 
 _Role = Literal["embedding", "head"]
@@ -112,7 +118,7 @@ def attach_token_rows(
     network: Network, spec: Spec, record: TokenizerRecord | None, graph: ModelGraph, stored_size: int
 ) -> Checked[Network]:
     """`network` has the spec's adapters. `stored_size` is the vocabulary before it was extended to the graph's."""
-    if record is None or not network.adapters:
+    if record is None or tunes_whole_model(network.adapters):
         return Success(network)
     size = graph.vocab_size
     asked = {*record.trained_ids, *range(stored_size, size)}

@@ -80,7 +80,7 @@ def _compromises(job: Job) -> Iterator[Change]:
     """Changes that cost something: a smaller batch for the router, shorter examples, CPU offload or an adapter."""
     spec, training = job.spec, job.training
     if router := training.router_loss:
-        balanced = router.batch_size or training.step_tokens // training.max_length
+        balanced = router.batch_size or training.step_tokens // training.example_tokens
         yield from ({"train.router_loss.batch_size": size} for size in _halves(balanced, 1))
     for length in _halves(training.max_length, _SHORTEST_SUGGESTED):
         # A data section is not valid without a path.

@@ -14,7 +14,7 @@ from shardplan.schemas.spec.data import Columns, Data
 
 def _micro_batch_tokens(choice: Choice, budget: int) -> Iterator[Diagnostic]:
     job, path = choice.job, "train.micro_batch_tokens"
-    length = job.training.max_length
+    length = job.training.example_tokens
     if job.training.router_loss:
         reason = "each batch that the router's loss balances is one micro-batch"
         tokens = micro_batches_of(job, choice.layout.mesh, budget).tokens

@@ -11,6 +11,7 @@ from shardplan.compiler.memory.sizes import FP32
 from shardplan.schemas.merging import weights_to_merge
 from shardplan.schemas.names import enclosing
 from shardplan.schemas.peft_layout import whole_matrices_for_peft
+from shardplan.schemas.plan.adapters import exports_whole_model
 from shardplan.schemas.plan.layout import EXPORT_FILE_BYTES, GATHER_PIECE_BYTES
 from shardplan.schemas.precision import DTYPE_BYTES
 
@@ -34,7 +35,7 @@ class ExportBytes:
         """`footprint` is that of the whole model: every rank of a pipeline takes part in each gather."""
         self._job, self._footprint = job, footprint
         adapters = job.placing.network.adapters
-        self._exports_whole_model = not adapters or any(adapter.merge for adapter in adapters)
+        self._exports_whole_model = exports_whole_model(adapters)
 
     @cached_property
     def _exported(self) -> list[_ExportedTensor]:

@@ -15,6 +15,7 @@ from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.probe import Probe
 from shardplan.schemas.mesh import DENSE_VIEW, EXPERT_VIEW, Axis, Mesh, gradient_axes, view_of
 from shardplan.schemas.names import enclosing
+from shardplan.schemas.plan.adapters import tunes_whole_model
 from shardplan.schemas.plan.layout import (
     Layout,
     NormGroup,
@@ -62,7 +63,7 @@ class PlacementInputs:
 def fits_one_reduction(spec: Spec, graph: ModelGraph, network: Network) -> bool:
     """For a small adapter, each unit's hooks and all-reduce cost more than overlapping them gains."""
     trained = sum(weight.elements for weight in network.weights if weight.trainable)
-    is_small_adapter = bool(network.adapters) and trained <= _ONE_REDUCTION_ELEMENTS
+    is_small_adapter = not tunes_whole_model(network.adapters) and trained <= _ONE_REDUCTION_ELEMENTS
     # A user's own training loop may call submodules directly, and so skip the root's hooks.
     uses_builtin_loop = spec.data is not None and not graph.own_module
     needs_units = bool(spec.sharding.units) or spec.sharding.cpu_offload

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import assert_never, get_args
 
 from shardplan.compiler.network import Network
+from shardplan.compiler.parallel.context import context_obstacle
 from shardplan.compiler.parallel.placement import PlacementInputs
 from shardplan.compiler.passes.attention import choose_attention
 from shardplan.schemas import codes
@@ -15,7 +16,7 @@ from shardplan.schemas.graph.hybrid import HybridImplementation
 from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.graph.probe import Batching, Probe
 from shardplan.schemas.names import parent_of
-from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
+from shardplan.schemas.objectives import Diffusion, Dpo, Kto, Objective, Orpo, Reward, Scoring, Sft, SimPo
 from shardplan.schemas.plan import Backend, Decision, PlannedCluster
 from shardplan.schemas.plan.adapters import (
     ResolvedAdapter,
@@ -135,6 +136,13 @@ def ways_to_run(graph: ModelGraph) -> list[tuple[DType, Forward]]:
     return list(dict.fromkeys(ways))
 
 
+def _sharing_obstacle(graph: ModelGraph, batching: Batching, virtual_tokens: int) -> str | None:
+    """Sharing needs what context parallelism does: that only attention and the known scans mix positions."""
+    if batching != "packed":
+        return "the model does not run packed"
+    return "each sequence gets its own virtual tokens" if virtual_tokens else context_obstacle(graph)
+
+
 def _for_tokens(
     placing: PlacementInputs, training: Training, cluster: PlannedCluster, predicts_tokens: bool, may_compile: bool
 ) -> ChosenKernels:
@@ -155,6 +163,15 @@ def _for_tokens(
         loss, loss_reason = _loss(probe, graph, network, _CHUNK_LOGITS[cluster.device_type], fused)
         decisions.append(Decision(subject="loss", choice=loss.kind, reason=loss_reason))
 
+    virtual_tokens = sum(each.virtual_tokens for each in network.adapters if isinstance(each, ResolvedPTuning))
+    shares_prompts = False
+    if training.sequences > 1:
+        obstacle = _sharing_obstacle(graph, batching, virtual_tokens)
+        shares_prompts, reason = obstacle is None, obstacle or "outside attention, the model treats each token alone"
+        decisions.append(
+            Decision(subject="a pair's prompt", choice="once" if shares_prompts else "twice", reason=reason)
+        )
+
     pads_experts = dtype == "bf16" and gpu is None
     forward = Forward(
         batching=batching,
@@ -165,7 +182,8 @@ def _for_tokens(
         expert_matmul=expert_matmul(graph, dtype, gpu),
         fused_lora=_fused_lora(placing),
         expert_rows=_CPU_EXPERT_ROWS if pads_experts else 1,
-        virtual_tokens=sum(each.virtual_tokens for each in network.adapters if isinstance(each, ResolvedPTuning)),
+        virtual_tokens=virtual_tokens,
+        shares_prompts=shares_prompts,
     )
     way = "in padded batches" if batching == "padded" else "one at a time"
     note = codes.NOT_PACKED.at("model.source", f"examples run {way}: {batching_reason}", "this is exact, but slower")
@@ -177,9 +195,9 @@ def choose_kernels(
     objective: Objective, placing: PlacementInputs, training: Training, cluster: PlannedCluster, may_compile: bool
 ) -> ChosenKernels:
     match objective:
-        case Sft():
+        case Sft() | Dpo() | Orpo() | SimPo() | Kto():
             return _for_tokens(placing, training, cluster, predicts_tokens=True, may_compile=may_compile)
-        case Scoring():
+        case Scoring() | Reward():
             return _for_tokens(placing, training, cluster, predicts_tokens=False, may_compile=may_compile)
         case Diffusion():
             # Images have one size, so they are stacked as they are. diffusers calls SDPA itself.

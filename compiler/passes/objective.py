@@ -1,4 +1,4 @@
-"""The job's objective, which follows from the model's family and the adapters, and what it requires of the spec."""
+"""The job's objective, which follows from the spec and the model's family, and what it requires of the spec."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,8 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.families import DiffusionUNet
-from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
+from shardplan.schemas.objectives import Diffusion, Objective, OnPreferences, Reward, Scoring, Sft
+from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.spec import Spec
 from shardplan.schemas.spec.adapters import MlpHead, SdLora
 from shardplan.schemas.spec.data import Columns
@@ -37,6 +38,8 @@ def _text_only_keys(spec: Spec) -> Iterator[str]:
 def _diffusion_errors(spec: Spec, model: str) -> Iterator[Diagnostic]:
     if not spec.adapters or not all(isinstance(adapter, SdLora) for _, adapter in spec.adapters):
         yield codes.ADAPTER_CONFLICT.at("adapter", f"{model} is trained with sdlora alone", "use scheme: sdlora")
+    if not isinstance(spec.objective, Sft):
+        yield codes.INVALID_VALUE.at("objective", f"{spec.objective.name} is for language models", "remove it")
     if spec.model.init == "random":
         yield codes.INVALID_VALUE.at("model.init", "sdlora needs the pipeline's weights", "use pretrained")
     for key in _text_only_keys(spec):
@@ -48,17 +51,45 @@ def _text_errors(spec: Spec, model: str) -> Iterator[Diagnostic]:
         if isinstance(adapter, SdLora):
             message = f"sdlora is for a diffusers pipeline, and {model} is not one"
             yield codes.ADAPTER_CONFLICT.at(f"{path}.scheme", message, "use scheme: lora")
-        if isinstance(adapter, MlpHead) and spec.data and spec.data.overflow == "split":
+        is_classifier = isinstance(adapter, MlpHead) and isinstance(spec.objective, Sft)
+        if is_classifier and spec.data and spec.data.overflow == "split":
             message = "mlp_head learns one label for a whole row, so a row cannot be split"
             yield codes.INVALID_VALUE.at("data.overflow", message, "use truncate or drop")
     if spec.data and spec.data.resolution:
         yield codes.INVALID_VALUE.at("data.resolution", f"{model} does not train on images", "remove it")
 
 
+def _preference_errors(spec: Spec, objective: OnPreferences) -> Iterator[Diagnostic]:
+    if spec.data and spec.data.overflow == "split":
+        message = f"{objective.name} judges whole answers, so a row cannot be split"
+        yield codes.INVALID_VALUE.at("data.overflow", message, "use truncate or drop")
+    for path, adapter in spec.adapters:
+        if not isinstance(adapter, MlpHead):
+            continue
+        if not isinstance(objective, Reward):
+            message = f"{objective.name} needs the probabilities of tokens, and mlp_head gives scores in their place"
+            yield codes.ADAPTER_CONFLICT.at(f"{path}.scheme", message, "remove it, or use objective: reward")
+        elif adapter.out_features != 1:
+            yield codes.ADAPTER_CONFLICT.at(f"{path}.out_features", "a reward is one number", "remove it")
+
+
+def unbatched_pairs(objective: Objective, forward: Forward, graph: ModelGraph) -> Iterator[Diagnostic]:
+    if not isinstance(objective, OnPreferences) or forward.batching != "single":
+        return
+    message = f"{objective.name} runs a row's sequences in one batch, which would change {graph.architecture}'s results"
+    if graph.rescales_past is None:
+        yield codes.INVALID_VALUE.at("objective", message, "use another model, or the default objective")
+    else:
+        hint = f"use at most {graph.rescales_past}, past which the model rescales positions by the longest sequence"
+        yield codes.INVALID_VALUE.at("data.max_length", message, hint)
+
+
 def resolve_objective(spec: Spec, graph: ModelGraph) -> Checked[Objective]:
     if isinstance(graph.family, DiffusionUNet):
         diffusion = Diffusion(resolution=spec.data.resolution if spec.data else None)
         return unless(_diffusion_errors(spec, graph.architecture), diffusion)
+    if not isinstance(asked := spec.objective, Sft):
+        return unless((*_text_errors(spec, graph.architecture), *_preference_errors(spec, asked)), asked)
     head = next((adapter for _, adapter in spec.adapters if isinstance(adapter, MlpHead)), None)
     objective = Scoring(outputs=head.out_features) if head else Sft()
     return unless(_text_errors(spec, graph.architecture), objective)

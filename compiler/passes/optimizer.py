@@ -14,6 +14,7 @@ from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Experts, Linear
 from shardplan.schemas.names import enclosing, leaf_of, parent_of
+from shardplan.schemas.objectives import Reward, Sft
 from shardplan.schemas.optimizers import AdamW, AdamW8bit, GroupSettings, Muon, Optimizer, ParameterGroup, Sgd
 from shardplan.schemas.origins import RowsOf
 from shardplan.schemas.plan.adapters import ResolvedMlpHead
@@ -21,6 +22,9 @@ from shardplan.schemas.spec import Spec
 
 FULL_LR = 2e-5
 ADAPTER_LR = 1e-4
+# At the rates of supervised tuning, these objectives drive down the probability of both answers.
+FULL_PREFERENCE_LR = 1e-6
+ADAPTER_PREFERENCE_LR = 1e-5
 # As in bitsandbytes. Smaller tensors save little, and norms and biases are sensitive to rounding.
 _FEWEST_8BIT_ELEMENTS = 4096
 _EXPERT_FACTOR = re.compile(r"_(lora_[AB])$")
@@ -31,7 +35,10 @@ def resolve_optimizer(spec: Spec) -> Optimizer:
     optimizer = spec.train.optimizer
     if optimizer.lr is not None:
         return optimizer
-    lr = FULL_LR if is_full_fine_tuning(spec) else ADAPTER_LR
+    if isinstance(spec.objective, Sft | Reward):
+        lr = FULL_LR if is_full_fine_tuning(spec) else ADAPTER_LR
+    else:
+        lr = FULL_PREFERENCE_LR if is_full_fine_tuning(spec) else ADAPTER_PREFERENCE_LR
     return type(optimizer)(**optimizer.fields_except("lr"), lr=lr)
 
 

@@ -8,6 +8,7 @@ from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelLock
 from shardplan.schemas.graph.families import LanguageModel
 from shardplan.schemas.graph.tokenizer import PlannedTokenizer, TokenizerRecord, TokenizerRequest
+from shardplan.schemas.objectives import OnPreferences
 from shardplan.schemas.spec import Spec
 from shardplan.schemas.spec.tokenizer import TokenizerSettings
 
@@ -31,6 +32,8 @@ def inspected_tokenizer(spec: Spec, lock: ModelLock) -> TokenizerRecord | None:
 
 
 def splits_conversations(spec: Spec, lock: ModelLock) -> bool:
+    if isinstance(spec.objective, OnPreferences):  # a row stays one example, within the same limit
+        return False
     record = inspected_tokenizer(spec, lock)
     return bool(spec.data and record and any(each.probe and each.probe.rewrites_history for each in record.templates))
 

@@ -10,6 +10,7 @@ from shardplan.schemas.diagnostic import Diagnostic
 from shardplan.schemas.graph import ModelGraph
 from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.graph.probe import Probe
+from shardplan.schemas.objectives import OnPairs
 from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.plan.training import Epochs, PlannedRouterLoss, Steps, Training
 from shardplan.schemas.spec import Spec
@@ -46,9 +47,10 @@ def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagn
         if prompt and table - prompt < _SHORTEST_EXAMPLE:
             hint = f"lower virtual_tokens, which share the {table} positions with the example"
         yield codes.TOO_LONG.at("data.max_length", message, hint)
-    if training.batch_tokens and training.max_length > training.batch_tokens:
-        message = f"an example of max_length={training.max_length} does not fit in batch_tokens={training.batch_tokens}"
-        hint = f"raise it to at least {training.max_length}, or lower data.max_length"
+    if training.batch_tokens and training.example_tokens > training.batch_tokens:
+        example = f"{'an example' if training.sequences == 1 else 'a pair'} of max_length={training.max_length}"
+        message = f"{example} does not fit in batch_tokens={training.batch_tokens}"
+        hint = f"raise it to at least {training.example_tokens}, or lower data.max_length"
         yield codes.INVALID_VALUE.at("train.batch_tokens", message, hint)
     for key, is_set in (("eval_every", training.eval_every), ("keep_best", training.keep_best)):
         if is_set and spec.data and spec.data.eval is None:
@@ -76,11 +78,14 @@ def resolve_training(spec: Spec, graph: ModelGraph) -> Checked[Training]:
     train = spec.train
     positions = _position_table(graph) or graph.max_positions
     limit = positions - virtual_tokens(spec) if positions else DEFAULT_MAX_LENGTH
-    default_length = min(DEFAULT_MAX_LENGTH, max(limit, 1), train.batch_tokens or DEFAULT_MAX_LENGTH)
+    sequences = 2 if isinstance(spec.objective, OnPairs) else 1
+    in_a_step = train.batch_tokens // sequences if train.batch_tokens else DEFAULT_MAX_LENGTH
+    default_length = min(DEFAULT_MAX_LENGTH, max(limit, 1), in_a_step)
     batch_size = None if train.batch_tokens else train.batch_size or DEFAULT_BATCH_SIZE
     asked_length = spec.data.max_length if spec.data else None
     training = Training(
         max_length=asked_length or default_length,
+        sequences=sequences,
         batch_size=batch_size,
         batch_tokens=train.batch_tokens,
         length=Steps(steps=train.steps) if train.steps else Epochs(epochs=train.epochs or 1),

@@ -28,7 +28,7 @@ class SearchBounds:
         self._passes, self._shares = only_passes(footprint, None), BlockShares.of(footprint)
         self._seconds_per_token: dict[tuple[int, int], Ways] = {}
 
-        settings = Settings(job.training.max_length)
+        settings = Settings(job.training.example_tokens)
         batches = estimator.batches(settings)
         self._tokens = batches.tokens / footprint.mesh.context
         self._saved = saved_bytes(estimator, settings)

@@ -32,7 +32,7 @@ def _reason(speed: Speed, option: AnyOption, earlier: Sequence[AnyOption]) -> st
         costs.append("offloads activations")
     if isinstance(option, PipelineOption):
         costs.append(f"{option.bubble_share:.0%} of a step is the bubble, if examples are of full length")
-    examples = job.training.step_tokens // job.training.max_length
+    examples = job.training.step_tokens // job.training.example_tokens
     if data_ranks > examples:
         when = " if all are of full length" if job.training.batch_tokens else ""
         costs.append(f"{1 - examples / data_ranks:.0%} of the ranks get no example{when}")

@@ -15,7 +15,7 @@ from shardplan.compiler.network import Weight, called_blocks, is_called
 from shardplan.schemas.graph.families import LanguageModel
 from shardplan.schemas.graph.modules import Attention, Experts
 from shardplan.schemas.names import enclosing
-from shardplan.schemas.objectives import Scoring
+from shardplan.schemas.objectives import WithScores
 
 
 class ModelFlops(NamedTuple):
@@ -66,7 +66,7 @@ def model_flops(job: Job, footprint: Footprint) -> ModelFlops | None:
         return None
     _, *block_sections, tail = footprint.sections
     sections = dict(zip(called_blocks(graph), block_sections, strict=True))
-    if graph.head and not isinstance(job.objective, Scoring):
+    if graph.head and not isinstance(job.objective, WithScores):
         sections[graph.head] = tail
     sizes = _sizes(job, set(sections))
 

@@ -134,7 +134,7 @@ def token_budgets(job: Job, mesh: Mesh) -> list[int]:
     """The micro-batch sizes to try, largest first. The last is one full-length example."""
     if job.spec.train.micro_batch_tokens != "auto":
         return [job.spec.train.micro_batch_tokens]
-    length = job.training.max_length
+    length = job.training.example_tokens
     if job.forward.batching == "single" or job.training.router_loss:
         return [length]
     local_examples = examples_per_rank(job, mesh)
@@ -169,7 +169,7 @@ def settings_to_try(job: Job, parallel: Parallel) -> Iterator[Settings]:
     sharding = job.spec.sharding
     mesh = Mesh.of(parallel)
     is_open = leaves_gathering_open(job.spec)
-    local_tokens = examples_per_rank(job, mesh) * job.training.max_length
+    local_tokens = examples_per_rank(job, mesh) * job.training.example_tokens
     asked_to_defer = sharding.defer_reduction if job.placing.can_defer else False
     for budget in token_budgets(job, mesh):
         accumulates = budget < local_tokens or bool(job.training.router_loss)

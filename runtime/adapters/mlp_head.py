@@ -15,7 +15,7 @@ from shardplan.runtime.compat.transformers import build_on_meta
 from shardplan.schemas.plan.adapters import ResolvedMlpHead
 
 SCORE = "score"
-_WEIGHT = f"{SCORE}.weight"
+SCORE_WEIGHT = f"{SCORE}.weight"
 
 
 class _Score(nn.Linear):
@@ -36,14 +36,14 @@ class _Score(nn.Linear):
         return output
 
 
-def _has_matching_classifier(model: nn.Module) -> bool:
-    """Whether transformers has a class with the same decoder, and a bare `score` matrix on it."""
+def matching_classifier(model: nn.Module) -> str | None:
+    """The name of transformers' class with the same decoder, and a bare `score` matrix on it."""
     if not isinstance(model, PreTrainedModel) or type(model.config) not in CLASSIFIERS:
-        return False
+        return None
     classifier_class: Any = CLASSIFIERS[type(model.config)]
     classifier = build_on_meta(classifier_class, model.config, torch.float32)
     own = [name for name, _ in classifier.named_parameters() if not name.startswith(f"{model.base_model_prefix}.")]
-    return own == [_WEIGHT]
+    return type(classifier).__name__ if own == [SCORE_WEIGHT] else None
 
 
 class MlpHeadScheme(RuntimeScheme[ResolvedMlpHead]):
@@ -56,4 +56,4 @@ class MlpHeadScheme(RuntimeScheme[ResolvedMlpHead]):
         model.forward = partial(score.run_model, model.forward)
 
     def to_peft(self, model: nn.Module, weights: Weights) -> PeftForm | None:
-        return PeftForm(None, to_peft_tensors(self.settings, weights)) if _has_matching_classifier(model) else None
+        return PeftForm(None, to_peft_tensors(self.settings, weights)) if matching_classifier(model) else None

@@ -33,6 +33,12 @@ class ContextGroup:
         split = TokenSplit(tokens, self.ranks, self._least_padding)
         return torch.cat([rank * split.width + torch.arange(len(split.tokens_of(rank))) for rank in range(self.ranks)])
 
+    def total(self, own: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks, which passes no gradient back."""
+        summed = own.detach().clone()
+        dist.all_reduce(summed, group=self._group)
+        return summed
+
     def all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
         """Dim 0 has a part for each rank."""
         arrived = torch.empty_like(parts, memory_format=torch.contiguous_format)

@@ -11,6 +11,7 @@ from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.origins import Extended
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.adapters import scoring_head_in, tunes_whole_model
 from shardplan.schemas.saved_adapter import SavedAdapter
 
 
@@ -28,7 +29,8 @@ def _is_extended(plan: Plan) -> bool:
     return any(isinstance(each.origin, Extended) for each in plan.layout.parameters)
 
 
-def write_config(plan: Plan, model: PreTrainedModel, folder: Path) -> None:
+def write_config(plan: Plan, model: PreTrainedModel, folder: Path, classifier: str | None) -> None:
+    """`classifier` is the class to name in place of the language model's."""
     config = json.loads(plan.model.config)
     if _is_extended(plan):
         _set_vocab_size(config, model)
@@ -38,13 +40,19 @@ def write_config(plan: Plan, model: PreTrainedModel, folder: Path) -> None:
         for key in {"dtype", "torch_dtype"} & section.keys():
             section[key] = dtype
     config["dtype"] = dtype
-    config["architectures"] = [plan.model.architecture]
+    config["architectures"] = [classifier or plan.model.architecture]
+    if classifier and (head := scoring_head_in(plan.adapters)):
+        config.pop("num_labels", None)
+        config["id2label"] = {index: f"LABEL_{index}" for index in range(head.out_features)}
+        config["label2id"] = {label: index for index, label in config["id2label"].items()}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def describe_adapter(plan: Plan, plan_folder: Path) -> SavedAdapter:
+def describe_adapter(plan: Plan, plan_folder: Path, export: Path) -> SavedAdapter:
     source = plan.model.source
-    if isinstance(source, FolderSource):
+    if tunes_whole_model(plan.adapters):  # the scoring head belongs on the trained model
+        source = FolderSource(path=str(export), has_weights=True)
+    elif isinstance(source, FolderSource):
         source = FolderSource(**source.fields_except("path"), path=str(under(plan_folder, source.path).resolve()))
     return SavedAdapter(
         source=source,

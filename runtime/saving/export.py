@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from shardplan.files.durable import writing
 from shardplan.files.export_folders import MODEL_CARD, begin_export, discard_export, publish_export
+from shardplan.runtime.adapters.mlp_head import SCORE_WEIGHT, matching_classifier
 from shardplan.runtime.adapters.saved import save_adapters
 from shardplan.runtime.adapters.scheme import Tensors
 from shardplan.runtime.compat.torch import whole
@@ -21,9 +22,11 @@ from shardplan.runtime.saving.trained import Trained
 from shardplan.runtime.saving.unbuilt import unbuilt_tensors
 from shardplan.runtime.saving.weight_writer import WeightWriter
 from shardplan.runtime.sharded import ShardedModel
+from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.peft_layout import whole_matrices_for_peft
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.adapters import exports_whole_model, scoring_head_in, tunes_whole_model
 from shardplan.schemas.plan.layout import PlannedParameter
 from shardplan.schemas.runs import Results
 
@@ -31,7 +34,13 @@ _ADAPTER_BESIDE_MERGED = "adapter"
 
 
 def _is_whole_model(plan: Plan) -> bool:
-    return not plan.adapters or any(adapter.merge for adapter in plan.adapters)
+    return exports_whole_model(plan.adapters)
+
+
+def _classifier(trained: Trained) -> str | None:
+    """The class that a whole model with a scoring head is exported as, if transformers has one."""
+    adapters = trained.plan.adapters
+    return matching_classifier(trained.module) if scoring_head_in(adapters) and exports_whole_model(adapters) else None
 
 
 def _write_adapter(trained: Trained, folder: Path, plan_folder: Path, target: Path) -> Tensors:
@@ -45,19 +54,26 @@ def _write_adapter(trained: Trained, folder: Path, plan_folder: Path, target: Pa
     adapter_folder = folder / _ADAPTER_BESIDE_MERGED if _is_whole_model(plan) else folder
 
     def write() -> None:
+        description = describe_adapter(plan, plan_folder, target)
         with writing(target):
             adapter_folder.mkdir(exist_ok=True)
-            save_adapters(trained.module, describe_adapter(plan, plan_folder), weights, matrices, adapter_folder)
+            save_adapters(trained.module, description, weights, matrices, adapter_folder)
 
-    on_first_rank(write)
+    if not (tunes_whole_model(plan.adapters) and _classifier(trained)):
+        on_first_rank(write)
     return weights
+
+
+def _write_score(plan: Plan, adapter_weights: Tensors, writer: WeightWriter, target: Path) -> None:
+    with writing(target):
+        writer.add({SCORE_WEIGHT: adapter_weights[SCORE_WEIGHT].to(TORCH_DTYPES[plan.dtypes.compute])})
 
 
 def _finish_model(trained: Trained, writer: WeightWriter, folder: Path) -> int:
     """Adds what the model does not hold itself. Returns how many tensors came straight from the source."""
     unbuilt = 0
     if isinstance(trained.module, PreTrainedModel):
-        write_config(trained.plan, trained.module, folder)
+        write_config(trained.plan, trained.module, folder, _classifier(trained))
         for name, tensor in unbuilt_tensors(trained.module, trained.plan):
             if name not in writer:
                 writer.add({name: tensor})
@@ -83,7 +99,10 @@ def write_export(trained: Trained, folder: Path, plan_folder: Path, results: Res
     try:
         adapter_weights = _write_adapter(trained, partial, plan_folder, target) if plan.adapters else {}
         if _is_whole_model(plan):
-            write_layers(trained, adapter_weights, writer, target)
+            is_classifier = _classifier(trained) is not None
+            write_layers(trained, adapter_weights, writer, target, with_head=not is_classifier)
+            if is_classifier:
+                on_first_rank(lambda: _write_score(plan, adapter_weights, writer, target))
         on_first_rank(finish)
     except ShardplanError:
         if trained.is_first_rank:

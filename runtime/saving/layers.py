@@ -14,6 +14,8 @@ from shardplan.runtime.saving.merging import Merger
 from shardplan.runtime.saving.trained import Trained
 from shardplan.runtime.saving.weight_writer import WeightWriter, fills_a_file
 from shardplan.runtime.tensors import persistent_buffers
+from shardplan.schemas.names import parent_of
+from shardplan.schemas.plan.adapters import scoring_head_in
 
 Layer = list[str]
 
@@ -38,12 +40,16 @@ def _layers_by_file(sizes: Mapping[str, int]) -> Iterator[list[Layer]]:
         yield layers
 
 
-def write_layers(trained: Trained, adapter_weights: Tensors, writer: WeightWriter, target: Path) -> None:
+def write_layers(
+    trained: Trained, adapter_weights: Tensors, writer: WeightWriter, target: Path, with_head: bool
+) -> None:
     """A collective. Writes the merged model's tensors as they are stored. Errors name `target`."""
     merger = Merger(trained, adapter_weights)
     buffers = persistent_buffers(trained.module)
     sizes = {name: buffer.nbytes for name, buffer in buffers.items()}
     sizes |= {name: merger.blank(name).nbytes for name in merger.parameters}
+    if not with_head and (scoring := scoring_head_in(trained.plan.adapters)):
+        sizes = {name: size for name, size in sizes.items() if parent_of(name) != scoring.head}
 
     def write(layers: list[Layer], weights: Tensors) -> None:
         with writing(target):

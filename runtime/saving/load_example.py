@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardplan.schemas.names import generalize, leaf_of
-from shardplan.schemas.objectives import Diffusion, Scoring
+from shardplan.schemas.objectives import Diffusion
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.adapters import ResolvedLora, qlora_in
+from shardplan.schemas.plan.adapters import ResolvedLora, qlora_in, scoring_head_in, tunes_whole_model
 from shardplan.schemas.saved_adapter import OWN_CONFIG, PEFT_CONFIG
 
 _FOLDER = '"path/to/this/folder"'
@@ -20,11 +20,11 @@ class LoadExample(NamedTuple):
     code: str
 
 
-def _with_transformers(plan: Plan) -> str:
+def _with_transformers(plan: Plan, architecture: str) -> str:
     if plan.model.remote_code:
         name, options = "AutoModelForCausalLM", ", trust_remote_code=True"
     else:
-        name, options = plan.model.architecture, ""
+        name, options = architecture, ""
     imports = "" if plan.model.own_module else f"from transformers import {name}\n\n"
     return f"{imports}model = {name}.from_pretrained({_FOLDER}{options})"
 
@@ -37,15 +37,15 @@ def _with_peft(plan: Plan, folder: Path) -> str:
     if (qlora := qlora_in(plan.adapters)) and not qlora.prequantized:
         lines[1:] = ["from transformers import BitsAndBytesConfig", "", f"nf4 = {_NF4}"]
         arguments.append("quantization_config=nf4")
-    if isinstance(plan.objective, Scoring):
-        arguments.append(f"num_labels={plan.objective.outputs}")
+    if head := scoring_head_in(plan.adapters):
+        arguments.append(f"num_labels={head.out_features}")
     if plan.model.remote_code:
         arguments.append("trust_remote_code=True")
     return "\n".join([*lines, f"model = {name}.from_pretrained({', '.join(arguments)})"])
 
 
-def _with_shardplan(plan: Plan) -> str:
-    arguments = [_FOLDER]
+def _with_shardplan(plan: Plan, folder: str = _FOLDER) -> str:
+    arguments = [folder, *([f"base={_FOLDER}"] if tunes_whole_model(plan.adapters) else [])]
     if plan.model.own_module or isinstance(plan.objective, Diffusion):
         arguments.append("base=module")
     elif plan.model.remote_code:
@@ -73,7 +73,10 @@ def _transformers_loads_the_base(plan: Plan) -> bool:
 def load_example(plan: Plan, folder: Path) -> LoadExample | None:
     """For the export in `folder`. None if it holds only tensors, which no library knows how to build a model for."""
     if (folder / "config.json").exists():
-        return LoadExample("transformers", _with_transformers(plan))
+        (architecture,) = json.loads((folder / "config.json").read_bytes())["architectures"]
+        if scoring_head_in(plan.adapters) and architecture == plan.model.architecture:
+            return LoadExample("shardplan", _with_shardplan(plan, '"path/to/this/folder/adapter"'))
+        return LoadExample("transformers", _with_transformers(plan, architecture))
     if (folder / PEFT_CONFIG).exists() and _transformers_loads_the_base(plan):
         if isinstance(plan.objective, Diffusion):
             return LoadExample("diffusers", f"pipeline.load_lora_weights({_FOLDER})")

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from shardplan.files.quoting import yaml_quoted
 from shardplan.runtime.saving.load_example import load_example
 from shardplan.schemas.graph.sources import HubSource
-from shardplan.schemas.objectives import Diffusion
+from shardplan.schemas.objectives import Diffusion, OnPreferences
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.adapters import (
     ResolvedAdapter,
@@ -15,12 +15,13 @@ from shardplan.schemas.plan.adapters import (
     ResolvedLora,
     ResolvedTokenRows,
     spec_adapters,
+    tunes_whole_model,
 )
 from shardplan.schemas.runs import Results
 from shardplan.schemas.spec.data import HUB_PREFIX, RowSource
 
 _HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
-_PIPELINES = {"sft": "text-generation", "scoring": "text-classification", "diffusion": "text-to-image"}
+_PIPELINES = {"scoring": "text-classification", "reward": "text-classification", "diffusion": "text-to-image"}
 
 
 def _code(text: str) -> str:
@@ -55,7 +56,7 @@ def _front_matter(plan: Plan, library: str) -> Iterator[str]:
     if listed := ", ".join(map(yaml_quoted, dict.fromkeys(datasets))):
         yield f"datasets: [{listed}]"
     if not plan.model.own_module:
-        yield f"pipeline_tag: {_PIPELINES[plan.objective.name]}"
+        yield f"pipeline_tag: {_PIPELINES.get(plan.objective.name, 'text-generation')}"
     yield f"tags: [{', '.join(['shardplan', *(adapter.scheme for adapter in spec_adapters(plan.adapters))])}]"
 
 
@@ -95,11 +96,19 @@ def _training(plan: Plan) -> Iterator[str]:
     """Nothing about the cluster or the layout, which do not change the result."""
     training, summary = plan.training, plan.summary
     yield f"Started from: {_base(plan)}"
-    yield f"Method: {', '.join(map(_adapter, plan.adapters)) or 'full fine-tuning'}"
+    methods = [*(["full fine-tuning"] if tunes_whole_model(plan.adapters) else []), *map(_adapter, plan.adapters)]
+    yield f"Method: {', '.join(methods)}"
+    if isinstance(plan.objective, OnPreferences):
+        settings = ", ".join(f"{key} {value}" for key, value in plan.objective if key != "name" and value)
+        yield f"Objective: {plan.objective.name}" + (f" ({settings})" if settings else "")
     yield f"Trained parameters: {summary.trainable_parameters:,}, on a model of {summary.base_parameters:,}"
     if plan.data:
         yield from (f"Data: {_data(source)}" for source in plan.data.training_sources)
-        size = f"{training.batch_size:,} examples" if training.batch_size else f"up to {training.step_tokens:,} tokens"
+        size = (
+            f"{training.batch_size:,} {training.unit}"
+            if training.batch_size
+            else f"up to {training.step_tokens:,} tokens"
+        )
         length = f", with at most {training.max_length:,} tokens in an example"
         yield f"Batch: {size}{'' if isinstance(plan.objective, Diffusion) else length}"
     rate = f"a learning rate of {training.learning_rate:g} and a {training.schedule.name} schedule"
@@ -122,7 +131,7 @@ def _results(results: Results) -> Iterator[str]:
 
 
 def _contents(plan: Plan, unbuilt: int) -> str:
-    if not plan.adapters:
+    if tunes_whole_model(plan.adapters):
         text = "This folder holds the whole model."
     elif any(adapter.merge for adapter in plan.adapters):
         text = "This folder holds the whole model, with the adapter merged in. The adapter alone is in `adapter/`."

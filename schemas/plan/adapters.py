@@ -1,6 +1,6 @@
 """Adapter schemes, as a plan resolves them against a model."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -129,6 +129,8 @@ class ResolvedMlpHead(Resolved):
     width: Count
     out_features: Count
     head: str
+    tunes_model: bool = False
+    """The whole model is trained with it, as for a reward model with no adapter."""
 
 
 class ResolvedSelective(Resolved):
@@ -188,3 +190,15 @@ def qlora_in(adapters: Iterable[ResolvedAdapter]) -> ResolvedLora | None:
 def spec_adapters(adapters: Iterable[ResolvedAdapter]) -> tuple[ResolvedAdapter, ...]:
     """The adapters that the spec lists, which are all but the token rows."""
     return tuple(adapter for adapter in adapters if not isinstance(adapter, ResolvedTokenRows))
+
+
+def scoring_head_in(adapters: Iterable[ResolvedAdapter]) -> ResolvedMlpHead | None:
+    return next((adapter for adapter in adapters if isinstance(adapter, ResolvedMlpHead)), None)
+
+
+def tunes_whole_model(adapters: Iterable[ResolvedAdapter]) -> bool:
+    return all(isinstance(adapter, ResolvedMlpHead) and adapter.tunes_model for adapter in adapters)
+
+
+def exports_whole_model(adapters: Collection[ResolvedAdapter]) -> bool:
+    return tunes_whole_model(adapters) or any(adapter.merge for adapter in adapters)

@@ -51,6 +51,8 @@ class Forward(Frozen):
     """Each expert's rows are padded to a multiple of this, since a CPU builds a bf16 kernel for every new shape."""
     virtual_tokens: Natural = 0
     """Positions that the model puts before each example."""
+    shares_prompts: bool = False
+    """The tokens with which both sides of a pair start go through the layers once. Attention sees both whole."""
 
     @property
     def replaces_attention(self) -> bool:

@@ -60,6 +60,8 @@ class Training(Frozen):
 
     max_length: Count
     """In tokens. For images, it is the latent positions of an example that the estimates assume."""
+    sequences: Count = 1
+    """How many sequences of up to `max_length` make one example. A pair has two, which always run together."""
     batch_size: Count | None
     """None if `batch_tokens` sizes the step."""
     batch_tokens: Count | None = None
@@ -85,10 +87,20 @@ class Training(Frozen):
         return self.optimizer.lr
 
     @property
+    def unit(self) -> str:
+        """What `batch_size` counts."""
+        return "examples" if self.sequences == 1 else "pairs"
+
+    @property
+    def example_tokens(self) -> int:
+        """The most tokens in an example."""
+        return self.sequences * self.max_length
+
+    @property
     def step_tokens(self) -> int:
         """The most tokens in a step, over all ranks."""
         if self.batch_size is not None:
-            return self.batch_size * self.max_length
+            return self.batch_size * self.example_tokens
         assert self.batch_tokens is not None  # the compiler sets one of the two
         return self.batch_tokens
 
@@ -97,4 +109,4 @@ class Training(Frozen):
 
         Before it takes its last example, a share has at most an even part of the other examples' tokens.
         """
-        return (self.step_tokens - self.max_length) // shares + self.max_length
+        return (self.step_tokens - self.example_tokens) // shares + self.example_tokens

@@ -8,6 +8,7 @@ from pydantic import Discriminator, Field, Tag
 from shardplan.schemas.base import Count, Frozen, Positive, Text
 from shardplan.schemas.gpus import ComputeCapability
 from shardplan.schemas.mesh import Parallel
+from shardplan.schemas.objectives import AskedObjective, Sft
 from shardplan.schemas.precision import Precision
 from shardplan.schemas.serving import LabelledOrAuto, ServingNeeds
 from shardplan.schemas.spec.adapters import Adapter, AdapterFile
@@ -79,6 +80,7 @@ class Spec(Frozen):
     sharding: Sharding = Sharding()
     precision: Precision = "bf16"
     """bf16 keeps trainable weights, reductions and optimizer state in fp32."""
+    objective: AskedObjective = Sft()
     adapter: Adapters | None = None
     tokenizer: TokenizerSettings = TokenizerSettings()
     data: Data | None = None

@@ -21,7 +21,9 @@ class Columns(Frozen):
     input_ids: Text | None = None
     labels: Text | None = None
     label: Text | None = None
-    """The class or number that mlp_head learns."""
+    """The class or number that mlp_head learns, or for kto whether the completion is a good one."""
+    chosen: Text | None = None
+    rejected: Text | None = None
 
 
 class Evaluation(Frozen):

@@ -84,7 +84,7 @@ class RouterLoss(Frozen):
 
 class Train(Frozen):
     batch_size: Annotated[Count, Field(le=2**24)] | None = None
-    """Examples or conversations per optimizer step, over all ranks. Default: 32, unless `batch_tokens` is given."""
+    """Examples, conversations or pairs in a step, over all ranks. Default: 32, unless `batch_tokens` is given."""
     batch_tokens: Annotated[Count, Field(ge=2, le=2**32)] | None = None
     """The most tokens in an optimizer step, over all ranks. A step takes as many whole examples as fit."""
     steps: Annotated[Count, Field(le=2**32)] | None = None

@@ -9,19 +9,22 @@ from shardplan.data.check import absent_data, are_all_rows, check_data, first_ro
 from shardplan.data.sources import sources_of
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
+from shardplan.schemas.objectives import Objective
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import PlannedData
 
 
-def data_diagnostics(data: PlannedData, folder: Path, plan: Plan | None, plan_folder: Path) -> Diagnostics:
+def data_diagnostics(
+    data: PlannedData, folder: Path, objective: Objective, plan: Plan | None, plan_folder: Path
+) -> Diagnostics:
     """The data's paths start at `folder`."""
     has_rows = len(absent_data(data, folder, codes.DATA_NOT_FOUND)) < len(sources_of(data, folder))
     try:
         if plan and has_rows:
             plan = with_tokenizer(plan, plan_folder)
     except ShardplanError as error:
-        return error.diagnostics + check_data(data, folder, None, plan_folder)
-    return check_data(data, folder, plan, plan_folder)
+        return error.diagnostics + check_data(data, folder, objective, None, plan_folder)
+    return check_data(data, folder, objective, plan, plan_folder)
 
 
 def unchecked_rows(data: PlannedData, folder: Path) -> Iterator[str]:

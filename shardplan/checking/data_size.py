@@ -24,6 +24,7 @@ from shardplan.files.paths import under
 from shardplan.reports.forecast import EpochSize
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.families import DiffusionUNet, LanguageModel
+from shardplan.schemas.objectives import OnPairs
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import PlannedData
 from shardplan.schemas.runs import PreparedData
@@ -138,7 +139,8 @@ def _estimated(source: DataSource, encoder: Encoder) -> _SourceSize | None:
         rows = [Row({"text": text}, row.place) for text, row in zip(texts, rows, strict=True)]
         scale = selected_bytes / max(len("".join(texts).encode()), 1)
     examples = encoded(rows, encoder).examples
-    return _SourceSize(scale * len(examples), scale * sum(len(each.input_ids) for each in examples))
+    sequences = 2 if isinstance(encoder.settings.objective, OnPairs) else 1
+    return _SourceSize(scale * len(examples) / sequences, scale * sum(len(each.input_ids) for each in examples))
 
 
 def _images(source: DataSource, tokens_each: int) -> _SourceSize | None:

@@ -29,7 +29,7 @@ def check_plan(file: Path, plan: Plan | ServingPlan, with_data: bool) -> Report:
         found += broken_mappings(plan.serving)
     found += plan.diagnostics
     if with_data and isinstance(plan, Plan) and plan.data:
-        found += data_diagnostics(plan.data, file.parent, plan, file.parent)
+        found += data_diagnostics(plan.data, file.parent, plan.objective, plan, file.parent)
     return Report((), plan).adding(at_start_of(file, found))
 
 

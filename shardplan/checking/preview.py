@@ -1,10 +1,10 @@
 """A job's data as it will be trained: its first examples, and counts over all of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,12 @@ from shardplan.checking.runnable import require_data
 from shardplan.checking.sample import decoder_of
 from shardplan.checking.tokenizers import with_tokenizer
 from shardplan.data.encoding import Encoder
-from shardplan.data.examples import Example
+from shardplan.data.examples import Example, ExampleSource
 from shardplan.data.order import Order
+from shardplan.data.preference_files import PreferenceData, open_examples
+from shardplan.data.preferences import Preference
 from shardplan.data.settings import EncodingSettings
-from shardplan.data.token_files import TokenizedData, open_data
+from shardplan.data.token_files import TokenizedData
 from shardplan.reports.examples import marked
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
@@ -27,23 +29,48 @@ from shardplan.training.preparation import prepare_data
 _LOSSES = ("truncated", "truncated_tokens", "dropped", "dropped_tokens", "unlabelled")
 
 
+class Shown(NamedTuple):
+    """One sequence of the `number`th example."""
+
+    number: int
+    example: Example
+    side: str | None = None
+    """Of a preference: chosen or rejected, or for KTO desirable or undesirable."""
+
+
+def _sides(number: int, preference: Preference) -> Iterator[Shown]:
+    is_pair = len(preference.answers) > 1
+    names = ("chosen", "rejected") if is_pair else ("desirable" if preference.mark else "undesirable",)
+    for name, answer in zip(names, preference.answers, strict=True):
+        yield from (Shown(number, sequence, name) for sequence in answer.sequences)
+
+
 @dataclass(frozen=True)
 class Preview:
-    examples: list[Example]
+    shown: list[Shown]
     texts: list[str]
     counts: dict[str, Any]
 
+    @property
+    def examples(self) -> list[Example]:
+        return [each.example for each in self.shown]
+
 
 def _counts(
-    plan: Plan, sources: Sequence[PreparedData], data: TokenizedData, held_out: TokenizedData | None
+    plan: Plan,
+    sources: Sequence[PreparedData],
+    sequences: TokenizedData,
+    data: ExampleSource,
+    held_out: ExampleSource | None,
 ) -> dict[str, Any]:
     assert plan.data is not None
-    tokens, labels = int(data.lengths.sum(dtype=np.int64)), int(data.label_counts.sum(dtype=np.int64))
-    quantiles = np.quantile(data.lengths, [0, 0.5, 0.95, 1], method="higher").tolist()
+    tokens, labels = int(sequences.lengths.sum(dtype=np.int64)), int(sequences.label_counts.sum(dtype=np.int64))
+    quantiles = np.quantile(sequences.lengths, [0, 0.5, 0.95, 1], method="higher").tolist()
     weights = plan.data.weights or data.source_sizes
     return {
         "rows": sum(each.rows for each in sources),
         "examples": len(data),
+        "unit": plan.training.unit,
         "tokens": tokens,
         "labelled_tokens": labels,
         "labelled_share": labels / tokens,
@@ -69,9 +96,14 @@ def preview_plan(plan: Plan, plan_folder: Path, count: int) -> Preview:
     plan = with_tokenizer(plan, plan_folder)
     with TemporaryDirectory() as name:
         sources = prepare_data(plan, plan_folder, Path(name)).data
-        data, held_out = open_data(plan, sources, Path(name))
+        data, held_out = open_examples(plan, sources, Path(name))
         order = Order(plan, data)
-        examples = list(map(data.example, order.examples_at(range(min(count, order.epoch)))[:count]))
-        counts = _counts(plan, sources[: len(data.source_sizes)], data, held_out)
+        first = enumerate(order.examples_at(range(min(count, order.epoch)))[:count], start=1)
+        if isinstance(data, PreferenceData):
+            sequences = data.sequences
+            shown = [each for number, index in first for each in _sides(number, data.preference(index))]
+        else:
+            sequences, shown = data, [Shown(number, data.example(index)) for number, index in first]
+        counts = _counts(plan, sources[: len(data.source_sizes)], sequences, data, held_out)
     decode = decoder_of(Encoder(EncodingSettings.of(plan, plan_folder)))
-    return Preview(examples, [marked(each, decode) for each in examples], counts)
+    return Preview(shown, [marked(each.example, decode) for each in shown], counts)

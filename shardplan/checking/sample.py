@@ -35,7 +35,7 @@ def _sample_tables(plan: Plan, plan_folder: Path) -> list[Table]:
         encoder = Encoder(EncodingSettings.of(with_tokenizer(plan, plan_folder), plan_folder))
         for source in sources_of(plan.data, plan_folder)[: len(plan.data.training_sources)]:
             for row in (first_rows(source) or [])[:1]:
-                for example in encoded([row], encoder).examples[:1]:
+                for example in encoded([row], encoder).examples[: plan.training.sequences]:
                     text = marked(example, decoder_of(encoder)).replace("\n", "\\n")
                     rows.append((row.place, shortened(text, _MOST_CHARACTERS)))
     return [Table("Sample", (), rows, f"{LEGEND} `shardplan preview` shows more.")] if rows else []

@@ -74,9 +74,10 @@ def _compile_what_parsed(parsed: ParsedSpec, spec_folder: Path, plan_folder: Pat
 
 
 def _data_diagnostics(parsed: ParsedSpec, spec_folder: Path, plan: Plan | None, plan_folder: Path) -> Diagnostics:
-    if parsed.spec.data is None or any(path.startswith("data") for path in parsed.dropped):
+    if parsed.spec.data is None or any(path.startswith(("data", "objective")) for path in parsed.dropped):
         return ()
-    return data_diagnostics(resolve_data(parsed.spec.data, "."), spec_folder, plan, plan_folder)
+    objective = plan.objective if plan else parsed.spec.objective
+    return data_diagnostics(resolve_data(parsed.spec.data, "."), spec_folder, objective, plan, plan_folder)
 
 
 def check_spec(document: Document, plan_folder: Path | None, with_data: bool) -> Report:

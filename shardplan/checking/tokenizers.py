@@ -19,6 +19,7 @@ from shardplan.schemas.graph.families import LanguageModel
 from shardplan.schemas.graph.sources import FolderSource
 from shardplan.schemas.graph.tokenizer import PlannedTokenizer
 from shardplan.schemas.plan import Plan
+from shardplan.schemas.plan.adapters import tunes_whole_model
 
 
 def _with(plan: Plan, tokenizer: PlannedTokenizer) -> Plan:
@@ -40,7 +41,7 @@ def _inspected_now(plan: Plan, plan_folder: Path) -> Plan:
     record = with_settings(own, request.settings, replace(files, source=source, base=plan_folder / request.folder))
     assert record is not None
     is_larger = record.size > plan.model.vocab_size and (record.trained_ids or record.source)
-    if is_larger or (plan.adapters and record.trained_ids):
+    if is_larger or (record.trained_ids and not tunes_whole_model(plan.adapters)):
         message = "the tokenizer section adds or trains tokens, and the plan was compiled without the tokenizer"
         hint = "compile on a machine that has the tokenizer's files, or from a lock file that was written there"
         raise ShardplanError(codes.PLAN_MISMATCH.at("tokenizer", message, hint))

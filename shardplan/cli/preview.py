@@ -18,7 +18,7 @@ _MOST_CHARACTERS = 4000
 
 def _count_rows(counts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "rows", f"{counts['rows']:,}"
-    yield "examples", f"{counts['examples']:,}, and {counts['evaluation_examples']:,} to evaluate on"
+    yield counts["unit"], f"{counts['examples']:,}, and {counts['evaluation_examples']:,} to evaluate on"
     yield "tokens", f"{counts['tokens']:,}"
     yield "labelled", f"{counts['labelled_tokens']:,} ({counts['labelled_share']:.0%})"
     yield "lengths", ", ".join(f"{name} {length:,}" for name, length in counts["lengths"].items())
@@ -56,11 +56,13 @@ def preview(
         examples = [
             {"input_ids": each.input_ids, "labels": each.labels, "text": text}
             | ({} if each.score is None else {"label": each.score})
-            for each, text in zip(found.examples, found.texts, strict=True)
+            | ({} if side is None else {"example": number, "side": side})
+            for (number, each, side), text in zip(found.shown, found.texts, strict=True)
         ]
         print(json.dumps({"examples": examples, "counts": found.counts}))
         return
-    for number, (example, text) in enumerate(zip(found.examples, found.texts, strict=True), start=1):
-        print(f"Example {number}: {len(example.input_ids):,} tokens, {example.label_count:,} labelled")
+    for (number, example, side), text in zip(found.shown, found.texts, strict=True):
+        title = f"Example {number}" + (f", {side}" if side else "")
+        print(f"{title}: {len(example.input_ids):,} tokens, {example.label_count:,} labelled")
         print(*(f"  {printable(line)}" for line in shortened(text, _MOST_CHARACTERS).split("\n")), "", sep="\n")
     print(as_text([Table("Counts", (), list(_count_rows(found.counts)), LEGEND)]))

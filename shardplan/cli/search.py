@@ -114,9 +114,9 @@ def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
         print(f"The fewest devices that will do: {best.parallel.devices}, as {size}\n")
     limit = f" of {gib(cluster.memory_bytes)}" if cluster.memory_bytes else ""
     devices = f"{cluster.nodes} x {cluster.devices_per_node} {cluster.device}{limit}"
-    step = f"{job.training.batch_size} examples of {job.training.max_length} tokens a step"
+    step = f"{job.training.batch_size} {job.training.unit} of {job.training.max_length} tokens a step"
     if job.training.batch_tokens:
-        step = f"{job.training.batch_tokens} tokens a step, in examples of {job.training.max_length}"
+        step = f"{job.training.batch_tokens} tokens a step, in {job.training.unit} of {job.training.max_length}"
     print(printable(f"{job.placing.graph.architecture} on {devices}, {step}"))
     print(*aligned(_table(found)), sep="\n")
     sharding = [f"pipeline_stages: {list(best.stages)}"] if best.stages else []

@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import assert_never
 
 from shardplan.data.chat.messages import Chat
 from shardplan.data.chunks import Chunk, encode_chunk, nothing_to_learn
 from shardplan.data.encoding import Encoder
-from shardplan.data.forms import form_of
+from shardplan.data.forms import Form, form_of
 from shardplan.data.frozen_rows import require_learnable
 from shardplan.data.images import captioned_images
+from shardplan.data.preference_forms import preference_forms
 from shardplan.data.rows import BadRows, Row, nothing_to_hold_out
 from shardplan.data.scores import score_of
 from shardplan.data.settings import EncodingSettings
@@ -23,7 +23,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.base import Frozen
 from shardplan.schemas.diagnostic import Code, Diagnostic, Diagnostics, ShardplanError
 from shardplan.schemas.graph.sources import FolderSource
-from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
+from shardplan.schemas.objectives import Diffusion, Objective, OnPreferences, Scoring
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import PlannedData
 
@@ -87,6 +87,14 @@ def _is_absent(error: ShardplanError, files: TokenizerFiles) -> bool:
     return not files.exist and not any(files.folder.glob("*.safetensors"))
 
 
+def _forms_in(row: Row, objective: Objective) -> list[Form]:
+    if isinstance(objective, OnPreferences):
+        return [answer for each in preference_forms(row, objective) for answer in each.answers]
+    form = form_of(row, isinstance(objective, Scoring))
+    score_of(row, objective)
+    return [form]
+
+
 def _row_problems(
     source: DataSource, objective: Objective, plan: Plan | None, encoder: Encoder | None
 ) -> Iterator[Diagnostic | _Passed]:
@@ -94,9 +102,7 @@ def _row_problems(
         return
     if not rows:
         raise nothing_to_learn(source, Chunk().tally)
-    forms = [form_of(row, isinstance(objective, Scoring)) for row in rows]
-    for row in rows:
-        score_of(row, objective)
+    forms = [(row, form) for row in rows for form in _forms_in(row, objective)]
     if plan is None or encoder is None:
         return
     try:
@@ -105,7 +111,7 @@ def _row_problems(
         if not _is_absent(error, encoder.settings.files):
             raise
         # A plan that was compiled from a lock file still has the template.
-        for row, form in zip(rows, forms, strict=True):
+        for row, form in forms:
             if plan.tokenizer and isinstance(form, Chat):
                 encoder.chat_renderer.passages(form, row.place)
         message = f"the rows were not tokenised: {error.diagnostics[0].message}"
@@ -141,25 +147,23 @@ def _problems(
         return
     try:
         with source.blamed():
-            match objective:
-                case Sft() | Scoring():
-                    yield from _row_problems(source, objective, plan, encoder)
-                case Diffusion():
-                    images = captioned_images(path, BadRows(stop_at_first=True), source.left_out)
-                    first = list(itertools.islice(images, min(source.limit or CHECKED_ROWS, CHECKED_ROWS)))
-                    _require_readable([file for file, _ in first[:CHECKED_IMAGES]])
-                case _:
-                    assert_never(objective)
+            if isinstance(objective, Diffusion):
+                images = captioned_images(path, BadRows(stop_at_first=True), source.left_out)
+                first = list(itertools.islice(images, min(source.limit or CHECKED_ROWS, CHECKED_ROWS)))
+                _require_readable([file for file, _ in first[:CHECKED_IMAGES]])
+            else:
+                yield from _row_problems(source, objective, plan, encoder)
     except ShardplanError as error:
         yield from error.diagnostics
 
 
-def check_data(data: PlannedData, folder: Path, plan: Plan | None, plan_folder: Path) -> Diagnostics:
+def check_data(
+    data: PlannedData, folder: Path, objective: Objective, plan: Plan | None, plan_folder: Path
+) -> Diagnostics:
     """Absent data is only a warning, so that CI passes on a machine without it.
 
     The data's paths start at `folder`. Without a plan, only the form of the rows is checked.
     """
-    objective = plan.objective if plan else Sft()
     encoder = Encoder(EncodingSettings.of(plan, plan_folder)) if plan and not plan.model.own_module else None
     found = [each for source in sources_of(data, folder) for each in _problems(source, objective, plan, encoder)]
     diagnostics = [each for each in found if isinstance(each, Diagnostic)]

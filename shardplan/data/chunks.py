@@ -1,7 +1,7 @@
 """Encodes a chunk of rows: the unit of work of `check` and of each tokenising process."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from shardplan.data.chat.messages import Chat
@@ -9,10 +9,17 @@ from shardplan.data.encoding import Encoder
 from shardplan.data.examples import Boundary, Example
 from shardplan.data.forms import Form, PlainText, form_of
 from shardplan.data.overflow import split, truncate
+from shardplan.data.preference_encoding import encode_preference, scored_at_the_end
+from shardplan.data.preference_forms import preference_forms
+from shardplan.data.preferences import Preference
 from shardplan.data.rows import Row, bad_data
 from shardplan.data.scores import score_of
+from shardplan.data.settings import EncodingSettings
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.objectives import OnPreferences
+
+_Stored = tuple[Example, Boundary]
 
 
 @dataclass
@@ -52,6 +59,18 @@ class Chunk:
     tally: Tally = field(default_factory=Tally)
 
 
+def _may_truncate(lengths: Sequence[int], place: str, settings: EncodingSettings, tally: Tally) -> bool:
+    """Counts an example that is too long and is not split. A pair has a length for each side."""
+    if settings.overflow == "drop":
+        tally.counts.update(dropped=1, dropped_tokens=sum(lengths))
+        return False
+    if settings.overflow is None and settings.refuses_truncation:
+        tally.add(Tally(refused=1, longest_refused=(max(lengths), place)))
+        return False
+    tally.counts.update(truncated=1, truncated_tokens=sum(max(each - settings.max_length, 0) for each in lengths))
+    return True
+
+
 def _fitted(example: Example, is_document: bool, place: str, encoder: Encoder, tally: Tally) -> Iterator[Example]:
     settings = encoder.settings
     length, max_length = len(example.input_ids), settings.max_length
@@ -62,12 +81,7 @@ def _fitted(example: Example, is_document: bool, place: str, encoder: Encoder, t
         tally.counts["split"] += 1
         pieces = split(example, max_length, settings.tokenizer.bos_id if settings.tokenizer else None)
         yield from (piece for piece in pieces if piece.label_count)
-    elif overflow == "drop":
-        tally.counts.update(dropped=1, dropped_tokens=length)
-    elif overflow is None and settings.refuses_truncation:
-        tally.add(Tally(refused=1, longest_refused=(length, place)))
-    else:
-        tally.counts.update(truncated=1, truncated_tokens=length - max_length)
+    elif _may_truncate([length], place, settings, tally):
         yield truncate(example, max_length)
 
 
@@ -87,6 +101,39 @@ def _examples_of(row: Row, form: Form, encoder: Encoder, tally: Tally) -> Iterat
             yield kept
 
 
+def _fitted_preference(whole: Preference, place: str, settings: EncodingSettings, tally: Tally) -> Preference | None:
+    """None if it is left out."""
+    lengths = [answer.length for answer in whole.answers]
+    is_too_long = max(lengths) > settings.max_length
+    if is_too_long and not _may_truncate(lengths, place, settings, tally):
+        return None
+    kept = Preference(tuple(answer.truncated(settings.max_length) for answer in whole.answers), whole.mark)
+    has_lost_its_difference = is_too_long and kept.answers[:1] == kept.answers[1:]
+    if has_lost_its_difference or not all(answer.label_count for answer in kept.answers):
+        tally.counts["unlabelled"] += 1
+        return None
+    return scored_at_the_end(kept, settings.pad_id) if settings.is_scored else kept
+
+
+def _preferences_in(row: Row, objective: OnPreferences, encoder: Encoder, tally: Tally) -> Iterator[_Stored]:
+    for form in preference_forms(row, objective):
+        tally.counts["instructions"] += isinstance(form.answers[0], Chat) and form.answers[0].is_instruction
+        whole = encode_preference(form, encoder, row.place)
+        if kept := _fitted_preference(whole, row.place, encoder.settings, tally):
+            yield from kept.stored()
+
+
+def _examples_in(row: Row, encoder: Encoder, tally: Tally) -> Iterator[_Stored]:
+    if isinstance(objective := encoder.settings.objective, OnPreferences):
+        yield from _preferences_in(row, objective, encoder, tally)
+        return
+    form = form_of(row, encoder.settings.is_scored)
+    inner = Boundary.PIECE if isinstance(form, PlainText) else Boundary.NONE
+    for *pieces, last in _examples_of(row, form, encoder, tally):
+        yield from ((piece, inner) for piece in pieces)
+        yield last, Boundary.TURN if isinstance(form, Chat) else inner
+
+
 def encode_chunk(rows: Iterable[Row | ShardplanError], encoder: Encoder) -> Chunk:
     """An error in place of a row is passed on, so that errors stay in the order of their rows."""
     chunk, tokenizer = Chunk(), encoder.settings.tokenizer
@@ -94,20 +141,17 @@ def encode_chunk(rows: Iterable[Row | ShardplanError], encoder: Encoder) -> Chun
         try:
             if isinstance(row, ShardplanError):
                 raise row
-            form = form_of(row, encoder.settings.is_scored)
-            wholes = list(_examples_of(row, form, encoder, chunk.tally))
+            found = list(_examples_in(row, encoder, chunk.tally))
         except ShardplanError as error:
             chunk.errors.append(error)
             if error.diagnostics[0].code != codes.BAD_DATA.slug:  # every row would have it
                 break
         else:
             chunk.tally.counts["rows"] += not row.continues
-            inner = Boundary.PIECE if isinstance(form, PlainText) else Boundary.NONE
-            for pieces in wholes:
-                chunk.examples += pieces
-                chunk.boundaries += [inner] * (len(pieces) - 1)
-                chunk.boundaries.append(Boundary.TURN if isinstance(form, Chat) else inner)
-            if wholes and not row.continues:
+            for example, boundary in found:
+                chunk.examples.append(example)
+                chunk.boundaries.append(boundary)
+            if found and not row.continues:
                 chunk.boundaries[-1] = Boundary.ROW
     if tokenizer and not encoder.settings.is_scored:
         watched = {*tokenizer.stop_ids, *tokenizer.labelled_ids, *(tokenizer.untrained_ids or ())}

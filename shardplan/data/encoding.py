@@ -16,6 +16,7 @@ from shardplan.files.tokenizer_files import no_end_token, no_tokenizer
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.tokenizer import PlannedTokenizer
+from shardplan.schemas.objectives import Scoring
 
 if TYPE_CHECKING:  # `check` waits for Jinja only if there are conversations
     from shardplan.data.chat.encoder import ChatRenderer
@@ -80,7 +81,7 @@ class Encoder:
     def _ended(self, ids: list[int], unlabelled: int) -> Example:
         eos = self._tokenizer.eos_id
         # At inference, a classifier gets text as the tokenizer encodes it, with no end token added.
-        if not self.settings.is_scored:
+        if not isinstance(self.settings.objective, Scoring):
             if eos is None:
                 raise no_end_token()
             own_end = self._own_specials[self._adds_bos :][-1:]

@@ -19,6 +19,8 @@ class Example:
     """Unshifted, as in transformers: the first is never predicted."""
     score: float | None = None
     """The example's class or regression target. A scoring head trains on it instead of the labels."""
+    mark: float | None = None
+    """That of the preference that this is a sequence of. A token file holds it in the score's place."""
 
     @property
     def label_count(self) -> int:
@@ -36,7 +38,9 @@ class Boundary(IntEnum):
     """A piece of a document, which repeats nothing of the others."""
     ROW = 2
     TURN = 3
-    """The next example has a later turn of the same conversation."""
+    """The next example has a later turn of the same conversation, or is the same row's other preference."""
+    ANSWER = 4
+    """The chosen answer of a pair."""
 
     @property
     def may_part(self) -> bool:
@@ -52,7 +56,18 @@ class StepBatch(Generic[AnyExample]):
 
     lengths: Sequence[int]
     label_count: int
+    """What the step's summed loss is divided by."""
     fetch: Callable[[Sequence[int]], Sequence[AnyExample]]
+    grouped_lengths: Sequence[Sequence[int]] | None = None
+    """If an example is several sequences, their lengths. `lengths` has the sums."""
+    distinct_tokens: Sequence[int] | None = None
+    """Of each such example, if the start that its sequences share counts once."""
+    mismatched: "StepBatch[AnyExample] | None" = None
+    """For KTO, each example's prompt with another's answer."""
+
+    @property
+    def sequence_lengths(self) -> Sequence[Sequence[int]]:
+        return self.grouped_lengths or [(length,) for length in self.lengths]
 
     @staticmethod
     def of(examples: Sequence[Example]) -> "StepBatch[Example]":

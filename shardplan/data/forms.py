@@ -21,7 +21,7 @@ _FORMS_HINT = (
     "rows need text, prompt and completion, messages, instruction and output, or input_ids; "
     "map other names with data.columns"
 )
-_CONVERSATION_COLUMNS = ("conversations", "conversation")
+CONVERSATION_COLUMNS = ("conversations", "conversation")
 
 _PREFERENCE_COLUMNS = ("chosen", "rejected", "rejected_response", "kto_tag")
 _UNHONOURED = {
@@ -64,7 +64,8 @@ def renamed(row: Row, columns: Columns) -> Row:
         raise ShardplanError(codes.BAD_DATA.at(f"data.columns.{missing[0]}", message, "check the column's name"))
     unchosen = [form for form in _FORMS if mapped.keys().isdisjoint(form)]
     dropped = {name for form in unchosen for name in form} if len(unchosen) < len(_FORMS) else set()
-    if not set(mapped.values()).isdisjoint(_PREFERENCE_COLUMNS):  # the user has picked the side to learn
+    learnt = {theirs for ours, theirs in mapped.items() if ours not in ("chosen", "rejected")}
+    if not learnt.isdisjoint(_PREFERENCE_COLUMNS):  # the user has picked the side to learn
         dropped.update(_PREFERENCE_COLUMNS)
     if "label" in mapped.values():
         dropped.add("label")
@@ -132,6 +133,8 @@ def _alpaca(row: Row) -> Chat:
 
 def _unhonoured(row: Row, column: str, reason: str) -> ShardplanError:
     hint = f"remove such rows, or to train without the column, set data.ignore_columns: [{column}]"
+    if column in (*_PREFERENCE_COLUMNS, "label"):
+        hint = f"set objective: {'kto' if column in ('kto_tag', 'label') else 'dpo'}; or {hint}"
     return bad_data(f"{row.place} has the column {column}, which would be ignored: {reason}", hint)
 
 
@@ -193,7 +196,7 @@ def form_of(row: Row, is_scored: bool = False) -> Form:
         return _prompt_and_completion(row)
     if "text" in fields:
         return PlainText(_text(row, "text"), row.continues)
-    for column in _CONVERSATION_COLUMNS:
+    for column in CONVERSATION_COLUMNS:
         if column in fields:
             return _conversation(row, (), column)
     if "instruction" in fields or ("input" in fields and "output" in fields):

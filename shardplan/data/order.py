@@ -139,6 +139,32 @@ class Order:
         cursors = self._cursors_after(done.examples, at_once=min(end - done.examples, _SCANNED_AT_ONCE))
         return next(step for step, cursor in enumerate(cursors, start=done.step + 1) if cursor >= end)
 
+    def _stretches(self) -> Iterator[range]:
+        """The positions of the whole run, a part at a time."""
+        length = self._training.length
+        if isinstance(length, Epochs):
+            end = self._end(length)
+        elif self._training.batch_size:
+            end = length.steps * self._training.batch_size
+        else:
+            step = range(0)
+            for _ in range(length.steps):
+                yield (step := self.step_at(step.stop))
+            return
+        yield from (range(start, min(start + _SCANNED_AT_ONCE, end)) for start in range(0, end, _SCANNED_AT_ONCE))
+
+    def examples_in_run(self) -> list[int]:
+        """Those that some step takes, each once. It is for data without `continued` examples."""
+        is_taken, count = np.zeros(self.epoch, bool), 0
+        for positions in self._stretches():
+            examples = np.unique(self._examples_at(positions))
+            count += int(np.count_nonzero(~is_taken[examples]))
+            is_taken[examples] = True
+            if count == self.epoch:
+                break
+        taken: list[int] = np.flatnonzero(is_taken).tolist()
+        return taken
+
     def is_past_the_end(self, done: Progress) -> bool:
         length = self._training.length
         return done.step > length.steps if isinstance(length, Steps) else done.examples > self._end(length)

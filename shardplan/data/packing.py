@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from shardplan.schemas.graph.probe import Batching
 from shardplan.schemas.plan.estimates import LEAST_PADDED_FILL
@@ -28,16 +29,19 @@ def _balanced(lengths: Sequence[int], examples: Sequence[int], count: int) -> li
     return bins
 
 
-def _packed(lengths: Sequence[int], ranks: int, budget: int, fewest_rounds: int) -> list[Bin]:
-    def tokens_in(examples: Bin) -> int:
-        return sum(lengths[example] for example in examples)
+def _packed(
+    lengths: Sequence[int], work: Sequence[int] | None, ranks: int, budget: int, fewest_rounds: int
+) -> list[Bin]:
+    def total(sizes: Sequence[int], examples: Bin) -> int:
+        return sum(sizes[example] for example in examples)
 
     tokens = sum(min(length, budget) for length in lengths)
     rounds = max(math.ceil(tokens / (ranks * budget)), fewest_rounds)
     while True:
-        bins = _balanced(lengths, range(len(lengths)), rounds * ranks)
-        if all(len(each) <= 1 or tokens_in(each) <= budget for each in bins):
-            return sorted(bins, key=tokens_in, reverse=True)
+        for sizes in (work, lengths) if work else (lengths,):
+            bins = _balanced(sizes, range(len(lengths)), rounds * ranks)
+            if all(len(each) <= 1 or total(lengths, each) <= budget for each in bins):
+                return sorted(bins, key=partial(total, sizes), reverse=True)
         rounds += 1 + rounds // 16
 
 
@@ -57,15 +61,21 @@ def _padded(lengths: Sequence[int], ranks: int, budget: int, fewest_rounds: int)
 
 
 def assign_examples(
-    lengths: Sequence[int], ranks: int, budget: int, batching: Batching, fewest_rounds: int = 1
+    lengths: Sequence[int],
+    ranks: int,
+    budget: int,
+    batching: Batching,
+    fewest_rounds: int = 1,
+    work: Sequence[int] | None = None,
 ) -> list[Round]:
     """As few rounds as keep each bin within `budget` tokens. An example longer than that runs alone.
 
-    There are at least `fewest_rounds`, as far as there are examples for them.
+    There are at least `fewest_rounds`, as far as there are examples for them. Packed bins get equal `work`, where
+    the budget allows, and otherwise equal tokens.
     """
     fewest_rounds = max(min(fewest_rounds, math.ceil(len(lengths) / ranks)), 1)
     if batching == "packed":
-        bins = _packed(lengths, ranks, budget, fewest_rounds)
+        bins = _packed(lengths, work, ranks, budget, fewest_rounds)
     else:
         bins = _padded(lengths, ranks, budget if batching == "padded" else 0, fewest_rounds)
     return [bins[start : start + ranks] for start in range(0, len(bins), ranks)]

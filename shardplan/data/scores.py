@@ -1,10 +1,9 @@
 """The `label` of a row, for a head that scores whole examples. Nothing here imports torch."""
 
 from contextlib import suppress
-from typing import assert_never
 
 from shardplan.data.rows import Row, bad_data, listed
-from shardplan.schemas.objectives import Diffusion, Objective, Scoring, Sft
+from shardplan.schemas.objectives import Objective, Scoring
 
 _LARGEST = 1e18
 
@@ -26,10 +25,4 @@ def _label_of(row: Row, outputs: int) -> float:
 
 def score_of(row: Row, objective: Objective) -> float | None:
     """None for an objective that does not score whole examples."""
-    match objective:
-        case Scoring(outputs=outputs):
-            return _label_of(row, outputs)
-        case Sft() | Diffusion():
-            return None
-        case _:
-            assert_never(objective)
+    return _label_of(row, objective.outputs) if isinstance(objective, Scoring) else None

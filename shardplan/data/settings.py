@@ -1,18 +1,25 @@
 """The part of a plan that decides a row's tokens. It is small, so that it can be sent to other processes."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 from shardplan.files.tokenizer_files import TokenizerFiles
 from shardplan.schemas.graph.tokenizer import PlannedTokenizer
-from shardplan.schemas.objectives import Objective, Scoring
+from shardplan.schemas.objectives import Objective, Reward, WithScores
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.spec.data import Overflow
 
 ENCODING_REVISION = 2
 """Raise it whenever the same rows would give other tokens."""
+
+
+def _pad_id(config: str) -> int | None:
+    settings = json.loads(config)
+    found = (settings.get("text_config") or settings).get("pad_token_id")
+    return found if isinstance(found, int) else None
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class EncodingSettings:
     refuses_truncation: bool
     as_in_format_1: bool = False
     """Keeps the unlabelled tokens and examples that format 1 kept, so that its runs get their tokens back."""
+    pad_id: int | None = None
+    """For a reward model, the padding token in the model's config."""
 
     @classmethod
     def of(cls, plan: Plan, plan_folder: Path) -> "EncodingSettings":
@@ -43,11 +52,12 @@ class EncodingSettings:
             max_length=plan.training.max_length,
             overflow=plan.data.overflow,
             refuses_truncation=plan.data.refuses_truncation,
+            pad_id=_pad_id(plan.model.config) if isinstance(plan.objective, Reward) else None,
         )
 
     @property
     def is_scored(self) -> bool:
-        return isinstance(self.objective, Scoring)
+        return isinstance(self.objective, WithScores)
 
     @property
     def key(self) -> str:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from shardplan.data.chunks import Tally, nothing_to_learn
 from shardplan.data.encoding import Encoder
+from shardplan.data.preference_files import ends_a_preference
 from shardplan.data.progress import show_rows
 from shardplan.data.rows import BadRows
 from shardplan.data.settings import EncodingSettings
@@ -20,6 +21,7 @@ from shardplan.data.workers import encode_source
 from shardplan.files.checksums import checksum_of
 from shardplan.files.durable import sync, writing
 from shardplan.files.formats import parse_record, to_json
+from shardplan.schemas.objectives import OnPreferences
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData
 
@@ -46,7 +48,10 @@ def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
                 for name, column_hash in hashes.items():
                     column_hash.update(numbers_in(batch[name]).data)
                 tokens, labels = (int(numbers_in(batch[name]).sum()) for name in ("length", "label_count"))
-                tally.counts.update(examples=len(batch), tokens=tokens, labels=labels)
+                examples = len(batch)
+                if isinstance(encoder.settings.objective, OnPreferences):
+                    examples = int(ends_a_preference(numbers_in(batch["boundary"])).sum())
+                tally.counts.update(examples=examples, tokens=tokens, labels=labels)
     bad.stop_if_any()
     tally.require_no_refusal(encoder.settings.max_length)
     sync(file)

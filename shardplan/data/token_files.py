@@ -49,7 +49,8 @@ def as_batch(examples: Sequence[Example], boundaries: Sequence[Boundary]) -> pa.
         values = np.fromiter(itertools.chain.from_iterable(rows), np.int32, int(lengths.sum()))
         return pa.ListArray.from_arrays(offsets, _array(values, pa.int32()))
 
-    scores = np.array([np.nan if each.score is None else each.score for each in examples], np.float32)
+    # numpy turns None into NaN.
+    scores = np.array([each.score if each.mark is None else each.mark for each in examples], np.float32)
     columns = [
         lists([each.input_ids for each in examples]),
         lists([each.labels for each in examples]),
@@ -77,7 +78,7 @@ class TokenizedData:
     source_sizes: Sequence[int]
     lengths: NDArray[np.int32]
     label_counts: NDArray[np.int32]
-    continued: NDArray[np.bool_]
+    boundaries: NDArray[Any]
 
     @classmethod
     def of(
@@ -85,9 +86,12 @@ class TokenizedData:
     ) -> "TokenizedData":
         rows = np.concatenate(rows_by_source)
         lengths, label_counts = (_column(table, name)[rows] for name in ("length", "label_count"))
-        return cls(
-            table, rows, list(map(len, rows_by_source)), lengths, label_counts, boundaries[rows] == Boundary.TURN
-        )
+        return cls(table, rows, list(map(len, rows_by_source)), lengths, label_counts, boundaries[rows])
+
+    @cached_property
+    def continued(self) -> NDArray[np.bool_]:
+        is_continued: NDArray[np.bool_] = self.boundaries == Boundary.TURN
+        return is_continued
 
     @cached_property
     def _batches(self) -> list[pa.RecordBatch]:
@@ -100,10 +104,16 @@ class TokenizedData:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def example(self, index: int) -> Example:
+    def _row(self, index: int) -> pa.RecordBatch:
         position = int(self.rows[index])
         at = int(self._batch_starts.searchsorted(position, side="right")) - 1
-        row = self._batches[at].slice(position - int(self._batch_starts[at]), 1)
+        return self._batches[at].slice(position - int(self._batch_starts[at]), 1)
+
+    def input_ids(self, index: int) -> NDArray[Any]:
+        return numbers_in(self._row(index)["input_ids"])
+
+    def example(self, index: int) -> Example:
+        row = self._row(index)
         score = row["score"][0].as_py()
         is_scored = score is not None and not np.isnan(score)
         return Example(

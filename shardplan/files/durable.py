@@ -46,9 +46,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_text(file: Path, text: str) -> None:
+@contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """Gives a path to write, which takes the file's place once it is whole."""
     partial = file.with_name(f".{file.name}.partial")
     with writing(file):
-        partial.write_text(text, encoding="utf-8")
+        yield partial
         sync(partial)
         partial.replace(file)
+
+
+def replace_text(file: Path, text: str) -> None:
+    with replacing(file) as partial:
+        partial.write_text(text, encoding="utf-8")

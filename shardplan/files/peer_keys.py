@@ -47,6 +47,13 @@ PEER_KEYS = (
     PeerKeys("sequence_len cutoff_len seq_len max_seq_length", "data.max_length"),
     PeerKeys("val_set_size val_size", "data.eval.fraction", "a share of the rows, never a count"),
     PeerKeys("eval_dataset test_datasets", "data.eval.path"),
+    PeerKeys("rl stage pref_loss", "objective.name", "sft, dpo, orpo, simpo, kto or reward"),
+    PeerKeys("rl_beta dpo_beta pref_beta orpo_alpha", "objective.beta"),
+    PeerKeys("loss_type dpo_loss_type", "objective.loss", "sigmoid or ipo, with name: dpo"),
+    PeerKeys("rpo_alpha pref_ftx", "objective.sft_weight"),
+    PeerKeys("simpo_gamma", "objective.gamma"),
+    PeerKeys("center_rewards_coefficient", "objective.center_weight"),
+    PeerKeys("ref_model precompute_ref_log_probs", None, "the reference is the model that training starts from"),
     PeerKeys("training", "train"),
     PeerKeys("global_batch_size", "train.batch_size"),
     PeerKeys(

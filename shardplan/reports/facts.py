@@ -171,7 +171,7 @@ def _step(plan: Plan) -> Table:
         ("forward", kernels),
         ("predicted time", f"{duration(speed.step_seconds)}, of which compute is {duration(speed.compute_seconds)}"),
     ]
-    return Table("Step", (), rows, f"for examples of {plan.training.max_length} {unit}")
+    return Table("Step", (), rows, f"for {plan.training.unit} of {plan.training.max_length} {unit}")
 
 
 def _fallbacks(plan: Plan) -> Table:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from shardplan.compiler.devices import GPUS
 from shardplan.reports.tables import Table
 from shardplan.schemas.graph.families import DiffusionUNet
+from shardplan.schemas.objectives import Kto, WithReference
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import Steps
 
@@ -56,7 +57,7 @@ def _step_fill(plan: Plan, epoch: EpochSize | None) -> float:
     training = plan.training
     if epoch is None or training.batch_size is None:
         return 1
-    return min(epoch.tokens / epoch.examples / training.max_length, 1)
+    return min(epoch.tokens / epoch.examples / training.example_tokens, 1)
 
 
 def forecast(plan: Plan, epoch: EpochSize | None) -> Table:
@@ -75,8 +76,14 @@ def forecast(plan: Plan, epoch: EpochSize | None) -> Table:
     assumed = _assumed_device(plan)
     if fill < 1:
         mean_length = round(fill * training.max_length)
-        assumed += f"; a step of examples of {mean_length:,} tokens takes {fill:.0%} to 100% of a full one's time"
+        assumed += (
+            f"; a step of {training.unit} of {mean_length:,} tokens takes {fill:.0%} to 100% of a full one's time"
+        )
     elif not is_images:
-        assumed += f"; examples of {training.max_length:,} tokens"
+        assumed += f"; {training.unit} of {training.max_length:,} tokens"
     note = "from a model of the hardware, not a measurement; without loading, compiling, evaluating and saving"
+    if isinstance(plan.objective, WithReference):
+        note += "; the reference takes one more forward pass over the data"
+    if isinstance(plan.objective, Kto):
+        note += ", and the mismatched pairs one for it and one in each step"
     return Table("Forecast", (), [*rows, ("assumes", assumed)], note)

@@ -18,6 +18,7 @@ from shardplan.training.kernels.attention import PackedAttention
 from shardplan.training.kernels.cross_entropy import ChunkedHead, transform_logits
 from shardplan.training.kernels.example_attention import steady_sdpa
 from shardplan.training.kernels.hybrid import HybridKernels
+from shardplan.training.kernels.shared_prompts import Exchange, SharingExchange, Unsplit
 from shardplan.training.micro_batch import MicroBatch
 from shardplan.training.model_outputs import ChunkedOutputs, LogitOutputs, ModelOutputs
 from shardplan.training.objectives.interface import Losses
@@ -97,6 +98,7 @@ class LanguageModelForward:
     def __init__(self, model: PreTrainedModel, settings: Forward, context: ContextGroup | None = None) -> None:
         self._model, self._settings, self._context = model, settings, context
         self.is_packed = settings.batching == "packed" or context is not None
+        self.shares_prompts = settings.shares_prompts
         self._attention = PackedAttention(settings.attention)
         self._hybrid = HybridKernels(model, settings.hybrid) if settings.hybrid else None
         self._transform_check = TransformCheck()
@@ -105,7 +107,7 @@ class LanguageModelForward:
         lengths = batch.lengths if self.is_packed else (batch.input_ids.shape[1],)
         return [self._settings.virtual_tokens + each for each in lengths]
 
-    def _set_up_attention(self, batch: MicroBatch, exchange: HeadExchange | None, undo: ExitStack) -> None:
+    def _set_up_attention(self, batch: MicroBatch, exchange: Exchange | None, undo: ExitStack) -> None:
         model, settings = self._model, self._settings
         if settings.batching == "single":
             forget_longest_example(model)
@@ -127,11 +129,19 @@ class LanguageModelForward:
             case _:
                 assert_never(kernel)
 
+    def _exchange(self, batch: MicroBatch) -> Exchange | None:
+        device, shared = batch.input_ids.device, batch.shared
+        exchange: Exchange = Unsplit()
+        if self._context:
+            exchange = HeadExchange(self._context, len(shared.kept) if shared else sum(batch.lengths), device)
+        elif not self.shares_prompts:  # if it does, every micro-batch takes this way, and a block is compiled once
+            return None
+        return SharingExchange(exchange, shared, device) if shared else exchange
+
     @contextmanager
     def kernels_for(self, batch: MicroBatch) -> Iterator[None]:
         """Around the forward pass, and the backward pass too: with activation checkpointing, it repeats parts of it."""
-        device = batch.input_ids.device
-        exchange = HeadExchange(self._context, sum(batch.lengths), device) if self._context else None
+        device, exchange = batch.input_ids.device, self._exchange(batch)
         with ExitStack() as undo:
             self._set_up_attention(batch, exchange, undo)
             if self._hybrid:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.objectives import Scoring, Sft
+from shardplan.schemas.objectives import Dpo, Orpo, Reward, Scoring, Sft, SimPo
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import Results
 
@@ -15,6 +15,8 @@ _MOST_BAD_IN_A_ROW = 100
 _TIMES_THE_USUAL = 3
 # After a spike a model often settles far above where it was, so it must come back to this many times the usual loss.
 _TIMES_WHEN_RECOVERED = 1.25
+# A pair's loss is about the margin by which it is the wrong way round.
+_HIGHEST_PAIR_LOSS = 100
 _NOT_FINITE = "the gradients were not finite"
 
 
@@ -23,6 +25,8 @@ def _highest_explained_loss(plan: Plan) -> float:
     objective = plan.objective
     if isinstance(objective, Sft):
         return 1.2 * max(math.log(plan.model.vocab_size), 10)
+    if isinstance(objective, Orpo | SimPo | Reward) or (isinstance(objective, Dpo) and objective.loss == "sigmoid"):
+        return _HIGHEST_PAIR_LOSS
     return 12 if isinstance(objective, Scoring) and objective.outputs > 1 else 1e6
 
 

@@ -14,8 +14,9 @@ from shardplan.runtime.apply import apply_plan
 from shardplan.runtime.cpu.malloc import keeping_freed_memory, resident_limit
 from shardplan.runtime.parallel.control import on_first_rank, say
 from shardplan.runtime.parallel.ranks import join_ranks
-from shardplan.runtime.saving.checkpoints import latest_sound, restore
+from shardplan.runtime.saving.checkpoints import latest_sound, require_base_weights, restore
 from shardplan.runtime.saving.export import export_model
+from shardplan.schemas.objectives import WithReference
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import Epochs
 from shardplan.schemas.runs import Progress, Results
@@ -24,6 +25,7 @@ from shardplan.training.kernels.flash_versions import flash_attention
 from shardplan.training.objectives import open_prepared
 from shardplan.training.output import Output
 from shardplan.training.preparation import describe, prepare_run
+from shardplan.training.reference import with_references
 from shardplan.training.shared_output import locked_for_all
 from shardplan.training.step_loop import RunData, StepLoop
 from shardplan.training.trackers.peak import describe_peak, peak_so_far
@@ -41,7 +43,7 @@ def _open_data(plan: Plan, plan_folder: Path, output: Output, device: torch.devi
     examples, held_out = open_prepared(used, plan_folder, prepared.data, output.tokens, device)
     if held_out is not None and used.data and used.data.eval and used.data.eval.fraction:
         say(f"{len(held_out):,} of them are held out for evaluation")
-    return used, RunData(examples, Order(used, examples), held_out, held_out_digest=prepared.data[-1].digest)
+    return used, RunData(examples, prepared.digest, Order(used, examples), held_out, prepared.data[-1].digest)
 
 
 def _name_the_best(output: Output) -> None:
@@ -80,11 +82,16 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
         before_model = peak_so_far(device)
         most_resident = resident_limit(plan.memory)
         sharded = apply_plan(plan, plan_folder, run_tokens=run_tokens)
+        if plan.backend.keeps_freed_memory:
+            undo.enter_context(keeping_freed_memory(most_resident))
+        if isinstance(plan.objective, WithReference) and done.step < last_step:
+            if saved:
+                require_base_weights(saved.checkpoint, sharded.base_weights)
+            with watch(sharded.module), flash_attention(plan.forward.flash_version):
+                data = with_references(sharded, plan_folder, output, data, is_resumed=saved is not None)
         if saved:
             restore(sharded, saved)
             say(f"resuming after step {done.step}")
-        if plan.backend.keeps_freed_memory:
-            undo.enter_context(keeping_freed_memory(most_resident))
         if done.step < last_step:
             steps = StepLoop(sharded, data, done, results, last_step)
             with watch(sharded.module), flash_attention(plan.forward.flash_version):

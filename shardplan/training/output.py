@@ -58,6 +58,10 @@ class Output:
     def tokens(self) -> Path:
         return self.folder / ".tokens"
 
+    @property
+    def references(self) -> Path:
+        return self.folder / "reference"
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. One process of a job takes it."""

@@ -15,15 +15,15 @@ from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas.mesh import Axis
 from shardplan.schemas.plan.pipeline import PipelineSchedule
 from shardplan.training.micro_batch import MicroBatch
-from shardplan.training.objectives.interface import TrainingObjective
+from shardplan.training.objectives.interface import Losses, TrainingObjective
 from shardplan.training.objectives.tokens import TokenObjective
 from shardplan.training.router_loss import routing_totals
 
 # The routers' totals are padded to this width, since a stage without routers does not know the number of experts.
 _MOST_EXPERTS = 4096
 
-LossOf = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
-"""From a micro-batch's summed loss and its routers' totals, to the loss that the backward pass starts from."""
+LossOf = Callable[[int, Losses, torch.Tensor | None], torch.Tensor]
+"""From a micro-batch's index, losses and routers' totals, to the loss that the backward pass starts from."""
 _Pass = tuple[int, int]
 """A stage and a micro-batch."""
 
@@ -81,7 +81,7 @@ class _Step:
             output = self._module(stage)(inputs[0] if inputs else None, call_model)
             totals = self._totals(inputs[1:], output.router_logits, batch)
             if output.hidden is None:
-                outputs = [self._loss_of(output.result.summed, totals)]
+                outputs = [self._loss_of(index, output.result, totals)]
             else:
                 outputs = [output.hidden.to(self._dtype), *([] if totals is None else [totals])]
         if output.hidden is not None or stage >= self._first_trained:

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import assert_never
 
 from shardplan.data.encoding import Encoder
 from shardplan.data.format_1_tokens import format_1_tokens
@@ -12,7 +11,7 @@ from shardplan.data.frozen_rows import require_learnable
 from shardplan.data.image_list import list_images
 from shardplan.data.settings import ENCODING_REVISION, EncodingSettings
 from shardplan.data.token_cache import remove_all_but, tokenize
-from shardplan.schemas.objectives import Diffusion, Scoring, Sft
+from shardplan.schemas.objectives import Diffusion
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData, RunRecord
 from shardplan.training.data_use import as_used, data_use_of
@@ -29,6 +28,12 @@ class Prepared:
     """For each training source, and then for the evaluation source."""
     remark: str | None = None
 
+    @property
+    def digest(self) -> str:
+        """Of the examples to train on."""
+        first, *others = (each.digest for each in _training_part(self.plan, self.data))
+        return hashlib.sha256(" ".join((first, *others)).encode()).hexdigest() if others else first
+
 
 def _training_part(plan: Plan, data: Sequence[PreparedData]) -> Sequence[PreparedData]:
     assert plan.data is not None
@@ -37,13 +42,8 @@ def _training_part(plan: Plan, data: Sequence[PreparedData]) -> Sequence[Prepare
 
 def prepare_data(plan: Plan, plan_folder: Path, folder: Path) -> Prepared:
     """Writes the examples into `folder`, unless they are there."""
-    match plan.objective:
-        case Sft() | Scoring():
-            data = tokenize(plan, plan_folder, folder)
-        case Diffusion():
-            data = list_images(plan, plan_folder, folder)
-        case _:
-            assert_never(plan.objective)
+    write = list_images if isinstance(plan.objective, Diffusion) else tokenize
+    data = write(plan, plan_folder, folder)
     use = data_use_of(_training_part(plan, data))
     labelled = set(use.labelled_ids)
     require_learnable(plan, labelled, Encoder(EncodingSettings.of(plan, plan_folder)))
@@ -80,12 +80,9 @@ def prepare_run(plan: Plan, plan_folder: Path, output: Output) -> Prepared:
 
     prepared = prepare_data(plan, plan_folder, output.tokens)
     sources = _training_part(plan, prepared.data)
-    first, *others = (each.digest for each in sources)
-    digest = hashlib.sha256(" ".join((first, *others)).encode()).hexdigest() if others else first
     job = job_of(prepared.plan, plan_folder, output.folder)
-    output.claim(
-        RunRecord(**job.fields_except(), tokens=digest, encoding=ENCODING_REVISION, data_use=data_use_of(sources))
-    )
+    use = data_use_of(sources)
+    output.claim(RunRecord(**job.fields_except(), tokens=prepared.digest, encoding=ENCODING_REVISION, data_use=use))
     remove_all_but(prepared.data, output.tokens)
     return prepared
 
@@ -94,8 +91,9 @@ def describe(prepared: Prepared) -> Iterator[str]:
     """A line for each source."""
     plan = prepared.plan
     count = len(_training_part(plan, prepared.data))
+    unit = plan.training.unit
     for index, each in enumerate(prepared.data):
-        line = f"{each.examples:,} {'examples' if index < count else 'evaluation examples'}"
+        line = f"{each.examples:,} {unit if index < count else f'evaluation {unit}'}"
         line += f" in source {index}" if index < count and count > 1 else ""
         if plan.model.vocab_size:
             line += f", {each.truncated:,} truncated to {plan.training.max_length} tokens"

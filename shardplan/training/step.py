@@ -8,22 +8,13 @@ from typing import Any
 import torch
 
 from shardplan.data.examples import StepBatch
-from shardplan.data.packing import Round, assign_examples, assign_in_groups
+from shardplan.data.packing import assign_in_groups
 from shardplan.runtime.sharded import ShardedModel
-from shardplan.schemas.mesh import LOSS_AXES, Axis
-from shardplan.schemas.plan import Plan
-from shardplan.training.objectives.interface import TrainingObjective
+from shardplan.schemas.mesh import LOSS_AXES
+from shardplan.training.objectives.interface import Losses, TrainingObjective
+from shardplan.training.passes import SUMMED_OVER, Rewards, assign_within_budget, set_baseline
 from shardplan.training.pipelined import run_pipeline
 from shardplan.training.router_loss import balancing_loss, routing_totals
-
-
-def assign_within_budget(plan: Plan, lengths: Sequence[int]) -> list[Round]:
-    """Counts each example's virtual tokens, since many short examples have more of them than a few long ones."""
-    virtual, max_length = plan.forward.virtual_tokens, plan.training.max_length
-    budget = plan.micro_batch_tokens * (max_length + virtual) // max_length
-    prompted = [length + virtual for length in lengths]
-    fewest_rounds = plan.layout.pipeline.micro_batches if plan.layout.pipeline else 1
-    return assign_examples(prompted, plan.layout.mesh.data_ranks, budget, plan.forward.batching, fewest_rounds)
 
 
 @dataclass(frozen=True)
@@ -32,6 +23,8 @@ class PreparedStep:
 
     batch: StepBatch[Any]
     micro_batches: Sequence[Any]
+    rewards: Rewards
+    """Filled as they run."""
 
 
 def prepare_step(sharded: ShardedModel[Any], objective: TrainingObjective, batch: StepBatch[Any]) -> PreparedStep:
@@ -40,8 +33,10 @@ def prepare_step(sharded: ShardedModel[Any], objective: TrainingObjective, batch
     if router:
         rounds = assign_in_groups(batch.lengths, ranks.data_ranks, router.batch_size or len(batch.lengths))
     else:
-        rounds = assign_within_budget(sharded.plan, batch.lengths)
-    return PreparedStep(batch, [objective.collate(batch.fetch(bins[ranks.data_rank]), ranks.device) for bins in rounds])
+        rounds = assign_within_budget(sharded.plan, batch)
+    bins = [each[ranks.data_rank] for each in rounds]
+    micro_batches = [objective.collate(batch.fetch(each), ranks.device) for each in bins]
+    return PreparedStep(batch, micro_batches, Rewards(sharded, bins, len(batch.lengths)))
 
 
 def accumulate_gradients(
@@ -52,8 +47,9 @@ def accumulate_gradients(
     ranks, router, count = sharded.ranks, sharded.plan.training.router_loss, len(step.micro_batches)
     totals = torch.zeros(2, device=ranks.device)
 
-    def loss_of(summed: torch.Tensor, routing: torch.Tensor | None) -> torch.Tensor:
-        terms = [summed / max(step.batch.label_count, 1)]
+    def loss_of(index: int, losses: Losses, routing: torch.Tensor | None) -> torch.Tensor:
+        step.rewards.add(index, losses)
+        terms = [losses.summed / max(step.batch.label_count, 1)]
         if router and routing is not None:
             balance = balancing_loss(routing, router.top_k, partial(ranks.sum_over, axes=LOSS_AXES))
             terms.append(balance * router.coefficient / count)
@@ -61,6 +57,7 @@ def accumulate_gradients(
         totals[: len(loss)] += loss.detach()
         return loss.sum()
 
+    set_baseline(sharded, objective, step.batch)
     if sharded.plan.layout.pipeline:
         with sharded.micro_batch():
             run_pipeline(sharded, objective, step.micro_batches, loss_of)
@@ -68,6 +65,6 @@ def accumulate_gradients(
         for number, micro_batch in enumerate(step.micro_batches, start=1):
             with sharded.micro_batch(last=number == count), objective(micro_batch, router is not None) as losses:
                 routing = routing_totals(losses.router_logits, micro_batch.real, router.top_k) if router else None
-                loss_of(losses.summed, routing).backward()
-    ranks.sum_over(totals, (*LOSS_AXES, Axis.PIPELINE))
+                loss_of(number - 1, losses, routing).backward()
+    ranks.sum_over(totals, SUMMED_OVER)
     return totals

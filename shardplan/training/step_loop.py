@@ -13,13 +13,14 @@ from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas.runs import Progress, Results
 from shardplan.schemas.spec.train import Interval
 from shardplan.training.checkpointing import Checkpointing, checkpointing
-from shardplan.training.evaluation import evaluate, mean_loss
+from shardplan.training.evaluation import evaluate, measure
 from shardplan.training.health import Health, diverged
 from shardplan.training.objectives import objective_for
 from shardplan.training.output import Output
 from shardplan.training.step import PreparedStep, accumulate_gradients, prepare_step
 from shardplan.training.stop import stop_requests
 from shardplan.training.trackers.reporting import reporting
+from shardplan.training.trackers.rewards import reward_metrics
 
 _EXAMPLES_TRIED_AGAIN = 4
 
@@ -27,6 +28,7 @@ _EXAMPLES_TRIED_AGAIN = 4
 @dataclass(frozen=True)
 class RunData:
     examples: ExampleSource
+    digest: str
     order: Order
     held_out: ExampleSource | None
     held_out_digest: str
@@ -59,13 +61,14 @@ class StepLoop:
         """Waits for the device once, for the gradient norm. The losses have arrived by then."""
         positions, prepared = self._upcoming or self._prepare(self.progress.examples)
         losses = accumulate_gradients(self._sharded, self._objective, prepared).to("cpu", non_blocking=True)
+        rewards = prepared.rewards.of_all_ranks().to("cpu", non_blocking=True)
         self._upcoming = self._prepare(positions.stop) if step < self._last_step else None
         norm = self._sharded.step()
         objective_loss, router_loss = losses.tolist()
         metrics = {"loss": objective_loss + router_loss, "grad_norm": norm, "tokens": sum(prepared.batch.lengths)}
         if self._sharded.plan.training.router_loss:
             metrics["router_loss"] = router_loss
-        return positions, prepared.batch, metrics
+        return positions, prepared.batch, metrics | reward_metrics(rewards)
 
     def _is_due(self, every: Interval | None, step: int, positions: range) -> bool:
         if every == "epoch":
@@ -79,7 +82,8 @@ class StepLoop:
         batches = (self._batch(self._last_sound[:size]) for size in sizes if self._last_sound)
         if (batch := next((each for each in batches if each.label_count), None)) is None:
             return None
-        return self._health.loss_problem(mean_loss(self._sharded, self._objective, [batch]), self._last_sound_loss)
+        loss = measure(self._sharded, self._objective, [batch])["loss"]
+        return self._health.loss_problem(loss, self._last_sound_loss)
 
     def _finish(self, saving: Checkpointing) -> None:
         """Saves at the end too, so that the run can be extended. Raises if it has diverged or learnt nothing."""
@@ -122,8 +126,8 @@ class StepLoop:
                 if data.held_out is not None and (
                     step == last_step or self._is_due(training.eval_every, step, positions)
                 ):
-                    metrics["eval_loss"] = evaluate(sharded, self._objective, data.held_out)
-                report(metrics, batch.lengths)
+                    metrics |= evaluate(sharded, self._objective, data.held_out)
+                report(metrics, [length for each in batch.sequence_lengths for length in each])
                 self._record(step, positions, metrics)
                 if stopped_by or step == last_step or health.divergence:
                     break

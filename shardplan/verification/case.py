@@ -176,6 +176,7 @@ def prepare_case(
         parallel=parallel,
         sharding=_rules_that_remain(_as_chosen(spec.sharding, plan), miniature),
         precision=precision,
+        objective=spec.objective,
         adapter=tuple(for_miniature(adapter, blocks) for _, adapter in spec.adapters),
         data=Data(path="unused", max_length=None if is_unet else MAX_LENGTH),
         train=Train(
@@ -185,7 +186,7 @@ def prepare_case(
             activation_checkpointing=_checkpointing(plan),
             activation_offload=bool(plan.layout.offloaded),
             compile=_compiling(spec, plan, cluster, precision),
-            micro_batch_tokens=_MICRO_BATCH_TOKENS,
+            micro_batch_tokens=_MICRO_BATCH_TOKENS * plan.training.sequences,
             router_loss=RouterLoss(coefficient=0.5, batch_size=5) if plan.training.router_loss else None,
         ),
     )

@@ -1,4 +1,4 @@
-"""For each objective: the examples that `verify` trains on, and the plain formula of one example's loss."""
+"""For each objective: the examples that `verify` trains on, and the plain formula of their losses."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -12,18 +12,25 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 from shardplan.data.examples import IGNORED, Example, StepBatch
 from shardplan.models.inspection.shrink import TOKENS
-from shardplan.schemas.objectives import Diffusion, Scoring, Sft
+from shardplan.schemas.objectives import Diffusion, Dpo, Kto, Orpo, Reward, Scoring, Sft, SimPo
 from shardplan.schemas.plan import Plan
 from shardplan.training.objectives.diffusion import Noised
 from shardplan.verification.case import MAX_LENGTH
 from shardplan.verification.diffusion_case import sample_noised_steps
+from shardplan.verification.preference_case import plain_logits, plain_losses, sample_steps
 
 
 @dataclass(frozen=True)
 class ObjectiveCase:
     steps: Sequence[StepBatch[Any]]
-    plain_loss: Callable[[nn.Module, Any], torch.Tensor]
-    """The loss of one example on the stock model. It shares no code with the training objective."""
+    plain_losses: Callable[[nn.Module, StepBatch[Any]], list[torch.Tensor]]
+    """Of each example of a step, on the stock model. It shares no code with the training objective."""
+
+
+def _one_by_one(
+    loss: Callable[[nn.Module, Any], torch.Tensor], model: nn.Module, batch: StepBatch[Any]
+) -> list[torch.Tensor]:
+    return [loss(model, example) for example in batch.fetch(range(len(batch.lengths)))]
 
 
 def _token_steps(data_ranks: int, sample_score: Callable[[random.Random], float | None]) -> list[StepBatch[Example]]:
@@ -46,17 +53,12 @@ def _sample_score(outputs: int, generator: random.Random) -> float:
     return float(generator.randrange(outputs)) if outputs > 1 else generator.random()
 
 
-def _logits(model: nn.Module, example: Example) -> torch.Tensor:
-    logits: torch.Tensor = model(input_ids=torch.tensor([example.input_ids]), use_cache=False).logits[0].float()
-    return logits
-
-
 def _sft_loss(model: nn.Module, example: Example) -> torch.Tensor:
-    return cross_entropy(_logits(model, example)[:-1], torch.tensor(example.labels[1:]), reduction="sum")
+    return cross_entropy(plain_logits(model, example)[:-1], torch.tensor(example.labels[1:]), reduction="sum")
 
 
 def _scoring_loss(model: nn.Module, example: Example) -> torch.Tensor:
-    scores, score = _logits(model, example)[-1], torch.tensor(example.score)
+    scores, score = plain_logits(model, example)[-1], torch.tensor(example.score)
     return mse_loss(scores[0], score) if len(scores) == 1 else cross_entropy(scores, score.long())
 
 
@@ -75,10 +77,13 @@ def objective_case(plan: Plan) -> ObjectiveCase:
     data_ranks = plan.layout.mesh.data_ranks
     match plan.objective:
         case Sft():
-            return ObjectiveCase(_token_steps(data_ranks, lambda _: None), _sft_loss)
+            return ObjectiveCase(_token_steps(data_ranks, lambda _: None), partial(_one_by_one, _sft_loss))
         case Scoring(outputs=outputs):
-            return ObjectiveCase(_token_steps(data_ranks, partial(_sample_score, outputs)), _scoring_loss)
+            steps = _token_steps(data_ranks, partial(_sample_score, outputs))
+            return ObjectiveCase(steps, partial(_one_by_one, _scoring_loss))
         case Diffusion():
-            return ObjectiveCase(sample_noised_steps(plan, data_ranks), _diffusion_loss)
+            return ObjectiveCase(sample_noised_steps(plan, data_ranks), partial(_one_by_one, _diffusion_loss))
+        case Dpo() | Orpo() | SimPo() | Kto() | Reward():
+            return ObjectiveCase(sample_steps(plan.objective, data_ranks), partial(plain_losses, plan.objective))
         case _:
             assert_never(plan.objective)

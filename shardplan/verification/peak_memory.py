@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import ceil
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
 
 from shardplan.data.examples import Example, StepBatch
+from shardplan.data.preferences import batch_of, sample_preference
 from shardplan.models.tracing.cuda_kernels import cuda_kernels
 from shardplan.models.tracing.fake_tensors import dry_run
 from shardplan.models.tracing.fla_kernels import fla_kernels
@@ -24,7 +26,7 @@ from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.weights.loading import fill_parameters
 from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.mesh import Axis
-from shardplan.schemas.objectives import Scoring
+from shardplan.schemas.objectives import Kto, OnPreferences, Scoring
 from shardplan.schemas.optimizers import PIECE_ELEMENTS
 from shardplan.schemas.plan import Backend, Plan, PlannedModel
 from shardplan.schemas.plan.estimates import LEAST_PADDED_FILL, OFFLOAD_PAGE_BYTES
@@ -51,14 +53,14 @@ def _micro_batches_to_run(plan: Plan) -> int:
 def _longest_examples(plan: Plan, most_micro_batches: int) -> list[int]:
     training = plan.training
     data_ranks = plan.layout.mesh.data_ranks
-    in_step = ceil_div(training.step_tokens, training.max_length)
+    in_step = ceil_div(training.step_tokens, training.example_tokens)
     if training.router_loss:
         each_round = training.router_loss.batch_size or in_step
     elif plan.forward.batching == "single":
         each_round = data_ranks
     else:
-        each_round = data_ranks * max(plan.micro_batch_tokens // training.max_length, 1)
-    return [training.max_length] * min(in_step, each_round * most_micro_batches)
+        each_round = data_ranks * max(plan.micro_batch_tokens // training.example_tokens, 1)
+    return [training.example_tokens] * min(in_step, each_round * most_micro_batches)
 
 
 def _filled_micro_batches(plan: Plan, most_micro_batches: int) -> list[int]:
@@ -66,21 +68,27 @@ def _filled_micro_batches(plan: Plan, most_micro_batches: int) -> list[int]:
     training = plan.training
     data_ranks = plan.layout.mesh.data_ranks
     share = training.largest_share(data_ranks)
-    at_once = share if training.router_loss else min(max(plan.micro_batch_tokens, training.max_length), share)
-    whole, rest = divmod(at_once, training.max_length)
-    lengths = [training.max_length] * whole + ([rest] if rest else [])
+    at_once = share if training.router_loss else min(max(plan.micro_batch_tokens, training.example_tokens), share)
+    whole, rest = divmod(at_once, training.example_tokens)
+    lengths = [training.example_tokens] * whole + ([rest] if rest else [])
     return lengths * data_ranks * min(ceil_div(share, at_once), most_micro_batches)
 
 
-def _batch_of(plan: Plan, lengths: list[int]) -> StepBatch[Example]:
+def _batch_of(plan: Plan, lengths: list[int]) -> StepBatch[Any]:
     tokens = [(7 * place + 4) % plan.model.vocab_size for place in range(plan.training.max_length)]
+    if isinstance(plan.objective, OnPreferences):
+        sides = plan.training.sequences
+        starts = {length: tokens[: max(length // sides, 2)] for length in set(lengths)}
+        by_length = {length: sample_preference(Example(ids, ids), sides) for length, ids in starts.items()}
+        preferences = [by_length[length] for length in lengths]
+        return batch_of(preferences, preferences if isinstance(plan.objective, Kto) else ())
     score = 0.0 if isinstance(plan.objective, Scoring) else None
     examples = {length: Example(tokens[:length], tokens[:length], score) for length in set(lengths)}
     label_count = sum(example.label_count * lengths.count(length) for length, example in examples.items())
     return StepBatch(lengths, label_count, lambda indices: [examples[lengths[index]] for index in indices])
 
 
-def largest_batch(plan: Plan, most_micro_batches: int | None = None) -> StepBatch[Example]:
+def largest_batch(plan: Plan, most_micro_batches: int | None = None) -> StepBatch[Any]:
     """The batch that needs the most memory: the examples are as long as they can be, and every token has a label."""
     training, most_micro_batches = plan.training, most_micro_batches or _micro_batches_to_run(plan)
     is_counted_in_examples = training.batch_size or (training.router_loss and training.router_loss.batch_size)
@@ -89,14 +97,14 @@ def largest_batch(plan: Plan, most_micro_batches: int | None = None) -> StepBatc
     return _batch_of(plan, _filled_micro_batches(plan, most_micro_batches))
 
 
-def _uneven_batch(plan: Plan) -> StepBatch[Example] | None:
+def _uneven_batch(plan: Plan) -> StepBatch[Any] | None:
     """A padded step of one micro-batch takes two if the lengths differ enough. The second meets the gradients."""
     lengths, ranks = _longest_examples(plan, _MOST_MICRO_BATCHES), plan.layout.mesh.data_ranks
     is_one_batch = plan.speed.micro_batches == 1 and not plan.training.router_loss
     shorter = ceil(LEAST_PADDED_FILL * plan.training.max_length) - 1
     if plan.forward.batching != "padded" or not is_one_batch or len(lengths) <= ranks or shorter < 2:
         return None
-    return _batch_of(plan, lengths[:ranks] + [shorter] * (len(lengths) - ranks))
+    return _batch_of(plan, lengths[:ranks] + [shorter * plan.training.sequences] * (len(lengths) - ranks))
 
 
 def peak_of_two_steps(sharded: ShardedModel) -> int:

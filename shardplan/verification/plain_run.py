@@ -1,6 +1,7 @@
 """The reference run: stock transformers in one process, an example at a time, with eager attention and experts."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,18 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from shardplan.data.examples import Example
+from shardplan.data.preferences import Preference
 from shardplan.runtime.adapters import attach_trained
 from shardplan.runtime.adapters.scheme import Tensors
 from shardplan.runtime.fp8 import multiply_in_fp8
 from shardplan.runtime.tensors import TORCH_DTYPES
 from shardplan.schemas.graph.families import DiffusionUNet
+from shardplan.schemas.objectives import WithReference
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import PlannedRouterLoss
 from shardplan.verification.diffusion_case import load_unet
 from shardplan.verification.objectives import ObjectiveCase
+from shardplan.verification.preference_case import plain_log_probs, with_references
 from shardplan.verification.trace import NORM_TYPES, Trace
 
 
@@ -48,11 +52,14 @@ def _load(plan: Plan, folder: Path, adapter_weights: Tensors, is_rounded: bool) 
     return model
 
 
-def _router_loss(model: PreTrainedModel, examples: Sequence[Example], settings: PlannedRouterLoss) -> torch.Tensor:
+def _router_loss(
+    model: PreTrainedModel, examples: Sequence[Example | Preference], settings: PlannedRouterLoss
+) -> torch.Tensor:
     terms = []
     size = settings.batch_size or len(examples)
     for start in range(0, len(examples), size):
-        rows = [torch.tensor(example.input_ids) for example in examples[start : start + size]]
+        groups = (each.sequences if isinstance(each, Preference) else [each] for each in examples[start : start + size])
+        rows = [torch.tensor(sequence.input_ids) for group in groups for sequence in group]
         ids = pad_sequence(rows, batch_first=True)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         terms.append(model(input_ids=ids, attention_mask=mask, use_cache=False, output_router_logits=True).aux_loss)
@@ -68,11 +75,13 @@ def run_plain(
     trained = {each.name: model.get_parameter(each.name) for each in plan.layout.parameters if each.trainable}
     optimizer = torch.optim.SGD(trained.values(), lr=training.optimizer.lr or 0)
     trace = Trace(start={name: each.detach().clone() for name, each in trained.items()})
-    for batch in case.steps:
-        examples = batch.fetch(range(len(batch.lengths)))
-        loss = torch.stack([case.plain_loss(model, example) for example in examples]).sum() / batch.label_count
+    steps = case.steps
+    if isinstance(plan.objective, WithReference):
+        steps = with_references(steps, partial(plain_log_probs, model))
+    for batch in steps:
+        loss = torch.stack(case.plain_losses(model, batch)).sum() / batch.label_count
         if training.router_loss:
-            loss = loss + _router_loss(model, examples, training.router_loss)
+            loss = loss + _router_loss(model, batch.fetch(range(len(batch.lengths))), training.router_loss)
         loss.backward()
         gradients = {name: each.grad.clone() for name, each in trained.items() if each.grad is not None}
         flat = torch.cat([gradient.flatten() for gradient in gradients.values()]).double()

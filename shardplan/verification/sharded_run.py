@@ -1,6 +1,7 @@
 """Runs a case through the runtime and the training step, exactly as `shardplan run` would."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,15 @@ from shardplan.runtime.parallel.control import from_every_rank
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.weights.random_init import random_shard
+from shardplan.schemas.objectives import WithReference
 from shardplan.schemas.origins import Normal
 from shardplan.schemas.plan import Plan
 from shardplan.training.kernels.flash_versions import flash_attention
 from shardplan.training.objectives import objective_for
+from shardplan.training.objectives.answers import AnswerObjective
+from shardplan.training.reference import reference_log_probs
 from shardplan.training.step import accumulate_gradients
+from shardplan.verification.preference_case import with_references
 from shardplan.verification.trace import NORM_TYPES, Trace
 
 
@@ -52,6 +57,10 @@ def run_sharded(plan: Plan, folder: Path, steps: Sequence[StepBatch[Any]]) -> Tr
     _move_adapters_off_zero(sharded)
     ranks, objective = sharded.ranks, objective_for(sharded)
     trace = Trace(start=gathered(sharded.trainable, ranks))
+    if isinstance(plan.objective, WithReference):
+        assert isinstance(objective, AnswerObjective)
+        with flash_attention(plan.forward.flash_version):
+            steps = with_references(steps, partial(reference_log_probs, sharded, objective))
     for batch in steps:
         with flash_attention(plan.forward.flash_version):
             loss = accumulate_gradients(sharded, objective, batch).sum().item()

@@ -75,7 +75,7 @@ def scripted(losses):
     patched = mock.patch.object(step_loop.StepLoop, "_update", with_next_loss)
     with ExitStack() as stack:
         stack.enter_context(patched)
-        stack.enter_context(mock.patch.object(step_loop, "mean_loss", return_value=losses[-1]))
+        stack.enter_context(mock.patch.object(step_loop, "measure", return_value={"loss": losses[-1]}))
         return stack.pop_all()
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from shardplan.compiler.job import micro_batches_of
 from shardplan.compiler.passes.data import resolve_data
 from shardplan.data import order as order_module
+from shardplan.data.examples import StepBatch
 from shardplan.data.mixture import interleave, whole_weights
 from shardplan.data.order import Order
 from shardplan.data.packing import assign_in_groups
@@ -19,7 +20,7 @@ from shardplan.schemas.mesh import Mesh, Parallel
 from shardplan.schemas.plan.training import PlannedRouterLoss, Training
 from shardplan.schemas.runs import Progress
 from shardplan.schemas.spec.data import Data
-from shardplan.training.step import assign_within_budget
+from shardplan.training.passes import assign_within_budget
 
 MAX_LENGTH = 12
 LENGTHS = st.lists(st.integers(1, MAX_LENGTH), min_size=1, max_size=15)
@@ -159,7 +160,7 @@ def test_every_layout_runs_each_example_once_within_the_estimate(lengths, batch_
     lengths = [lengths[each] for each in steps_of(order_of([lengths], batch_tokens=batch_tokens))[0]]
     group = 5 if kind == "router groups" else None
     router = PlannedRouterLoss(coefficient=1, top_k=1, batch_size=group) if "router" in kind else None
-    forward = SimpleNamespace(batching=kind if kind in ("padded", "single") else "packed", virtual_tokens=0)
+    forward = SimpleNamespace(batching=kind if kind in ("padded", "single") else "packed", shares_prompts=False)
     forward.virtual_tokens = 7 * (kind == "virtual")
     mesh = Mesh.of(Parallel(shard=ranks))
     plan = SimpleNamespace(
@@ -168,7 +169,8 @@ def test_every_layout_runs_each_example_once_within_the_estimate(lengths, batch_
         micro_batch_tokens=budget,
         layout=SimpleNamespace(mesh=mesh, pipeline=None),
     )
-    rounds = assign_in_groups(lengths, ranks, group or len(lengths)) if router else assign_within_budget(plan, lengths)
+    step = StepBatch(lengths, len(lengths), fetch=None)
+    rounds = assign_in_groups(lengths, ranks, group or len(lengths)) if router else assign_within_budget(plan, step)
     bins = [each for one_round in rounds for each in one_round]
     assert sorted(example for each in bins for example in each) == list(range(len(lengths)))
     estimate = micro_batches_of(plan, mesh, budget)

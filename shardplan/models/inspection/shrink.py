@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardplan.models.inspection.roles import PER_TOKEN_KEYS
+from shardplan.runtime.building.language_model import DROPOUT
 
 VOCAB_SIZE, POSITIONS, WINDOW = 256, 32, 8
 # Ordinary tokens. The ids below and above are left for special ones.
@@ -35,7 +36,7 @@ _WINDOWS = re.compile(
 _WIDTH = re.compile(r".*(size|dim|rank|width|inner|dff|d_ssm|d_state|dim_ff|size_mlp|per_layer_input)")
 _NOT_A_WIDTH = re.compile(r".*(image|patch|codebook|pretraining|tp_size|ep_size).*")
 _LAYER_NUMBERS = re.compile(r".*(layers|layer_ids|idxs|layer_indices)")
-NOISE = re.compile(r".*(dropout|pdrop|layerdrop|jitter|drop_path).*")
+NOISE = re.compile(f"{DROPOUT.pattern}|.*jitter.*")
 
 
 @dataclass(frozen=True)

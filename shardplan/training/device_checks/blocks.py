@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardplan.data.examples import Example
+from shardplan.data.preferences import Preference, sample_preference
 from shardplan.runtime.activation_checkpointing import apply_checkpointing
 from shardplan.runtime.adapters.quantized_experts import QuantizedExperts
 from shardplan.runtime.adapters.quantized_linear import QuantizedLinear
@@ -20,6 +21,7 @@ from shardplan.runtime.tensors import parameters_by_name, slices
 from shardplan.runtime.torch_compile import apply_compile
 from shardplan.runtime.weights.loading import ReadShard, fill_parameters
 from shardplan.schemas.names import enclosing, leaf_of, parent_of
+from shardplan.schemas.objectives import OnPreferences
 from shardplan.schemas.plan import Backend, Plan
 from shardplan.schemas.plan.layout import Layout, PlannedParameter, SequenceSplit
 from shardplan.training.objectives import token_objective
@@ -83,9 +85,11 @@ def _random_shards(model: nn.Module, layout: Layout, ranks: Ranks, head_dims: se
     return read
 
 
-def _examples(plan: Plan) -> list[Example]:
+def _examples(plan: Plan) -> list[Example] | list[Preference]:
     lengths = [min(length, plan.training.max_length) for length in _LENGTHS]
     rows = ([(7 * place + length) % plan.model.vocab_size for place in range(length)] for length in lengths)
+    if isinstance(plan.objective, OnPreferences):
+        return [sample_preference(Example(row, row), plan.training.sequences) for row in rows]
     examples = [Example(row, row, score=0.0) for row in rows]
     return examples[:1] if plan.forward.batching == "single" else examples
 

@@ -10,11 +10,11 @@ from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from shardplan.runtime.compat.transformers import swap_attention
-from shardplan.runtime.parallel.context import HeadExchange
 from shardplan.schemas.graph.probe import AttentionKernel
 from shardplan.training.kernels import flex_attention, split_heads
 from shardplan.training.kernels.attention_formula import AttentionTerms, attention_formula
 from shardplan.training.kernels.example_attention import eager, efficient, sdpa
+from shardplan.training.kernels.shared_prompts import Exchange
 from shardplan.training.kernels.strip_attention import split_into_strips, strip_attention
 from shardplan.training.kernels.varlen_attention import Bounds, varlen_attention
 
@@ -37,9 +37,9 @@ class PackedAttention:
         self._kernel = kernel
 
     def begin(
-        self, lengths: Sequence[int], device: torch.device, rows: int = 1, exchange: HeadExchange | None = None
+        self, lengths: Sequence[int], device: torch.device, rows: int = 1, exchange: Exchange | None = None
     ) -> None:
-        """Each of the micro-batch's rows has examples of these lengths. `exchange` is for context parallelism."""
+        """Each row has examples of these lengths. `exchange` is for context parallelism and shared prompts."""
         self._exchange = exchange
         self._lengths = list(lengths)
         all_lengths = self._lengths * rows

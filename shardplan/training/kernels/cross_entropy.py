@@ -209,7 +209,10 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 class _LogProbs(torch.autograd.Function):
-    """A row's weight in the loss is known only in the backward pass, so that pass computes the logits again."""
+    """A row's weight in the loss is known only in the backward pass, so that pass computes the logits again.
+
+    A frozen head needs no second pass: each row's gradient is taken at once, and only scaled later.
+    """
 
     @staticmethod
     def forward(
@@ -221,15 +224,26 @@ class _LogProbs(torch.autograd.Function):
         targets: torch.Tensor,
         head: ChunkedHead,
     ) -> torch.Tensor:
-        ctx.save_for_backward(hidden, targets)
-        ctx.head = head
+        is_frozen = ctx.needs_input_grad[0] and not any(ctx.needs_input_grad[1:])
+        gradients = _Gradients(hidden, head, ctx.needs_input_grad) if is_frozen else None
         log_probs = hidden.new_empty(len(targets), dtype=torch.float32)
         for rows in head.chunks(len(targets)):
-            log_probs[rows] = -head.softmax(hidden[rows], targets[rows]).losses
+            softmax = head.softmax(hidden[rows], targets[rows])
+            log_probs[rows] = -softmax.losses
+            grad_logits = softmax.gradient(None).to(hidden.dtype) if gradients else None
+            del softmax
+            if gradients and grad_logits is not None:
+                gradients.add(rows, grad_logits)
+            del grad_logits
+        ctx.head = None if gradients else head
+        ctx.save_for_backward(gradients.totals()[0] if gradients else hidden, targets)
         return log_probs
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if ctx.head is None:
+            by_row, _ = ctx.saved_tensors
+            return ((by_row * -upstream[:, None]).to(by_row.dtype), *[None] * 5)
         hidden, targets = ctx.saved_tensors
         gradients = _Gradients(hidden, ctx.head, ctx.needs_input_grad)
         for rows in ctx.head.chunks(len(targets)):

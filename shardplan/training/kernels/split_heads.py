@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from shardplan.runtime.compat.hybrid_layers import Function
-from shardplan.runtime.parallel.context import HeadExchange
 from shardplan.schemas.plan.context import HeadSplit
 from shardplan.training.kernels.attention_formula import AttentionTerms
+from shardplan.training.kernels.shared_prompts import Exchange
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionTerms], torch.Tensor]
 
 
 def attention(
-    exchange: HeadExchange,
+    exchange: Exchange,
     kernel: Attend,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -38,7 +38,7 @@ def attention(
 
 
 def convolution(
-    exchange: HeadExchange,
+    exchange: Exchange,
     kernel: Function,
     hidden: torch.Tensor,
     weight: torch.Tensor,
@@ -56,7 +56,7 @@ def convolution(
 
 
 def delta_rule(
-    exchange: HeadExchange,
+    exchange: Exchange,
     kernel: Function,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -74,7 +74,7 @@ def delta_rule(
 
 
 def mamba2_scan(
-    exchange: HeadExchange,
+    exchange: Exchange,
     kernel: Function,
     hidden: torch.Tensor,
     dt: torch.Tensor,

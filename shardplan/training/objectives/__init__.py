@@ -8,17 +8,18 @@ import torch
 from transformers import PreTrainedModel
 
 from shardplan.data.examples import ExampleSource
-from shardplan.data.token_files import open_data
+from shardplan.data.preference_files import open_examples
 from shardplan.runtime.parallel.context import context_group
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.runtime.tensors import TORCH_DTYPES
-from shardplan.schemas.objectives import Diffusion, Scoring, Sft
+from shardplan.schemas.objectives import Diffusion, Dpo, Kto, Orpo, Reward, Scoring, Sft, SimPo
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData
 from shardplan.training.objectives.diffusion import DiffusionObjective
 from shardplan.training.objectives.interface import TrainingObjective
 from shardplan.training.objectives.noising import Noiser, open_images
+from shardplan.training.objectives.preference import KtoObjective, PairObjective, RewardObjective
 from shardplan.training.objectives.scoring import ScoringObjective
 from shardplan.training.objectives.sft import SftObjective
 from shardplan.training.objectives.tokens import TokenObjective
@@ -28,13 +29,9 @@ def open_prepared(
     plan: Plan, plan_folder: Path, prepared: Sequence[PreparedData], folder: Path, device: torch.device
 ) -> tuple[ExampleSource, ExampleSource | None]:
     """The examples to train on, and those to evaluate on."""
-    match plan.objective:
-        case Sft() | Scoring():
-            return open_data(plan, prepared, folder)
-        case Diffusion():
-            return open_images(plan, prepared, folder, Noiser(plan, plan_folder, device))
-        case _:
-            assert_never(plan.objective)
+    if isinstance(plan.objective, Diffusion):
+        return open_images(plan, prepared, folder, Noiser(plan, plan_folder, device))
+    return open_examples(plan, prepared, folder)
 
 
 def token_objective(model: PreTrainedModel, plan: Plan, ranks: Ranks) -> TokenObjective:
@@ -45,6 +42,12 @@ def token_objective(model: PreTrainedModel, plan: Plan, ranks: Ranks) -> TokenOb
             return SftObjective(model, plan.forward, context)
         case Scoring():
             return ScoringObjective(model, plan.forward, context)
+        case Dpo() | Orpo() | SimPo():
+            return PairObjective(model, plan.forward, context, objective)
+        case Kto():
+            return KtoObjective(model, plan.forward, context, objective)
+        case Reward():
+            return RewardObjective(model, plan.forward, context, objective)
         case _:
             assert_never(objective)
 

@@ -11,6 +11,8 @@ class Losses(NamedTuple):
     summed: torch.Tensor
     """The sum over the micro-batch. The step divides it by its batch's `label_count`."""
     router_logits: tuple[torch.Tensor, ...] = ()
+    rewards: torch.Tensor | None = None
+    """Of a preference objective: (examples, 2), for the metrics."""
 
 
 class TrainingObjective(Protocol):

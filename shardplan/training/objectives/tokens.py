@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -24,7 +25,7 @@ class TokenObjective(ABC):
 
     @abstractmethod
     def loss(self, outputs: ModelOutputs) -> torch.Tensor:
-        """The sum over the micro-batch."""
+        """The sum over the micro-batch, or what `losses` makes that of. It is taken inside the model's call."""
 
     def targets(self, example: Example) -> ExampleTargets:
         """Each labelled token is predicted at the token before it."""
@@ -32,8 +33,12 @@ class TokenObjective(ABC):
         (positions,) = (next_labels != IGNORED).nonzero(as_tuple=True)
         return ExampleTargets(positions, next_labels[positions])
 
-    def collate(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
-        batch = collate(examples, self.targets, self._forward.is_packed)
+    def whole_row(self, examples: Sequence[Any]) -> MicroBatch:
+        """The micro-batch before context parallelism shares it out."""
+        return collate(examples, self.targets, self._forward.is_packed)
+
+    def collate(self, examples: Sequence[Any], device: torch.device) -> MicroBatch:
+        batch = self.whole_row(examples)
         return (own_share(batch, self._context) if self._context else batch).to(device)
 
     def kernels_for(self, batch: MicroBatch) -> AbstractContextManager[None]:

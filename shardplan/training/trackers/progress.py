@@ -11,6 +11,7 @@ from shardplan.schemas.base import GIB
 from shardplan.training.trackers.metrics import Metrics
 
 _LINES_IN_A_LOG = 100
+_EVALUATED = ("eval_loss", "eval_accuracy", "eval_margin")
 
 
 def _summary(metrics: Metrics) -> str:
@@ -18,6 +19,7 @@ def _summary(metrics: Metrics) -> str:
     hours, minutes = divmod(minutes, 60)
     parts = [
         f"loss {metrics['loss']:.4f}",
+        *([f"accuracy {metrics['accuracy']:.2f}"] if "accuracy" in metrics else []),
         f"grad_norm {metrics['grad_norm']:.3f}",
         f"{metrics['tokens_per_second']:,.0f} tokens/s",
         *([f"MFU {metrics['mfu']:.1%}"] if "mfu" in metrics else []),
@@ -39,7 +41,8 @@ def show_progress(done: int, total: int) -> Iterator[Callable[[Metrics], None]]:
         def show(metrics: Metrics) -> None:
             step, summary = int(metrics["step"]), _summary(metrics)
             if "eval_loss" in metrics:
-                console.print(f"step {step}/{total}  eval_loss {metrics['eval_loss']:.4f}")
+                shown = (f"{name} {metrics[name]:.4f}" for name in _EVALUATED if name in metrics)
+                console.print("  ".join((f"step {step}/{total}", *shown)))
             bar.update(task, completed=step, description=summary)
             if not console.is_terminal and (step in (1, total) or step % max(total // _LINES_IN_A_LOG, 1) == 0):
                 console.print(f"step {step}/{total}  {summary}", soft_wrap=True)
