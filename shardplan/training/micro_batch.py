@@ -60,7 +60,8 @@ class MicroBatch:
     def to(self, device: torch.device) -> "MicroBatch":
         fields = dict(vars(self))
         fields |= {name: uploaded(each, device) for name, each in fields.items() if torch.is_tensor(each)}
-        return MicroBatch(**fields | {"answers": self.answers and self.answers.to(device)})
+        fields["answers"] = self.answers and self.answers.to(device)
+        return MicroBatch(**fields)
 
 
 def collate(examples: Sequence[Example], targets_of: Callable[[Example], ExampleTargets], packed: bool) -> MicroBatch:

@@ -101,6 +101,7 @@ _TRAIN = some_of(
 _ROUTER_LOSS = some_of(coefficient=[0.1], batch_size=[1, 4, 100])
 _ROWS = some_of(max_length=[2, 17, 48], shuffle=[False], eval=[{"fraction": 0.1}], split=["other"])
 _IMAGES = some_of(resolution=[64, 512], shuffle=[False])
+_PREFERENCES = st.sampled_from(["dpo", {"name": "dpo", "loss": "ipo"}, "orpo", "simpo", "kto", "reward"])
 _INIT = st.sampled_from(["pretrained", "random"])
 
 
@@ -109,6 +110,11 @@ def _group_targets(adapters):
     if not schemes:
         return ["weight"]
     return ["lora_B"] if schemes & {"lora", "qlora", "sdlora"} else []
+
+
+def _takes_preferences(graph, adapters):
+    runs_in_batches = isinstance(graph.probe, Probe) and graph.probe.batching != "single" and not graph.rescales_past
+    return runs_in_batches and all(each["scheme"] != "mlp_head" for each in adapters)
 
 
 @st.composite
@@ -135,6 +141,10 @@ def _maths(draw, graph):
     }
     if draw(st.booleans()):
         sections["data"] = {"path": "data"} | draw(_IMAGES if is_unet else _ROWS)
+    if _takes_preferences(graph, adapters) and draw(st.booleans()):
+        sections["objective"] = draw(_PREFERENCES)
+        if "batch_tokens" in train:
+            train["batch_tokens"] *= 2
     return sections
 
 

@@ -40,6 +40,8 @@ def _with_other_maths(job):
     for setting in ({"lr": 9}, {"weight_decay": 9}, *own):
         yield job.changed(train={"optimizer": optimizer | setting})
     yield job.changed(train={"optimizer": {"name": "sgd" if optimizer["name"] == "adamw" else "adamw"}})
+    if hasattr(spec.objective, "beta"):
+        yield DrawnJob(job.model, job.sections | {"objective": {**dict(spec.objective), "beta": 9}})
     if spec.train.router_loss:
         yield job.changed(train={"router_loss": job.sections["train"]["router_loss"] | {"coefficient": 9}})
 

@@ -23,6 +23,11 @@ _FORMS = {
     "alpaca": lambda first, second: {"instruction": first, "input": "", "output": second},
     "chat": lambda first, second: chat(system("s"), user(first), assistant(second), user(second), assistant(first)),
 }
+_PAIR_FORMS = (
+    lambda first, second: {"prompt": first, "chosen": second, "rejected": "no"},
+    lambda first, second: {"chosen": [user(first), assistant(second)], "rejected": [user(first), assistant("no")]},
+)
+_OBJECTIVES = (*["sft"] * 10, "dpo", "orpo", "simpo", "kto", "reward")
 _LAYOUTS = (
     {"shard": 2},
     {"replicate": 2},
@@ -48,9 +53,10 @@ class _Draws(random.Random):
         return " ".join(self.choices(["a", "cat", "sat", "é", "12"], k=self.randint(1, 5)))
 
 
-def _data(draw, folder, is_scored):
+def _data(draw, folder, is_scored, objective):
     def rows(name):
         form = _FORMS[draw.choice(["ids", "text"] if is_scored else list(_FORMS))]
+        form = form if objective == "sft" else draw.choice(_PAIR_FORMS)
         made = [form(draw.words(), draw.words()) for _ in range(draw.choice([1, 2, 5, 11]))]
         return write_rows(
             folder / name, [row | ({"label": draw.randrange(3)} if is_scored else {}) for row in made]
@@ -108,12 +114,15 @@ def draw_job(seed, folder, ranks=1):
     save_byte_tokenizer(folder / "model", draw.choice([PLAIN, PLAIN, PLAIN, None]), adds_bos=draw.random() < 0.5)
     damages = DAMAGE | (DAMAGE_TO_SHARDS if is_sharded else {})
     damage = draw.choice(list(damages)) if draw.random() < 0.25 else None
-    data = _data(draw, folder, is_scored="mlp_head" in str(adapter))
+    is_scored = "mlp_head" in str(adapter)
+    objective = "sft" if is_scored else draw.choice(_OBJECTIVES)
+    data = _data(draw, folder, is_scored, objective)
     spec = {
         "model": {"source": "model", **({} if damage else draw.some(init=["random"]))},
         "cluster": {"device": "cpu", "devices_per_node": ranks},
         "parallel": draw.choice(_LAYOUTS) if ranks > 1 else "auto",
         "precision": draw.choice(["fp32", "fp32", "bf16"]),
+        "objective": objective,
         "adapter": adapter,
         "data": data,
         "train": _train(draw, "eval" in data, name in _MIXTURES),
