@@ -67,8 +67,7 @@ def renamed(row: Row, columns: Columns) -> Row:
     learnt = {theirs for ours, theirs in mapped.items() if ours not in ("chosen", "rejected")}
     if not learnt.isdisjoint(_PREFERENCE_COLUMNS):  # the user has picked the side to learn
         dropped.update(_PREFERENCE_COLUMNS)
-    if "label" in mapped.values():
-        dropped.add("label")
+    dropped.update({"label", *_PREFERENCE_COLUMNS}.intersection(mapped.values()))
     fields = {name: field for name, field in row.fields.items() if name not in dropped}
     fields |= {ours: row.fields[theirs] for ours, theirs in mapped.items()}
     if mapped.get("prompt") == "instruction" and isinstance(fields["prompt"], str):

@@ -55,7 +55,7 @@ def test_what_cannot_work_is_an_error_at_its_key(folder, sections, path):
     [("dpo", None, {"shard": 2}), ("simpo", LORA, {"context": 2}), ("kto", LORA, {}), ("reward", None, {"shard": 2})],
 )
 def test_the_estimate_is_close_to_a_traced_step(tmp_path, objective, adapter, parallel):
-    write_config(tmp_path / "model", "llama", **WIDE)
-    sections = {"data": {"path": "a", "max_length": 512}, "train": {"batch_size": 6, "micro_batch_tokens": 2048}}
+    write_config(tmp_path / "model", "llama", **WIDE, num_hidden_layers=8)
+    sections = {"data": {"path": "a", "max_length": 512}, "train": {"batch_size": 6, "micro_batch_tokens": 3072}}
     plan = plan_for(tmp_path, parallel, objective=objective, adapter=adapter, **sections)
     assert plan.memory.peak_bytes == pytest.approx(traced_peaks(plan, tmp_path)[0], rel=0.05)

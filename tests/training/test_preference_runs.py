@@ -133,24 +133,27 @@ def test_the_reference_includes_the_adapter_that_training_starts_from(tmp_path):
         run(tmp_path, "dpo", adapter=continued)
 
 
+LOADERS = {
+    "transformers": AutoModelForSequenceClassification.from_pretrained,
+    "peft": lambda folder: AutoPeftModelForSequenceClassification.from_pretrained(folder, num_labels=1),
+    "shardplan": lambda folder: load_adapted(folder / "adapter"),
+}
+
+
 @pytest.mark.parametrize(
-    ("model", "adapter", "parallel", "load"),
+    ("model", "adapter", "parallel", "library"),
     [
-        ("llama", None, SHARD, AutoModelForSequenceClassification.from_pretrained),
-        ("tied_llama", None, {"pipeline": 2}, AutoModelForSequenceClassification.from_pretrained),
-        ("llama", {**LORA, "merge": True}, {"tensor": 2}, AutoModelForSequenceClassification.from_pretrained),
-        (
-            "llama",
-            LORA,
-            SHARD,
-            lambda folder: AutoPeftModelForSequenceClassification.from_pretrained(folder, num_labels=1),
-        ),
-        ("granitemoe", None, SHARD, lambda folder: load_adapted(folder / "adapter")),
+        ("llama", None, SHARD, "transformers"),
+        ("tied_llama", None, {"pipeline": 2}, "transformers"),
+        ("llama", {**LORA, "merge": True}, {"tensor": 2}, "transformers"),
+        ("llama", LORA, SHARD, "peft"),
+        ("granitemoe", None, SHARD, "shardplan"),
     ],
 )
-def test_an_exported_reward_model_gives_the_scores_that_were_trained(tmp_path, model, adapter, parallel, load):
+def test_an_exported_reward_model_gives_the_scores_that_were_trained(tmp_path, model, adapter, parallel, library):
     out = run(project(tmp_path, model), "reward", parallel, adapter=adapter)
-    scorer, tokenizer = load(out / "model"), AutoTokenizer.from_pretrained(out / "model")
+    assert f"library_name: {library}" in (out / "model/README.md").read_text()
+    scorer, tokenizer = LOADERS[library](out / "model"), AutoTokenizer.from_pretrained(out / "model")
     for side in ("chosen", "rejected"):
         rows = (tokenizer(row["prompt"] + row[side] + "</s>", return_tensors="pt").input_ids for row in HELD_OUT)
         scores = torch.stack([scorer(ids).logits.flatten()[-1] for ids in rows])

@@ -1,5 +1,7 @@
 """Each preference objective's loss against TRL's trainer, on the same tiny model and rows."""
 
+from unittest import mock
+
 import pytest
 import torch
 from datasets import Dataset
@@ -8,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from tests.jobs import plan_for, save_model, write_rows
 from tests.runs import column, save_tokenizer
 
-pytestmark = [pytest.mark.ranks(1), pytest.mark.slow]
+pytestmark = pytest.mark.ranks(1)
 
 # The chosen answers have one length, so that TRL's mean over their tokens is the papers' mean over the pairs.
 PAIRS = [{"prompt": "is it " * (1 + at % 3), "chosen": f"yes {at}", "rejected": "no" * (1 + at)} for at in range(6)]
@@ -76,7 +78,9 @@ def test_kto_with_the_rows_reversed_since_trl_takes_the_answer_before(tmp_path):
 
     settings = {"beta": 0.5, "desirable_weight": 2}
     found = our_losses(tmp_path, {"name": "kto", **settings}, LABELLED)
-    assert found == pytest.approx(their_losses(tmp_path, KTOTrainer, KTOConfig, LABELLED[::-1], **settings), rel=1e-4)
+    with mock.patch.object(Dataset, "shuffle", lambda rows, **_: rows):
+        expected = their_losses(tmp_path, KTOTrainer, KTOConfig, LABELLED[::-1], **settings)
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
 def test_reward_from_the_same_head(tmp_path):

@@ -95,7 +95,7 @@ class RewardObjective(AnswerObjective):
 
     def loss(self, outputs: ModelOutputs) -> torch.Tensor:
         assert isinstance(outputs, LogitOutputs)  # the plan of this objective has no loss kernel
-        return outputs.logits()[:, 0]
+        return outputs.logits()[:, 0].clone()  # FSDP warns of a view
 
     def judge(self, values: torch.Tensor, table: AnswerTable) -> Judgement:
         off_center = values.sum(dim=1) ** 2
