@@ -11,7 +11,13 @@ from shardplan.compiler.memory.sizes import FP32
 from shardplan.compiler.network import without_base_layer
 from shardplan.schemas.graph.modules import Experts, Linear
 from shardplan.schemas.names import leaf_of, parent_of
-from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedBottleneck, ResolvedIa3, ResolvedLora
+from shardplan.schemas.plan.adapters import (
+    ResolvedAdapter,
+    ResolvedBottleneck,
+    ResolvedIa3,
+    ResolvedLora,
+    tunes_whole_model,
+)
 from shardplan.schemas.plan.layout import Layout
 from shardplan.schemas.plan.packing import Packing
 from shardplan.schemas.precision import DTYPE_BYTES
@@ -167,7 +173,7 @@ def adapter_needs(
     layers = {module.name: module for module in graph.modules if isinstance(module, Linear)}
     styles = {without_base_layer(styled.name): styled.style for styled in layout.tensor_styles}
     widths = _LocalWidths(job, layout, layers, styles, layout.sequence.returning_shares if layout.sequence else ())
-    needs = list(_trained_base_layers(layout)) if adapters else []
+    needs = [] if tunes_whole_model(adapters) else list(_trained_base_layers(layout))
     needs += _quantized(job, layout)
     needs += (_fp8(name, widths) for name in sorted(in_fp8))
     for adapter in adapters:

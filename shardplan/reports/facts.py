@@ -11,7 +11,7 @@ from shardplan.schemas.graph.families import DiffusionUNet
 from shardplan.schemas.graph.sources import HubSource, Source
 from shardplan.schemas.names import generalize, lineage, parent_of
 from shardplan.schemas.plan import Plan, PlannedCluster, PlannedPhase, PlannedServing, ServingPlan
-from shardplan.schemas.plan.adapters import qlora_in, token_rows_in
+from shardplan.schemas.plan.adapters import qlora_in, token_rows_in, tunes_whole_model
 from shardplan.schemas.plan.layout import PlannedParameter, ShardedUnit, Unit
 from shardplan.schemas.plan.training import PlannedData
 from shardplan.schemas.precision import DTYPE_BYTES
@@ -219,9 +219,10 @@ def _coverage(plan: Plan) -> Table:
     token_rows = token_rows_in(plan.adapters)
     with_token_rows = {generalize(matrix.base_name) for matrix in token_rows.matrices} if token_rows else set()
     alike: dict[str, list[PlannedParameter]] = defaultdict(list)
+    is_partly_trained = not tunes_whole_model(plan.adapters)
     for parameter in plan.layout.parameters:
         is_matrix = len(parameter.unpacked or parameter.shape) > 1
-        if plan.adapters and parameter.origin.base_name and (is_matrix or parameter.trainable):
+        if is_partly_trained and parameter.origin.base_name and (is_matrix or parameter.trainable):
             alike[generalize(parameter.origin.base_name)].append(parameter)
     rows, qlora = [], qlora_in(plan.adapters)
     for name, parameters in alike.items():
