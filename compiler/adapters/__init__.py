@@ -8,7 +8,7 @@ from shardplan.compiler.adapters.bottleneck import attach_bottleneck
 from shardplan.compiler.adapters.combinations import list_errors
 from shardplan.compiler.adapters.ia3 import attach_ia3
 from shardplan.compiler.adapters.lora import attach_lora
-from shardplan.compiler.adapters.mlp_head import attach_mlp_head
+from shardplan.compiler.adapters.mlp_head import IMPLIED, attach_mlp_head
 from shardplan.compiler.adapters.ptuning import attach_ptuning
 from shardplan.compiler.adapters.qlora import attach_qlora
 from shardplan.compiler.adapters.request import Request
@@ -77,7 +77,8 @@ def _attach_order(adapter: Adapter) -> tuple[bool, str]:
 def _with_reward_head(spec: Spec) -> tuple[tuple[str, Adapter], ...]:
     """A reward model has a scoring head, whether or not the spec lists one."""
     if isinstance(spec.objective, Reward) and not any(isinstance(each, MlpHead) for _, each in spec.adapters):
-        return (*spec.adapters, ("objective", MlpHead(scheme="mlp_head")))
+        starts = (each.init_from for _, each in spec.adapters if not isinstance(each, NoAdapter) and each.init_from)
+        return (*spec.adapters, (IMPLIED, MlpHead(scheme="mlp_head", init_from=next(starts, None))))
     return spec.adapters
 
 

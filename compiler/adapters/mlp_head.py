@@ -12,6 +12,9 @@ from shardplan.schemas.names import parent_of
 from shardplan.schemas.plan.adapters import ResolvedMlpHead
 from shardplan.schemas.spec.adapters import MlpHead
 
+IMPLIED = "objective"
+"""The place in the spec of a head that no entry lists."""
+
 
 def _is_only_in(weight: Weight, module: str) -> bool:
     return all(parent_of(name) == module for name in weight.names)
@@ -32,7 +35,13 @@ def attach_mlp_head(network: Network, adapter: MlpHead, request: Request) -> Che
     if tunes_model:  # the head for tokens gets no gradient, unless it is also the embedding
         weights = (replace(each, trainable=False) if _is_only_in(each, head.name) else each for each in network.weights)
         network = replace(network, weights=tuple(weights))
-    resolved = ResolvedMlpHead(width=head.inputs, out_features=outputs, head=head.name, tunes_model=tunes_model)
+    resolved = ResolvedMlpHead(
+        width=head.inputs,
+        out_features=outputs,
+        head=head.name,
+        tunes_model=tunes_model,
+        is_implied=request.path == IMPLIED,
+    )
     prediction = "one number" if outputs == 1 else f"{outputs} classes"
     covers = f"{prediction} from each example's last token"
     return Success(request.added(network, resolved, [score], covers))

@@ -59,7 +59,14 @@ def _text_errors(spec: Spec, model: str) -> Iterator[Diagnostic]:
         yield codes.INVALID_VALUE.at("data.resolution", f"{model} does not train on images", "remove it")
 
 
-def _preference_errors(spec: Spec, objective: OnPreferences) -> Iterator[Diagnostic]:
+def _preference_errors(spec: Spec, objective: OnPreferences, graph: ModelGraph) -> Iterator[Diagnostic]:
+    is_classifier = (graph.saved_from or "").endswith("ForSequenceClassification")
+    if isinstance(objective, Reward) and is_classifier and spec.model.init == "pretrained":
+        message = f"the weights are those of a {graph.saved_from}, whose scoring head would be replaced by a new one"
+        hint = (
+            "start from the language model; to train a reward model further, lengthen its run or use adapter.init_from"
+        )
+        yield codes.INVALID_VALUE.at("model.source", message, hint)
     if spec.data and spec.data.overflow == "split":
         message = f"{objective.name} judges whole answers, so a row cannot be split"
         yield codes.INVALID_VALUE.at("data.overflow", message, "use truncate or drop")
@@ -89,7 +96,7 @@ def resolve_objective(spec: Spec, graph: ModelGraph) -> Checked[Objective]:
         diffusion = Diffusion(resolution=spec.data.resolution if spec.data else None)
         return unless(_diffusion_errors(spec, graph.architecture), diffusion)
     if not isinstance(asked := spec.objective, Sft):
-        return unless((*_text_errors(spec, graph.architecture), *_preference_errors(spec, asked)), asked)
+        return unless((*_text_errors(spec, graph.architecture), *_preference_errors(spec, asked, graph)), asked)
     head = next((adapter for _, adapter in spec.adapters if isinstance(adapter, MlpHead)), None)
     objective = Scoring(outputs=head.out_features) if head else Sft()
     return unless(_text_errors(spec, graph.architecture), objective)

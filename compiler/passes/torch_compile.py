@@ -9,7 +9,7 @@ from shardplan.compiler.passes.compile_obstacles import compile_obstacle
 from shardplan.compiler.search.pipeline_option import AnyOption
 from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.plan import Decision
-from shardplan.schemas.plan.adapters import ResolvedLora, spec_adapters
+from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedLora, ResolvedMlpHead, spec_adapters
 
 # Compiling took about a minute on a CPU, with no cache. A run must save twice that.
 _SECONDS_TO_REPAY = 120
@@ -21,9 +21,13 @@ class Compiling(NamedTuple):
     decisions: tuple[Decision, ...] = ()
 
 
+def _is_reward_head(adapter: ResolvedAdapter) -> bool:
+    return isinstance(adapter, ResolvedMlpHead) and adapter.is_implied
+
+
 def _obstacle_on_cpu(job: Job, option: AnyOption) -> str | None:
     """What has not been measured to gain on a CPU, where compiling takes the cores that would train."""
-    adapters = spec_adapters(job.placing.network.adapters)
+    adapters = [each for each in spec_adapters(job.placing.network.adapters) if not _is_reward_head(each)]
     if option.parallel.tensor > 1:
         return "tensor parallelism"
     if any(isinstance(module, Experts) for module in job.placing.graph.modules):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardplan.files.paths import under
-from shardplan.files.saved_adapters import adapter_weights_file, lost_rows_error, token_rows_saved_in
+from shardplan.files.saved_adapters import adapter_weights_file, lost_rows_error, starts_anew, token_rows_saved_in
 from shardplan.runtime.adapters import scheme_of
 from shardplan.runtime.adapters.reading import Read, by_every_name
 from shardplan.runtime.adapters.saved import read_adapter_weights, read_tensors
@@ -70,6 +70,8 @@ def adapter_starts(
         if adapter.init_from is None:
             continue
         folder = under(plan_folder, adapter.init_from)
+        if starts_anew(adapter, folder):
+            continue
         if error := lost_rows_error(plan, adapter.init_from, folder):
             raise ShardplanError(error)
         if isinstance(adapter, ResolvedTokenRows):

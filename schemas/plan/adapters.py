@@ -131,6 +131,8 @@ class ResolvedMlpHead(Resolved):
     head: str
     tunes_model: bool = False
     """The whole model is trained with it, as for a reward model with no adapter."""
+    is_implied: bool = False
+    """The objective added it. It has the other adapters' `init_from`, and starts anew if that folder has no head."""
 
 
 class ResolvedSelective(Resolved):

@@ -66,7 +66,7 @@ def encoded(rows: Sequence[Row], encoder: Encoder) -> Chunk:
 def _require_encodable(rows: Sequence[Row], source: DataSource, plan: Plan, encoder: Encoder) -> _Passed:
     def encode() -> _Passed:
         chunk = encoded(rows, encoder)
-        chunk.tally.require_no_refusal(plan.training.max_length)
+        chunk.tally.require_no_refusal(encoder.settings)
         if not source.is_evaluation:
             require_learnable(plan, chunk.tally.labelled_ids, encoder)
         if is_all_of_it and not chunk.examples:

@@ -17,7 +17,7 @@ from shardplan.data.scores import score_of
 from shardplan.data.settings import EncodingSettings
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.objectives import OnPreferences
+from shardplan.schemas.objectives import OnPreferences, Sft
 
 _Stored = tuple[Example, Boundary]
 
@@ -41,12 +41,13 @@ class Tally:
         self.longest_refused = max(self.longest_refused, other.longest_refused, key=lambda each: each[0])
         self.labelled_ids |= other.labelled_ids
 
-    def require_no_refusal(self, max_length: int) -> None:
+    def require_no_refusal(self, settings: EncodingSettings) -> None:
         if self.refused:
+            max_length, or_split = settings.max_length, "split, " * isinstance(settings.objective, Sft)
             length, place = self.longest_refused
             others = f", and so do {self.refused - 1:,} shorter examples" if self.refused > 1 else ""
             message = f"{place} has {length:,} tokens, which passes the default max_length of {max_length:,}{others}"
-            hint = f"set data.max_length: {length} to keep them, or data.overflow to split, truncate or drop"
+            hint = f"set data.max_length: {length} to keep them, or data.overflow to {or_split}truncate or drop"
             raise ShardplanError(codes.ROW_TOO_LONG.at("data.max_length", message, hint))
 
 

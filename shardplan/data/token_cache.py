@@ -53,7 +53,7 @@ def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
                     examples = int(ends_a_preference(numbers_in(batch["boundary"])).sum())
                 tally.counts.update(examples=examples, tokens=tokens, labels=labels)
     bad.stop_if_any()
-    tally.require_no_refusal(encoder.settings.max_length)
+    tally.require_no_refusal(encoder.settings)
     sync(file)
     if not tally.counts["labels"]:
         raise nothing_to_learn(source, tally)

@@ -16,7 +16,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, ShardplanError
 from shardplan.schemas.peft_layout import PeftTensor, peft_tensors
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedLora, spec_adapters, token_rows_in
+from shardplan.schemas.plan.adapters import ResolvedAdapter, ResolvedLora, ResolvedMlpHead, spec_adapters, token_rows_in
 from shardplan.schemas.saved_adapter import (
     OWN_CONFIG,
     OWN_WEIGHTS,
@@ -137,11 +137,23 @@ def lost_rows_error(plan: Plan, init_from: str, folder: Path) -> Diagnostic | No
     return None
 
 
+def starts_anew(adapter: ResolvedAdapter, folder: Path) -> bool:
+    """Whether it is a reward model's own head, and the adapter in `folder` is a language model's."""
+    if not (isinstance(adapter, ResolvedMlpHead) and adapter.is_implied):
+        return False
+    try:
+        return _read_header(adapter_weights_file(folder)).shapes.keys().isdisjoint(adapter.weights)
+    except _UNREADABLE:
+        return False
+
+
 def init_from_errors(plan: Plan, plan_folder: Path) -> Iterator[Diagnostic]:
     for adapter in spec_adapters(plan.adapters):
         if adapter.init_from is not None:
             # Not through the plan's folder itself, which may not exist yet.
             folder = Path(os.path.normpath(under(plan_folder, adapter.init_from)))
+            if starts_anew(adapter, folder):
+                continue
             if error := lost_rows_error(plan, adapter.init_from, folder):
                 yield error
             elif problem := next(_problems(adapter, plan, folder), None):

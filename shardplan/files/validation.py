@@ -65,7 +65,7 @@ def _place_of(error: ErrorDetails, content: object) -> Place:
             content = content[step]  # type: ignore[index]
     if error["type"] == "missing":
         place.append(error["loc"][-1])
-    if error["type"] == "union_tag_invalid":
+    if error["type"] == "union_tag_invalid" and isinstance(content, Mapping):  # and not a bare name
         place.append(error["ctx"]["tag"].partition("=")[0])
     return tuple(place)
 
@@ -127,6 +127,8 @@ def _describe(place: Place, errors: Sequence[ErrorDetails], record: type[BaseMod
         shown = f", not {repr(given)[:60]}"
         if first["type"] == "string_type":
             fallback = "put it in quotes"
+    if path.startswith("objective") and str(given).lower() == "ipo":
+        return codes.INVALID_VALUE.at(path, f"{path} {requirement}{shown}", "use objective: {name: dpo, loss: ipo}")
     hint = suggest(str(given).lower(), (choice for error in errors for choice in _choices(error)), fallback)
     return codes.INVALID_VALUE.at(path, f"{path or 'the file'} {requirement}{shown}", hint)
 

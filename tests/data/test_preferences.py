@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from shardplan import load_plan
+from shardplan import check_file, load_plan
 from shardplan.data.preference_files import open_examples
 from shardplan.reports.examples import marked
 from shardplan.training.preparation import prepare_data
@@ -45,10 +45,35 @@ def pair(chosen, rejected, **columns):
             conversations=[{"from": "human", "value": "Q"}],
         ),
         pair("yes", "no", instruction="Q", input=""),
+        pair([assistant("yes")], [assistant("no")], instruction="Q"),
+        pair("yes", "no", prompt=json.dumps([user("Q")])),
+        pair("yes", "no", messages=[user("Q"), assistant("yes")]),
+        pair("yes", "no", messages=[user("Q"), assistant("no")], prompt="Q"),
+        pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], prompt=""),
+        pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], prompt="Human: Q"),
+        pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], prompt=[{"from": "human", "value": "Q"}]),
     ],
 )
 def test_every_way_to_write_a_conversations_pair_gives_the_same_tokens(project, row):
     assert project.texts(row, objective="dpo") == AS_CHAT
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        pair("yes", "no", prompt="Q", system="S"),
+        pair("yes", "no", prompt="Q", messages=[system("S"), user("Q")]),
+        pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], prompt=[system("S"), user("Q")]),
+        pair(*([system("S"), user("Q"), assistant(each)] for each in SIDES.values()), prompt=[user("Q")]),
+    ],
+)
+def test_a_system_prompt_comes_once_from_wherever_it_is(project, row):
+    assert project.texts(row, objective="dpo") == [f"<|system|>S<|end|>\n{each}" for each in AS_CHAT]
+
+
+def test_an_answer_may_be_json(project):
+    row = pair('{"from": "a"}', '{"role": "b"}', prompt="Q ")
+    assert project.texts(row, objective="dpo") == ['Q «{"from": "a"}</s>»', 'Q «{"role": "b"}</s>»']
 
 
 def test_a_table_may_hold_the_sides_as_json(project):
@@ -62,6 +87,7 @@ def test_text_gets_the_end_token_and_its_prompt_may_be_implied(project):
     expected = ["Is it? «yes</s>»", "Is it? «no</s>»"]
     assert project.texts(pair("yes", "no", prompt="Is it? "), objective="simpo") == expected
     assert project.texts(pair("Is it? yes", "Is it? no"), objective="simpo") == expected
+    assert project.texts(pair("Is it? yes", "Is it? no", prompt="Is it? "), objective="simpo") == expected
     columns = {"prompt": "q", "rejected": "rejected_response"}
     row = {"q": "Is it? ", "chosen": "yes", "rejected_response": "no"}
     assert project.texts(row, objective="simpo", data={"columns": columns}) == expected
@@ -119,6 +145,12 @@ def test_each_side_has_max_length_and_a_pair_is_kept_or_lost_whole(project):
         ("dpo", {"prompt": "Q", "completion": "a", "label": True}, "use objective: kto"),
         ("dpo", pair("yes", "no", question="Q"), "data.columns: {prompt: question}"),
         ("dpo", pair([assistant("yes")], [assistant("no")], question="Q"), "data.columns: {prompt: question}"),
+        ("dpo", pair("It is so", "It is not", system="S", question="Q"), "data.columns: {prompt: question}"),
+        ("dpo", pair([assistant("yes")], [assistant("no")], context=[user("Q")]), "data.columns: {prompt: context}"),
+        ("dpo", pair([user("Q"), assistant("a")], [user("Q"), assistant("b")], prompt="R"), "prompt is not the prompt"),
+        ("dpo", pair("yes", "no", messages=[user("Q"), assistant("old")]), "messages ends with an answer"),
+        ("dpo", pair(repr([assistant("yes")]), "no", prompt="Q"), "as Python prints them"),
+        ("kto", pair("yes", "no", prompt="Q", label=False), "its label would be ignored"),
         ("dpo", pair(3, "no", prompt="Q"), "chosen must be text or messages"),
         ("dpo", pair([user("Q"), assistant("a")], [user("Q"), user("b")]), "rejected has no assistant turn"),
         ("dpo", pair("yes", "no", prompt="Q", images=["a.png"]), "only text can be trained"),
@@ -141,6 +173,19 @@ def test_kto_takes_labelled_rows_and_both_sides_of_a_pair(project):
     found = project.preview(rows, objective="kto")
     assert found.texts == ["Q «a</s>»", f"{ASKED}a<|end|>\n<|user|>R<|end|>\n<|assistant|>«b<|end|>»", *AS_CHAT]
     assert [each.side for each in found.shown] == ["undesirable", "desirable", "desirable", "undesirable"]
+
+
+def test_ktos_answer_is_the_completion_or_the_last_turn_of_a_whole_conversation(project):
+    earlier = [user("Q"), assistant("a"), user("R")]
+    rows = [{"messages": earlier, "completion": "b"}, {"prompt": "Q", "completion": [*earlier, assistant("b")]}]
+    texts = project.texts(*(row | {"label": True} for row in rows), objective="kto")
+    assert texts == [f"{ASKED}a<|end|>\n<|user|>R<|end|>\n<|assistant|>«b<|end|>»"] * 2
+
+
+@pytest.mark.parametrize(("name", "hint"), [("ipo", "{name: dpo, loss: ipo}"), ("DPO", "dpo"), ("", "")])
+def test_an_unknown_objective_is_an_error_at_its_key(project, name, hint):
+    (found,) = check_file(project.spec([pair("yes", "no", prompt="Q")], objective=name)).diagnostics
+    assert (found.path, hint in found.hint) == ("objective", True)
 
 
 def opened(project, rows, **sections):

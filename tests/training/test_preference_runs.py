@@ -10,7 +10,7 @@ import torch.distributed as dist
 from peft import AutoPeftModelForSequenceClassification
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from shardplan import ShardplanError, apply_plan, load_adapted
+from shardplan import ShardplanError, apply_plan, compile_spec, load_adapted
 from shardplan.data.examples import IGNORED, Example
 from shardplan.data.preferences import Answer, Preference
 from shardplan.runtime.parallel.control import on_first_rank
@@ -19,7 +19,7 @@ from shardplan.training.loop import train
 from shardplan.training.objectives import objective_for
 from shardplan.training.reference_files import read_references
 from tests.damage import zero_the_middle
-from tests.jobs import LORA, plan_for, save_model, write_rows
+from tests.jobs import LORA, plan_for, save_model, spec_for, write_rows
 from tests.runs import assert_same_run, column, metrics_in, save_tokenizer
 
 pytestmark = pytest.mark.ranks(2)
@@ -158,6 +158,19 @@ def test_an_exported_reward_model_gives_the_scores_that_were_trained(tmp_path, m
         rows = (tokenizer(row["prompt"] + row[side] + "</s>", return_tensors="pt").input_ids for row in HELD_OUT)
         scores = torch.stack([scorer(ids).logits.flatten()[-1] for ids in rows])
         assert scores.mean().item() == pytest.approx(column(out, f"eval_{side}_reward")[-1], abs=1e-4)
+
+
+def test_a_reward_model_goes_on_with_a_saved_head_or_gets_a_new_one_and_never_loses_one(tmp_path):
+    first = run(project(tmp_path), "reward", output="first", adapter=LORA)
+    barely = {"steps": 1, "optimizer": {"lr": 1e-9}}
+    again = run(tmp_path, "reward", adapter={**LORA, "init_from": "first/model"}, **barely)
+    assert column(again, "eval_margin")[-1] == pytest.approx(column(first, "eval_margin")[-1], abs=1e-4)
+    run(tmp_path, "simpo", output="tuned", adapter=LORA, **barely)
+    new = run(tmp_path, "reward", output="new", adapter={**LORA, "init_from": "tuned/model"}, **barely)
+    assert column(new, "loss")[0] == pytest.approx(column(first, "loss")[0], abs=1e-4)
+    run(tmp_path, "reward", output="whole", **barely)
+    (refusal,) = compile_spec(spec_for(source="whole/model", objective="reward"), tmp_path).failure()
+    assert "scoring head would be replaced" in refusal.message
 
 
 def test_a_shared_prompt_goes_through_the_layers_once(tmp_path):
