@@ -13,6 +13,8 @@ from shardplan.schemas.plan.estimates import Memory
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 # Freed memory may fill this share of the headroom. The rest is for what the process grows between two looks.
 _HEADROOM_KEPT = 0.75
+# Kernels' code and caches alone can fill a tiny job's estimate. Trimming then slows it by half, and saves little.
+_LEAST_ROOM = 2**29
 # A core touches about 20 MB of new pages in this time.
 _POLL_SECONDS = 0.01
 # If what is in use is itself over the limit, the process may grow by this share of the limit between two trims.
@@ -35,7 +37,7 @@ def keep_freed_memory() -> None:
 def resident_limit(memory: Memory) -> int:
     """The most that this process should take. Call it before the model is built."""
     resident: int = psutil.Process().memory_info().rss
-    return resident + memory.peak_bytes + int(_HEADROOM_KEPT * memory.headroom_bytes)
+    return resident + max(memory.peak_bytes + int(_HEADROOM_KEPT * memory.headroom_bytes), _LEAST_ROOM)
 
 
 def _trim_above(limit: int, is_over: threading.Event) -> None:

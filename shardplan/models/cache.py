@@ -6,7 +6,7 @@ from pathlib import Path
 from shardplan.files.cache import cache_entry
 
 # Raise one whenever the same files would give a different record.
-_GRAPH_REVISION = 21
+_GRAPH_REVISION = 22
 _TOKENIZER_REVISION = 3
 
 

@@ -173,6 +173,14 @@ def test_an_adapter_that_a_fused_kernel_would_skip_is_refused(tmp_path):
     assert "exclude: [out_proj]" in found.hint
 
 
+def test_the_default_targets_leave_out_the_output_layer_of_any_mamba_mixer(tmp_path):
+    sizes = {"mamba_n_heads": 4, "mamba_d_state": 8, "shared_intermediate_size": 48}
+    write_config(tmp_path / "model", "granitemoe", model_type="granitemoehybrid", **sizes)
+    with untraced():
+        (lora,) = compile_spec(spec_for(adapter={"scheme": "lora"}), tmp_path).unwrap().adapters
+    assert {name.rpartition(".")[2] for name in lora.modules if ".mamba." in name} == {"in_proj"}
+
+
 def test_a_missing_file_does_not_hide_other_errors(tmp_path):
     write_config(tmp_path / "model", "llama")
     found = compile_spec(spec_for({"tensor": 4}, adapter={"file": "absent.yaml"}), tmp_path).failure()

@@ -118,6 +118,8 @@ def _role(
     if any(map(_MIXER.search, inside)):
         # Fused kernels read the other weights directly, so an adapter on them would be skipped on a GPU.
         return Role.MIXER if leaf.startswith("in_proj") or leaf in ("q_proj", "k_proj", "v_proj") else None
+    if leaf == "out_proj" and hasattr(modules[parent_of(name)], "D"):  # a Mamba mixer whose class is not named so
+        return None
     if any(map(_ATTENTION.search, inside)):
         return Role.ATTENTION_DENSE if leaf in _OUTPUT_NAMES else Role.ATTENTION_QKV
     if leaf in _FIRST_MLP_NAMES or leaf in _SECOND_MLP_NAMES:
