@@ -17,11 +17,11 @@ from benchmarks.measure import header, row, source_of, torchrun, write_spec
 from benchmarks.work import LORA_RANK
 
 _PEERS = (
-    "1 a pass, precomputed",
+    "1 a pass",
     "1 a pass, precomputed, kept memory",
     "1 a pass, kept memory",
     "2 a pass, precomputed, kept memory",
-    "4 a pass, precomputed, kept memory",
+    "1 a pass, kept memory, compiled",
 )
 
 

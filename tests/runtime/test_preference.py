@@ -28,13 +28,13 @@ def case(model, parallel, objective, label="", slow=False, **sections):
 
 
 def every_layout():
-    """Each objective is quick on each layout, in full and with LoRA by turns."""
+    """Each objective is quick on two layouts, and each layout for two objectives: one in full, and one with LoRA."""
     for (row, objective), (column, parallel), has_lora in product(
         enumerate(OBJECTIVES.values()), enumerate(LAYOUTS), (False, True)
     ):
         models = ("qwen3_moe", "granitemoe") if "expert" in parallel else ("llama", "tied_llama")
         adapter = {"adapter": LORA} if has_lora else {}
-        is_slow = (row + column) % 2 == has_lora
+        is_slow = column != (row + has_lora) % len(LAYOUTS)
         yield case(models[row % 2], parallel, objective, "lora" * has_lora, slow=is_slow, **adapter)
 
 
