@@ -24,6 +24,8 @@ class Columns(Frozen):
     """The class or number that mlp_head learns, or for kto whether the completion is a good one."""
     chosen: Text | None = None
     rejected: Text | None = None
+    instruction: Text | None = None
+    """A prompt that is the user's turn of a conversation, as in an Alpaca row."""
 
 
 class Evaluation(Frozen):

@@ -68,6 +68,7 @@ def renamed(row: Row, columns: Columns) -> Row:
     if not learnt.isdisjoint(_PREFERENCE_COLUMNS):  # the user has picked the side to learn
         dropped.update(_PREFERENCE_COLUMNS)
     dropped.update({"label", *_PREFERENCE_COLUMNS}.intersection(mapped.values()))
+    dropped.update(theirs for ours, theirs in mapped.items() if ours == "instruction")
     fields = {name: field for name, field in row.fields.items() if name not in dropped}
     fields |= {ours: row.fields[theirs] for ours, theirs in mapped.items()}
     if mapped.get("prompt") == "instruction" and isinstance(fields["prompt"], str):

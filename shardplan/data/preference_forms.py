@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardplan.data.chat.messages import Chat
 from shardplan.data.forms import Form, form_of
 from shardplan.data.prompted_answers import prompted_answers
+from shardplan.data.prompted_chats import after_last_user_turn, labelled_from
 from shardplan.data.rows import Row, bad_data, listed
 from shardplan.schemas.objectives import Kto, OnPreferences, Reward
 
@@ -21,7 +22,7 @@ class PreferenceForm(NamedTuple):
     mark: float = 0.0
 
 
-def _pair(row: Row) -> tuple[Form, ...]:
+def _pair(row: Row, objective: OnPreferences) -> tuple[Form, ...]:
     if missing := [name for name in _SIDES if name not in row.fields]:
         hint = "every row needs chosen and rejected, and neither cell may be empty; map other names with data.columns"
         if not row.fields.keys().isdisjoint(_LABEL_COLUMNS):
@@ -30,7 +31,7 @@ def _pair(row: Row) -> tuple[Form, ...]:
     if labels := [name for name in _LABEL_COLUMNS if str(row.fields.get(name)).lower() in ("true", "false")]:
         hint = f"chosen is always the better answer; if that is so here, set data.ignore_columns: [{labels[0]}]"
         raise bad_data(f"{row.place} is a pair, and its {labels[0]} would be ignored", hint)
-    return tuple(prompted_answers(row, _SIDES))
+    return tuple(prompted_answers(row, _SIDES, needs_one_prompt=not isinstance(objective, Kto | Reward)))
 
 
 def _margin(row: Row) -> float:
@@ -55,14 +56,16 @@ def _labelled(row: Row) -> PreferenceForm:
     if "completion" in row.fields:
         return PreferenceForm(tuple(prompted_answers(row, ["completion"])), mark)
     form = form_of(row)
-    return PreferenceForm((replace(form, labelled=form.labelled[-1:]) if isinstance(form, Chat) else form,), mark)
+    if isinstance(form, Chat):
+        form = labelled_from(row, "the conversation", form, after_last_user_turn(form.messages))
+    return PreferenceForm((form,), mark)
 
 
 def preference_forms(row: Row, objective: OnPreferences) -> list[PreferenceForm]:
     """One, unless KTO takes both sides of a pair."""
     if not isinstance(objective, Kto):
-        return [PreferenceForm(_pair(row), _margin(row) if isinstance(objective, Reward) else 0)]
+        return [PreferenceForm(_pair(row, objective), _margin(row) if isinstance(objective, Reward) else 0)]
     if row.fields.keys().isdisjoint(_SIDES):
         return [_labelled(row)]
-    chosen, rejected = _pair(row)
+    chosen, rejected = _pair(row, objective)
     return [PreferenceForm((chosen,), 1), PreferenceForm((rejected,), 0)]

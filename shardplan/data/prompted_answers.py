@@ -1,174 +1,99 @@
-"""Finds the prompt of a row's answers, wherever the row has it, and gives each answer with that prompt once."""
+"""Gives each of a row's answers with its prompt, once, and refuses a row whose prompt would go unread."""
 
 import os
 import re
+import string
 from collections.abc import Sequence
-from dataclasses import replace
 
-from shardplan.data.chat.messages import Chat, Message, chat_of, from_json_text
-from shardplan.data.forms import CONVERSATION_COLUMNS, Form, form_of
+from shardplan.data.forms import Form, form_of
+from shardplan.data.prompted_chats import HISTORY_COLUMNS, prompted_chats, text_of, turns_in
 from shardplan.data.rows import Row, bad_data, listed
 from shardplan.schemas.diagnostic import ShardplanError
 
-Turns = list[object]
-"""Messages as the row has them."""
-
-_HISTORY_COLUMNS = ("messages", *CONVERSATION_COLUMNS)
 # They would choose another form. Beside a prompt and its answers, they repeat some of those.
-_OTHER_FORMS = ("input_ids", "prompt", "completion", "text", "output", "response", *_HISTORY_COLUMNS)
-_PROMPT_LIKE = ("question", "query", "context", "problem")
-_CONTENT_KEYS = {"content", "value", "tool_calls", "function_call"}
-_PYTHON_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': ")
+_OTHER_FORMS = ("input_ids", "prompt", "completion", "text", "output", "response", *HISTORY_COLUMNS)
+_PROMPT_LIKE = ("question", "query", "problem", "instruction", "input", "context")
+_PYTHON_MESSAGE = re.compile(r"\[?\{('(content|value)': .*, )?'(role|from)': '\w+'")
+# A shorter start that two texts share may be only how every answer starts.
+_SHORTEST_IMPLIED_PROMPT = 32
 
 
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and not ({"role", "from"}.isdisjoint(value) or _CONTENT_KEYS.isdisjoint(value))
+def _unread_prompt(row: Row, columns: Sequence[str]) -> ShardplanError:
+    hint = f"list {listed(columns)} in data.ignore_columns, to train without that"
+    if not row.fields.get("prompt"):
+        likely = next((name for name in columns if name in _PROMPT_LIKE), "NAME")
+        key = "instruction" if row.fields.get("system") else "prompt"
+        hint = f"name the prompt's column, as in data.columns: {{{key}: {likely}}}; or {hint}"
+    return bad_data(f"{row.place} may have its prompt in {listed(columns)}, which would not be read", hint)
 
 
-def _turns_in(row: Row, column: str) -> Turns | None:
-    """None unless it has a message or a list of them, perhaps as JSON text."""
-    value = row.fields.get(column)
-    if isinstance(value, str) and _PYTHON_MESSAGES.match(value):
+def _require_read(row: Row, prompt: str) -> None:
+    """A column whose name says that it is a prompt must be in what is trained."""
+    given = {name: field for name in _PROMPT_LIKE if isinstance(field := row.fields.get(name), str | list) and field}
+    texts = {name: field for name, field in given.items() if isinstance(field, str)}
+    if unread := [name for name in given if (texts[name].strip() not in prompt if name in texts else not prompt)]:
+        raise _unread_prompt(row, unread)
+
+
+def _require_no_other_prompt(row: Row, names: Sequence[str]) -> None:
+    read = (*names, "system", "margin")
+    if unread := [
+        name for name, field in row.fields.items() if name not in read and isinstance(field, str | list) and field
+    ]:
+        raise _unread_prompt(row, unread)
+
+
+def _starts_with_words(text: str, start: str) -> bool:
+    return text.startswith(start) and not (start[-1:].isalnum() and text[len(start) : len(start) + 1].isalnum())
+
+
+def _split_texts(row: Row, names: Sequence[str], texts: list[str]) -> tuple[str, list[str]]:
+    """The prompt, and the answers without it."""
+    prompt = row.fields.get("prompt", "")
+    assert isinstance(prompt, str)
+    if not prompt and len(texts) > 1:
+        # A word that the answers start alike belongs to them.
+        prompt = os.path.commonprefix(texts).rstrip(string.ascii_letters).rstrip()  # noqa: RUF071 (text, and no path)
+        if len(prompt) < _SHORTEST_IMPLIED_PROMPT:
+            _require_no_other_prompt(row, names)
+    elif "prompt" not in row.fields:
+        raise bad_data(f"{row.place} has no prompt, only {listed(row.fields)}", "map its column with data.columns")
+    elif len(texts) == 1 or not all(_starts_with_words(each, prompt) for each in texts):
+        return prompt, texts
+    return prompt, [each.removeprefix(prompt) for each in texts]
+
+
+def _is_conversation(row: Row, names: Sequence[str]) -> bool:
+    fields = row.fields
+    has_instruction = not fields.get("prompt") and (fields.get("instruction") or fields.get("input"))
+    has_turns = any(turns_in(fields.get(name)) for name in (*names, "prompt"))
+    return bool(has_instruction or has_turns or any(map(fields.get, HISTORY_COLUMNS)))
+
+
+def _require_text_or_messages(row: Row, column: str) -> None:
+    value = row.fields[column]
+    if isinstance(value, str) and _PYTHON_MESSAGE.match(value):
         raise bad_data(f"{row.place}: {column} has messages as Python prints them", "write them as JSON, or use JSONL")
-    found = from_json_text(value)
-    turns = found if isinstance(found, list) else [found]
-    return turns if turns and (isinstance(value, list) or all(map(_is_message, turns))) else None
+    if not (isinstance(value, str) or turns_in(value)):
+        raise bad_data(f"{row.place}: {column} must be text or messages", "write it in quotes, or as a list")
 
 
-def _read(row: Row, column: str, turns: Turns) -> list[Message]:
-    return chat_of(Row({column: turns}, row.place), (), column).messages
-
-
-def _text_of(message: Message) -> str:
-    return "".join(message["content"]).strip()
-
-
-def _gist(messages: Sequence[Message]) -> list[object]:
-    return [(each["role"], _text_of(each), each.get("tool_calls")) for each in messages]
-
-
-def _no_prompt(row: Row, unread: Sequence[str]) -> ShardplanError:
-    if not unread:
-        return bad_data(f"{row.place} has no prompt, and no user turn before its answer", "add a prompt")
-    likely = next((name for name in unread if name in _PROMPT_LIKE), unread[0])
-    hint = f"name its column, as in data.columns: {{prompt: {likely}}}; or list {listed(unread)} in data.ignore_columns"
-    return bad_data(f"{row.place} has no prompt, and its {likely} would not be read", hint)
-
-
-def _unread(row: Row, names: Sequence[str]) -> list[str]:
-    read = (*names, "prompt", "system", "margin")
-    return [name for name, field in row.fields.items() if name not in read and field and isinstance(field, str | list)]
-
-
-def _texts(row: Row, names: Sequence[str], answers: list[str]) -> list[dict[str, object]]:
-    prompt, shared = row.fields.get("prompt"), os.path.commonprefix(answers)  # noqa: RUF071 (text, and no path)
-    if prompt is None and len(answers) > 1:
-        unread = _unread(row, names)
-        if shared.strip():  # which may be only how every answer starts
-            unread = [name for name in unread if name in _PROMPT_LIKE or _turns_in(row, name)]
-        if unread:
-            raise _no_prompt(row, unread)
-        prompt = shared
-    if prompt is None:
-        raise _no_prompt(row, _unread(row, names))
-    # A single answer that starts like its prompt may be meant so.
-    repeats = isinstance(prompt, str) and len(answers) > 1 and shared.startswith(prompt)
-    return [{"prompt": prompt, "completion": each.removeprefix(str(prompt)) if repeats else each} for each in answers]
-
-
-def _mentions(messages: Sequence[Message], prompt: str) -> bool:
-    """Whether a user turn is this prompt, but for something around either, such as `Human:`."""
-    asked = (_text_of(each) for each in messages if each["role"] == "user")
-    return any(prompt.strip() in each or (each and each in prompt) for each in asked)
-
-
-def _two_prompts(row: Row, one: str, other: str) -> ShardplanError:
-    hint = f"make them agree, or list {one} in data.ignore_columns"
-    return bad_data(f"{row.place}: {one} is not the prompt that {other} has", hint)
-
-
-def _context(row: Row, answers: Sequence[list[Message]]) -> tuple[str, list[Message]]:
-    """The column that has the turns before the answers, and those turns."""
-    fields, prompt = row.fields, row.fields.get("prompt") or None
-    if turns := _turns_in(row, "prompt"):
-        return "prompt", _read(row, "prompt", turns)
-    if not isinstance(prompt, str | None):
-        raise bad_data(f"{row.place}: prompt must be text or messages", "write it in quotes, or as a list")
-    column = next((name for name in _HISTORY_COLUMNS if fields.get(name)), None)
-    if column and all(each[0]["role"] == "assistant" for each in answers):
-        history = _read(row, column, _turns_in(row, column) or [])
-        if prompt and not _mentions(history, prompt):
-            raise _two_prompts(row, "prompt", column)
-        ends = (len(each) for each in answers if _gist(history[-len(each) :]) == _gist(each))
-        return column, history[: len(history) - next(ends, 0)]
-    if prompt:
-        return "prompt", [{"role": "user", "content": prompt}]
-    if fields.get("instruction") or fields.get("input"):
-        asked = {name: fields[name] for name in ("instruction", "input", "context", "history") if name in fields}
-        alpaca = form_of(Row(asked | {"output": ""}, row.place))
-        assert isinstance(alpaca, Chat)
-        return "instruction", alpaca.messages[:-1]
-    return "prompt", []
-
-
-def _before(row: Row, column: str, context: list[Message], name: str, answer: list[Message]) -> list[Message]:
-    """What of the context must be put before the answer, which may be a whole conversation."""
-    if not context or _gist(answer[: len(context)]) == _gist(context):
-        return []
-    last, first = context[-1]["role"], answer[0]["role"]
-    if first not in ("user", "system"):
-        if last == first == "assistant":
-            raise bad_data(
-                f"{row.place}: {column} ends with an answer, and {name} is another", "end it with the prompt"
-            )
-        return context
-    if first == "user" and last in ("assistant", "system"):
-        return context
-    if not all(_mentions(answer, _text_of(each)) for each in context if each["role"] == "user"):
-        raise _two_prompts(row, column, name)
-    return context[:1] if context[0]["role"] == "system" and first != "system" else []
-
-
-def _chats(row: Row, names: Sequence[str], answers: list[list[Message]]) -> list[Form]:
-    column, context = _context(row, answers)
-    taken = (*names, *_OTHER_FORMS, *(["history"] if column == "instruction" else []))
-    others = {name: field for name, field in row.fields.items() if name not in taken}
-    chats, starts = [], []
-    for name, answer in zip(names, answers, strict=True):
-        before = _before(row, column, context, name, answer)
-        chat = form_of(Row(others | {"messages": [*before, *_turns_of(row, name)]}, f"{row.place} ({name})"))
-        assert isinstance(chat, Chat)
-        chats.append(replace(chat, is_instruction=column == "instruction"))
-        # Of a single conversation that came whole, the answer is the last turn.
-        starts.append(len(chat.messages) - (len(answer) if answer[0]["role"] == "assistant" else 1))
-    if len(chats) > 1:
-        turns = list(zip(*(each.messages for each in chats), strict=False))
-        starts = [next((at for at, (one, other) in enumerate(turns) if one != other), len(turns) - 1)] * 2
-    return [_labelled_from(row, names, *each) for each in zip(names, chats, starts, strict=True)]
-
-
-def _labelled_from(row: Row, names: Sequence[str], name: str, chat: Chat, start: int) -> Chat:
-    labelled = tuple(at for at in chat.labelled if at >= start)
-    if not labelled:
-        raise bad_data(f"{row.place}: {name} has no assistant turn after the prompt", "end it with the answer")
-    if all(each["role"] != "user" for each in chat.messages[: labelled[0]]):
-        raise _no_prompt(row, _unread(row, names))
-    return replace(chat, labelled=labelled)
-
-
-def _turns_of(row: Row, name: str) -> Turns:
-    return _turns_in(row, name) or [{"role": "assistant", "content": row.fields[name]}]
-
-
-def prompted_answers(row: Row, names: Sequence[str]) -> list[Form]:
+def prompted_answers(row: Row, names: Sequence[str], needs_one_prompt: bool = False) -> list[Form]:
     """`names` are the answers' columns. Turns or text that two answers start with alike are part of the prompt."""
     fields = row.fields
-    for name in names:
-        if not (isinstance(fields[name], str) or _turns_in(row, name)):
-            raise bad_data(f"{row.place}: {name} must be text or messages", "write it in quotes, or as a list")
-    texts = [text for name in names if isinstance(text := fields[name], str) and not _turns_in(row, name)]
-    chat_columns = (*_HISTORY_COLUMNS, *(("system",) if fields.get("prompt") else ("instruction", "input")))
-    if len(texts) < len(names) or _turns_in(row, "prompt") or any(map(fields.get, chat_columns)):
-        return _chats(row, names, [_read(row, name, _turns_of(row, name)) for name in names])
+    for column in filter(fields.__contains__, (*names, "prompt")):
+        _require_text_or_messages(row, column)
     others = {name: field for name, field in fields.items() if name not in (*names, *_OTHER_FORMS)}
-    return [form_of(Row(others | each, row.place)) for each in _texts(row, names, texts)]
+    if _is_conversation(row, names):
+        chats = prompted_chats(row, names, others, needs_one_prompt)
+        asked = [text_of(each) for each in chats[0].messages[: chats[0].labelled[0]] if each["role"] != "system"]
+        _require_read(row, "\n".join(asked))
+        if not chats[0].labelled[0]:
+            _require_no_other_prompt(row, names)
+        return list(chats)
+    prompt, answers = _split_texts(row, names, [str(fields[name]) for name in names])
+    _require_read(row, prompt)
+    if fields.get("system"):
+        hint = "to make each row a conversation, map the prompt's column as data.columns.instruction"
+        raise bad_data(f"{row.place} has a system prompt, for which a plain prompt has no place", hint)
+    return [form_of(Row(others | {"prompt": prompt, "completion": each}, row.place)) for each in answers]

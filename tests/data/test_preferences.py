@@ -36,7 +36,12 @@ def pair(chosen, rejected, **columns):
         pair([assistant("yes")], "no", prompt="Q"),
         pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")]),
         pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], prompt=[user("Q")]),
-        pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], prompt="Q\n", messages=[user("other")]),
+        pair(
+            [user("Q"), assistant("yes")],
+            [user("Q"), assistant("no")],
+            prompt="Q\n",
+            messages=[user("Q"), assistant("yes")],
+        ),
         pair(assistant("yes"), assistant("no"), messages=[user("Q")]),
         pair([assistant("yes")], [assistant("no")], messages=[user("Q"), assistant("yes")]),
         pair(
@@ -48,6 +53,7 @@ def pair(chosen, rejected, **columns):
         pair([assistant("yes")], [assistant("no")], instruction="Q"),
         pair("yes", "no", prompt=json.dumps([user("Q")])),
         pair("yes", "no", messages=[user("Q"), assistant("yes")]),
+        pair([user("Q"), assistant("yes")], "no", messages=[user("Q"), assistant("yes")]),
         pair("yes", "no", messages=[user("Q"), assistant("no")], prompt="Q"),
         pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], prompt=""),
         pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], prompt="Human: Q"),
@@ -61,7 +67,9 @@ def test_every_way_to_write_a_conversations_pair_gives_the_same_tokens(project, 
 @pytest.mark.parametrize(
     "row",
     [
-        pair("yes", "no", prompt="Q", system="S"),
+        pair("yes", "no", instruction="Q", system="S"),
+        pair("yes", "no", prompt=[user("Q")], messages=[system("S"), user("Q")]),
+        pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], messages=[system("S")]),
         pair("yes", "no", prompt="Q", messages=[system("S"), user("Q")]),
         pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], prompt=[system("S"), user("Q")]),
         pair(*([system("S"), user("Q"), assistant(each)] for each in SIDES.values()), prompt=[user("Q")]),
@@ -71,9 +79,15 @@ def test_a_system_prompt_comes_once_from_wherever_it_is(project, row):
     assert project.texts(row, objective="dpo") == [f"<|system|>S<|end|>\n{each}" for each in AS_CHAT]
 
 
+def test_a_prompt_that_is_mapped_as_an_instruction_makes_every_row_a_conversation(project):
+    rows = [pair("yes", "no", prompt="Q", system=each) for each in ("", "S")]
+    texts = project.texts(*rows, objective="dpo", data={"columns": {"instruction": "prompt"}})
+    assert texts == [*AS_CHAT, *(f"<|system|>S<|end|>\n{each}" for each in AS_CHAT)]
+
+
 def test_an_answer_may_be_json(project):
-    row = pair('{"from": "a"}', '{"role": "b"}', prompt="Q ")
-    assert project.texts(row, objective="dpo") == ['Q «{"from": "a"}</s>»', 'Q «{"role": "b"}</s>»']
+    row = pair('{"from": "a", "value": "1"}', '{"role": "b"}', prompt="Q ")
+    assert project.texts(row, objective="dpo") == ['Q «{"from": "a", "value": "1"}</s>»', 'Q «{"role": "b"}</s>»']
 
 
 def test_a_table_may_hold_the_sides_as_json(project):
@@ -86,7 +100,14 @@ def test_a_table_may_hold_the_sides_as_json(project):
 def test_text_gets_the_end_token_and_its_prompt_may_be_implied(project):
     expected = ["Is it? «yes</s>»", "Is it? «no</s>»"]
     assert project.texts(pair("yes", "no", prompt="Is it? "), objective="simpo") == expected
-    assert project.texts(pair("Is it? yes", "Is it? no"), objective="simpo") == expected
+    assert project.texts(pair("Is it? Sure", "Is it? Sorry"), objective="simpo") == [
+        "Is it?« Sure</s>»",
+        "Is it?« Sorry</s>»",
+    ]
+    assert project.texts(pair("Hi there", "Hiya", prompt="Hi"), objective="simpo") == [
+        "Hi«Hi there</s>»",
+        "Hi«Hiya</s>»",
+    ]
     assert project.texts(pair("Is it? yes", "Is it? no", prompt="Is it? "), objective="simpo") == expected
     columns = {"prompt": "q", "rejected": "rejected_response"}
     row = {"q": "Is it? ", "chosen": "yes", "rejected_response": "no"}
@@ -145,14 +166,19 @@ def test_each_side_has_max_length_and_a_pair_is_kept_or_lost_whole(project):
         ("dpo", {"prompt": "Q", "completion": "a", "label": True}, "use objective: kto"),
         ("dpo", pair("yes", "no", question="Q"), "data.columns: {prompt: question}"),
         ("dpo", pair([assistant("yes")], [assistant("no")], question="Q"), "data.columns: {prompt: question}"),
-        ("dpo", pair("It is so", "It is not", system="S", question="Q"), "data.columns: {prompt: question}"),
+        ("dpo", pair("It is so", "It is not", system="S", question="Q"), "{instruction: question}"),
         ("dpo", pair([assistant("yes")], [assistant("no")], context=[user("Q")]), "data.columns: {prompt: context}"),
-        ("dpo", pair([user("Q"), assistant("a")], [user("Q"), assistant("b")], prompt="R"), "prompt is not the prompt"),
-        ("dpo", pair("yes", "no", messages=[user("Q"), assistant("old")]), "messages ends with an answer"),
+        ("dpo", pair([user("Q"), assistant("a")], [user("Q"), assistant("b")], prompt="R"), "prompt is not a prompt"),
+        ("dpo", pair("yes", "no", messages=[user("Q"), assistant("old")]), "messages is not a prompt"),
+        ("dpo", pair([user("Q"), assistant("a")], [user("Q"), assistant("b")], prompt="A text. Q"), "not a prompt"),
+        ("dpo", pair([user("Q"), assistant("a")], [user("R"), assistant("b")]), "different prompts, from message 1"),
+        ("dpo", pair("yes", "no", prompt="Translate", input="chat"), "may have its prompt in input"),
+        ("dpo", pair("The capital", "The city", task="Q"), "may have its prompt in task"),
+        ("dpo", pair("yes", "no", prompt="Q", system="S"), "data.columns.instruction"),
         ("dpo", pair(repr([assistant("yes")]), "no", prompt="Q"), "as Python prints them"),
         ("kto", pair("yes", "no", prompt="Q", label=False), "its label would be ignored"),
         ("dpo", pair(3, "no", prompt="Q"), "chosen must be text or messages"),
-        ("dpo", pair([user("Q"), assistant("a")], [user("Q"), user("b")]), "rejected has no assistant turn"),
+        ("kto", pair([user("Q"), assistant("a")], [user("Q"), user("b")]), "rejected has no assistant turn"),
         ("dpo", pair("yes", "no", prompt="Q", images=["a.png"]), "only text can be trained"),
         ("reward", pair("yes", "no", prompt="Q", margin="wide"), "margin must be a number"),
         ("kto", {"prompt": "Q", "completion": "a"}, "has no label"),

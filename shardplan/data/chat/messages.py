@@ -41,6 +41,10 @@ class _BadMessage(Exception):
     """Says what is wrong, in words that follow `message 3`."""
 
 
+def is_known_role(name: str) -> bool:
+    return column_name(name) in (*_ROLES, *_USUAL_ROLES)
+
+
 def from_json_text(value: object) -> object:
     """Tables and Arrow often hold lists and objects as JSON text. Other values are returned as they are."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
