@@ -67,8 +67,11 @@ def _contexts(row: Row, answers: Sequence[list[Message]]) -> Iterator[tuple[str,
         )
         assert isinstance(alpaca, Chat)
         yield "instruction", alpaca.messages[:-1]
+    are_whole = all(each[0]["role"] != "assistant" for each in answers)
     for column in filter(fields.get, HISTORY_COLUMNS):
-        yield column, _history(row, column, answers)
+        # Beside whole conversations, it may be their source in a form of its own.
+        if not are_whole or all(map(_is_message, turns_in(fields[column]) or [None])):
+            yield column, _history(row, column, answers)
 
 
 def _is_within(context: list[Message], turns: list[Message]) -> bool:
@@ -79,7 +82,7 @@ def _is_within(context: list[Message], turns: list[Message]) -> bool:
     return any(found[at : at + len(wanted)] == wanted for at in range(len(found)))
 
 
-def _to_put_before(context: list[Message], turns: list[Message]) -> list[Message] | None:
+def _to_put_before(column: str, context: list[Message], turns: list[Message]) -> list[Message] | None:
     """The part of the context that the turns lack. None if they cannot follow it."""
     if _is_within(context, turns):
         return []
@@ -87,7 +90,9 @@ def _to_put_before(context: list[Message], turns: list[Message]) -> list[Message
         if _gist(context[-overlap:]) == _gist(turns[:overlap]):
             return context[:-overlap]
     last, first = context[-1]["role"], turns[0]["role"]
-    return None if first == "system" or last == first else context
+    # A prompt may end with an earlier turn of the assistant. In a whole conversation, that would be a third answer.
+    is_second_turn = last == first == "assistant" and column == "prompt"
+    return context if is_second_turn or first not in ("system", last) else None
 
 
 def _prompted(
@@ -96,7 +101,7 @@ def _prompted(
     answer = _read(row, name, written)
     before: list[Message] = []
     for column, context in contexts.items():
-        if (missing := _to_put_before(context, before + answer)) is None:
+        if (missing := _to_put_before(column, context, before + answer)) is None:
             hint = f"make them agree, or list {column} in data.ignore_columns"
             raise bad_data(f"{row.place}: {column} is not a prompt that {name} follows or repeats", hint)
         before = missing + before
@@ -136,7 +141,7 @@ def prompted_chats(row: Row, names: Sequence[str], others: dict[str, object], ne
     chats = [_prompted(row, others, name, turns, contexts) for name, turns in written.items()]
     if len(chats) > 1:
         start = _first_difference(row, chats, needs_one_prompt)
-    elif answers[0][0]["role"] == "assistant":
+    elif answers[0][0]["role"] == "assistant" and after_last_user_turn(chats[0].messages[: -len(answers[0])]):
         start = len(chats[0].messages) - len(answers[0])
     else:
         start = after_last_user_turn(chats[0].messages)

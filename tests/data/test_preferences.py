@@ -53,6 +53,7 @@ def pair(chosen, rejected, **columns):
         pair([assistant("yes")], [assistant("no")], instruction="Q"),
         pair("yes", "no", prompt=json.dumps([user("Q")])),
         pair("yes", "no", messages=[user("Q"), assistant("yes")]),
+        pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], conversation=[{"input": "Q", "output": "a"}]),
         pair([user("Q"), assistant("yes")], "no", messages=[user("Q"), assistant("yes")]),
         pair("yes", "no", messages=[user("Q"), assistant("no")], prompt="Q"),
         pair([user("Q"), assistant("yes")], [user("Q"), assistant("no")], prompt=""),
