@@ -73,9 +73,11 @@ def _transformers_loads_the_base(plan: Plan) -> bool:
 def load_example(plan: Plan, folder: Path) -> LoadExample | None:
     """For the export in `folder`. None if it holds only tensors, which no library knows how to build a model for."""
     if (folder / "config.json").exists():
-        (architecture,) = json.loads((folder / "config.json").read_bytes())["architectures"]
-        if scoring_head_in(plan.adapters) and architecture == plan.model.architecture:
-            return LoadExample("shardplan", _with_shardplan(plan, '"path/to/this/folder/adapter"'))
+        architecture = plan.model.architecture
+        if scoring_head_in(plan.adapters):
+            (architecture,) = json.loads((folder / "config.json").read_bytes())["architectures"]
+            if architecture == plan.model.architecture:  # transformers has no classifier for it
+                return LoadExample("shardplan", _with_shardplan(plan, '"path/to/this/folder/adapter"'))
         return LoadExample("transformers", _with_transformers(plan, architecture))
     if (folder / PEFT_CONFIG).exists() and _transformers_loads_the_base(plan):
         if isinstance(plan.objective, Diffusion):

@@ -111,7 +111,7 @@ class Bottleneck(Tieable):
     init_b: Init = "zero"
 
 
-class MlpHead(AdapterBase):
+class MlpHead(Mergeable):
     """Scores a whole example, in place of predicting tokens."""
 
     scheme: Literal["mlp_head"]

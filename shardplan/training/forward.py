@@ -18,7 +18,7 @@ from shardplan.training.kernels.attention import PackedAttention
 from shardplan.training.kernels.cross_entropy import ChunkedHead, transform_logits
 from shardplan.training.kernels.example_attention import steady_sdpa
 from shardplan.training.kernels.hybrid import HybridKernels
-from shardplan.training.kernels.shared_prompts import Exchange, SharingExchange, Unsplit
+from shardplan.training.kernels.shared_prompts import RowExchange, SharingExchange, Unsplit
 from shardplan.training.micro_batch import MicroBatch
 from shardplan.training.model_outputs import ChunkedOutputs, LogitOutputs, ModelOutputs
 from shardplan.training.objectives.interface import Losses
@@ -107,7 +107,7 @@ class LanguageModelForward:
         lengths = batch.lengths if self.is_packed else (batch.input_ids.shape[1],)
         return [self._settings.virtual_tokens + each for each in lengths]
 
-    def _set_up_attention(self, batch: MicroBatch, exchange: Exchange | None, undo: ExitStack) -> None:
+    def _set_up_attention(self, batch: MicroBatch, exchange: RowExchange | None, undo: ExitStack) -> None:
         model, settings = self._model, self._settings
         if settings.batching == "single":
             forget_longest_example(model)
@@ -129,9 +129,9 @@ class LanguageModelForward:
             case _:
                 assert_never(kernel)
 
-    def _exchange(self, batch: MicroBatch) -> Exchange | None:
+    def _exchange(self, batch: MicroBatch) -> RowExchange | None:
         device, shared = batch.input_ids.device, batch.shared
-        exchange: Exchange = Unsplit()
+        exchange: RowExchange = Unsplit()
         if self._context:
             exchange = HeadExchange(self._context, len(shared.kept) if shared else sum(batch.lengths), device)
         elif not self.shares_prompts:  # if it does, every micro-batch takes this way, and a block is compiled once

@@ -14,7 +14,7 @@ from tests.jobs import plan_for, spec_for, write_config
 from tests.token_records import new_tokens, plan_with_record
 
 
-@pytest.mark.parametrize("adapter", [[lora(), IA3, SELECTIVE], [QLORA], [tied(None)], []], ids=label_of)
+@pytest.mark.parametrize("adapter", [[lora(), IA3, SELECTIVE], [QLORA], [lora(), HEAD], [tied(None)], []], ids=label_of)
 def test_the_plan_is_the_one_that_the_compiler_gives(tmp_path, adapter):
     write_config(tmp_path / "model", "llama")
     plain, merged = (
@@ -31,7 +31,7 @@ def test_the_plan_is_the_one_that_the_compiler_gives(tmp_path, adapter):
 
 @pytest.mark.parametrize(
     "adapter",
-    [[lora(), PTUNING], [lora(), HEAD], [IA3, bottleneck()], [tied("add")], [lora(targets=["q_proj", "lm_head"])]],
+    [[lora(), PTUNING], [IA3, bottleneck()], [tied("add")], [lora(targets=["q_proj", "lm_head"])]],
     ids=label_of,
 )
 def test_it_is_refused_where_the_compiler_refuses(tmp_path, adapter):

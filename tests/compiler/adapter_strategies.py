@@ -43,7 +43,7 @@ OPTIONS = {
         "norm_position": [None, "post"],
         "norm_type": ["mixedfusedlayernorm"],
     },
-    "mlp_head": {**_ANY, "out_features": [2, 5]},
+    "mlp_head": {**_ANY, **_MERGE, "out_features": [2, 5]},
     "selective": {
         **_ANY,
         **_LAYERS,

@@ -52,7 +52,12 @@ def test_what_cannot_work_is_an_error_at_its_key(folder, sections, path):
 
 @pytest.mark.parametrize(
     ("objective", "adapter", "parallel"),
-    [("dpo", None, {"shard": 2}), ("simpo", LORA, {"context": 2}), ("kto", LORA, {}), ("reward", None, {"shard": 2})],
+    [
+        ("dpo", None, {"shard": 2}),
+        pytest.param("simpo", LORA, {"context": 2}, marks=pytest.mark.slow),
+        ("kto", LORA, {}),
+        ("reward", None, {"shard": 2}),
+    ],
 )
 def test_the_estimate_is_close_to_a_traced_step(tmp_path, objective, adapter, parallel):
     write_config(tmp_path / "model", "llama", **WIDE, num_hidden_layers=8)

@@ -145,7 +145,8 @@ def test_the_starter_spec_learns_from_thirty_rows(tmp_path):
 def test_the_best_checkpoint_is_kept_across_a_resume_and_exported(project):
     write_rows(project / "valid.jsonl", id_rows(2))
     settings = {"data": {"eval": {"path": "valid.jsonl"}}, "eval_every": 1, "keep_best": True, "keep_checkpoints": 1}
-    with mock.patch.object(step_loop, "evaluate", side_effect=[3.0, 1.0, 2.0, float("nan"), 1.5, 4.0, 9.0]):
+    results = [{"eval_loss": each} for each in (3.0, 1.0, 2.0, float("nan"), 1.5, 4.0, 9.0)]
+    with mock.patch.object(step_loop, "evaluate", side_effect=results):
         out = run(project, steps=3, **settings)
         assert saved(run(project, steps=6, **settings)) == ["step-2", "step-6"]
         assert export_checkpoint(run_plan(project, **settings), project, project / "best", "best") == 2

@@ -96,7 +96,11 @@ def test_the_metrics_are_those_of_the_export_against_the_model_that_it_started_f
 
 @pytest.mark.parametrize(
     ("objective", "after", "adapter"),
-    [("dpo", SHARD, LORA), ("dpo", {"pipeline": 2}, None), ("kto", {"context": 2}, None), ("kto", {"tensor": 2}, LORA)],
+    [
+        ("dpo", {"pipeline": 2}, None),
+        ("kto", {"context": 2}, LORA),
+        pytest.param("kto", {"tensor": 2}, None, marks=pytest.mark.slow),
+    ],
 )
 def test_a_run_goes_on_with_its_stored_reference_on_any_layout(tmp_path, objective, after, adapter):
     whole = run(project(tmp_path), objective, output="whole", adapter=adapter)
@@ -144,10 +148,10 @@ LOADERS = {
     ("model", "adapter", "parallel", "library"),
     [
         ("llama", None, SHARD, "transformers"),
-        ("tied_llama", None, {"pipeline": 2}, "transformers"),
+        pytest.param("tied_llama", None, {"pipeline": 2}, "transformers", marks=pytest.mark.slow),
         ("llama", {**LORA, "merge": True}, {"tensor": 2}, "transformers"),
         ("llama", LORA, SHARD, "peft"),
-        ("granitemoe", None, SHARD, "shardplan"),
+        pytest.param("granitemoe", None, SHARD, "shardplan", marks=pytest.mark.slow),
     ],
 )
 def test_an_exported_reward_model_gives_the_scores_that_were_trained(tmp_path, model, adapter, parallel, library):

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from tests.jobs import plan_for, save_model, write_rows
 from tests.runs import column, save_tokenizer
 
-pytestmark = pytest.mark.ranks(1)
+pytestmark = [pytest.mark.ranks(1), pytest.mark.slow]
 
 # The chosen answers have one length, so that TRL's mean over their tokens is the papers' mean over the pairs.
 PAIRS = [{"prompt": "is it " * (1 + at % 3), "chosen": f"yes {at}", "rejected": "no" * (1 + at)} for at in range(6)]

@@ -14,7 +14,7 @@ from shardplan.schemas.graph.probe import AttentionKernel
 from shardplan.training.kernels import flex_attention, split_heads
 from shardplan.training.kernels.attention_formula import AttentionTerms, attention_formula
 from shardplan.training.kernels.example_attention import eager, efficient, sdpa
-from shardplan.training.kernels.shared_prompts import Exchange
+from shardplan.training.kernels.shared_prompts import RowExchange
 from shardplan.training.kernels.strip_attention import split_into_strips, strip_attention
 from shardplan.training.kernels.varlen_attention import Bounds, varlen_attention
 
@@ -37,7 +37,7 @@ class PackedAttention:
         self._kernel = kernel
 
     def begin(
-        self, lengths: Sequence[int], device: torch.device, rows: int = 1, exchange: Exchange | None = None
+        self, lengths: Sequence[int], device: torch.device, rows: int = 1, exchange: RowExchange | None = None
     ) -> None:
         """Each row has examples of these lengths. `exchange` is for context parallelism and shared prompts."""
         self._exchange = exchange

@@ -12,7 +12,7 @@ from torch import nn
 from shardplan.runtime.compat.hybrid_layers import Function, kernel_slots, slots_filled
 from shardplan.schemas.graph.hybrid import HybridImplementation, HybridKernel
 from shardplan.training.kernels import hybrid_fla, hybrid_reference, split_heads
-from shardplan.training.kernels.shared_prompts import Exchange
+from shardplan.training.kernels.shared_prompts import RowExchange
 
 _STATE_ARGUMENTS = ("initial_state", "initial_states", "output_final_state", "return_final_states")
 _ON_SPLIT_HEADS: dict[HybridKernel, Function] = {
@@ -40,7 +40,7 @@ class HybridKernels:
         self._by_slot = {slot: self._replacement(slot.kernel, slot.reference) for slot in slots if slot.kernel}
         self.functions = {slot.kernel: function for slot, function in self._by_slot.items()}
 
-    def begin(self, lengths: Sequence[int], device: torch.device, exchange: Exchange | None = None) -> None:
+    def begin(self, lengths: Sequence[int], device: torch.device, exchange: RowExchange | None = None) -> None:
         """The micro-batch is one row of examples of these lengths, or rows of one example each."""
         self._lengths, self._exchange = lengths, exchange
         self._bounds = hybrid_fla.bounds_of(lengths, device) if self._fla else {}

@@ -11,7 +11,7 @@ import torch
 from shardplan.runtime.tensors import uploaded
 
 
-class Exchange(Protocol):
+class RowExchange(Protocol):
     """Between the tokens that a rank's layers see and the whole row. Tensors are (tokens, heads, ...)."""
 
     ranks: int
@@ -44,7 +44,7 @@ class SharedTokens(NamedTuple):
 
 
 class SharingExchange:
-    def __init__(self, inner: Exchange, shared: SharedTokens, device: torch.device) -> None:
+    def __init__(self, inner: RowExchange, shared: SharedTokens, device: torch.device) -> None:
         self._inner, self.ranks = inner, inner.ranks
         self._kept, self._sources = uploaded(shared.kept, device), uploaded(shared.sources, device)
 

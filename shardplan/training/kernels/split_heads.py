@@ -11,13 +11,13 @@ import torch
 from shardplan.runtime.compat.hybrid_layers import Function
 from shardplan.schemas.plan.context import HeadSplit
 from shardplan.training.kernels.attention_formula import AttentionTerms
-from shardplan.training.kernels.shared_prompts import Exchange
+from shardplan.training.kernels.shared_prompts import RowExchange
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionTerms], torch.Tensor]
 
 
 def attention(
-    exchange: Exchange,
+    exchange: RowExchange,
     kernel: Attend,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -38,7 +38,7 @@ def attention(
 
 
 def convolution(
-    exchange: Exchange,
+    exchange: RowExchange,
     kernel: Function,
     hidden: torch.Tensor,
     weight: torch.Tensor,
@@ -56,7 +56,7 @@ def convolution(
 
 
 def delta_rule(
-    exchange: Exchange,
+    exchange: RowExchange,
     kernel: Function,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -74,7 +74,7 @@ def delta_rule(
 
 
 def mamba2_scan(
-    exchange: Exchange,
+    exchange: RowExchange,
     kernel: Function,
     hidden: torch.Tensor,
     dt: torch.Tensor,
