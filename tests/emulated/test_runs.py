@@ -6,14 +6,29 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from shardplan.runtime.parallel.control import on_first_rank
 from shardplan.training.loop import train
-from tests.emulated.twins import EXPERT, QLORA, Job, as_installed, emulating, on_its_card, run_plan
-from tests.jobs import id_rows, save_model, spec_for, verified, write_rows
+from tests.emulated.twins import (
+    CONTEXT,
+    EXPERT,
+    PIPELINE,
+    QLORA,
+    RECOMPUTE,
+    Job,
+    as_installed,
+    emulating,
+    on_its_card,
+    run_plan,
+    tracing_all,
+)
+from tests.jobs import LORA, id_rows, save_model, spec_for, verified, write_rows
 from tests.ranks import ROOT, run
-from tests.runs import assert_same_run, column, exported
+from tests.runs import assert_same_run, column, exported, save_tokenizer
 
 EVALUATED = {"eval": {"fraction": 0.25}}
+PAIRS = [{"prompt": f"is {at} so? ", "chosen": "yes" * (1 + at % 3), "rejected": "no"} for at in range(12)]
 H100 = {"device": "h100", "devices_per_node": 2}
 
 
@@ -41,6 +56,38 @@ def test_a_run_evaluates_resumes_and_exports(job, tmp_path):
     assert exported(straight).keys() == exported(twin).keys()
     torch.testing.assert_close(column(straight, "loss"), column(twin, "loss"), rtol=0.01, atol=0)
     assert column(straight, "eval_loss")[1::2] == pytest.approx(column(twin, "eval_loss")[1::2], rel=0.01)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("objective", "job"),
+    [
+        ("dpo", Job("mistral", adapter=LORA)),
+        pytest.param("dpo", Job("llama", train={"compile": True, **RECOMPUTE}), marks=pytest.mark.slow),
+        pytest.param("simpo", Job("gpt_oss", EXPERT), marks=pytest.mark.slow),
+        pytest.param("kto", Job("tied_llama", PIPELINE), marks=pytest.mark.slow),
+        pytest.param("reward", Job("llama", CONTEXT), marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_on_preferences_follows_its_twin(objective, job, tmp_path):
+    def write_data():
+        save_tokenizer(tmp_path / "model")
+        write_rows(tmp_path / "pairs.jsonl", PAIRS)
+
+    def losses_on(device, output):
+        data = {"path": "pairs.jsonl", "max_length": 32, **EVALUATED}
+        settings = job.train | {"steps": 3, "batch_size": 3, "optimizer": {"lr": 1e-3}}
+        plan = as_installed(
+            job.but(train=settings).plan(tmp_path, device, objective=objective, data=data, output=output)
+        )
+        with tracing_all(plan):
+            assert train(plan, tmp_path) == 0
+        dist.barrier()
+        return [*column(tmp_path / output, "loss"), column(tmp_path / output, "eval_loss")[-1]]
+
+    with on_its_card(job, tmp_path):
+        on_first_rank(write_data)
+        assert losses_on(None, "gpu") == pytest.approx(losses_on("cpu", "twin"), rel=0.05)
 
 
 @pytest.mark.ranks(2)
