@@ -43,11 +43,12 @@ class Tally:
 
     def require_no_refusal(self, settings: EncodingSettings) -> None:
         if self.refused:
-            max_length, or_split = settings.max_length, "split, " * isinstance(settings.objective, Sft)
+            max_length = settings.max_length
+            ways = "split, truncate or drop" if isinstance(settings.objective, Sft) else "truncate or drop"
             length, place = self.longest_refused
             others = f", and so do {self.refused - 1:,} shorter examples" if self.refused > 1 else ""
             message = f"{place} has {length:,} tokens, which passes the default max_length of {max_length:,}{others}"
-            hint = f"set data.max_length: {length} to keep them, or data.overflow to {or_split}truncate or drop"
+            hint = f"set data.max_length: {length} to keep them, or data.overflow to {ways}"
             raise ShardplanError(codes.ROW_TOO_LONG.at("data.max_length", message, hint))
 
 

@@ -50,19 +50,22 @@ def _starting_weights(sharded: ShardedModel, plan_folder: Path) -> str:
 class _ReferencePass:
     """Every method is a collective."""
 
-    def __init__(self, sharded: ShardedModel, plan_folder: Path, is_resumed: bool) -> None:
+    def __init__(self, sharded: ShardedModel, plan_folder: Path, earlier: Sequence[Path]) -> None:
+        """`earlier` are the files of the run that is resumed. It keeps the reference that it began with."""
         objective = objective_for(sharded)
         assert isinstance(objective, AnswerObjective)
-        self._sharded, self._objective, self._is_resumed = sharded, objective, is_resumed
+        self._sharded, self._objective = sharded, objective
         self._model = on_first_rank(partial(_starting_weights, sharded, plan_folder))
+        self._began_with = on_first_rank(
+            lambda: next((each.model for each in map(read_references, earlier) if each), self._model)
+        )
 
     def _stored(self, file: Path, examples: int, data_digest: str) -> References:
-        """A resumed run keeps the reference that it began with, even if `init_from` has changed since."""
         data = digest([self._sharded.plan.job_id, data_digest])
         found = on_first_rank(partial(read_references, file))
-        if found and found.data == data and (found.model == self._model or self._is_resumed):
+        if found and (found.data, found.model) == (data, self._began_with):
             return found
-        return References(np.full((examples, 2), np.nan, np.float32), data, self._model)
+        return References(np.full((examples, 2), np.nan, np.float32), data, self._began_with)
 
     def _compute(self, file: Path, data: PreferenceData, references: References, missing: Sequence[int]) -> None:
         done, saved_at = 0, time.monotonic()
@@ -100,11 +103,11 @@ def with_references(
     sharded: ShardedModel, plan_folder: Path, output: Output, data: RunData, is_resumed: bool
 ) -> RunData:
     """A collective. Call it before a checkpoint is restored. It computes only what the run needs and has not stored."""
-    reference_pass = _ReferencePass(sharded, plan_folder, is_resumed)
-    needed: Sequence[int] = data.order.examples_in_run()
-    examples = reference_pass.fill(output.references / "training.safetensors", data.examples, data.digest, needed)
+    training, evaluation = (output.references / f"{name}.safetensors" for name in ("training", "evaluation"))
+    reference_pass = _ReferencePass(sharded, plan_folder, earlier=(training, evaluation) if is_resumed else ())
+    examples = reference_pass.fill(training, data.examples, data.digest, data.order.examples_in_run())
     if data.held_out is None:
         return replace(data, examples=examples)
-    file, needed = output.references / "evaluation.safetensors", range(len(data.held_out))
     held_out_digest = f"{data.digest} {data.held_out_digest}"
-    return replace(data, examples=examples, held_out=reference_pass.fill(file, data.held_out, held_out_digest, needed))
+    held_out = reference_pass.fill(evaluation, data.held_out, held_out_digest, range(len(data.held_out)))
+    return replace(data, examples=examples, held_out=held_out)

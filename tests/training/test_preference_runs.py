@@ -135,6 +135,9 @@ def test_the_reference_includes_the_adapter_that_training_starts_from(tmp_path):
     on_first_rank(lambda: shutil.copytree(out / "model", first / "model", dirs_exist_ok=True))
     with pytest.raises(ShardplanError, match="weights that this run started from have changed"):
         run(tmp_path, "dpo", adapter=continued)
+    on_first_rank(lambda: (out / "reference/training.safetensors").unlink())
+    with pytest.raises(ShardplanError, match="weights that this run started from have changed"):
+        run(tmp_path, "dpo", adapter=continued)
 
 
 LOADERS = {
