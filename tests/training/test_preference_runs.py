@@ -132,6 +132,7 @@ def test_the_reference_includes_the_adapter_that_training_starts_from(tmp_path):
     stored = torch.from_numpy(read_references(out / "reference/evaluation.safetensors").values)
     torch.testing.assert_close(stored, log_probs(load_adapted(first / "model"), tmp_path, HELD_OUT))
     assert column(out, "loss")[0] == pytest.approx(math.log(2), abs=1e-5)
+    dist.barrier()  # the other rank may still be reading that adapter
     on_first_rank(lambda: shutil.copytree(out / "model", first / "model", dirs_exist_ok=True))
     with pytest.raises(ShardplanError, match="weights that this run started from have changed"):
         run(tmp_path, "dpo", adapter=continued)
