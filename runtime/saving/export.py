@@ -33,17 +33,13 @@ from shardplan.schemas.runs import Results
 _ADAPTER_BESIDE_MERGED = "adapter"
 
 
-def _is_whole_model(plan: Plan) -> bool:
-    return exports_whole_model(plan.adapters)
-
-
 def _classifier(trained: Trained) -> str | None:
     """The class that a whole model with a scoring head is exported as, if transformers has one."""
     adapters = trained.plan.adapters
     return matching_classifier(trained.module) if scoring_head_in(adapters) and exports_whole_model(adapters) else None
 
 
-def _write_adapter(trained: Trained, folder: Path, plan_folder: Path, target: Path) -> Tensors:
+def _write_adapter(trained: Trained, folder: Path, plan_folder: Path, target: Path, classifier: str | None) -> Tensors:
     """A collective. The first rank gets the adapter's weights. Errors name `target`."""
     plan = trained.plan
     by_name = {each.name: each for each in plan.layout.parameters}
@@ -51,7 +47,7 @@ def _write_adapter(trained: Trained, folder: Path, plan_folder: Path, target: Pa
     weights = trained.gathered({name: by_name[name] for adapter in plan.adapters for name in adapter.weights})
     weights = {name: weight.float() for name, weight in weights.items()}
     matrices = trained.gathered({name: by_base_name[name] for name in whole_matrices_for_peft(plan.adapters)})
-    adapter_folder = folder / _ADAPTER_BESIDE_MERGED if _is_whole_model(plan) else folder
+    adapter_folder = folder / _ADAPTER_BESIDE_MERGED if exports_whole_model(plan.adapters) else folder
 
     def write() -> None:
         description = describe_adapter(plan, plan_folder, target)
@@ -59,7 +55,7 @@ def _write_adapter(trained: Trained, folder: Path, plan_folder: Path, target: Pa
             adapter_folder.mkdir(exist_ok=True)
             save_adapters(trained.module, description, weights, matrices, adapter_folder)
 
-    if not (tunes_whole_model(plan.adapters) and _classifier(trained)):
+    if not (tunes_whole_model(plan.adapters) and classifier):
         on_first_rank(write)
     return weights
 
@@ -69,11 +65,11 @@ def _write_score(plan: Plan, adapter_weights: Tensors, writer: WeightWriter, tar
         writer.add({SCORE_WEIGHT: adapter_weights[SCORE_WEIGHT].to(TORCH_DTYPES[plan.dtypes.compute])})
 
 
-def _finish_model(trained: Trained, writer: WeightWriter, folder: Path) -> int:
+def _finish_model(trained: Trained, writer: WeightWriter, folder: Path, classifier: str | None) -> int:
     """Adds what the model does not hold itself. Returns how many tensors came straight from the source."""
     unbuilt = 0
     if isinstance(trained.module, PreTrainedModel):
-        write_config(trained.plan, trained.module, folder, _classifier(trained))
+        write_config(trained.plan, trained.module, folder, classifier)
         for name, tensor in unbuilt_tensors(trained.module, trained.plan):
             if name not in writer:
                 writer.add({name: tensor})
@@ -87,21 +83,21 @@ def write_export(trained: Trained, folder: Path, plan_folder: Path, results: Res
     plan, target = trained.plan, folder.resolve()
     partial = on_first_rank(lambda: begin_export(target))
     writer = WeightWriter(partial)
+    is_whole_model, classifier = exports_whole_model(plan.adapters), _classifier(trained)
 
     def finish() -> None:
         with writing(target):
-            unbuilt = _finish_model(trained, writer, partial) if _is_whole_model(plan) else 0
+            unbuilt = _finish_model(trained, writer, partial, classifier) if is_whole_model else 0
             write_companions(plan, plan_folder, partial)
             if card := model_card(plan, results, partial, unbuilt):
                 (partial / MODEL_CARD).write_text(card, encoding="utf-8")
         publish_export(target)
 
     try:
-        adapter_weights = _write_adapter(trained, partial, plan_folder, target) if plan.adapters else {}
-        if _is_whole_model(plan):
-            is_classifier = _classifier(trained) is not None
-            write_layers(trained, adapter_weights, writer, target, with_head=not is_classifier)
-            if is_classifier:
+        adapter_weights = _write_adapter(trained, partial, plan_folder, target, classifier) if plan.adapters else {}
+        if is_whole_model:
+            write_layers(trained, adapter_weights, writer, target, with_head=classifier is None)
+            if classifier:
                 on_first_rank(lambda: _write_score(plan, adapter_weights, writer, target))
         on_first_rank(finish)
     except ShardplanError:
