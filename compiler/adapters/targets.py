@@ -22,6 +22,7 @@ ROLE_TARGETS: dict[str, tuple[Role, ...]] = {
     "all": tuple(Role),
 }
 ALL_LINEAR = "all-linear"
+LINEAR_MODULES = "linear-modules"
 PATTERN = "re:"
 # The matrices of fused experts: the role of each, and the other names that checkpoints give it.
 _EXPERT_ROLES = {"gate_up_proj": Role.MLP_FC1, "up_proj": Role.MLP_FC1, "down_proj": Role.MLP_FC2}
@@ -66,8 +67,8 @@ def _is_named(name: str, target: str) -> bool:
 def _matches(layer: Target, target: str, graph: ModelGraph) -> bool:
     if target in ROLE_TARGETS:
         return layer.role in ROLE_TARGETS[target]
-    if target == ALL_LINEAR:
-        return layer.name != graph.head
+    if target in (ALL_LINEAR, LINEAR_MODULES):
+        return layer.name != graph.head and (target == ALL_LINEAR or isinstance(layer, Linear))
     names = [layer.name]
     if isinstance(layer, ExpertMatrix):
         names += [f"{parent_of(layer.name)}.{leaf}" for leaf in _CHECKPOINT_NAMES.get(leaf_of(layer.name), ())]

@@ -23,6 +23,10 @@ def _text_only_keys(spec: Spec) -> Iterator[str]:
             "data.split": data.split,
             "data.columns": data.columns != Columns(),
             "data.ignore_columns": data.ignore_columns,
+            "data.system_prompt": data.system_prompt,
+            "data.drop_system": data.drop_system,
+            "data.train_on": data.train_on != "answers",
+            "data.min_length": data.min_length,
             "data.max_length": data.max_length,
             "data.overflow": data.overflow,
             "data.eval.split": data.eval and data.eval.split,
@@ -55,6 +59,8 @@ def _text_errors(spec: Spec, model: str) -> Iterator[Diagnostic]:
         if is_classifier and spec.data and spec.data.overflow == "split":
             message = "mlp_head learns one label for a whole row, so a row cannot be split"
             yield codes.INVALID_VALUE.at("data.overflow", message, "use truncate or drop")
+        if is_classifier and spec.data and spec.data.train_on != "answers":
+            yield codes.INVALID_VALUE.at("data.train_on", "mlp_head learns a row's label, and no tokens", "remove it")
     if spec.data and spec.data.resolution:
         yield codes.INVALID_VALUE.at("data.resolution", f"{model} does not train on images", "remove it")
 
@@ -70,6 +76,8 @@ def _preference_errors(spec: Spec, objective: OnPreferences, graph: ModelGraph) 
     if spec.data and spec.data.overflow == "split":
         message = f"{objective.name} judges whole answers, so a row cannot be split"
         yield codes.INVALID_VALUE.at("data.overflow", message, "use truncate or drop")
+    if spec.data and spec.data.train_on != "answers":
+        yield codes.INVALID_VALUE.at("data.train_on", f"{objective.name} judges what follows the prompt", "remove it")
     for path, adapter in spec.adapters:
         if not isinstance(adapter, MlpHead):
             continue

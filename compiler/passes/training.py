@@ -52,6 +52,9 @@ def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagn
         message = f"{example} does not fit in batch_tokens={training.batch_tokens}"
         hint = f"raise it to at least {training.example_tokens}, or lower data.max_length"
         yield codes.INVALID_VALUE.at("train.batch_tokens", message, hint)
+    if spec.data and (spec.data.min_length or 0) > training.max_length:
+        message = f"min_length={spec.data.min_length} is above max_length={training.max_length}, so no example is left"
+        yield codes.INVALID_VALUE.at("data.min_length", message, "lower it")
     for key, is_set in (("eval_every", training.eval_every), ("keep_best", training.keep_best)):
         if is_set and spec.data and spec.data.eval is None:
             hint = "add data.eval, as in {path: valid.jsonl} or {fraction: 0.05}"

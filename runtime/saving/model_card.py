@@ -18,7 +18,7 @@ from shardplan.schemas.plan.adapters import (
     tunes_whole_model,
 )
 from shardplan.schemas.runs import Results
-from shardplan.schemas.spec.data import HUB_PREFIX, RowSource
+from shardplan.schemas.spec.data import HUB_PREFIX, HubDataset, RowSource
 
 _HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 _PIPELINES = {"scoring": "text-classification", "reward": "text-classification", "diffusion": "text-to-image"}
@@ -43,7 +43,7 @@ def _hub_name(source: RowSource) -> str | None:
 
 
 def _dataset_id(source: RowSource) -> str | None:
-    name, _, _ = (_hub_name(source) or "").partition("@")
+    name = HubDataset.at(_hub_name(source) or "").name
     return name if _HUB_ID.fullmatch(name) else None
 
 

@@ -11,6 +11,11 @@ MISSING_KEY = Code("missing-key", "error", "A required key is absent.")
 INVALID_VALUE = Code("invalid-value", "error", "A value has the wrong type or is out of range.")
 FORMAT_VERSION = Code("format-version", "error", "A plan, lock file or checkpoint comes from a newer shardplan.")
 
+# Other trainers' recipes
+RECIPE_UNSUPPORTED = Code("recipe-unsupported", "error", "A recipe asks for maths that shardplan does not have.")
+RECIPE_DIFFERS = Code("recipe-differs", "warning", "A recipe's setting is kept only in part, so results may differ.")
+RECIPE_LEFT_OUT = Code("recipe-left-out", "note", "A recipe's keys change only speed, memory or logging, or nothing.")
+
 # Models
 MODEL_NOT_FOUND = Code("model-not-found", "error", "The model source is unknown, gated or unreachable.")
 MODEL_UNBUILDABLE = Code("model-unbuildable", "error", "transformers cannot build a language model from the config.")

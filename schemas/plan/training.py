@@ -4,7 +4,7 @@ from typing import Annotated
 
 from shardplan.schemas.base import Count, Frozen, Natural, Positive, Unhashed
 from shardplan.schemas.optimizers import Optimizer
-from shardplan.schemas.spec.data import Columns, Evaluation, Overflow, RowSource
+from shardplan.schemas.spec.data import Columns, Evaluation, Overflow, RowSource, TrainOn
 from shardplan.schemas.spec.train import DEFAULT_TIMEOUT_SECONDS, Clip, Interval, Schedule
 
 
@@ -24,6 +24,10 @@ class PlannedData(Frozen):
     sources: tuple[RowSource, ...] = ()
     limit: Count | None = None
     ignore_columns: tuple[str, ...] = ()
+    system_prompt: str | None = None
+    drop_system: bool = False
+    train_on: TrainOn = "answers"
+    min_length: Count | None = None
 
     @property
     def training_sources(self) -> tuple[RowSource, ...]:

@@ -1,14 +1,71 @@
 """The spec's `data` section."""
 
-from typing import Annotated, Literal, Self
+from string import Formatter
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
-from shardplan.schemas.base import Count, Frozen, Positive, Text
+from shardplan.schemas.base import Count, Frozen, NamedValues, Positive, Text
 
 HUB_PREFIX = "hf://"
 Overflow = Literal["split", "truncate", "drop"]
+TrainOn = Literal["answers", "last_answer", "all"]
+
+
+class HubDataset(NamedTuple):
+    name: str
+    inside: str
+    """A file, a pattern of files, or a folder that ends with a slash. Empty for the whole dataset."""
+    revision: str
+
+    @classmethod
+    def at(cls, location: str) -> "HubDataset":
+        """`location` is OWNER/NAME[/PATH][@REVISION]."""
+        path, _, revision = location.partition("@")
+        parts = path.split("/", 2)
+        return cls("/".join(parts[:2]), "".join(parts[2:]), revision)
+
+
+def _has_plain_placeholders(text: str) -> str:
+    try:
+        is_plain = all(name != "" and not (style or cast) for _, name, style, cast in Formatter().parse(text))
+    except ValueError:
+        is_plain = False
+    if not is_plain:
+        raise ValueError("should have only a column's name in each pair of braces, and any other brace doubled")
+    return text
+
+
+_Pattern = Annotated[Text, AfterValidator(_has_plain_placeholders)]
+_Patterns = Annotated[
+    tuple[_Pattern, ...],
+    Field(min_length=1),
+    BeforeValidator(
+        lambda value: (value,) if isinstance(value, str) else value, json_schema_input_type=str | list[str]
+    ),
+]
+
+
+class RowFormat(Frozen):
+    """Texts with {COLUMN} placeholders. Of several, a row takes the first with no empty column, or else the last."""
+
+    prompt: _Patterns
+    completion: _Patterns | None = None
+    chosen: _Patterns | None = None
+    rejected: _Patterns | None = None
+
+    @model_validator(mode="after")
+    def _has_answers(self) -> Self:
+        if (self.chosen is None) != (self.rejected is None) or (self.completion is None) == (self.chosen is None):
+            raise ValueError("should have completion, or else chosen and rejected")
+        return self
+
+
+def _has_role_names(roles: tuple[tuple[str, object], ...]) -> tuple[tuple[str, object], ...]:
+    if not all(isinstance(role, str) for _, role in roles):
+        raise ValueError("should map each of the data's roles to one name, as in {customer: user}")
+    return roles
 
 
 class Columns(Frozen):
@@ -26,6 +83,41 @@ class Columns(Frozen):
     rejected: Text | None = None
     instruction: Text | None = None
     """A prompt that is the user's turn of a conversation, as in an Alpaca row."""
+    input: Text | None = None
+    """What follows the instruction, on the next line."""
+    output: Text | None = None
+    """The answer to the instruction."""
+    system: Text | None = None
+    history: Text | None = None
+    tools: Text | None = None
+    others: Literal["read", "ignore"] = "read"
+    """ignore: a row has only the columns that are named here."""
+    format: RowFormat | None = None
+    """Builds a prompt and its answers as plain text, from any of the row's columns."""
+    role_key: Text | None = None
+    """The key of a message's role, if it is not role or from."""
+    content_key: Text | None = None
+    """The key of a message's text, if it is not content or value."""
+    roles: Annotated[NamedValues, AfterValidator(_has_role_names)] = ()
+    """From the data's names for roles to system, user, assistant or tool."""
+
+    @property
+    def mapped(self) -> dict[str, str]:
+        """From shardplan's name for each column that is named here to the data's."""
+        return {ours: theirs for ours in COLUMN_NAMES if (theirs := getattr(self, ours))}
+
+    @model_validator(mode="after")
+    def _has_format_or_names(self) -> Self:
+        if self.format and (self.mapped.keys() - {"label"} or self.role_key or self.content_key or self.roles):
+            raise ValueError("should name no column but label beside format, whose placeholders name the columns")
+        if self.others == "ignore" and not (self.mapped or self.format):
+            raise ValueError("should name a column to take others: ignore")
+        return self
+
+
+COLUMN_NAMES = tuple(
+    name for name in Columns.model_fields if name not in ("others", "format", "role_key", "content_key", "roles")
+)
 
 
 class Evaluation(Frozen):
@@ -74,6 +166,14 @@ class Data(Frozen):
     columns: Columns = Columns()
     ignore_columns: tuple[Text, ...] = ()
     """Columns that are removed from every row as it is read."""
+    system_prompt: Text | None = None
+    """For the conversations that have none."""
+    drop_system: bool = False
+    """Remove the system prompt that a conversation starts with."""
+    train_on: TrainOn = "answers"
+    """The labelled tokens: every answer, only a conversation's last, or all, with the prompts."""
+    min_length: Count | None = None
+    """Examples with fewer tokens are dropped."""
     eval: Evaluation | None = None
     max_length: Annotated[Count, Field(ge=2)] | None = None
     """The most tokens in an example. Default: 2048, or the model's limit if that is lower."""

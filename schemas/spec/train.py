@@ -28,6 +28,8 @@ class Schedule(Frozen):
     warmup_steps: Natural = 0
     warmup_ratio: Fraction = 0.0
     """The warm-up as a share of the run's steps."""
+    max_warmup_steps: Count | None = None
+    """A cap on the steps that `warmup_ratio` gives."""
     min_lr: NonNegative = 0.0
     """The rate that the decay ends at."""
     decay_steps: Count | None = None
@@ -39,6 +41,8 @@ class Schedule(Frozen):
     def _has_one_warmup(self) -> Self:
         if self.warmup_steps and self.warmup_ratio:
             raise ValueError("should have warmup_steps or warmup_ratio, not both")
+        if self.max_warmup_steps and not self.warmup_ratio:
+            raise ValueError("should have warmup_ratio to take max_warmup_steps")
         return self
 
     @model_validator(mode="after")
@@ -51,7 +55,8 @@ class Schedule(Frozen):
 
     def warmup_in(self, steps: int) -> int:
         """The warm-up's steps. A run of one step has none, since that step would have a rate of 0."""
-        return 0 if steps == 1 else self.warmup_steps or math.ceil(self.warmup_ratio * steps)
+        from_ratio = min(math.ceil(self.warmup_ratio * steps), self.max_warmup_steps or steps)
+        return 0 if steps == 1 else self.warmup_steps or from_ratio
 
     def decay_in(self, steps: int) -> int:
         """The steps that wsd asks for its decay. The warm-up may leave it fewer."""

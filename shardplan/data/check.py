@@ -113,7 +113,7 @@ def _row_problems(
         # A plan that was compiled from a lock file still has the template.
         for row, form in forms:
             if plan.tokenizer and isinstance(form, Chat):
-                encoder.chat_renderer.passages(form, row.place)
+                encoder.chat_renderer.passages(encoder.as_asked(form), row.place)
         message = f"the rows were not tokenised: {error.diagnostics[0].message}"
         yield codes.TOKENIZER_NOT_FOUND.at("model.source", message, "check again where the tokenizer is")
 

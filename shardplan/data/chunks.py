@@ -73,6 +73,14 @@ def _may_truncate(lengths: Sequence[int], place: str, settings: EncodingSettings
     return True
 
 
+def _is_long_enough(lengths: Sequence[int], settings: EncodingSettings, tally: Tally) -> bool:
+    """Counts an example that is not. A pair has a length for each side."""
+    if max(lengths) >= (settings.min_length or 0):
+        return True
+    tally.counts.update(dropped=1, dropped_tokens=sum(lengths))
+    return False
+
+
 def _fitted(example: Example, is_document: bool, place: str, encoder: Encoder, tally: Tally) -> Iterator[Example]:
     settings = encoder.settings
     length, max_length = len(example.input_ids), settings.max_length
@@ -97,7 +105,8 @@ def _examples_of(row: Row, form: Form, encoder: Encoder, tally: Tally) -> Iterat
         tally.counts["instructions"] += 1
     for whole in wholes:
         scored = whole if score is None else replace(whole, score=score)
-        pieces = list(_fitted(scored, isinstance(form, PlainText), row.place, encoder, tally))
+        fitted = _fitted(scored, isinstance(form, PlainText), row.place, encoder, tally)
+        pieces = [piece for piece in fitted if _is_long_enough([len(piece.input_ids)], settings, tally)]
         tally.counts["unlabelled"] += sum(not piece.label_count for piece in pieces)
         if kept := [piece for piece in pieces if piece.label_count or settings.as_in_format_1]:
             yield kept
@@ -106,6 +115,8 @@ def _examples_of(row: Row, form: Form, encoder: Encoder, tally: Tally) -> Iterat
 def _fitted_preference(whole: Preference, place: str, settings: EncodingSettings, tally: Tally) -> Preference | None:
     """None if it is left out."""
     lengths = [answer.length for answer in whole.answers]
+    if not _is_long_enough(lengths, settings, tally):
+        return None
     is_too_long = max(lengths) > settings.max_length
     if is_too_long and not _may_truncate(lengths, place, settings, tally):
         return None
@@ -165,5 +176,8 @@ def encode_chunk(rows: Iterable[Row | ShardplanError], encoder: Encoder) -> Chun
 def nothing_to_learn(source: object, tally: Tally) -> ShardplanError:
     if not tally.counts["rows"]:
         return bad_data(f"{source} has no rows", "a table's first line names its columns, and the rows follow")
+    if dropped := tally.counts["dropped"]:
+        message = f"there is nothing to learn from {source}: {dropped:,} examples were dropped for their length"
+        return bad_data(message, "check data.max_length and data.min_length")
     message = f"there is nothing to learn from {source}: no example has a labelled token within max_length"
     return bad_data(message, "check data.max_length, and that conversations have assistant turns")

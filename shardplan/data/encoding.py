@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, assert_never
 
@@ -78,6 +79,9 @@ class Encoder:
         found = self.vocabulary.encode(list(texts), True)
         return [ids[1:] if ids[:2] == twice and self._adds_bos else ids for ids in found]
 
+    def _without_own_end(self, ids: list[int]) -> list[int]:
+        return ids[: len(ids) - len(self._own_specials[self._adds_bos :])]
+
     def _ended(self, ids: list[int], unlabelled: int) -> Example:
         eos = self._tokenizer.eos_id
         # At inference, a classifier gets text as the tokenizer encodes it, with no end token added.
@@ -102,6 +106,15 @@ class Encoder:
             return []
         return [each for each in tokenizer.base_stop_ids if each in tokenizer.labelled_ids][:1]
 
+    def as_asked(self, chat: Chat) -> Chat:
+        """With the system prompt and the labelled turns that the `data` section asks for."""
+        settings = self.settings
+        if settings.drop_system and chat.has_system:
+            chat = chat.without_system()
+        if settings.system_prompt and not chat.has_system:
+            chat = chat.with_system(settings.system_prompt)
+        return replace(chat, labelled=chat.labelled[-1:]) if settings.train_on == "last_answer" else chat
+
     def _conversation(self, chat: Chat, place: str) -> list[Example]:
         from shardplan.data.chat.encoder import encode_passage
 
@@ -110,12 +123,12 @@ class Encoder:
         for index, example in enumerate(examples):
             if self._base_stop and example.input_ids[-1] not in self._tokenizer.base_stop_ids:
                 examples[index] = Example([*example.input_ids, *self._base_stop], [*example.labels, *self._base_stop])
-        if self.settings.is_scored or self.settings.as_in_format_1:
+        if self.settings.is_scored or self.settings.as_in_format_1 or (examples and self.settings.train_on == "all"):
             return self._in_one_piece(chat, place, examples)
         return examples
 
     def _in_one_piece(self, chat: Chat, place: str, examples: list[Example]) -> list[Example]:
-        """A score is for the whole conversation. Format 1 also kept what the template writes after the last stop."""
+        """A score is for the whole conversation. `train_on: all` and format 1 also keep what follows the last stop."""
         (ids,) = self.vocabulary.encode([self.chat_renderer.whole(chat, place)], False)
         labels = [IGNORED] * len(ids)
         if self.settings.is_scored:
@@ -134,12 +147,15 @@ class Encoder:
             case PlainText():
                 (ids,) = self._encoded(form.text)
                 return [Example(ids, ids) if form.continues else self._ended(ids, int(self._adds_bos))]
+            case Texts(are_apart=True):
+                prompt, completion = map(self._without_own_end, self._encoded(form.prompt, form.completion))
+                return [self._ended(prompt + completion[self._adds_bos :], len(prompt))]
             case Texts():
                 # They are tokenised as one text. A token that straddles them belongs to the completion.
                 prompt, ids = self._encoded(form.prompt, form.prompt + form.completion)
                 return [self._ended(ids, _common_length(prompt, ids))]
             case Chat():
-                return self._conversation(form, place)
+                return self._conversation(self.as_asked(form), place)
             case _:
                 assert_never(form)
 
@@ -163,4 +179,6 @@ class Encoder:
                 raise bad_data(
                     message, f"list {self.vocabulary.decode([outside])} in tokenizer.add_tokens, which grows the model"
                 )
+        if self.settings.train_on == "all" and isinstance(form, Texts | Chat):
+            return [Example(each.input_ids, each.input_ids) for each in examples]
         return examples

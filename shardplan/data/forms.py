@@ -5,28 +5,19 @@ from dataclasses import dataclass, replace
 
 from shardplan.data.chat.messages import MEDIA_KEYS, Chat, chat_of, from_json_text
 from shardplan.data.examples import IGNORED
-from shardplan.data.rows import Row, bad_data, column_name, listed
-from shardplan.schemas import codes
+from shardplan.data.rows import Row, bad_data, listed
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.spec.data import Columns
 
-# A row that has the columns of several forms takes the first.
-_FORMS = (
-    ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
-    ("messages",),
-    ("prompt", "completion"),
-    ("text",),
-)
 _FORMS_HINT = (
     "rows need text, prompt and completion, messages, instruction and output, or input_ids; "
     "map other names with data.columns"
 )
 CONVERSATION_COLUMNS = ("conversations", "conversation")
 
-_PREFERENCE_COLUMNS = ("chosen", "rejected", "rejected_response", "kto_tag")
+PREFERENCE_COLUMNS = ("chosen", "rejected", "rejected_response", "kto_tag")
 _UNHONOURED = {
     **dict.fromkeys(MEDIA_KEYS, "only text can be trained"),
-    **dict.fromkeys(_PREFERENCE_COLUMNS, "it marks a preference, and this job learns every answer"),
+    **dict.fromkeys(PREFERENCE_COLUMNS, "it marks a preference, and this job learns every answer"),
     "loss_mask": "tools differ in whether it is shifted; give labels or completion_mask",
     "chat_template_kwargs": "tokenizer.template_options sets them for all rows",
 }
@@ -42,6 +33,8 @@ class Ids:
 class Texts:
     prompt: str
     completion: str
+    are_apart: bool = False
+    """Each is tokenised by itself, as a server tokenises a prompt before there is a reply."""
 
 
 @dataclass(frozen=True)
@@ -52,29 +45,6 @@ class PlainText:
 
 
 Form = Ids | Texts | PlainText | Chat
-
-
-def renamed(row: Row, columns: Columns) -> Row:
-    """Applies `data.columns`. Mapping a column also chooses its form, so the other forms' columns are dropped."""
-    mapped = {ours: column_name(theirs) for ours, theirs in vars(columns).items() if theirs}
-    if not mapped:
-        return row
-    if missing := [ours for ours, theirs in mapped.items() if theirs not in row.fields]:
-        message = f"{row.place} has no {mapped[missing[0]]}, only {listed(row.fields)}"
-        raise ShardplanError(codes.BAD_DATA.at(f"data.columns.{missing[0]}", message, "check the column's name"))
-    unchosen = [form for form in _FORMS if mapped.keys().isdisjoint(form)]
-    dropped = {name for form in unchosen for name in form} if len(unchosen) < len(_FORMS) else set()
-    learnt = {theirs for ours, theirs in mapped.items() if ours not in ("chosen", "rejected")}
-    if not learnt.isdisjoint(_PREFERENCE_COLUMNS):  # the user has picked the side to learn
-        dropped.update(_PREFERENCE_COLUMNS)
-    dropped.update({"label", *_PREFERENCE_COLUMNS}.intersection(mapped.values()))
-    dropped.update(theirs for ours, theirs in mapped.items() if ours == "instruction")
-    fields = {name: field for name, field in row.fields.items() if name not in dropped}
-    fields |= {ours: row.fields[theirs] for ours, theirs in mapped.items()}
-    if mapped.get("prompt") == "instruction" and isinstance(fields["prompt"], str):
-        unmapped = {name: field for name, field in row.fields.items() if name not in mapped.values()}
-        fields["prompt"] = _instruction(replace(row, fields=unmapped | {"instruction": fields["prompt"]}))
-    return replace(row, fields=fields)
 
 
 def _text(row: Row, column: str) -> str:
@@ -111,7 +81,7 @@ def _ids(row: Row) -> Ids:
     return Ids([ids[index] for index in kept], [labels[index] for index in kept])
 
 
-def _instruction(row: Row) -> str:
+def instruction_of(row: Row) -> str:
     """Alpaca's instruction, with its input on the next line."""
     columns = (column for column in ("instruction", "input", "context") if row.fields.get(column) not in (None, ""))
     return "\n".join(_text(row, column) for column in columns)
@@ -124,7 +94,7 @@ def _alpaca(row: Row) -> Chat:
     answer = _text(row, "response" if "response" in row.fields and "output" not in row.fields else "output")
     turns = [
         {"role": role, "content": text}
-        for pair in (*history, (_instruction(row), answer))
+        for pair in (*history, (instruction_of(row), answer))
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
     chat = chat_of(replace(row, fields={**row.fields, "history": turns}), (), "history")
@@ -133,7 +103,7 @@ def _alpaca(row: Row) -> Chat:
 
 def _unhonoured(row: Row, column: str, reason: str) -> ShardplanError:
     hint = f"remove such rows, or to train without the column, set data.ignore_columns: [{column}]"
-    if column in (*_PREFERENCE_COLUMNS, "label"):
+    if column in (*PREFERENCE_COLUMNS, "label"):
         hint = f"set objective: {'kto' if column in ('kto_tag', 'label') else 'dpo'}; or {hint}"
     return bad_data(f"{row.place} has the column {column}, which would be ignored: {reason}", hint)
 
@@ -159,7 +129,7 @@ def _prompt_and_completion(row: Row) -> Texts | Chat:
         for column in ("system", "history", "tools"):
             if from_json_text(row.fields.get(column)):
                 raise _unhonoured(row, column, "a plain prompt has no place for it, as messages and Alpaca rows do")
-        return Texts(_text(row, "prompt"), _text(row, "completion"))
+        return Texts(_text(row, "prompt"), _text(row, "completion"), row.is_formatted)
 
     if isinstance(completion, str):
         completion = [{"role": "assistant", "content": completion}]

@@ -18,6 +18,8 @@ class Row:
     """Such as `train.jsonl, line 7`."""
     continues: bool = False
     """The row is a block of a large document, whose text goes on in the next row."""
+    is_formatted: bool = False
+    """Its prompt and its answers were built by `data.columns.format`."""
 
 
 Entry = Row | ShardplanError | None

@@ -10,7 +10,7 @@ from shardplan.files.tokenizer_files import TokenizerFiles
 from shardplan.schemas.graph.tokenizer import PlannedTokenizer
 from shardplan.schemas.objectives import Objective, Reward, WithScores
 from shardplan.schemas.plan import Plan
-from shardplan.schemas.spec.data import Overflow
+from shardplan.schemas.spec.data import Overflow, TrainOn
 
 ENCODING_REVISION = 2
 """Raise it whenever the same rows would give other tokens."""
@@ -38,6 +38,10 @@ class EncodingSettings:
     """Keeps the unlabelled tokens and examples that format 1 kept, so that its runs get their tokens back."""
     pad_id: int | None = None
     """For a reward model, the padding token in the model's config."""
+    system_prompt: str | None = None
+    drop_system: bool = False
+    train_on: TrainOn = "answers"
+    min_length: int | None = None
 
     @classmethod
     def of(cls, plan: Plan, plan_folder: Path) -> "EncodingSettings":
@@ -53,6 +57,10 @@ class EncodingSettings:
             overflow=plan.data.overflow,
             refuses_truncation=plan.data.refuses_truncation,
             pad_id=_pad_id(plan.model.config) if isinstance(plan.objective, Reward) else None,
+            system_prompt=plan.data.system_prompt,
+            drop_system=plan.data.drop_system,
+            train_on=plan.data.train_on,
+            min_length=plan.data.min_length,
         )
 
     @property

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from shardplan.data.columns import no_row_has, renamed_optional_columns, with_columns
 from shardplan.data.folders import FileId, file_id
-from shardplan.data.forms import renamed
 from shardplan.data.rows import BadRows, Entry, ReadOptions, Row, bad_data, column_name
 from shardplan.data.slices import UNCOUNTED, Slice, parse_slices
 from shardplan.data.splits import FileSplit, Span, Split, needs_datasets, open_split
@@ -36,7 +36,7 @@ class DataSource:
     key: str
     """The key in the spec that names this source."""
     location: Path | str
-    """A file or folder, or a hub dataset's name with an optional `@revision`."""
+    """A file or folder, or a hub dataset's name with an optional `/PATH` and `@revision`."""
     subset: str | None
     split: str | None
     columns: Columns
@@ -100,7 +100,7 @@ class DataSource:
             return
         for row in bad.passing(entries):
             try:
-                mapped = renamed(row, self.columns)
+                mapped = with_columns(row, self.columns)
             except ShardplanError as error:
                 bad.add(error)
             else:
@@ -159,7 +159,18 @@ class DataSource:
 
     def rows(self, bad: BadRows) -> Iterator[Row]:
         """The rows with their columns renamed. The error for one that is unreadable or lacks a column goes to `bad`."""
-        return self._mapped(self._entries(), bad)
+        entries = self._entries()
+        return self._mapped(
+            self._with_every_column(entries) if renamed_optional_columns(self.columns) else entries, bad
+        )
+
+    def _with_every_column(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        unseen = renamed_optional_columns(self.columns)
+        for entry in entries:
+            if unseen and isinstance(entry, Row):
+                unseen = {theirs: ours for theirs, ours in unseen.items() if theirs not in entry.fields}
+            yield entry
+        yield from (no_row_has(self, ours, theirs) for theirs, ours in unseen.items())
 
     @property
     def is_quick_to_count(self) -> bool:

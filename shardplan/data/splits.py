@@ -15,6 +15,7 @@ from shardplan.data.folders import ALL, FileId, file_id, files_of_split
 from shardplan.data.readers import format_of, read_entries
 from shardplan.data.rows import Entry, ReadOptions, Row, bad_data, listed
 from shardplan.data.slices import UNCOUNTED, have_common_rows
+from shardplan.schemas.spec.data import HubDataset
 
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?\n)---", re.DOTALL)
 
@@ -197,9 +198,10 @@ def open_split(
     if isinstance(location, str):
         import datasets
 
-        name, _, revision = location.partition("@")
+        name, inside, revision = HubDataset.at(location)
+        files = {"data_dir": inside.rstrip("/")} if inside.endswith("/") else {"data_files": inside} if inside else {}
         with reading(name), _without_progress_bars():
-            dataset = datasets.load_dataset(name, subset, split=split, revision=revision or None)
+            dataset = datasets.load_dataset(name, subset, split=split, revision=revision or None, **files)
         return LoadedSplit(dataset, location, options)
     if needs_datasets(location):
         with reading(str(location)), _without_progress_bars():

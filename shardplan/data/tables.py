@@ -8,16 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from shardplan.data.columns import named_columns
 from shardplan.data.json_rows import decoded
 from shardplan.data.lines import MAX_ROW_CHARACTERS, read_lines
 from shardplan.data.rows import Entry, ReadOptions, Row, bad_data, column_name, listed
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.spec.data import Columns
+from shardplan.schemas.spec.data import COLUMN_NAMES, Columns
 
 _LIST_COLUMNS = ("input_ids", "labels", "attention_mask", "messages", "tools")
 _QUOTING_HINT = "put a cell that holds the separator, a quote or a line break in double quotes, and double its quotes"
 # With those of `Columns`, these names tell a header from a title.
-_OTHER_COLUMNS = ("instruction", "input", "output", "conversations", "file_name", "caption")
+_OTHER_COLUMNS = ("conversations", "file_name", "caption")
 _MOST_TITLE_LINES = 5
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n?', re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*"')
@@ -49,7 +50,7 @@ def _first_lines(file: TextIO, path: Path, usual_delimiter: str) -> Iterator[_He
 
 def _find_header(file: TextIO, path: Path, columns: Columns, usual_delimiter: str) -> _Header | None:
     """The first line, or the first after titles: lines of one cell, above a line that names a known column."""
-    known = {*Columns.model_fields, *_OTHER_COLUMNS, *(column_name(theirs) for _, theirs in columns if theirs)}
+    known = {*COLUMN_NAMES, *_OTHER_COLUMNS, *named_columns(columns)}
     above: list[_Header] = []
     for header in itertools.islice(_first_lines(file, path, usual_delimiter), _MOST_TITLE_LINES + 1):
         if recognised := known.intersection(header.names):
@@ -124,7 +125,7 @@ def _table_row(
 def _json_columns(header: list[str], columns: Columns) -> set[str]:
     """The columns whose cells are JSON lists."""
     lists = {column_name(getattr(columns, name, None) or name) for name in _LIST_COLUMNS}
-    lists -= {column_name(theirs) for ours, theirs in columns if theirs and ours not in _LIST_COLUMNS}
+    lists -= {column_name(theirs) for ours, theirs in columns.mapped.items() if ours not in _LIST_COLUMNS}
     # Without token ids or messages beside them, `labels` and `tools` are ordinary columns.
     present = lists.intersection(header) - {"labels", "tools"}
     return lists if present else set()

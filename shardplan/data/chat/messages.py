@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardplan.data.rows import Row, bad_data, column_name, listed
@@ -35,6 +35,17 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     is_instruction: bool = False
     """It came from Alpaca's columns, which can do without a chat template."""
+
+    @property
+    def has_system(self) -> bool:
+        return bool(self.messages) and self.messages[0]["role"] in ("system", "developer")
+
+    def with_system(self, prompt: str) -> "Chat":
+        messages = [{"role": "system", "content": prompt}, *self.messages]
+        return replace(self, messages=messages, labelled=tuple(index + 1 for index in self.labelled))
+
+    def without_system(self) -> "Chat":
+        return replace(self, messages=self.messages[1:], labelled=tuple(index - 1 for index in self.labelled))
 
 
 class _BadMessage(Exception):
@@ -209,4 +220,4 @@ def chat_of(row: Row, context: Sequence[str], learnt: str) -> Chat:
     if not isinstance(system, str) or messages[0]["role"] == "system":
         hint = "keep one system prompt, as text, or name the column in data.ignore_columns"
         raise bad_data(f"{row.place}: the system column is not text, or differs from the system message", hint)
-    return Chat([{"role": "system", "content": system}, *messages], tuple(index + 1 for index in labelled), tools)
+    return Chat(messages, tuple(labelled), tools).with_system(system)

@@ -12,12 +12,12 @@ _IGNORED_KEYS = (
     "auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "fan_in_fan_out",
     "layers_pattern", "megatron_core", "qalora_group_size", "runtime_config",
 )  # fmt: skip
-_INITS = {True: "kaiming", "gaussian": "gaussian"}
-_HEADS = ("score", "classifier")
+INITS = {True: "kaiming", "gaussian": "gaussian"}
+SCORING_HEADS = ("score", "classifier")
 _IA3_LAYERS = {"k_proj", "v_proj", "down_proj"}
 
 
-def _names(value: object) -> list[object]:
+def target_names(value: object) -> list[object]:
     """peft reads a single string as a regular expression, and a list as module names."""
     if not isinstance(value, str):
         return as_list(value)
@@ -34,15 +34,15 @@ def _lora(config: PeerSection) -> Entry:
         "use_dora": "dora",
     }
     config.rename(entry, renamed)
-    targets = _names(config.take("target_modules")) + as_list(config.take("target_parameters"))
+    targets = target_names(config.take("target_modules")) + as_list(config.take("target_parameters"))
     if not targets:
         config.refuse("target_modules", "it is empty, and peft's own choice depends on the model", "list the modules")
     config.give(entry, "targets", "target_modules", targets or ["all"])
-    config.give(entry, "exclude", "exclude_modules", _names(config.take("exclude_modules")))
+    config.give(entry, "exclude", "exclude_modules", target_names(config.take("exclude_modules")))
     config.give(entry, "layers", "layers_to_transform", as_list(config.take("layers_to_transform")) or None)
     init = config.options.pop("init_lora_weights", True)
-    if isinstance(init, bool | str) and init in _INITS:
-        entry.options["init_a"] = _INITS[init]
+    if isinstance(init, bool | str) and init in INITS:
+        entry.options["init_a"] = INITS[init]
     elif init is False:
         entry.options["init_b"] = "kaiming"
     else:
@@ -66,7 +66,7 @@ def _base_weights(config: PeerSection) -> list[Entry]:
     """The model's own weights that peft trains beside the adapter."""
     targets = as_list(config.take("modules_to_save"))
     bias = config.take("bias")
-    if not config.take("ensure_weight_tying") and any(name not in _HEADS for name in targets):
+    if not config.take("ensure_weight_tying") and any(name not in SCORING_HEADS for name in targets):
         message = "if modules_to_save names a tied weight, it is trained tied, where peft trains separate copies"
         config.diagnostics.append(
             codes.TIE_KEPT.at("adapter.file", message, "ensure_weight_tying makes peft do the same")
@@ -76,7 +76,7 @@ def _base_weights(config: PeerSection) -> list[Entry]:
     elif bias not in (None, "none"):
         config.refuse("bias", f"{bias} has no equivalent", "use all, or add a selective entry that names the biases")
     entry = Entry("selective")
-    config.give(entry, "targets", "modules_to_save", [name for name in targets if name not in _HEADS])
+    config.give(entry, "targets", "modules_to_save", [name for name in targets if name not in SCORING_HEADS])
     return [entry] if entry.options["targets"] else []
 
 

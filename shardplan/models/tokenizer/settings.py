@@ -79,17 +79,38 @@ def _named_templates(name: str, model: TokenizerFiles) -> tuple[Templates, Seque
     """The templates that `chat_template` names, and the tokens that belong to them. Their ids mean nothing here."""
     if builtin := BUILTIN_TEMPLATES.get(name):
         return (("default", builtin.text),), [Token(text=each, id=0) for each in builtin.tokens]
+    if "{%" in name or "{{" in name:
+        return (("default", name),), ()
     if name.endswith((".jinja", ".jinja2", ".j2")):
         return (("default", read_text(under(model.base, name))),), ()
-    if "{%" in name or "{{" in name:
-        raise _invalid(
-            "chat_template", "chat_template holds a template's text", "save it as a .jinja file, and name that"
-        )
     lender, _ = _tokenizer_at(name, model)
     if not lender.templates:
         raise _invalid("chat_template", f"{name} has no chat template", "name an instruct model, or chatml")
     text = "".join(each.text for each in lender.templates)
     return _templates_of(lender), [each for each in lender.added_tokens if each.text.strip() and each.text in text]
+
+
+def _keeps_own_template(record: TokenizerRecord, settings: TokenizerSettings) -> bool:
+    """Raises if `own_template` is not met, and no `chat_template` takes its place."""
+    wanted = settings.own_template
+    if not wanted:
+        return False
+    if any(wanted is True or wanted in each.text for each in record.templates):
+        return True
+    if settings.chat_template:
+        return False
+    problem = f"its own does not write {wanted}" if record.templates else "it has none"
+    message = f"the job asks for the tokenizer's own chat template, and {problem}"
+    raise _invalid("own_template", message, "set tokenizer.chat_template to a model that has it, or to a .jinja file")
+
+
+def _check_bos(record: TokenizerRecord, settings: TokenizerSettings) -> None:
+    own = dict(record.special_tokens).get("bos_token")
+    if settings.bos_token and settings.bos_token != own:
+        message = (
+            f"the tokenizer starts a text with {own or 'no token'}, and cannot change to {settings.bos_token}"
+        )
+        raise _invalid("bos_token", message, "remove it, or name a tokenizer.source that has it")
 
 
 def _check_date(settings: TokenizerSettings) -> None:
@@ -179,6 +200,9 @@ def with_settings(
             record = inspect_tokenizer(model)
     if record is None:
         return None
+    _check_bos(record, settings)
+    if _keeps_own_template(record, settings):
+        named = None
     templates, needed = named or (_templates_of(record), ())
     entry = tokenizer_entry(record.model_dump_json(), settings.model_dump_json(), repr((templates, needed)))
     return cached(entry, TokenizerRecord, partial(_applied, record, settings, files, templates, needed))
