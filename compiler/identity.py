@@ -148,6 +148,8 @@ class JobSettings:
         content: dict[str, Any] = json.loads(_hashed_json(sections, for_job_id=True, sort_keys=False))
         if self.data is not None:
             content["data"]["held_out"] = self.data.eval.fraction if self.data.eval else None
+            if self.data.eval and self.data.eval.rows:
+                content["data"]["held_out_rows"] = self.data.eval.rows
         if content["objective"].keys() <= _NEVER_IN_JOB_ID.get(self.objective.name, set()):
             del content["objective"]
         return content

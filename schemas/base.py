@@ -49,6 +49,7 @@ def _refuse_bool(value: object) -> object:
 
 Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_refuse_bool)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_refuse_bool)]
+Integer = Annotated[int, Field(gt=-(2**63), lt=2**63), BeforeValidator(_refuse_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_refuse_bool)]

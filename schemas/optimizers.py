@@ -64,13 +64,15 @@ class AdamW8bit(Adam):
 
 
 class Muon(Adam):
-    """Muon for the hidden matrices, scaled to the size of AdamW's update. The other weights take AdamW."""
+    """Muon for the hidden matrices. The other weights take AdamW."""
 
     name: Literal["muon"]
     momentum: Fraction = 0.95
     nesterov: bool = True
     ns_steps: Annotated[Count, Field(lt=100)] = 5
     """Newton-Schulz iterations that orthogonalise each update."""
+    scaling: Literal["adamw", "spectral"] = "adamw"
+    """Multiplies a matrix's rate. adamw: by 0.2 sqrt(max(rows, columns)). spectral: by sqrt(outputs / inputs)."""
 
 
 class Sgd(_Optimizer):
@@ -95,6 +97,8 @@ class ParameterGroup(Frozen):
     """Multiplies the scheduled learning rate."""
     plain_adamw: bool = False
     """The optimizer does not suit these parameters, so they take AdamW, with its `betas` and `eps`."""
+    transposed: bool = False
+    """Its matrices are stored as (inputs, outputs). It is set only where the update depends on that."""
     parameters: tuple[str, ...]
 
     def updated_by(self, optimizer: Optimizer) -> Optimizer:

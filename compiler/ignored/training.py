@@ -48,7 +48,7 @@ def _sources(data: Data) -> Iterator[Diagnostic]:
     sources = data.sources or ()
     if len(sources) == 1 and sources[0].weight is not None:
         yield without_effect("data.sources.0.weight", "there is no other source")
-    may_serve_evaluation = data.eval is not None and data.eval.fraction is None and data.eval.columns is None
+    may_serve_evaluation = data.eval is not None and not data.eval.is_held_out and data.eval.columns is None
     if data.columns != Columns() and sources and all(each.columns for each in sources) and not may_serve_evaluation:
         yield without_effect("data.columns", "every source has its own")
 

@@ -25,6 +25,7 @@ def resolve_data(data: Data, spec_folder: str) -> PlannedData:
         drop_system=data.drop_system,
         train_on=data.train_on,
         min_length=data.min_length,
+        deduplicate=data.deduplicate,
         eval=evaluation,
         shuffle=data.shuffle,
         overflow=data.overflow,

@@ -27,6 +27,7 @@ def _text_only_keys(spec: Spec) -> Iterator[str]:
             "data.drop_system": data.drop_system,
             "data.train_on": data.train_on != "answers",
             "data.min_length": data.min_length,
+            "data.deduplicate": data.deduplicate,
             "data.max_length": data.max_length,
             "data.overflow": data.overflow,
             "data.eval.split": data.eval and data.eval.split,

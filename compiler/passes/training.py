@@ -14,6 +14,7 @@ from shardplan.schemas.objectives import OnPairs
 from shardplan.schemas.plan.forward import Forward
 from shardplan.schemas.plan.training import Epochs, PlannedRouterLoss, Steps, Training
 from shardplan.schemas.spec import Spec
+from shardplan.schemas.spec.data import Data
 from shardplan.schemas.spec.train import Schedule, Train
 
 DEFAULT_MAX_LENGTH = 2048
@@ -38,6 +39,19 @@ def _router_loss(train: Train, batch_size: int | None, graph: ModelGraph) -> Pla
     )
 
 
+def _evaluation_errors(data: Data | None, training: Training) -> Iterator[Diagnostic]:
+    needs_data: dict[str, object] = {"patience": training.patience}
+    if data:
+        needs_data = {"eval_every": training.eval_every, "keep_best": training.keep_best} | needs_data
+    for key, is_set in needs_data.items():
+        if is_set and not (data and data.eval):
+            hint = "add data.eval, as in {path: valid.jsonl} or {fraction: 0.05}"
+            yield codes.MISSING_KEY.at(f"train.{key}", f"{key} is set, and there is no data to evaluate on", hint)
+    if training.patience and not training.eval_every:
+        message = "patience counts evaluations, and this run evaluates only at its end"
+        yield codes.MISSING_KEY.at("train.patience", message, "add train.eval_every, as in 100 or epoch")
+
+
 def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagnostic]:
     prompt = virtual_tokens(spec)
     if (table := _position_table(graph)) is not None and training.max_length + prompt > table:
@@ -55,10 +69,7 @@ def _errors(spec: Spec, training: Training, graph: ModelGraph) -> Iterator[Diagn
     if spec.data and (spec.data.min_length or 0) > training.max_length:
         message = f"min_length={spec.data.min_length} is above max_length={training.max_length}, so no example is left"
         yield codes.INVALID_VALUE.at("data.min_length", message, "lower it")
-    for key, is_set in (("eval_every", training.eval_every), ("keep_best", training.keep_best)):
-        if is_set and spec.data and spec.data.eval is None:
-            hint = "add data.eval, as in {path: valid.jsonl} or {fraction: 0.05}"
-            yield codes.MISSING_KEY.at(f"train.{key}", f"{key} is set, and there is no data to evaluate on", hint)
+    yield from _evaluation_errors(spec.data, training)
     schedule, rate = training.schedule, training.learning_rate
     if schedule.min_lr and schedule.name == "constant":
         message = "a constant schedule never decays to min_lr"
@@ -106,6 +117,7 @@ def resolve_training(spec: Spec, graph: ModelGraph) -> Checked[Training]:
         keep_best=train.keep_best,
         background_checkpoints=train.background_checkpoints,
         timeout_seconds=train.timeout_seconds,
+        patience=train.patience,
     )
     return unless(_errors(spec, training, graph), training)
 

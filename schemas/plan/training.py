@@ -15,7 +15,7 @@ class PlannedData(Frozen):
     split: str | None
     columns: Columns
     eval: Annotated[Evaluation | None, Unhashed.RESUMABLE]
-    """Only its `fraction`, which takes rows out of training, is in the job id."""
+    """Only its `fraction` and `rows`, which take rows out of training, are in the job id."""
     shuffle: bool
     overflow: Overflow | None = None
     """None: plain text is split, and other rows are truncated unless `refuses_truncation`."""
@@ -28,6 +28,12 @@ class PlannedData(Frozen):
     drop_system: bool = False
     train_on: TrainOn = "answers"
     min_length: Count | None = None
+    deduplicate: bool = False
+
+    @property
+    def held_out(self) -> Evaluation | None:
+        """`eval`, if its rows are taken out of the training data."""
+        return self.eval if self.eval and self.eval.is_held_out else None
 
     @property
     def training_sources(self) -> tuple[RowSource, ...]:
@@ -84,6 +90,7 @@ class Training(Frozen):
     keep_best: Annotated[bool, Unhashed.RESUMABLE] = False
     background_checkpoints: Annotated[bool, Unhashed.RESUMABLE] = True
     timeout_seconds: Annotated[Count, Unhashed.RESUMABLE] = DEFAULT_TIMEOUT_SECONDS
+    patience: Annotated[Count | None, Unhashed.RESUMABLE] = None
 
     @property
     def learning_rate(self) -> float:

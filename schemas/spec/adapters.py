@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, Tag
 
-from shardplan.schemas.base import Count, Fraction, Frozen, Natural, NonNegative, Positive, Text, chosen_by
+from shardplan.schemas.base import Count, Fraction, Frozen, Integer, NonNegative, Positive, Text, chosen_by
 
 Init = Literal["kaiming", "xavier", "normal", "gaussian", "zero"]
 Side = Literal["pre", "post"]
@@ -23,8 +23,8 @@ class Mergeable(AdapterBase):
 
 
 class PerLayer(AdapterBase):
-    layers: Annotated[tuple[Natural, ...], Field(min_length=1)] | None = None
-    """The blocks to adapt, counted from 0. Default: all."""
+    layers: Annotated[tuple[Integer, ...], Field(min_length=1)] | None = None
+    """The blocks to adapt, counted from 0, or back from -1 for the last. Default: all."""
 
 
 class Tieable(PerLayer):
@@ -124,7 +124,7 @@ class Selective(Mergeable, PerLayer):
 
     scheme: Literal["selective"]
     targets: Targets
-    """Roles, or parts of parameter names (self_attn, bias, layers.*.mlp)."""
+    """Roles, parts of parameter names (self_attn, bias, layers.*.mlp), or `re:` and a pattern for a whole name."""
 
 
 class NoAdapter(Frozen):

@@ -129,13 +129,21 @@ class Evaluation(Frozen):
     """Default: those of the training data."""
     fraction: Annotated[Positive, Field(lt=1)] | None = None
     """The share of the rows that is held out from training."""
+    rows: Count | None = None
+    """The number of rows that are held out from training, over all sources."""
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.fraction is not None or self.rows is not None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if (self.fraction is None) == (self.path is None and self.split is None):
-            raise ValueError("should have a path or split, or else a fraction")
-        if self.fraction and self.columns:
-            raise ValueError("should have no columns with a fraction, which is taken from the training data")
+        if self.fraction and self.rows:
+            raise ValueError("should have fraction or rows, not both")
+        if self.is_held_out != (self.path is None and self.split is None):
+            raise ValueError("should have a path or split, or else a fraction or a number of rows")
+        if self.is_held_out and self.columns:
+            raise ValueError("should have no columns with fraction or rows, which are taken from the training data")
         return self
 
 
@@ -174,6 +182,8 @@ class Data(Frozen):
     """The labelled tokens: every answer, only a conversation's last, or all, with the prompts."""
     min_length: Count | None = None
     """Examples with fewer tokens are dropped."""
+    deduplicate: bool = False
+    """Of the training examples with the same tokens and labels, only the first is kept."""
     eval: Evaluation | None = None
     max_length: Annotated[Count, Field(ge=2)] | None = None
     """The most tokens in an example. Default: 2048, or the model's limit if that is lower."""

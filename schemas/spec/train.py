@@ -1,15 +1,29 @@
 """The spec's `train` section."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from shardplan.schemas.base import Count, Fraction, Frozen, Natural, NonNegative, Positive
 from shardplan.schemas.optimizers import AdamW, Optimizer
 
-Interval = Count | Literal["epoch"]
-"""A number of steps, or the step that completes each epoch."""
+
+class PerEpoch(Frozen):
+    per_epoch: Count
+    """This many times an epoch, evenly spaced, with one at its end. At most once a step."""
+
+
+def _form_of_interval(value: object) -> str:
+    return "mapping" if isinstance(value, Mapping | PerEpoch) else "scalar"
+
+
+Interval = Annotated[
+    Annotated[Count | Literal["epoch"], Tag("scalar")] | Annotated[PerEpoch, Tag("mapping")],
+    Discriminator(_form_of_interval),  # so that an error speaks only of the form that was written
+]
+"""A number of steps, or the step that completes each epoch or each part of one."""
 
 
 DEFAULT_TIMEOUT_SECONDS = 1800
@@ -118,6 +132,8 @@ class Train(Frozen):
     """Copy a checkpoint to host memory, and write it while training goes on."""
     eval_every: Interval | None = None
     """With `data.eval`, a run also evaluates at its end."""
+    patience: Count | None = None
+    """The run ends once this many evaluations in a row have not improved on the lowest evaluation loss."""
     tensorboard: bool = False
     """Also write the metrics to OUTPUT/tensorboard."""
     wandb: bool = False

@@ -46,7 +46,7 @@ def job_of(plan: Plan, plan_folder: Path, output: Path) -> RunRecord:
         each["path"] = from_output(each["path"])
     data["sources"] = dict(enumerate(data.get("sources", ())))
     data["max_length"] = settings["train"].pop("max_length")
-    data["eval"] = {"fraction": data.pop("held_out")}
+    data["eval"] = {"fraction": data.pop("held_out"), "rows": data.pop("held_out_rows", None)}
     return RunRecord(
         job_id=plan.job_id, settings=dict(_flattened(settings, "")), outside_job_id=settings_outside_job_id(plan)
     )
