@@ -169,8 +169,9 @@ class Order:
         length = self._training.length
         return done.step > length.steps if isinstance(length, Steps) else done.examples > self._end(length)
 
-    def completes_an_epoch(self, positions: range) -> bool:
-        return positions.stop // self.epoch > positions.start // self.epoch
+    def completes_a_part(self, positions: range, parts: int) -> bool:
+        """Whether a part ends at one of the positions, if each epoch is cut into that many equal parts."""
+        return positions.stop * parts // self.epoch > positions.start * parts // self.epoch
 
     def estimated_tokens(self) -> int:
         """Of the whole run, so that a resumed run makes the same choice about `torch.compile`."""

@@ -71,9 +71,11 @@ class StepLoop:
         return positions, prepared.batch, metrics | reward_metrics(rewards)
 
     def _is_due(self, every: Interval | None, step: int, positions: range) -> bool:
-        if every == "epoch":
-            return self._data.order.completes_an_epoch(positions)
-        return every is not None and step % every == 0
+        if every is None:
+            return False
+        if isinstance(every, int):
+            return step % every == 0
+        return self._data.order.completes_a_part(positions, parts=1 if every == "epoch" else every.per_epoch)
 
     def _problem_now(self) -> str | None:
         """No later step will show what the last update did, so a few examples of the last sound step are run again."""

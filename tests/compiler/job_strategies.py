@@ -169,7 +169,7 @@ _SPEED_SWITCHES = some_of(
     micro_batch_tokens=[1, 100, 4096],
     compile=_SWITCH,
 )
-_RESUMABLE = some_of(checkpoint_every=[5, "epoch"], keep_checkpoints=[1], tensorboard=[True])
+_RESUMABLE = some_of(checkpoint_every=[5, "epoch", {"per_epoch": 2}], keep_checkpoints=[1], tensorboard=[True])
 _LENGTHS = st.sampled_from([{}, {"steps": 3}, {"steps": 1000}, {"epochs": 2.5}])
 _DEGREES = st.sampled_from([1, 1, 2, 3, 4])
 

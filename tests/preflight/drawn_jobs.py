@@ -91,12 +91,12 @@ def _train(draw, has_evaluation, has_experts):
         activation_checkpointing=[True, "selective"],
         activation_offload=[True],
         micro_batch_tokens=[1, 100],
-        checkpoint_every=[1, 2, "epoch"],
+        checkpoint_every=[1, 2, "epoch", {"per_epoch": 2}],
         keep_checkpoints=[1],
         background_checkpoints=[False],
         tensorboard=[True],
     )
-    train |= draw.some(eval_every=[1, "epoch"], keep_best=[True]) if has_evaluation else {}
+    train |= draw.some(eval_every=[1, "epoch", {"per_epoch": 3}], keep_best=[True]) if has_evaluation else {}
     return train | (draw.some(router_loss=[{"coefficient": 0.01}]) if has_experts else {})
 
 

@@ -99,6 +99,14 @@ def test_weighted_sources_alternate_and_a_missing_weight_is_one():
     assert steps_of(order) == [[0, 1, 5, 2], [3, 4, 6, 0], [1, 2, 5, 3], [4, 0]]
 
 
+@pytest.mark.parametrize(
+    ("parts", "steps"), [(1, [10, 20]), (3, [4, 7, 10, 14, 17, 20]), (10, range(1, 21)), (2**62, range(1, 21))]
+)
+def test_the_parts_of_an_epoch_are_even_and_the_last_ends_with_it(parts, steps):
+    order = order_of([[1] * 40], length={"epochs": 2})
+    assert [step for step in range(1, 21) if order.completes_a_part(order.step_at(4 * step - 4), parts)] == list(steps)
+
+
 @given(st.lists(WEIGHTS, min_size=2, max_size=8), st.sampled_from([0, 12345, 2**55]))
 def test_every_prefix_has_nearly_the_exact_shares(weights, start):
     whole = whole_weights(weights)
