@@ -157,9 +157,10 @@ def _joined(data: PlannedData, found: Sequence[_SourceSize | None], origin: str)
     weights = data.weights or [size.examples for size in sizes]
     lengths = [size.tokens / size.examples for size in sizes]
     mean_length = sum(weight * length for weight, length in zip(weights, lengths, strict=True)) / sum(weights)
-    held_out = (data.eval and data.eval.fraction) or 0
-    examples = sum(size.examples for size in sizes) * (1 - held_out)
-    return EpochSize(examples, examples * mean_length, origin)
+    examples = sum(size.examples for size in sizes)
+    if held_out := data.held_out:  # a row is taken to be one example
+        examples = examples * (1 - (held_out.fraction or 0)) - (held_out.rows or 0)
+    return EpochSize(examples, examples * mean_length, origin) if examples > 0 else None
 
 
 def epoch_size(plan: Plan, plan_folder: Path) -> EpochSize | None:

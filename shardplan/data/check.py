@@ -157,6 +157,25 @@ def _problems(
         yield from error.diagnostics
 
 
+def _small_data_problems(sources: Sequence[DataSource], plan: Plan, encoder: Encoder) -> Diagnostics:
+    """For training sources whose first rows have passed. Nothing can be told unless those are all of their rows."""
+    by_source = [first_rows(source) or [] for source in sources]
+    if not all(map(are_all_rows, by_source)):
+        return ()
+
+    def count() -> Frozen:
+        from shardplan.data.small_data import require_enough_examples  # which imports numpy
+
+        require_enough_examples(plan, [encoded(rows, encoder) for rows in by_source])
+        return Frozen()
+
+    try:
+        cached(cache_entry("small-data", repr(by_source), encoder.settings.key, plan.fingerprint), Frozen, count)
+    except ShardplanError as error:
+        return error.diagnostics
+    return ()
+
+
 def check_data(
     data: PlannedData, folder: Path, objective: Objective, plan: Plan | None, plan_folder: Path
 ) -> Diagnostics:
@@ -165,9 +184,12 @@ def check_data(
     The data's paths start at `folder`. Without a plan, only the form of the rows is checked.
     """
     encoder = Encoder(EncodingSettings.of(plan, plan_folder)) if plan and not plan.model.own_module else None
-    found = [each for source in sources_of(data, folder) for each in _problems(source, objective, plan, encoder)]
+    sources, count = sources_of(data, folder), len(data.training_sources)
+    found = [each for source in sources for each in _problems(source, objective, plan, encoder)]
     diagnostics = [each for each in found if isinstance(each, Diagnostic)]
-    single_rows = sum(isinstance(each, _Passed) and each.is_one_row for each in found)
-    if data.eval and data.eval.fraction and single_rows == len(data.training_sources):
+    passed = [each for each in found if isinstance(each, _Passed)]
+    if data.eval and data.eval.fraction and sum(each.is_one_row for each in passed) == count:
         diagnostics += nothing_to_hold_out().diagnostics
+    elif plan and encoder and len(passed) == len(sources) and data.eval and data.eval.rows:
+        diagnostics += _small_data_problems(sources[:count], plan, encoder)
     return absent_data(data, folder, codes.DATA_NOT_FOUND) + tuple(dict.fromkeys(diagnostics))

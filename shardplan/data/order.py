@@ -9,28 +9,12 @@ from numpy.typing import NDArray
 
 from shardplan.data.examples import ExampleSource
 from shardplan.data.mixture import interleave, whole_weights
-from shardplan.data.rows import bad_data
 from shardplan.schemas.arithmetic import ceil_div
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import Epochs, Steps
 from shardplan.schemas.runs import Progress
 
 _SCANNED_AT_ONCE = 2**18
-
-
-def held_out(examples: int, fraction: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The rows to train on and to evaluate on, at least one each. Jobs with other seeds get the same split."""
-    count = min(max(round(examples * fraction), 1), examples - 1)
-    order = np.random.RandomState(0).permutation(examples)
-    return np.sort(order[count:]), np.sort(order[:count])
-
-
-def split_off(plan: Plan, examples: int) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
-    """The rows to train on and to evaluate on, if the plan has a held-out fraction."""
-    fraction = plan.data and plan.data.eval and plan.data.eval.fraction
-    if fraction and examples < 2:
-        raise bad_data("the data has one row, so none can be held out", "remove data.eval")
-    return held_out(examples, fraction) if fraction else None
 
 
 class _Cycle:

@@ -244,7 +244,7 @@ def _located(path: str, plan_folder: Path) -> Path | str:
 
 
 def _evaluation_source(data: PlannedData, plan_folder: Path, training: list[DataSource]) -> DataSource | None:
-    if data.eval is None or data.eval.fraction:
+    if data.eval is None or data.eval.is_held_out:
         return None
     location = _located(data.eval.path, plan_folder) if data.eval.path else training[0].location
     # Another split of the training data is in the same subset, and has the same columns.
@@ -284,12 +284,13 @@ def sources_of(data: PlannedData, plan_folder: Path) -> list[DataSource]:
     return training
 
 
-def require_one_side_each(sources: Sequence[DataSource]) -> None:
-    """Each source holds out a fraction of its own rows, so a row of two sources could be on both sides."""
+def require_one_side_each(data: PlannedData, sources: Sequence[DataSource]) -> None:
+    """Each source holds out some of its own rows, so a row of two sources could be on both sides."""
+    splits_alike = bool(data.eval and data.eval.fraction)  # a number of rows may not divide evenly
     for one, other in itertools.combinations(sources, 2):
         with other.blamed():
             pairs = itertools.product(one.spans, other.spans)
-            if any(ours.shares_some_rows(theirs) for ours, theirs in pairs):
+            if any(ours.shares_rows(theirs, may_be_the_same=splits_alike) for ours, theirs in pairs):
                 message = (
                     f"{other} repeats some rows of {one}, so a row that one holds out could be trained by the other"
                 )

@@ -108,9 +108,9 @@ class Span(NamedTuple):
             return not set(ours).isdisjoint(theirs)
         return bool(ours) and not unless and have_common_rows(self.rows, other.rows)
 
-    def shares_some_rows(self, other: "Span") -> bool:
-        """Whether they have rows in common, and are not the same rows."""
-        return self._has_rows_of(other, unless=self.rows == other.rows)
+    def shares_rows(self, other: "Span", may_be_the_same: bool) -> bool:
+        """Whether they have rows in common. `may_be_the_same` excuses two spans of the very same rows."""
+        return self._has_rows_of(other, unless=may_be_the_same and self.rows == other.rows)
 
     def overlaps(self, other: "Span") -> bool:
         """To name the same whole data twice is to ask for the loss on the training rows, which is no mistake."""

@@ -11,12 +11,13 @@ import pyarrow as pa
 
 from shardplan.data.chunks import Tally, nothing_to_learn
 from shardplan.data.encoding import Encoder
+from shardplan.data.holding_out import held_out_masks
 from shardplan.data.preference_files import ends_a_preference
 from shardplan.data.progress import show_rows
 from shardplan.data.rows import BadRows
 from shardplan.data.settings import EncodingSettings
 from shardplan.data.sources import DataSource, require_one_side_each, sources_of
-from shardplan.data.token_files import SCHEMA, numbers_in, read_table
+from shardplan.data.token_files import SCHEMA, boundaries_in, numbers_in, read_table
 from shardplan.data.workers import encode_source
 from shardplan.files.checksums import checksum_of
 from shardplan.files.durable import sync, writing
@@ -117,8 +118,10 @@ def tokenize(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
     encoder = Encoder(EncodingSettings.of(plan, plan_folder))
     sources = sources_of(plan.data, plan_folder)
     prepared = [tokens_of(source, encoder, folder) for source in sources]
-    if plan.data.eval and plan.data.eval.fraction:
-        require_one_side_each(sources)
+    if plan.data.held_out:
+        require_one_side_each(plan.data, sources)
+        # It raises if the rows are too few, which `prepare` should say too.
+        held_out_masks(plan.data.held_out, [boundaries_in(read_table(folder / each.file_name)) for each in prepared])
     return prepared
 
 

@@ -12,8 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardplan.data.examples import Boundary, Example, StepBatch
-from shardplan.data.order import held_out
-from shardplan.data.rows import nothing_to_hold_out
+from shardplan.data.holding_out import held_out_masks
 from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData
 
@@ -129,23 +128,9 @@ class TokenizedData:
         return StepBatch(self.lengths[chosen].tolist(), int(self.label_counts[chosen].sum()), fetch)
 
 
-def _boundaries(table: pa.Table) -> NDArray[Any]:
+def boundaries_in(table: pa.Table) -> NDArray[Any]:
     # Format 1 had one example a row.
     return _column(table, "boundary") if "boundary" in table.column_names else np.full(len(table), Boundary.ROW)
-
-
-def _is_held_out(table: pa.Table, fraction: float) -> NDArray[np.bool_]:
-    """A row's examples stay together. Documents are divided only if they are too few for the fraction."""
-    boundaries = _boundaries(table)
-    is_last = boundaries == Boundary.ROW
-    if is_last.sum() < 2 or is_last.sum() * fraction < 0.5:
-        is_last = np.isin(boundaries, [each for each in Boundary if each.may_part])
-    units = is_last.cumsum() - is_last
-    count = int(units[-1]) + 1
-    chosen = np.zeros(count, bool)
-    chosen[held_out(count, fraction)[1]] = True
-    is_held_out: NDArray[np.bool_] = chosen[units]
-    return is_held_out
 
 
 def open_data(plan: Plan, tokens: Sequence[PreparedData], folder: Path) -> tuple[TokenizedData, TokenizedData | None]:
@@ -155,13 +140,12 @@ def open_data(plan: Plan, tokens: Sequence[PreparedData], folder: Path) -> tuple
     rows = np.split(np.arange(sum(map(len, tables))), np.cumsum([len(each) for each in tables[:-1]], dtype=int))
     count = len(plan.data.training_sources)
     trained, evaluated = rows[:count], rows[count:]
-    if plan.data.eval and plan.data.eval.fraction:
-        masks = [_is_held_out(each, plan.data.eval.fraction) for each in tables]
+    by_source = list(map(boundaries_in, tables))
+    if plan.data.held_out:
+        masks = held_out_masks(plan.data.held_out, by_source)
         trained = [each[~mask] for each, mask in zip(rows, masks, strict=True)]
         evaluated = [each[mask] for each, mask in zip(rows, masks, strict=True)]
-        if not any(map(len, evaluated)):
-            raise nothing_to_hold_out()
     table = pa.concat_tables(each.select(SCHEMA.names[:5]) for each in tables)
-    boundaries = np.concatenate(list(map(_boundaries, tables)))
+    boundaries = np.concatenate(by_source)
     held_out_data = TokenizedData.of(table, evaluated, boundaries) if evaluated else None
     return TokenizedData.of(table, trained, boundaries), held_out_data

@@ -45,7 +45,7 @@ PEER_KEYS = (
     PeerKeys("dataset_text_field", "data.columns.text"),
     PeerKeys("max_samples", "data.limit"),
     PeerKeys("sequence_len cutoff_len seq_len max_seq_length", "data.max_length"),
-    PeerKeys("val_set_size val_size", "data.eval.fraction", "a share of the rows, never a count"),
+    PeerKeys("val_set_size val_size", "data.eval.fraction", "a share of the rows. A count is data.eval.rows"),
     PeerKeys("eval_dataset test_datasets", "data.eval.path"),
     PeerKeys("rl stage pref_loss", "objective.name", "sft, dpo, orpo, simpo, kto or reward"),
     PeerKeys("rl_beta dpo_beta pref_beta orpo_alpha", "objective.beta"),

@@ -41,7 +41,7 @@ def _open_data(plan: Plan, plan_folder: Path, output: Output, device: torch.devi
         say(line)
     used = prepared.plan
     examples, held_out = open_prepared(used, plan_folder, prepared.data, output.tokens, device)
-    if held_out is not None and used.data and used.data.eval and used.data.eval.fraction:
+    if held_out is not None and used.data and used.data.held_out:
         say(f"{len(held_out):,} of them are held out for evaluation")
     return used, RunData(examples, prepared.digest, Order(used, examples), held_out, prepared.data[-1].digest)
 

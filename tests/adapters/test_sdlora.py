@@ -155,7 +155,7 @@ def test_folders_of_images_are_limited_joined_and_kept_from_the_evaluation(tmp_p
         return [each.source_sizes for each in opened]
 
     assert sizes({"path": "photos/valid"}) == [[5, 3], [5]]
-    assert sizes({"fraction": 0.3}) == [[7, 2], [3, 1]]
+    assert sizes({"fraction": 0.3}) == sizes({"rows": 4}) == [[7, 2], [3, 1]]
 
 
 def test_bad_images_and_captions_are_named(tmp_path):

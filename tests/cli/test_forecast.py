@@ -103,6 +103,8 @@ def test_weights_limits_and_a_held_out_fraction_count(tmp_path):
     assert epoch_size(plan, tmp_path) == (36, 36 * 8, "estimated from the first rows")
     prepare(plan, tmp_path)
     assert epoch_size(plan, tmp_path) == (36, 36 * 8, "from the prepared data")
+    plan = run_plan(tmp_path, epochs=1, data={"path": None, "sources": sources, "eval": {"rows": 7}})
+    assert epoch_size(plan, tmp_path)[:2] == (33, 33 * 8)
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.jsonl.gz", "rows.csv", "rows.parquet", "book.txt", "book.txt.gz"])

@@ -99,7 +99,7 @@ _TRAIN = some_of(
     clip=[{"max_norm": 0}, {"norm_type": "inf"}],
 )
 _ROUTER_LOSS = some_of(coefficient=[0.1], batch_size=[1, 4, 100])
-_ROWS = some_of(max_length=[2, 17, 48], shuffle=[False], eval=[{"fraction": 0.1}], split=["other"])
+_ROWS = some_of(max_length=[2, 17, 48], shuffle=[False], eval=[{"fraction": 0.1}, {"rows": 2}], split=["other"])
 _IMAGES = some_of(resolution=[64, 512], shuffle=[False])
 _PREFERENCES = st.sampled_from(["dpo", {"name": "dpo", "loss": "ipo"}, "orpo", "simpo", "kto", "reward"])
 _INIT = st.sampled_from(["pretrained", "random"])

@@ -24,7 +24,7 @@ def _with_other_maths(job):
     yield job.changed(data={"path": "other"})
     for data in ({}, {"max_length": 9}, {"subset": "a"}, {"columns": {"text": "a"}}, {"eval": {"fraction": 0.3}}):
         yield job.changed(data={"path": "another"} | data)
-    for data in ({"limit": 9}, {"ignore_columns": ["a"]}):
+    for data in ({"limit": 9}, {"ignore_columns": ["a"]}, {"eval": {"rows": 7}}, {"eval": {"rows": 8}}):
         yield job.changed(data={"path": "another"} | data)
     for weight in (None, 2, 3):
         yield DrawnJob(

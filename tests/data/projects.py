@@ -8,6 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from shardplan import ShardplanError, check_file, load_plan
 from shardplan.checking.preview import preview_plan
+from shardplan.data.token_cache import tokenize
+from shardplan.data.token_files import open_data
 from tests.jobs import write_config, write_rows
 
 PLAIN = (
@@ -66,6 +68,18 @@ class Project:
 
     def preview(self, rows=None, **sections):
         return preview_plan(load_plan(self.spec(rows, **sections)), self.folder, 10**6)
+
+    def sources(self, *by_source, **settings):
+        """The keys of `data` for a file of each list of rows."""
+        files = [write_rows(self.folder / f"{index}.jsonl", rows) for index, rows in enumerate(by_source)]
+        return {"path": None, "sources": [{"path": file.name, **settings} for file in files]}
+
+    def sides(self, rows=None, **sections):
+        """The text of each sequence that is trained on, and of each that is evaluated on."""
+        plan, folder = load_plan(self.spec(rows, **sections)), self.folder / "tokens"
+        folder.mkdir(exist_ok=True)
+        sides = open_data(plan, tokenize(plan, self.folder, folder), folder)
+        return [[self.tokenizer.decode(side.input_ids(at)) for at in range(len(side or ()))] for side in sides]
 
     def texts(self, *rows, **sections):
         """Each example, with its labelled parts between « and »."""

@@ -78,6 +78,7 @@ WRONG = {
     "a Python tag": (SPEC + "output: !!python/name:os.getcwd\n", 12, "could not determine a constructor"),
     "two warm-ups": (SPEC + "  schedule: {warmup_steps: 1, warmup_ratio: 0.1}\n", 12, "not both"),
     "two kinds of evaluation": (SPEC.replace("shuffle: false", "eval: {path: a, fraction: 0.1}"), 7, "or else a"),
+    "two amounts held out": (SPEC.replace("shuffle: false", "eval: {rows: 1, fraction: 0.1}"), 7, "not both"),
     "no times an epoch": (SPEC + "  eval_every: {per_epoch: 0}\n", 12, "per_epoch should be greater than 0"),
     "UTF-16": (SPEC.encode("utf-16"), None, "is not UTF-8"),
     "Windows-1252": (SPEC.encode("cp1252"), None, "is not UTF-8"),

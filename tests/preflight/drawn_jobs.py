@@ -64,7 +64,7 @@ def _data(draw, folder, is_scored, objective):
 
     sources = [{"path": rows(name), **draw.some(limit=[1, 3])} for name in ("a.jsonl", "b.jsonl")]
     data = draw.choice([sources[0], {"sources": sources}, {"sources": [each | {"weight": 2} for each in sources]}])
-    evaluation = [{"fraction": 0.1}, {"fraction": 0.5}, {"path": rows("valid.jsonl")}]
+    evaluation = [{"fraction": 0.1}, {"fraction": 0.5}, {"rows": 2}, {"path": rows("valid.jsonl")}]
     options = draw.some(
         eval=evaluation, shuffle=[False], max_length=[8, 24, 64], overflow=["split", "truncate", "drop"]
     )

@@ -131,6 +131,12 @@ def test_another_weight_is_another_job(project):
         run(project, data=mixed(3), steps=2)
 
 
+def test_another_number_of_held_out_rows_is_another_job(project):
+    run(project, data={"eval": {"rows": 2}}, steps=1)
+    with pytest.raises(ShardplanError, match=r"data\.eval\.rows was 2 and is 3"):
+        run(project, data={"eval": {"rows": 3}})
+
+
 def test_a_held_out_fraction_is_never_trained_on(tmp_path):
     rows = [{"input_ids": [5] * (1 + 2**row)} for row in range(6)]  # the token count shows which rows were taken
     out = run(write_project(tmp_path, rows=rows), data={"eval": {"fraction": 0.34}}, epochs=1)

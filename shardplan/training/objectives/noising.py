@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardplan.data.examples import StepBatch
+from shardplan.data.examples import Boundary, StepBatch
 from shardplan.data.image_list import read_square
-from shardplan.data.order import split_off
+from shardplan.data.holding_out import held_out_masks
 from shardplan.files.model_files import fetch_files
 from shardplan.files.weight_headers import bad_weights
 from shardplan.runtime.building.unet import diffusers, quiet_diffusers
@@ -114,10 +115,10 @@ def open_images(
     listed = [json.loads((folder / each.file_name).read_bytes()) for each in lists]
     count = len(plan.data.training_sources)
     trained, evaluated = listed[:count], listed[count:]
-    for index, images in enumerate(listed[:count]):
-        if rows := split_off(plan, len(images)):
-            trained[index] = [images[row] for row in rows[0]]
-            evaluated.append([images[row] for row in rows[1]])
+    if plan.data.held_out:
+        masks = held_out_masks(plan.data.held_out, [np.full(len(images), Boundary.ROW) for images in listed])
+        trained = [list(compress(images, ~mask)) for images, mask in zip(listed, masks, strict=True)]
+        evaluated = [list(compress(images, mask)) for images, mask in zip(listed, masks, strict=True)]
 
     def joined(sources: list[list[Sequence[str]]]) -> ImageData:
         images = [image for source in sources for image in source]
