@@ -95,5 +95,7 @@ class PreparedData(Versioned):
     """Like `truncated` and `split`, it counts examples that were longer than `max_length`."""
     truncated_tokens: int = 0
     dropped_tokens: int = 0
+    duplicates: int = 0
+    """Examples that repeat an earlier one, which `data.deduplicate` leaves out."""
     labelled_ids: tuple[int, ...] = ()
     """The stop tokens and untrained tokens among the labels."""

@@ -60,12 +60,12 @@ def _prepared(plan: Plan, plan_folder: Path, sources: Sequence[DataSource]) -> l
     if not files or max(map(_last_change, sources)) > files[-1].stat().st_mtime:
         return None
     parsed = (parse_record(file, file.read_bytes(), PreparedData) for file in files)
-    records = [record for record in parsed if record and record.tokens]
+    records = [record for record in parsed if record and (record.tokens or record.duplicates)]
     # A record does not name its source, but the job's digest is of the sources' digests in order.
     for ordered in itertools.islice(itertools.permutations(records, len(sources)), _MOST_ORDERS_TRIED):
         digests = " ".join(record.digest for record in ordered)
         if job.tokens in (digests, hashlib.sha256(digests.encode()).hexdigest()):
-            return [_SourceSize(record.examples, record.tokens) for record in ordered]
+            return [_SourceSize(record.examples, record.tokens) for record in ordered if record.examples]
     return None
 
 

@@ -26,7 +26,7 @@ from shardplan.schemas.plan import Plan
 from shardplan.schemas.runs import PreparedData
 from shardplan.training.preparation import prepare_data
 
-_LOSSES = ("truncated", "truncated_tokens", "dropped", "dropped_tokens", "unlabelled")
+_LOSSES = ("truncated", "truncated_tokens", "dropped", "dropped_tokens", "duplicates", "unlabelled")
 
 
 class Shown(NamedTuple):

@@ -25,11 +25,13 @@ def _count_rows(counts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "split", f"{counts['split']:,} longer than {counts['max_length']:,} tokens"
     yield "truncated", f"{counts['truncated']:,}, which lose {counts['truncated_tokens']:,} tokens"
     yield "dropped", f"{counts['dropped']:,}, with {counts['dropped_tokens']:,} tokens"
+    if counts["duplicates"]:
+        yield "duplicates", f"{counts['duplicates']:,}, which are left out"
     yield "with no label", f"{counts['unlabelled']:,}, which are left out"
     yield "steps", f"{counts['steps']:,}"
     if len(counts["sources"]) > 1:
         for source in counts["sources"]:
-            passes = source["share"] * counts["examples"] / source["examples"]
+            passes = source["share"] * counts["examples"] / max(source["examples"], 1)
             yield (
                 source["path"],
                 f"{source['examples']:,} examples, {source['share']:.0%} of the mix, {passes:.2f} passes an epoch",

@@ -190,6 +190,6 @@ def check_data(
     passed = [each for each in found if isinstance(each, _Passed)]
     if data.eval and data.eval.fraction and sum(each.is_one_row for each in passed) == count:
         diagnostics += nothing_to_hold_out().diagnostics
-    elif plan and encoder and len(passed) == len(sources) and data.eval and data.eval.rows:
+    elif plan and encoder and len(passed) == len(sources) and (data.deduplicate or (data.eval and data.eval.rows)):
         diagnostics += _small_data_problems(sources[:count], plan, encoder)
     return absent_data(data, folder, codes.DATA_NOT_FOUND) + tuple(dict.fromkeys(diagnostics))

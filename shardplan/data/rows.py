@@ -92,5 +92,5 @@ def make_entry(value: object, place: str, ignored: frozenset[str]) -> Row | Shar
 
 
 def nothing_to_hold_out() -> ShardplanError:
-    message = "the data has one row in each source, so none can be held out"
+    message = "the data has one usable row in each source, so none can be held out"
     return ShardplanError(codes.BAD_DATA.at("data.eval.fraction", message, "remove data.eval"))

@@ -286,8 +286,11 @@ def sources_of(data: PlannedData, plan_folder: Path) -> list[DataSource]:
 
 def require_one_side_each(data: PlannedData, sources: Sequence[DataSource]) -> None:
     """Each source holds out some of its own rows, so a row of two sources could be on both sides."""
-    splits_alike = bool(data.eval and data.eval.fraction)  # a number of rows may not divide evenly
+    # Two sources of the same rows are split alike by a fraction, if neither has lost any.
+    splits_alike = bool(data.eval and data.eval.fraction) and not data.deduplicate
     for one, other in itertools.combinations(sources, 2):
+        if data.deduplicate and one.columns == other.columns:  # only the first has the rows that they share
+            continue
         with other.blamed():
             pairs = itertools.product(one.spans, other.spans)
             if any(ours.shares_rows(theirs, may_be_the_same=splits_alike) for ours, theirs in pairs):

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardplan.data.chunks import Tally, nothing_to_learn
+from shardplan.data.duplicates import Deduplicator, require_examples_for_weights
 from shardplan.data.encoding import Encoder
 from shardplan.data.holding_out import held_out_masks
 from shardplan.data.preference_files import ends_a_preference
@@ -34,7 +35,7 @@ def _checksum(file: Path, digest: str) -> str:
     return hashlib.sha256(f"{checksum_of(file)} {digest}".encode()).hexdigest()
 
 
-def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
+def _tokenize(source: DataSource, encoder: Encoder, file: Path, deduplicator: Deduplicator | None) -> PreparedData:
     # A hash for each column, so that the digest does not depend on how the rows came in chunks.
     hashes = {name: hashlib.sha256() for name in SCHEMA.names}
     tally, bad = Tally(), BadRows()
@@ -44,6 +45,9 @@ def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
                 bad.add(error)
             tally.add(chunk_tally)
             advance(chunk_tally.counts["rows"])
+            if deduplicator:
+                batch, duplicates = deduplicator.new_in(batch)
+                tally.counts.update(duplicates=duplicates)
             if len(batch) and not (bad or tally.refused):
                 writer.write_batch(batch)
                 for name, column_hash in hashes.items():
@@ -56,9 +60,9 @@ def _tokenize(source: DataSource, encoder: Encoder, file: Path) -> PreparedData:
     bad.stop_if_any()
     tally.require_no_refusal(encoder.settings)
     sync(file)
-    if not tally.counts["labels"]:
+    if not (tally.counts["labels"] or tally.counts["duplicates"]):
         raise nothing_to_learn(source, tally)
-    counts: dict[str, Any] = {"truncated": 0, "unlabelled": 0, **tally.counts}
+    counts: dict[str, Any] = {"examples": 0, "truncated": 0, "unlabelled": 0, **tally.counts}
     digest = hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest()
     return PreparedData(
         file_name=file.name,
@@ -98,16 +102,26 @@ def stored_record(record: Path) -> PreparedData | None:
     return None
 
 
-def tokens_of(source: DataSource, encoder: Encoder, folder: Path) -> PreparedData:
+def tokens_of(
+    source: DataSource,
+    encoder: Encoder,
+    folder: Path,
+    deduplicator: Deduplicator | None = None,
+    earlier: Sequence[PreparedData] = (),
+) -> PreparedData:
+    """`earlier` are the sources that the deduplicator has had."""
     with source.blamed():
         source.require_no_overlap()  # the evaluation data is no part of the name
-        name = hashlib.sha256(f"{source.digest()} {source.columns!r} {encoder.settings.key}".encode()).hexdigest()[:32]
-        record = folder / f"{name}.json"
+        key = f"{source.digest()} {source.columns!r} {encoder.settings.key}"
+        key += f" without repeats of {[each.digest for each in earlier]}" if deduplicator else ""
+        record = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
         if found := stored_record(record):
+            if deduplicator:
+                deduplicator.has_kept(folder / found.file_name)
             return found
         with writing(folder):
             record.unlink(missing_ok=True)
-            tokens = _tokenize(source, encoder, record.with_suffix(".arrow"))
+            tokens = _tokenize(source, encoder, record.with_suffix(".arrow"), deduplicator)
             record.write_text(to_json(tokens))  # written last, so that it marks the file as complete
         return tokens
 
@@ -117,7 +131,11 @@ def tokenize(plan: Plan, plan_folder: Path, folder: Path) -> list[PreparedData]:
     assert plan.data is not None
     encoder = Encoder(EncodingSettings.of(plan, plan_folder))
     sources = sources_of(plan.data, plan_folder)
-    prepared = [tokens_of(source, encoder, folder) for source in sources]
+    deduplicator = Deduplicator(plan.objective) if plan.data.deduplicate else None
+    prepared: list[PreparedData] = []
+    for source in sources:
+        prepared.append(tokens_of(source, encoder, folder, None if source.is_evaluation else deduplicator, prepared))
+    require_examples_for_weights(plan.data, [each.examples for each in prepared])
     if plan.data.held_out:
         require_one_side_each(plan.data, sources)
         # It raises if the rows are too few, which `prepare` should say too.

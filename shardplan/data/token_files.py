@@ -61,12 +61,19 @@ def as_batch(examples: Sequence[Example], boundaries: Sequence[Boundary]) -> pa.
     return pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
 
 
+def selected(batch: pa.RecordBatch, rows: Sequence[int], boundaries: NDArray[Any]) -> pa.RecordBatch:
+    """Those rows of the batch, with these boundaries."""
+    taken = batch.take(_array(np.array(rows, np.int64), pa.int64()))
+    return pa.RecordBatch.from_arrays([*taken.columns[:-1], _array(boundaries, pa.uint8())], schema=SCHEMA)
+
+
 def read_table(file: Path) -> pa.Table:
     return pa.ipc.open_stream(pa.memory_map(str(file))).read_all()
 
 
 def _column(table: pa.Table, name: str) -> NDArray[Any]:
-    return np.concatenate([numbers_in(chunk) for chunk in table[name].chunks])
+    # A source of nothing but duplicates has no chunk.
+    return np.concatenate([numbers_in(chunk) for chunk in table[name].chunks] or [np.empty(0, np.int8)])
 
 
 @dataclass(frozen=True)

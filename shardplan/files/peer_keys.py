@@ -44,6 +44,7 @@ PEER_KEYS = (
     PeerKeys("datasets", "data.sources"),
     PeerKeys("dataset_text_field", "data.columns.text"),
     PeerKeys("max_samples", "data.limit"),
+    PeerKeys("dataset_exact_deduplication", "data.deduplicate"),
     PeerKeys("sequence_len cutoff_len seq_len max_seq_length", "data.max_length"),
     PeerKeys("val_set_size val_size", "data.eval.fraction", "a share of the rows. A count is data.eval.rows"),
     PeerKeys("eval_dataset test_datasets", "data.eval.path"),

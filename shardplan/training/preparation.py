@@ -100,6 +100,7 @@ def describe(prepared: Prepared) -> Iterator[str]:
             line += f" ({each.truncated_tokens:,} tokens lost)" if each.truncated_tokens else ""
             line += f", {each.split:,} split" if each.split else ""
             line += f", {each.dropped:,} dropped ({each.dropped_tokens:,} tokens)" if each.dropped else ""
+            line += f", {each.duplicates:,} dropped as duplicates" if each.duplicates else ""
             line += f", {each.unlabelled:,} with no label"
         yield line
     if prepared.remark:

@@ -26,6 +26,7 @@ def _with_other_maths(job):
         yield job.changed(data={"path": "another"} | data)
     for data in ({"limit": 9}, {"ignore_columns": ["a"]}, {"eval": {"rows": 7}}, {"eval": {"rows": 8}}):
         yield job.changed(data={"path": "another"} | data)
+    yield job.changed(data={"path": "another", "deduplicate": True})
     for weight in (None, 2, 3):
         yield DrawnJob(
             job.model, job.sections | {"data": {"sources": [{"path": "a", "weight": weight}, {"path": "b"}]}}

@@ -66,7 +66,11 @@ def _data(draw, folder, is_scored, objective):
     data = draw.choice([sources[0], {"sources": sources}, {"sources": [each | {"weight": 2} for each in sources]}])
     evaluation = [{"fraction": 0.1}, {"fraction": 0.5}, {"rows": 2}, {"path": rows("valid.jsonl")}]
     options = draw.some(
-        eval=evaluation, shuffle=[False], max_length=[8, 24, 64], overflow=["split", "truncate", "drop"]
+        eval=evaluation,
+        deduplicate=[True],
+        shuffle=[False],
+        max_length=[8, 24, 64],
+        overflow=["split", "truncate", "drop"],
     )
     return data | options
 
