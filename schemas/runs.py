@@ -13,6 +13,16 @@ class Progress(Frozen):
     """The examples consumed by all ranks together, which is the position in the data."""
 
 
+class Plateau(Frozen):
+    """What `train.patience` is held against. Only the evaluations of `eval_every` count."""
+
+    eval_data: str
+    """The digest of what the losses were taken on."""
+    lowest_loss: float | None = None
+    evaluations: Natural = 0
+    """Those since the lowest loss."""
+
+
 class Results(Frozen):
     """What a run had measured by a step. A loop of the user's own records none of it."""
 
@@ -27,6 +37,7 @@ class Results(Frozen):
     """None unless the step itself was evaluated."""
     eval_data: str | None = None
     """The digest of what `eval_loss` was taken on. Losses on other data are not compared with it."""
+    plateau: Plateau | None = None
 
 
 class BaseWeights(Frozen):

@@ -89,6 +89,7 @@ PEER_KEYS = (
     PeerKeys("evals_per_epoch", "train.eval_every", "as in {per_epoch: 4}"),
     PeerKeys("save_total_limit keep_latest_k", "train.keep_checkpoints"),
     PeerKeys("load_best_model_at_end", "train.keep_best", "it keeps the checkpoint with the lowest evaluation loss"),
+    PeerKeys("early_stopping_patience early_stopping_steps", "train.patience", "it counts evaluations"),
     PeerKeys("report_to", "train.tensorboard", "train.wandb and train.mlflow are the others, each true or false"),
     PeerKeys("enable_tensorboard use_tensorboard", "train.tensorboard"),
     PeerKeys("enable_wandb use_wandb wandb_project wandb_name", "train.wandb", "WANDB_* variables say where"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from shardplan.schemas.plan import Plan
 from shardplan.schemas.plan.training import Epochs
 from shardplan.schemas.runs import Progress, Results
 from shardplan.training.device_checks import check_devices
+from shardplan.training.early_stopping import describe_stop, is_out_of_patience
 from shardplan.training.kernels.flash_versions import flash_attention
 from shardplan.training.objectives import open_prepared
 from shardplan.training.output import Output
@@ -66,6 +68,10 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
         if exported >= data.order.total_steps(done):
             say(f"{output.folder} is already finished at step {exported}; compile with more steps to extend it")
             return 0
+        ends_early = partial(is_out_of_patience, plan.training.patience, eval_data=data.held_out_digest)
+        if exported >= done.step and ends_early(latest := on_first_rank(output.latest_results)):
+            say(f"{output.folder} has already {describe_stop(latest)}; raise train.patience to extend it")
+            return 0
         on_first_rank(lambda: output.require_resumable(done, data.order.is_past_the_end(done)))
         saved = latest_sound(output.checkpoints, plan.job_id)
         done = saved.checkpoint.record.progress if saved else Progress()
@@ -77,6 +83,7 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
         if isinstance(plan.training.length, Epochs) and (misfit := schedule.misfit_in(last_step)):
             say(f"warning: {misfit}")
 
+        has_steps_left = done.step < last_step and not ends_early(results)
         run_tokens = data.order.estimated_tokens()
         plan = check_devices(plan, plan_folder, ranks, run_tokens)
         before_model = peak_so_far(device)
@@ -84,7 +91,7 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
         sharded = apply_plan(plan, plan_folder, run_tokens=run_tokens)
         if plan.backend.keeps_freed_memory:
             undo.enter_context(keeping_freed_memory(most_resident))
-        if isinstance(plan.objective, WithReference) and done.step < last_step:
+        if isinstance(plan.objective, WithReference) and has_steps_left:
             if saved:
                 require_base_weights(saved.checkpoint, sharded.base_weights)
             with watch(sharded.module), flash_attention(plan.forward.flash_version):
@@ -92,15 +99,17 @@ def train(plan: Plan, plan_folder: Path, watch: Watch = nullcontext) -> int:
         if saved:
             restore(sharded, saved)
             say(f"resuming after step {done.step}")
-        if done.step < last_step:
+        if has_steps_left:
             steps = StepLoop(sharded, data, done, results, last_step)
             with watch(sharded.module), flash_attention(plan.forward.flash_version):
                 if stopped_by := steps.run(output):
                     return stopped_by
             results = steps.results
+        if results.step < last_step:
+            say(describe_stop(results))
         say(describe_peak(plan, device, before_model))
         export_model(sharded, output.model, plan_folder, results)
-        on_first_rank(lambda: output.record_export(last_step))
+        on_first_rank(lambda: output.record_export(results.step))
         if plan.training.keep_best:
             on_first_rank(lambda: _name_the_best(output))
     say(f"saved {output.model}")

@@ -11,7 +11,7 @@ from shardplan.files.export_folders import require_replaceable
 from shardplan.files.formats import parse_record, to_json
 from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.runs import Progress, RunRecord
+from shardplan.schemas.runs import Progress, Results, RunRecord
 from shardplan.training.job_record import describe_difference, experts_hint
 
 # How long to wait for an earlier run's ranks to exit, and for a network file system to show a new file.
@@ -119,6 +119,10 @@ class Output:
     def latest_progress(self) -> Progress:
         """Of the latest checkpoint that has all its files."""
         return next((each.record.progress for each in complete_checkpoints(self.checkpoints)), Progress())
+
+    def latest_results(self) -> Results:
+        """Of the same checkpoint."""
+        return next((each.record.results for each in complete_checkpoints(self.checkpoints)), None) or Results()
 
     def require_resumable(self, done: Progress, is_past_the_end: bool) -> None:
         """For a run that has steps or its export still to do."""

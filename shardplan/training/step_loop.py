@@ -1,18 +1,20 @@
-"""The steps of a run, from where it stands to its end or to a signal."""
+"""The steps of a run, from where it stands to its end, the end of its patience or a signal."""
 
 import math
 import signal
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from shardplan.data.examples import ExampleSource, StepBatch
 from shardplan.data.order import Order
-from shardplan.runtime.parallel.control import largest, say
+from shardplan.runtime.parallel.control import largest, on_first_rank, say
 from shardplan.runtime.sharded import ShardedModel
 from shardplan.schemas.runs import Progress, Results
 from shardplan.schemas.spec.train import Interval
 from shardplan.training.checkpointing import Checkpointing, checkpointing
+from shardplan.training.early_stopping import after_evaluation, is_out_of_patience
 from shardplan.training.evaluation import evaluate, measure
 from shardplan.training.health import Health, diverged
 from shardplan.training.objectives import objective_for
@@ -77,6 +79,12 @@ class StepLoop:
             return step % every == 0
         return self._data.order.completes_a_part(positions, parts=1 if every == "epoch" else every.per_epoch)
 
+    def _is_out_of_patience(self) -> bool:
+        return is_out_of_patience(self._sharded.plan.training.patience, self.results, self._data.held_out_digest)
+
+    def _is_over(self) -> bool:
+        return self.progress.step == self._last_step or self._is_out_of_patience()
+
     def _problem_now(self) -> str | None:
         """No later step will show what the last update did, so a few examples of the last sound step are run again."""
         # A loss that must have come back is compared with the step's own, and so is taken on all of it.
@@ -90,8 +98,8 @@ class StepLoop:
     def _finish(self, saving: Checkpointing) -> None:
         """Saves at the end too, so that the run can be extended. Raises if it has diverged or learnt nothing."""
         health, problem = self._health, self._problem_now()
-        if self.progress.step == self._last_step:
-            if problem := health.divergence or health.mostly_bad(self._last_step) or problem:
+        if self._is_over():
+            if problem := health.divergence or health.mostly_bad(self.progress.step) or problem:
                 raise diverged(problem, saving.give_up())
             if not health.has_learnt:
                 saving.give_up()
@@ -110,7 +118,7 @@ class StepLoop:
         training, first_step = sharded.plan.training, self.progress.step + 1
         with (
             stop_requests() as requested,
-            reporting(sharded, output, self.progress.step, last_step) as report,
+            reporting(sharded, output, self.progress.step, last_step, self._is_out_of_patience) as report,
             checkpointing(sharded, output, last_step - self.progress.step) as saving,
         ):
             for step in range(first_step, last_step + 1):
@@ -125,13 +133,12 @@ class StepLoop:
                 saving.judge(is_sound)
                 if is_sound and batch.label_count:
                     self._last_sound, self._last_sound_loss = positions, metrics["loss"]
-                if data.held_out is not None and (
-                    step == last_step or self._is_due(training.eval_every, step, positions)
-                ):
+                is_evaluation_due = self._is_due(training.eval_every, step, positions)
+                if data.held_out is not None and (is_evaluation_due or step == last_step):
                     metrics |= evaluate(sharded, self._objective, data.held_out)
                 report(metrics, [length for each in batch.sequence_lengths for length in each])
-                self._record(step, positions, metrics)
-                if stopped_by or step == last_step or health.divergence:
+                self._record(step, positions, metrics, is_evaluation_due)
+                if stopped_by or self._is_over() or health.divergence:
                     break
                 is_due = self._is_due(training.checkpoint_every, step, positions)
                 saving.after_step(self.progress, self.results, is_sound, is_due)
@@ -143,10 +150,15 @@ class StepLoop:
             say(f"{signal.Signals(stopped_by).name}: saved after step {step}; run the plan again to resume")
         return stopped_by
 
-    def _record(self, step: int, positions: range, metrics: dict[str, float]) -> None:
+    def _record(self, step: int, positions: range, metrics: dict[str, float], was_evaluation_due: bool) -> None:
         if not math.isfinite(metrics["grad_norm"]):
             say(f"step {step} was skipped: its gradients are not finite")
         eval_loss = _if_finite(metrics.get("eval_loss", math.nan))
+        plateau = self.results.plateau
+        # The extra evaluation at a run's end does not count, so that an extended run stops where a longer one would.
+        if was_evaluation_due:
+            # One rank compares the losses, so that rounding cannot make the ranks stop at different steps.
+            plateau = on_first_rank(partial(after_evaluation, plateau, eval_loss, self._data.held_out_digest))
         self.progress = Progress(step=step, examples=positions.stop)
         self.results = Results(
             step=step,
@@ -156,4 +168,5 @@ class StepLoop:
             loss=_if_finite(metrics["loss"]),
             eval_loss=eval_loss,
             eval_data=None if eval_loss is None else self._data.held_out_digest,
+            plateau=plateau,
         )

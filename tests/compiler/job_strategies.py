@@ -304,6 +304,7 @@ _MISTAKES = st.sampled_from(
         {"data": {"path": "data", "resolution": 64}},
         {"train": {"router_loss": {}}},
         {"train": {"eval_every": 2}},
+        {"train": {"patience": 2}},
         {"sharding": {"pipeline_schedule": "interleaved"}},
         {"sharding": {"pipeline_stages": [1, 1]}},
     ]

@@ -100,7 +100,9 @@ def _train(draw, has_evaluation, has_experts):
         background_checkpoints=[False],
         tensorboard=[True],
     )
-    train |= draw.some(eval_every=[1, "epoch", {"per_epoch": 3}], keep_best=[True]) if has_evaluation else {}
+    train |= (
+        draw.some(eval_every=[1, "epoch", {"per_epoch": 3}], keep_best=[True], patience=[1]) if has_evaluation else {}
+    )
     return train | (draw.some(router_loss=[{"coefficient": 0.01}]) if has_experts else {})
 
 

@@ -182,6 +182,14 @@ def test_a_run_that_died_before_its_export_exports_without_training(tmp_path):
 
 
 @pytest.mark.ranks(2)
+def test_ranks_stop_early_together_even_if_their_losses_differ(tmp_path):
+    losses = [{"eval_loss": loss} for loss in ([4, 3, 2, 1] if dist.get_rank() else [3, 3])]
+    with mock.patch.object(step_loop, "evaluate", side_effect=losses):
+        out = run(shared_project(tmp_path), {"shard": 2}, data={"eval": {"rows": 2}}, eval_every=1, patience=1)
+    assert column(out, "step") == [1, 2] and (out / "exported_step").read_text() == "2\n"
+
+
+@pytest.mark.ranks(2)
 def test_ranks_with_nothing_to_do_stay_in_step(tmp_path):
     """The last step has one example for two ranks, and evaluation an odd number of micro-batches."""
     shared_project(tmp_path, "qwen3_moe")

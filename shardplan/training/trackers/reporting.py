@@ -17,8 +17,10 @@ Report = Callable[[Metrics, Sequence[int]], None]
 
 
 @contextmanager
-def reporting(sharded: ShardedModel, output: Output, done: int, total: int) -> Iterator[Report]:
-    """A collective. To the trackers, a run has failed if it raises, and was killed if it leaves before `total`."""
+def reporting(
+    sharded: ShardedModel, output: Output, done: int, total: int, ended_early: Callable[[], bool] = lambda: False
+) -> Iterator[Report]:
+    """A collective. To the trackers, a run has failed if it raises, and was killed if it leaves with steps to do."""
     throughput = Throughput(sharded.plan, sharded.ranks.device, total)
     reporters: list[Callable[[Metrics], None]] = []
     reported = done
@@ -49,4 +51,4 @@ def reporting(sharded: ShardedModel, output: Output, done: int, total: int) -> I
         except KeyboardInterrupt:
             status = "killed"
             raise
-        status = "finished" if reported >= total else "killed"
+        status = "finished" if reported >= total or ended_early() else "killed"
