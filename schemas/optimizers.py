@@ -19,7 +19,7 @@ class GroupSettings(Frozen):
     """One entry of `train.optimizer.groups`."""
 
     targets: Annotated[tuple[Text, ...], Field(min_length=1)]
-    """Roles (embedding, head, norms, attention, mlp, ...), or parts of parameter names (lora_B, layers.0)."""
+    """Roles (embedding, head, norms, attention, mlp, ...), parts of names (lora_B, layers.0), or `re:` patterns."""
     lr: NonNegative | None = None
     lr_ratio: NonNegative | None = None
     """The rate as a multiple of the optimizer's."""

@@ -46,7 +46,8 @@ class Request:
     def _left_out(self) -> frozenset[str]:
         if not self._layers:
             return frozenset()
-        return frozenset(block for index, block in enumerate(self.graph.blocks) if index not in self._layers)
+        blocks = self.graph.blocks
+        return frozenset(blocks).difference(blocks[layer] for layer in self._layers)
 
     def selects(self, name: str) -> bool:
         """Whether `layers` lets the adapter act on this module or parameter."""
@@ -55,9 +56,9 @@ class Request:
     def layer_errors(self) -> Iterator[Diagnostic]:
         count = len(self.graph.blocks)
         for index, layer in enumerate(self._layers):
-            if layer >= count:
+            if not -count <= layer < count:
                 message = f"there is no layer {layer}: {self.graph.architecture} has {count}, counted from 0"
-                hint = f"use 0 to {count - 1}" if count else "remove layers"
+                hint = f"use 0 to {count - 1}, or -1 to -{count} from the last" if count else "remove layers"
                 yield codes.INVALID_VALUE.at(f"{self.path}.layers.{index}", message, hint)
 
     def conflict(self, key: str, message: str, hint: str) -> Diagnostic:

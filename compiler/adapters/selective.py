@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shardplan.compiler.adapters.request import Request, count_by_leaf
+from shardplan.compiler.adapters.targets import pattern_errors
 from shardplan.compiler.network import Network, Weight, in_tower
 from shardplan.compiler.results import Checked, unless
 from shardplan.compiler.weight_targets import hint_for_target, matches, modules_by_word
@@ -26,6 +27,8 @@ def _errors(adapter: Selective, chosen: Sequence[Weight], request: Request) -> I
 
 
 def attach_selective(network: Network, adapter: Selective, request: Request) -> Checked[Network]:
+    if broken := list(pattern_errors(f"{request.path}.targets", adapter.targets)):
+        return unless(broken, network)
     graph, words = request.graph, modules_by_word(request.graph)
     candidates = [each for each in graph.parameters if not each.fixed and not in_tower(each.name, graph)]
     matched = [{each.name for each in candidates if matches(each.names, target, words)} for target in adapter.targets]

@@ -55,10 +55,15 @@ def _expert_matrices(graph: ModelGraph) -> Iterator[ExpertMatrix]:
             yield ExpertMatrix(parameter.name, role, inputs, outputs, experts)
 
 
+def matches_pattern(name: str, target: str) -> bool:
+    """`target` starts with `re:`, and `pattern_errors` has passed it."""
+    return re.fullmatch(target.removeprefix(PATTERN), name) is not None
+
+
 def _is_named(name: str, target: str) -> bool:
     """A target is the end of a module's name, or a pattern for all of it, as in peft."""
     if target.startswith(PATTERN):
-        return re.fullmatch(target.removeprefix(PATTERN), name) is not None
+        return matches_pattern(name, target)
     if "*" in target:
         name = generalize(name)
     return f".{name}".endswith(f".{target}")
@@ -79,11 +84,14 @@ def has_role_target(layer: Linear, targets: Sequence[str]) -> bool:
     return any(layer.role in ROLE_TARGETS.get(target, ()) for target in targets)
 
 
-def _broken_pattern(path: str, target: str) -> Iterator[Diagnostic]:
-    try:
-        re.compile(target.removeprefix(PATTERN) if target.startswith(PATTERN) else "")
-    except (re.error, OverflowError, RecursionError) as error:
-        yield codes.INVALID_VALUE.at(path, f"{target} is not a regular expression: {error}", "list module names")
+def pattern_errors(path: str, targets: Sequence[str]) -> Iterator[Diagnostic]:
+    """`path` is the list's place in the spec."""
+    for index, target in enumerate(targets):
+        try:
+            re.compile(target.removeprefix(PATTERN) if target.startswith(PATTERN) else "")
+        except (re.error, OverflowError, RecursionError) as error:
+            message = f"{target} is not a regular expression: {error}"
+            yield codes.INVALID_VALUE.at(f"{path}.{index}", message, "correct it, or list names")
 
 
 def _unmatched(path: str, target: str, layers: Sequence[Target], graph: ModelGraph) -> Iterator[Diagnostic]:
@@ -109,10 +117,10 @@ def resolve_targets(adapter: LowRank, request: Request) -> Checked[tuple[Target,
     """The layers and expert matrices to adapt, in the model's order."""
     graph = request.graph
     layers: list[Target] = [*request.linears, *_expert_matrices(graph)]
-    places = {f"{request.path}.targets.{index}": target for index, target in enumerate(adapter.targets)}
-    places |= {f"{request.path}.exclude.{index}": target for index, target in enumerate(adapter.exclude)}
-    if broken := [error for path, target in places.items() for error in _broken_pattern(path, target)]:
+    lists = {f"{request.path}.targets": adapter.targets, f"{request.path}.exclude": adapter.exclude}
+    if broken := [error for path, targets in lists.items() for error in pattern_errors(path, targets)]:
         return unless(broken, ())
+    places = {f"{path}.{index}": target for path, targets in lists.items() for index, target in enumerate(targets)}
     errors = [error for path, target in places.items() for error in _unmatched(path, target, layers, graph)]
     chosen = tuple(
         layer

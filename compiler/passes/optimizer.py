@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import assert_never
 
 from shardplan.compiler.adapters import is_full_fine_tuning
+from shardplan.compiler.adapters.targets import pattern_errors
 from shardplan.compiler.network import Network, Weight
 from shardplan.compiler.weight_targets import hint_for_target, matches, modules_by_word
 from shardplan.schemas import codes
@@ -127,12 +128,14 @@ def _own_settings(groups: Sequence[GroupSettings], network: Network, graph: Mode
 
 
 def group_errors(optimizer: Optimizer, network: Network, graph: ModelGraph) -> Iterator[Diagnostic]:
-    if not optimizer.groups:
+    paths = {f"train.optimizer.groups.{index}": group for index, group in enumerate(optimizer.groups)}
+    broken = [error for path, group in paths.items() for error in pattern_errors(f"{path}.targets", group.targets)]
+    if broken or not paths:
+        yield from broken
         return
     words, candidates = modules_by_word(graph), list(map(_names_for_targets, _trained(network)))
     used = set(_own_settings(optimizer.groups, network, graph).values())
-    for index, group in enumerate(optimizer.groups):
-        path = f"train.optimizer.groups.{index}"
+    for index, (path, group) in enumerate(paths.items()):
         unmatched = [each for each in group.targets if not any(matches(names, each, words) for names in candidates)]
         for target in unmatched:
             place, hint = f"{path}.targets.{group.targets.index(target)}", hint_for_target(target, candidates, words)

@@ -177,7 +177,7 @@ def prepare_case(
         sharding=_rules_that_remain(_as_chosen(spec.sharding, plan), miniature),
         precision=precision,
         objective=spec.objective,
-        adapter=tuple(for_miniature(adapter, blocks) for _, adapter in spec.adapters),
+        adapter=tuple(for_miniature(adapter, plan, blocks) for _, adapter in spec.adapters),
         data=Data(path="unused", max_length=None if is_unet else MAX_LENGTH),
         train=Train(
             # Adam would hide a wrong scale, and turn the rounding in a zero gradient into a full step.

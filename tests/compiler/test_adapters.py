@@ -5,6 +5,7 @@ import pytest
 from shardplan import compile_plan
 from shardplan.schemas.graph.probe import Probe
 from shardplan.schemas.mesh import Axis
+from shardplan.verification.adapters import for_miniature
 from tests.compiler.graphs import HEAD_TIE, decoder, job
 
 LORA, QLORA, IA3 = {"scheme": "lora", "rank": 2}, {"scheme": "qlora", "rank": 2}, {"scheme": "ia3"}
@@ -28,6 +29,9 @@ def selective(*targets):
     ("adapter", "parallel", "code", "path"),
     [
         (LORA | {"layers": [0, 2]}, {}, "invalid-value", "adapter.layers.1"),
+        (LORA | {"layers": [-2, -3]}, {}, "invalid-value", "adapter.layers.1"),
+        (selective("norms", "re:(q"), {}, "invalid-value", "adapter.targets.1"),
+        (selective("re:.*q_proj"), {}, "target-unmatched", "adapter.targets.0"),
         (LORA | {"targets": ["re:(q"]}, {}, "invalid-value", "adapter.targets.0"),
         (LORA | {"exclude": ["qproj"]}, {}, "target-unmatched", "adapter.exclude.0"),
         (LORA | {"targets": ["q_proj"], "exclude": ["attention"]}, {}, "target-unmatched", "adapter"),
@@ -74,6 +78,26 @@ def test_layer_selection(adapter):
         name for tie in plan_of(adapter | {"layers": [0, 2]}, layers=4).layout.ties for name in tie
     )
     assert {name.split(".")[2] for name in names} == {"0", "2"}
+
+
+@pytest.mark.parametrize("adapter", [LORA, selective("attention")])
+def test_negative_layers_count_from_the_last(adapter):
+    from_the_end, from_the_start = (plan_of(adapter | {"layers": each}, layers=4) for each in ([-1, 3, -4], [0, 3]))
+    assert {name.split(".")[2] for name in trained(from_the_end)} == {"0", "3"}
+    assert from_the_end.job_id == from_the_start.job_id
+
+
+def test_a_selective_pattern_matches_any_whole_name_of_a_weight():
+    plan = plan_of(selective(r"re:model\.layers\.1\.attn\.[qo]_proj\.bias", "re:lm_head.*"), layers=12, ties=[HEAD_TIE])
+    biases = {f"model.layers.1.attn.{letter}_proj.bias" for letter in "qo"}
+    assert set(trained(plan)) == biases | {"model.embed_tokens.weight"}
+
+
+def test_a_miniature_gets_patterns_and_layers_that_it_has():
+    spec = job(adapter=selective(r"re:.*\.2\d\.mlp\.up.*", "final_norm") | {"layers": [-1, -9]})
+    small = for_miniature(spec.adapter, compile_plan(spec, decoder(layers=30)).unwrap(), blocks=2)
+    expected = {"model.layers.0.mlp.up_proj.weight", "model.layers.1.mlp.up_proj.weight", "model.norm.weight"}
+    assert set(trained(plan_of(small))) == expected
 
 
 def test_a_tied_weight_has_one_owner_and_only_attention_is_tied():

@@ -65,6 +65,8 @@ def test_a_weight_takes_its_first_group_and_the_rest_from_the_optimizer(gpt_oss)
     ("optimizer", "place", "hint"),
     [
         ({"groups": [{"targets": ["mlp", "lora_b"], "lr": 1}]}, "0.targets.1", "lora_B"),
+        ({"groups": [{"targets": ["re:.*lora_B.*", "re:("], "lr": 1}]}, "0.targets.1", "correct it"),
+        ({"groups": [{"targets": ["re:.*lora_B.*", "re:lora_A"], "lr": 1}]}, "0.targets.1", "the whole of a name"),
         ({"groups": [{"targets": ["embedding"], "lr": 1}]}, "0.targets.0", "attention"),
         ({"groups": [{"targets": ["all"], "lr": 1}, {"targets": ["lora_B"], "lr": 2}]}, "1.targets", "narrower"),
         ({"lr": 0, "groups": [{"targets": ["lora_B"], "lr": 1}]}, "0.lr", "selective"),

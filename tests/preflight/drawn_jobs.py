@@ -14,7 +14,8 @@ _MIXTURES = ("qwen3_moe", "granitemoe", "gpt_oss", "deepseek")
 _ADAPTERS = (
     *[None] * 4, lora(), lora(merge=True), lora(dropout=0.1), lora(dora=True, targets=["attention"]), NEMO, QLORA,
     QLORA | {"merge": True}, IA3, IA3 | {"merge": True}, PTUNING, bottleneck(), SELECTIVE, HEAD, [lora(), HEAD],
-    [lora(), {"scheme": "selective", "targets": ["embedding", "head"]}],
+    [lora(), {"scheme": "selective", "targets": ["embedding", "head"]}], lora(layers=[-1]),
+    {"scheme": "selective", "targets": [r"re:.*\.\d+\..*weight"], "layers": [-1]},
 )  # fmt: skip
 _FORMS = {
     "ids": lambda first, second: {"input_ids": list(f"{first} {second}".encode())},
