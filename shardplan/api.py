@@ -1,6 +1,6 @@
 """The functions that take files by name. None imports torch while the model's graph is cached or in a lock file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from shardplan.checking.specs import check_spec
 from shardplan.compiler.paths import source_seen_from
 from shardplan.files.document import Document, parse_document
 from shardplan.files.formats import as_stored, parse_plan, write_record
+from shardplan.files.importers.recipes import is_recipe
 from shardplan.files.overrides import with_overrides
 from shardplan.files.paths import way_between
 from shardplan.files.specs import parse_spec
@@ -26,7 +27,18 @@ from shardplan.schemas.spec import Model, Spec
 
 
 def _spec_document(file: Path, text: str, overrides: Sequence[str]) -> Document:
-    return with_overrides(parse_document(file, text), overrides)
+    document = parse_document(file, text, may_repeat=is_recipe)
+    if isinstance(document.content, Mapping) and is_recipe(document.content):
+        from shardplan.files.importers.recipes.document import translated
+
+        return translated(document, overrides, file.parent)
+    return with_overrides(document, overrides)
+
+
+def remarks_on(file: Path, overrides: Sequence[str]) -> Diagnostics:
+    """What a recipe's translation left out or changed. A spec or a plan has none."""
+    text = read_text(file)
+    return () if as_stored(file, text) is not None else _spec_document(file, text, overrides).remarks
 
 
 def located(file: Path, diagnostics: Diagnostics, overrides: Sequence[str] = ()) -> Diagnostics:

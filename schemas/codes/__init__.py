@@ -14,6 +14,7 @@ FORMAT_VERSION = Code("format-version", "error", "A plan, lock file or checkpoin
 # Other trainers' recipes
 RECIPE_UNSUPPORTED = Code("recipe-unsupported", "error", "A recipe asks for maths that shardplan does not have.")
 RECIPE_DIFFERS = Code("recipe-differs", "warning", "A recipe's setting is kept only in part, so results may differ.")
+REPEATED_KEY = Code("repeated-key", "warning", "A recipe has a key twice, and the last one counts.")
 RECIPE_LEFT_OUT = Code("recipe-left-out", "note", "A recipe's keys change only speed, memory or logging, or nothing.")
 
 # Models

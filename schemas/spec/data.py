@@ -10,7 +10,7 @@ from shardplan.schemas.base import Count, Frozen, NamedValues, Positive, Text
 
 HUB_PREFIX = "hf://"
 Overflow = Literal["split", "truncate", "drop"]
-TrainOn = Literal["answers", "last_answer", "all"]
+TrainOn = Literal["answers", "last_answer", "all", "all_but_prompts"]
 
 
 class HubDataset(NamedTuple):
@@ -179,7 +179,7 @@ class Data(Frozen):
     drop_system: bool = False
     """Remove the system prompt that a conversation starts with."""
     train_on: TrainOn = "answers"
-    """The labelled tokens: every answer, only a conversation's last, or all, with the prompts."""
+    """The labelled tokens: every answer, only a conversation's last, all, or all but those of a `prompt` column."""
     min_length: Count | None = None
     """Examples with fewer tokens are dropped."""
     deduplicate: bool = False

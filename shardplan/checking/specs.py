@@ -85,7 +85,7 @@ def check_spec(document: Document, plan_folder: Path | None, with_data: bool) ->
     parsed = parse_spec(document)
     folder = document.file.parent
     report = _compile_what_parsed(parsed, folder, plan_folder)
-    found = list(parsed.errors)
+    found = [*parsed.errors, *document.remarks]
     for each in report.diagnostics:
         # Parts of the spec that did not parse were replaced by defaults, which must not cause diagnostics themselves.
         if not parsed.errors or (each.severity == "error" and not parsed.follows_from_errors(each)):

@@ -15,6 +15,7 @@ from shardplan.cli import (
     mappings,
     prepare,
     preview,
+    recipes,
     run,
     schema,
     search,
@@ -30,6 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(init.init)
+app.command("import")(recipes.import_recipe)
 app.command()(check.compile)
 app.command()(check.check)
 app.command()(preview.preview)

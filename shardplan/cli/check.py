@@ -9,7 +9,7 @@ import typer
 
 from shardplan.api import check_file, compile_file
 from shardplan.checking.report import Report
-from shardplan.cli.output import SetOption, refuse_to_overwrite, report
+from shardplan.cli.output import DeviceOption, GpusOption, SetOption, refuse_to_overwrite, report, with_devices
 from shardplan.reports.diagnostics import as_json, printable
 from shardplan.reports.summary import summary_of
 from shardplan.schemas import codes
@@ -69,13 +69,16 @@ def _finish(
 
 
 def check(
-    files: Annotated[list[Path], typer.Argument(help="Specs or plans.")],
+    files: Annotated[list[Path], typer.Argument(help="Specs, plans, or recipes of axolotl, LLaMA-Factory or TRL.")],
     overrides: SetOption,
     output_format: FormatOption = CheckFormat.TEXT,
     deep: Annotated[bool, typer.Option("--deep", help="Also run two full-size steps on fake tensors.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    gpus: GpusOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Dry-run specs or plans. Exits with 0 if all pass, and 1 if any has an error."""
+    overrides = with_devices(overrides, gpus, device)
     diagnostics: Diagnostics = ()
     unchecked: list[str] = []
     ok = True
@@ -94,13 +97,16 @@ def check(
 
 
 def compile(
-    spec: Annotated[Path, typer.Argument(help="A YAML or JSON spec.")],
+    spec: Annotated[Path, typer.Argument(help="A spec or a recipe.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the plan.")],
     overrides: SetOption,
     only_check: Annotated[bool, typer.Option("--check", help="Write nothing; fail if the plan is stale.")] = False,
     output_format: FormatOption = CheckFormat.TEXT,
+    gpus: GpusOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Compile a spec to a plan."""
+    overrides = with_devices(overrides, gpus, device)
     refuse_to_overwrite(output, spec)
     result = compile_file(spec, output, only_check, overrides)
     status = "up to date: " if only_check else ""

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from shardplan.api import report_on
-from shardplan.cli.output import SetOption, refuse_to_overwrite
+from shardplan.api import remarks_on, report_on
+from shardplan.cli.output import DeviceOption, GpusOption, SetOption, refuse_to_overwrite, report, with_devices
 from shardplan.compiler.wording import suggest
 from shardplan.files.formats import as_stored
 from shardplan.files.text import read_text, write_text
@@ -21,6 +21,7 @@ def _compiled(file: Path, overrides: Sequence[str], plan_folder: Path | None = N
     result = report_on(file, plan_folder, overrides)
     if result.compiled is None:
         raise ShardplanError(*result.diagnostics)
+    report(remarks_on(file, overrides))
     return result.compiled
 
 
@@ -35,15 +36,18 @@ def _explain_code(slug: str) -> None:
 
 
 def explain(
-    subject: Annotated[Path, typer.Argument(metavar="FILE|CODE", help="A spec, a plan or a diagnostic's code.")],
+    subject: Annotated[Path, typer.Argument(metavar="FILE|CODE", help="A spec, recipe, plan or diagnostic's code.")],
     overrides: SetOption,
     html: Annotated[Path | None, typer.Option(metavar="PAGE", help="Write one offline HTML page instead.")] = None,
+    gpus: GpusOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Show a plan: its mesh, memory, units, traffic, adapters, serving and choices. Or say what a code means."""
     from shardplan.checking.sample import local_tables
     from shardplan.reports.facts import tables_of
     from shardplan.reports.tables import as_text
 
+    overrides = with_devices(overrides, gpus, device)
     if html is None and str(subject) == subject.stem and not os.path.isfile(subject):  # noqa: PTH113 (it may be too long for a path)
         _explain_code(subject.name)
     elif html is None:
@@ -63,11 +67,14 @@ def diff(
     after: Annotated[Path, typer.Argument(metavar="B", help="A spec or a plan.")],
     overrides: SetOption,
     exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if they differ.")] = False,
+    gpus: GpusOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Show what changed between two plans. --set changes B, or A if only A is a spec."""
     from shardplan.reports.changes import changes_between, effect_on_results
     from shardplan.reports.tables import as_text
 
+    overrides = with_devices(overrides, gpus, device)
     # A spec is compiled for the folder of the plan that it is compared with, so that their relative paths agree.
     plans = [file for file in (before, after) if as_stored(file, read_text(file)) is not None]
     folder = (plans[0] if plans else before).parent

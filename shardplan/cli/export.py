@@ -8,7 +8,7 @@ import typer
 
 from shardplan.api import load_plan
 from shardplan.checking.merging import with_merge
-from shardplan.cli.output import SetOption
+from shardplan.cli.output import DeviceOption, GpusOption, SetOption, with_devices
 from shardplan.launch.local import as_rank
 from shardplan.reports.diagnostics import printable
 
@@ -23,12 +23,15 @@ def export(
         bool | None,
         typer.Option("--merge/--no-merge", help="Fold the adapter into the model. Default: as the spec says."),
     ] = None,
+    gpus: GpusOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Export a kept checkpoint as a run exports its last. It takes one CPU process, and needs no data."""
     if best and step is not None:
         raise typer.BadParameter("give --step or --best, not both", param_hint="--best")
     if output.is_symlink() and not output.exists():
         raise typer.BadParameter(f"{output} is a link that leads nowhere", param_hint="--output")
+    overrides = with_devices(overrides, gpus, device)
     plan = load_plan(file, overrides)
     if merge is not None:
         plan = with_merge(plan, merge)

@@ -11,7 +11,7 @@ import typer
 
 from shardplan.api import load_plan
 from shardplan.checking.runnable import missing_from_plan, no_weights
-from shardplan.cli.output import SetOption, set_arguments
+from shardplan.cli.output import DeviceOption, GpusOption, SetOption, set_arguments, with_devices
 from shardplan.launch.kubernetes import DEFAULT_RDMA, DEFAULT_TOKEN, Pod, Resource, SecretKey, kubernetes_job
 from shardplan.launch.scripts import may_use_rdma, slurm_script, torchrun_line
 from shardplan.schemas.diagnostic import ShardplanError
@@ -82,8 +82,11 @@ def launch(
         str | None,
         typer.Option(help="Kubernetes: the hub token's Secret, as NAME or NAME:KEY. Default: hf-token, if it exists."),
     ] = None,
+    gpus: GpusOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Print the torchrun line, a Slurm script or a Kubernetes job that runs a plan. Nothing is started."""
+    overrides = with_devices(overrides, gpus, device)
     plan = load_plan(file, overrides)
     if errors := missing_from_plan(plan) + ([no_weights()] if plan.model.lacks_weights else []):
         raise ShardplanError(*errors)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from shardplan.api import load_plan
-from shardplan.cli.output import SetOption
+from shardplan.cli.output import DeviceOption, GpusOption, SetOption, with_devices
 from shardplan.files.paths import under
 from shardplan.reports.diagnostics import printable
 
@@ -14,6 +14,8 @@ from shardplan.reports.diagnostics import printable
 def prepare(
     file: Annotated[Path, typer.Argument(metavar="PLAN", help="A plan, or a spec to compile first.")],
     overrides: SetOption,
+    gpus: GpusOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Check and tokenise all the data into the output folder, so that a run starts at once. It needs no GPU."""
     from shardplan.checking.runnable import require_data
@@ -21,6 +23,7 @@ def prepare(
     from shardplan.training.output import Output
     from shardplan.training.preparation import describe, prepare_run
 
+    overrides = with_devices(overrides, gpus, device)
     plan = load_plan(file, overrides)
     require_data(plan, file.parent, also=("output",))
     assert plan.output is not None

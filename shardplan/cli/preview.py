@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from shardplan.api import load_plan, located
-from shardplan.cli.output import Format, FormatOption, SetOption
+from shardplan.api import load_plan, located, remarks_on
+from shardplan.cli.output import DeviceOption, Format, FormatOption, GpusOption, SetOption, report, with_devices
 from shardplan.reports.diagnostics import printable
 from shardplan.schemas.diagnostic import ShardplanError
 
@@ -39,17 +39,21 @@ def _count_rows(counts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def preview(
-    file: Annotated[Path, typer.Argument(metavar="SPEC", help="A spec or a plan.")],
+    file: Annotated[Path, typer.Argument(metavar="SPEC", help="A spec, a recipe or a plan.")],
     overrides: SetOption,
     count: Annotated[int | None, typer.Option("--count", "-n", min=0, help="Default: 5, or 100 as JSON.")] = None,
     output_format: FormatOption = Format.TEXT,
+    gpus: GpusOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Show the first examples as they will be trained, with their labels marked, and count all the data."""
     from shardplan.checking.preview import preview_plan
     from shardplan.reports.examples import LEGEND, shortened
     from shardplan.reports.tables import Table, as_text
 
+    overrides = with_devices(overrides, gpus, device)
     plan = load_plan(file, overrides)
+    report(remarks_on(file, overrides))
     try:
         found = preview_plan(plan, file.parent, _SHOWN[output_format] if count is None else count)
     except ShardplanError as error:

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from shardplan.api import load_plan, located
+from shardplan.api import load_plan, located, remarks_on
 from shardplan.checking.preflight import preflight_to_run
 from shardplan.checking.runnable import missing_from_plan
-from shardplan.cli.output import SetOption, report, set_arguments
+from shardplan.cli.output import DeviceOption, GpusOption, SetOption, report, set_arguments, with_devices
 from shardplan.launch.local import as_rank, is_launched, launch
 from shardplan.launch.settings import share_cores, use_expandable_segments
 from shardplan.schemas import codes
@@ -28,15 +28,18 @@ def _preflight(plan: Plan, file: Path, overrides: Sequence[str], shows_warnings:
         raise ShardplanError(*located(file, errors, overrides))
     if shows_warnings:
         warnings = (each for each in (*plan.diagnostics, *found) if each.severity == "warning")
-        report(located(file, tuple(warnings), overrides))
+        report((*remarks_on(file, overrides), *located(file, tuple(warnings), overrides)))
 
 
 def run(
-    file: Annotated[Path, typer.Argument(metavar="PLAN", help="A plan, or a spec to compile first.")],
+    file: Annotated[Path, typer.Argument(metavar="PLAN", help="A plan, or a spec or recipe to compile first.")],
     overrides: SetOption,
+    gpus: GpusOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Execute a plan. Without torchrun, launch it on this node. Running it again resumes it."""
     use_expandable_segments()  # compiling a spec may import torch
+    overrides = with_devices(overrides, gpus, device)
     plan = load_plan(file, overrides)
     cluster = plan.cluster
     starts_ranks = not is_launched() and cluster.devices_per_node > 1

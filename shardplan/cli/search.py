@@ -8,8 +8,8 @@ from typing import Annotated, assert_never
 import typer
 from returns.result import Failure, Success
 
-from shardplan.api import located, read_spec
-from shardplan.cli.output import Format, FormatOption, SetOption, report
+from shardplan.api import located, read_spec, remarks_on
+from shardplan.cli.output import DeviceOption, Format, FormatOption, GpusOption, SetOption, report, with_devices
 from shardplan.compiler.compile import compile_plan, resolve_job, resolver
 from shardplan.compiler.job import Job
 from shardplan.compiler.results import errors_of, outcome
@@ -131,16 +131,20 @@ def _show(job: Job, found: Sequence[Candidate], fewest: bool) -> None:
 
 
 def search(
-    file: Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON spec. Its `parallel` is ignored.")],
+    file: Annotated[Path, typer.Argument(metavar="SPEC", help="A spec or a recipe. Its `parallel` is ignored.")],
     overrides: SetOption,
     top: Annotated[int, typer.Option(min=1, max=2**20, help="How many layouts to show.")] = 5,
     fewest: Annotated[bool, typer.Option("--fewest", help="Use the fewest devices on which the job fits.")] = False,
     output_format: FormatOption = Format.TEXT,
+    gpus: GpusOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Rank the layouts that fit by their predicted step time. Exits with 1 if none fits."""
+    overrides = with_devices(overrides, gpus, device)
     errors: Diagnostics = ()
     try:
         job, found = _search(file, overrides, top, fewest)
+        report(remarks_on(file, overrides))
     except ShardplanError as error:
         job, found, errors = None, [], located(file, error.diagnostics, overrides)
     if output_format == Format.JSON:

@@ -111,6 +111,8 @@ def with_columns(row: Row, columns: Columns) -> Row:
     if mapped.get("prompt") == "instruction" and isinstance(fields["prompt"], str):
         unmapped = {name: field for name, field in row.fields.items() if name not in mapped.values()}
         fields["prompt"] = instruction_of(replace(row, fields=unmapped | {"instruction": fields["prompt"]}))
+    if {"instruction", "chosen"} <= mapped.keys() and isinstance(fields["instruction"], list):
+        fields["prompt"] = fields.pop("instruction")  # it is a conversation already
     if columns.role_key or columns.content_key or columns.roles:
         fields = _with_renamed_messages(fields, columns)
     return replace(row, fields=fields)

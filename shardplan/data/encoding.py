@@ -115,6 +115,11 @@ class Encoder:
             chat = chat.with_system(settings.system_prompt)
         return replace(chat, labelled=chat.labelled[-1:]) if settings.train_on == "last_answer" else chat
 
+    def _labels_all(self, form: Form) -> bool:
+        if self.settings.train_on == "all_but_prompts":
+            return isinstance(form, Chat) and not form.has_prompt
+        return self.settings.train_on == "all" and isinstance(form, Texts | Chat)
+
     def _conversation(self, chat: Chat, place: str) -> list[Example]:
         from shardplan.data.chat.encoder import encode_passage
 
@@ -123,7 +128,7 @@ class Encoder:
         for index, example in enumerate(examples):
             if self._base_stop and example.input_ids[-1] not in self._tokenizer.base_stop_ids:
                 examples[index] = Example([*example.input_ids, *self._base_stop], [*example.labels, *self._base_stop])
-        if self.settings.is_scored or self.settings.as_in_format_1 or (examples and self.settings.train_on == "all"):
+        if self.settings.is_scored or self.settings.as_in_format_1 or (examples and self._labels_all(chat)):
             return self._in_one_piece(chat, place, examples)
         return examples
 
@@ -179,6 +184,6 @@ class Encoder:
                 raise bad_data(
                     message, f"list {self.vocabulary.decode([outside])} in tokenizer.add_tokens, which grows the model"
                 )
-        if self.settings.train_on == "all" and isinstance(form, Texts | Chat):
+        if self._labels_all(form):
             return [Example(each.input_ids, each.input_ids) for each in examples]
         return examples

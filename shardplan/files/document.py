@@ -1,7 +1,8 @@
 """A YAML or JSON document that remembers where each value was written."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from shardplan.files.text import error_in
 from shardplan.schemas import codes
-from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.diagnostic import Diagnostic, Diagnostics
 from shardplan.schemas.names import enclosing, lineage
 
 MAX_CHARACTERS = 2**20
@@ -21,6 +22,7 @@ MAX_VALUES = 10_000
 MAX_DEPTH = 32
 
 Position = tuple[int, int]
+KeysTest = Callable[[Collection[object]], bool]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Document:
     values: Mapping[str, Position]
     overridden: tuple[str, ...] = ()
     """The keys that the command line set."""
+    remarks: Diagnostics = ()
+    """Warnings and notes about how it was read."""
+
+    def line_of(self, path: str) -> int:
+        return self.keys.get(enclosing(path, self.keys) or "", (1, 1))[0]
 
     def locate(self, found: Diagnostic) -> Diagnostic:
         """Points at the value, or at the nearest section above it if it was never written."""
@@ -84,7 +91,18 @@ def _position(node: Node) -> Position:
     return node.start_mark.line + 1, node.start_mark.column + 1
 
 
-def _parse(file: Path, text: str) -> Document:
+def _without_repeats(root: MappingNode) -> Diagnostics:
+    """Keeps the last of each outermost key, and warns of the others."""
+    counts = Counter(str(key.value) for key, _ in root.value)
+    root.value = list({str(key.value): (key, value) for key, value in root.value}.values())
+    return tuple(
+        codes.REPEATED_KEY.at(key, f"{key} is written {count} times, and only the last counts", "remove the others")
+        for key, count in counts.items()
+        if count > 1
+    )
+
+
+def _parse(file: Path, text: str, may_repeat: KeysTest | None) -> Document:
     if len(text) > MAX_CHARACTERS:
         raise _PastLimit
     yaml = YAML(typ="safe", pure=True)
@@ -93,6 +111,9 @@ def _parse(file: Path, text: str) -> Document:
     if root is None:
         return Document(file, {}, {}, {})
     keys, values = {}, {}
+    remarks: Diagnostics = ()
+    if may_repeat and isinstance(root, MappingNode) and may_repeat([key.value for key, _ in root.value]):
+        remarks = _without_repeats(root)
     # Walked before it is built: aliases can make a short text expand without bound.
     for count, (path, key, value) in enumerate(_walk("", root, root, 0)):
         if count > MAX_VALUES:
@@ -100,13 +121,14 @@ def _parse(file: Path, text: str) -> Document:
         keys[path] = _position(key)
         is_block = isinstance(value, MappingNode | SequenceNode) and not value.flow_style
         values[path] = _position(key if is_block else value)
-    return Document(file, yaml.constructor.construct_document(root), keys, values)
+    return Document(file, yaml.constructor.construct_document(root), keys, values, remarks=remarks)
 
 
-def parse_document(file: Path, text: str) -> Document:
+def parse_document(file: Path, text: str, may_repeat: KeysTest | None = None) -> Document:
+    """A repeated key is an error, unless it is one of the outermost and `may_repeat` holds for those."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _parse(file, text)
+            return _parse(file, text, may_repeat)
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         message = " ".join(str(error.problem or error.context).split(" with value ")[0].split())

@@ -28,7 +28,7 @@ def _with_value(section: object, keys: Sequence[str], value: object, override: s
         items[int(key)] = _with_value(items[int(key)], rest, value, override)
         return [item for item in items if item is not None]
     if value is None and not (isinstance(section, Mapping) and key in section):
-        path = override.partition("=")[0].strip().split(".")
+        path = key_of(override).split(".")
         passed = [each for each in path[: -len(keys)] if not each.isdigit()]
         if ".".join((*passed, *keys)) not in known_paths(Spec):
             raise _bad_override(override, "the spec has no such key to remove", "check its spelling")
@@ -36,6 +36,10 @@ def _with_value(section: object, keys: Sequence[str], value: object, override: s
     entries = dict(section) if isinstance(section, Mapping) else {}
     entries[key] = _with_value(entries.get(key), rest, value, override)
     return {name: each for name, each in entries.items() if name != key or each is not None}
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].strip()
 
 
 def _parsed(override: str) -> tuple[str, object]:

@@ -35,6 +35,8 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     is_instruction: bool = False
     """It came from Alpaca's columns, which can do without a chat template."""
+    has_prompt: bool = False
+    """Its first turns came from a column of their own."""
 
     @property
     def has_system(self) -> bool:
@@ -214,10 +216,11 @@ def chat_of(row: Row, context: Sequence[str], learnt: str) -> Chat:
     if tools := _tools(row):
         _remove_padded_arguments(messages, tools)
 
+    chat = Chat(messages, tuple(labelled), tools, has_prompt=bool(context))
     system = row.fields.get("system")
     if not system or system == messages[0]["content"]:
-        return Chat(messages, tuple(labelled), tools)
+        return chat
     if not isinstance(system, str) or messages[0]["role"] == "system":
         hint = "keep one system prompt, as text, or name the column in data.ignore_columns"
         raise bad_data(f"{row.place}: the system column is not text, or differs from the system message", hint)
-    return Chat(messages, tuple(labelled), tools).with_system(system)
+    return chat.with_system(system)

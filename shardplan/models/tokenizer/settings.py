@@ -107,9 +107,7 @@ def _keeps_own_template(record: TokenizerRecord, settings: TokenizerSettings) ->
 def _check_bos(record: TokenizerRecord, settings: TokenizerSettings) -> None:
     own = dict(record.special_tokens).get("bos_token")
     if settings.bos_token and settings.bos_token != own:
-        message = (
-            f"the tokenizer starts a text with {own or 'no token'}, and cannot change to {settings.bos_token}"
-        )
+        message = f"the tokenizer starts a text with {own or 'no token'}, and cannot change to {settings.bos_token}"
         raise _invalid("bos_token", message, "remove it, or name a tokenizer.source that has it")
 
 
