@@ -28,19 +28,22 @@ class Dataset:
     key: str
     """The section's key that names the data."""
     path: str
-    options: Mapping[str, tuple[str, object]] = field(default_factory=dict)
-    """For each of the spec's keys for a source, the section's key and the value."""
+    options: Mapping[str, tuple[RecipeSection, str, object]] = field(default_factory=dict)
+    """For each of the spec's keys for a source, where the recipe sets it, and the value."""
 
-    def with_options(self, **options: tuple[str, object]) -> "Dataset":
-        return replace(self, options={**self.options, **{key: each for key, each in options.items() if each[1]}})
+    def with_option(self, ours: str, theirs: str, value: object, section: RecipeSection | None = None) -> "Dataset":
+        """`theirs` is a key of `section`, by default the dataset's own. An empty value is not set."""
+        option = (section or self.section, theirs, value)
+        return replace(self, options={**self.options, ours: option}) if value else self
 
     def value(self, ours: str) -> object:
-        return self.options[ours][1] if ours in self.options else None
+        return self.options[ours][2] if ours in self.options else None
 
     def put(self, prefix: str, keys: Sequence[str]) -> None:
         self.section.put(f"{prefix}.path", self.key, self.path, is_copy=True)
         for ours in filter(self.options.__contains__, keys):
-            self.section.put(f"{prefix}.{ours}", *self.options[ours], is_copy=ours != "columns")
+            section, theirs, value = self.options[ours]
+            section.put(f"{prefix}.{ours}", theirs, value, is_copy=ours != "columns")
 
 
 def hub_path(name: str, inside: str = "", revision: str | None = None) -> str:
@@ -80,7 +83,7 @@ def datasets_at(
 def with_split(datasets: Sequence[Dataset], key: str, split: str | None) -> list[Dataset]:
     if len(datasets) > 1 and "[" in (split or ""):
         datasets[0].section.refuse(key, "shardplan takes a slice of one file, and not of several", "slice each file")
-    return [each.with_options(split=(key, None if split == "train" else split)) for each in datasets]
+    return [each.with_option("split", key, None if split == "train" else split) for each in datasets]
 
 
 def message_columns(role_key: object, content_key: object, roles: Mapping[str, str]) -> dict[str, object]:
@@ -114,7 +117,7 @@ def put_evaluation_data(
         recipe.refuse(key, "shardplan evaluates only on the subset that it trains on", "save that subset as a file")
     if limit := first.value("limit"):
         split = str(first.value("split") or "train")
-        first = first if "[" in split else first.with_options(split=(first.key, f"{split}[:{limit}]"))
+        first = first if "[" in split else first.with_option("split", first.key, f"{split}[:{limit}]")
     first.put("data.eval", ("split", "columns"))
 
 

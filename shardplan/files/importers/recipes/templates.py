@@ -29,15 +29,19 @@ def _template(start: str, turns: dict[str, str], generation_prompt: str) -> str:
 
 
 _BOS, _EOS = "{{ bos_token }}", "{{ eos_token }}"
-_HEADER = "<|start_header_id|>{}<|end_header_id|>\n\n"
-_WITH_HEADERS = _template(
-    _BOS,
-    {role: f"{_HEADER.format(role)}@<|eot_id|>" for role in ("system", "user", "assistant")},
-    _HEADER.format("assistant"),
+_WITH_HEADERS = (
+    "{{ bos_token }}{% for m in messages %}"
+    "<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content }}<|eot_id|>"
+    "{% endfor %}{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
 )
+# The system prompt opens the first turn of the user.
 _WITH_TURNS = _template(
     _BOS,
-    {"user": "<start_of_turn>user\n@<end_of_turn>\n", "assistant": "<start_of_turn>model\n@<end_of_turn>\n"},
+    {
+        "system": "<start_of_turn>user\n@\n\n",
+        "user": "{% if loop.first or loop.previtem.role != 'system' %}<start_of_turn>user\n{% endif %}@<end_of_turn>\n",
+        "assistant": "<start_of_turn>model\n@<end_of_turn>\n",
+    },
     "<start_of_turn>model\n",
 )
 _VICUNA = _template("", {"system": "@", "user": "USER: @ ", "assistant": f"ASSISTANT:@{_EOS}"}, "ASSISTANT:")
@@ -93,7 +97,17 @@ _OF_BOTH = {
     "telechat2": NamedTemplate("<_user>"),
     "youtu": NamedTemplate("<|User|>"),
 }
-AXOLOTL_TEMPLATES = _table(_OF_BOTH | {"alpaca": NamedTemplate(None, "alpaca")})
+
+
+def _trimming(template: NamedTemplate) -> NamedTemplate:
+    """axolotl's versions of these templates strip each message."""
+    fallback = template.fallback and template.fallback.replace("m.content", "m.content | trim")
+    return NamedTemplate(template.marker, fallback)
+
+
+AXOLOTL_TEMPLATES = _table(
+    {names: _trimming(template) for names, template in _OF_BOTH.items()} | {"alpaca": NamedTemplate(None, "alpaca")}
+)
 LLAMAFACTORY_TEMPLATES = _table(
     _OF_BOTH
     | {

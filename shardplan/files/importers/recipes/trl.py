@@ -132,9 +132,9 @@ def _mixed_dataset(section: RecipeSection, text: str | None) -> list[Dataset]:
     columns: dict[str, object] = {("text" if name == text else name): name for name in selected}
     if selected:
         columns["others"] = "ignore"
-    options = {"subset": ("name", section.text("name")), "columns": ("columns", columns or (text and {"text": text}))}
+    subset, named = section.text("name"), columns or (text and {"text": text})
     section.finish(_DATASET_KEYS)
-    return [each.with_options(**options) for each in found]
+    return [each.with_option("subset", "name", subset).with_option("columns", "columns", named) for each in found]
 
 
 def _datasets(recipe: RecipeSection) -> None:
@@ -144,16 +144,17 @@ def _datasets(recipe: RecipeSection) -> None:
         put_training_data([dataset for each in sections for dataset in _mixed_dataset(each, text)])
         put_held_out(recipe, "test_split_size")
         return
-    options = {
-        "subset": ("dataset_config", recipe.text("dataset_config")),
-        "columns": ("dataset_text_field", text and {"text": text}),
-    }
-    whole = [each.with_options(**options) for each in datasets_at(recipe, "dataset_name")]
+    subset, columns = recipe.text("dataset_config"), text and {"text": text}
+    whole = [
+        each.with_option("subset", "dataset_config", subset).with_option("columns", "dataset_text_field", columns)
+        for each in datasets_at(recipe, "dataset_name")
+    ]
     training = with_split(whole, "dataset_train_split", recipe.text("dataset_train_split"))
     put_training_data(training)
     if recipe.options.get(recipe.either_key("eval_strategy", "evaluation_strategy")) not in (None, False, "no"):
-        split = ("dataset_test_split", recipe.text("dataset_test_split") or "test")
-        put_evaluation_data(recipe, "dataset_test_split", [each.with_options(split=split) for each in whole], training)
+        split = recipe.text("dataset_test_split") or "test"
+        testing = [each.with_option("split", "dataset_test_split", split) for each in whole]
+        put_evaluation_data(recipe, "dataset_test_split", testing, training)
 
 
 def _data(recipe: RecipeSection) -> bool:

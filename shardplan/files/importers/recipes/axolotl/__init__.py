@@ -168,6 +168,8 @@ def _saving_and_evaluating(recipe: RecipeSection, epochs: object) -> None:
 
 def translate(recipe: RecipeSection) -> None:
     _objective(recipe)
+    if any(each.path == "rl" for each in recipe.draft.errors):  # what the other keys mean depends on it
+        return
     _model(recipe)
     _plugins(recipe)
     _precision(recipe)

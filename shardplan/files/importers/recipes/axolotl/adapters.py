@@ -11,6 +11,7 @@ from shardplan.files.importers.recipes.section import KeyTable, RecipeSection
 from shardplan.files.importers.translation import as_list
 
 _ADAPTERS = {"": "", "lora": "lora", "qlora": "qlora"}
+_OF_THE_MODEL = re.compile(r"\^?(?!base_model)\w\w[^|]*")
 _ROWS_OF_A_WEIGHT = re.compile(r".+\[\d*(:\d*)?\]")
 
 
@@ -65,15 +66,21 @@ def _unfrozen(recipe: RecipeSection, patterns: list[str]) -> None:
     put_adapters(recipe, "unfrozen_parameters", [entry])
 
 
+def _unfrozen_beside_lora(recipe: RecipeSection, patterns: list[str]) -> None:
+    """Under peft every name starts with base_model, so patterns for the model's own names match nothing there."""
+    if not all(map(_OF_THE_MODEL.fullmatch, patterns)):
+        recipe.refuse("unfrozen_parameters", "shardplan cannot freeze a part of an adapter", "use lora_modules_to_save")
+    elif patterns:
+        how = "the adapter is trained, where in axolotl these patterns match no name and would freeze it"
+        recipe.differs("unfrozen_parameters", how, "remove it; lora_modules_to_save also trains whole modules")
+
+
 def translate_adapters(recipe: RecipeSection) -> None:
     adapter = recipe.choice("adapter", _ADAPTERS, "", "adapters")
     patterns = recipe.names("unfrozen_parameters")
     if adapter:
         _lora(recipe, adapter == "qlora")
-        if patterns:
-            recipe.refuse(
-                "unfrozen_parameters", "shardplan cannot freeze a part of an adapter", "use lora_modules_to_save"
-            )
+        _unfrozen_beside_lora(recipe, patterns)
         return
     for key in ("load_in_4bit", "load_in_8bit"):
         if recipe.flag(key):

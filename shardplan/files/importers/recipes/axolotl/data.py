@@ -154,8 +154,10 @@ def _rows(section: RecipeSection, default_type: str) -> _Rows:
 def _read(section: RecipeSection, default_type: str = "") -> _Read:
     rows = _rows(section, default_type)
     found = datasets_at(section, "path", revision=section.text("revision"), files_in_folder=False)
-    options = {"subset": ("name", section.text("name")), "columns": ("type", rows.columns)}
-    datasets = [each.with_options(**options) for each in with_split(found, "split", section.text("split"))]
+    found, subset = with_split(found, "split", section.text("split")), section.text("name")
+    datasets = [
+        each.with_option("subset", "name", subset).with_option("columns", "type", rows.columns) for each in found
+    ]
     return _Read(section, rows, datasets)
 
 

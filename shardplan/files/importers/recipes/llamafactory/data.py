@@ -82,23 +82,31 @@ def _path(entry: RecipeSection, folder: str) -> tuple[str, str] | None:
     if mirrors := sorted(entry.written & {"ms_hub_url", "om_hub_url"}):
         entry.refuse(mirrors[0], "shardplan reads datasets only from disk and the Hugging Face hub", "download it")
     elif name := entry.text("file_name"):
-        remote = folder.removeprefix("REMOTE:")
-        return "file_name", posixpath.join(folder, name) if remote == folder else hub_path(remote, name)
+        return "file_name", posixpath.join(folder, name)
     elif entry.written.isdisjoint(("script_url", "cloud_file_name")):
         entry.require("file_name")
     return None
 
 
-def _dataset(entry: RecipeSection, folder: str, is_text: bool, most_rows: int | None) -> list[Dataset]:
+def _dataset(entry: RecipeSection, folder: str, is_text: bool) -> list[Dataset]:
     located, columns = _path(entry, folder), _columns(entry, is_text)
-    if sampled := entry.count("num_samples"):
+    subset, split, sampled = entry.text("subset"), entry.text("split"), entry.count("num_samples")
+    if sampled:
         entry.differs("num_samples", "the first rows are taken, and not a random sample", "shuffle the file")
-    limit = min(filter(None, (sampled, most_rows)), default=None)
-    options = {"subset": ("subset", entry.text("subset")), "columns": ("columns", columns)}
-    found = [Dataset(entry, *located).with_options(**options, limit=("max_samples", limit))] if located else []
-    found = with_split(found, "split", entry.text("split"))
     entry.finish(DATASET_KEYS)
-    return found
+    if located is None:
+        return []
+    dataset = (
+        Dataset(entry, *located).with_option("subset", "subset", subset).with_option("columns", "columns", columns)
+    )
+    return with_split([dataset.with_option("limit", "num_samples", sampled)], "split", split)
+
+
+def _limited(recipe: RecipeSection, dataset: Dataset, most_rows: int | None) -> Dataset:
+    sampled = dataset.value("limit")
+    if most_rows and not (isinstance(sampled, int) and sampled < most_rows):
+        return dataset.with_option("limit", "max_samples", most_rows, recipe)
+    return dataset
 
 
 def _entries(recipe: RecipeSection, key: str, folder: str) -> list[RecipeSection]:
@@ -130,7 +138,7 @@ def _weighted(recipe: RecipeSection, datasets: Sequence[Dataset]) -> Sequence[Da
     try:
         weights = [float(each) for each in (written if isinstance(written, list) else str(written).split(","))]
         weighted = [
-            each.with_options(weight=("interleave_probs", weight))
+            each.with_option("weight", "interleave_probs", weight, recipe)
             for each, weight in zip(datasets, weights, strict=True)
         ]
     except (ValueError, TypeError):
@@ -160,7 +168,11 @@ def translate_data(recipe: RecipeSection, is_text: bool) -> bool:
     recipe.require("dataset")
     folder, most_rows = recipe.text("dataset_dir") or "data", recipe.count("max_samples")
     training, testing = (
-        [dataset for entry in _entries(recipe, key, folder) for dataset in _dataset(entry, folder, is_text, most_rows)]
+        [
+            _limited(recipe, dataset, most_rows)
+            for entry in _entries(recipe, key, folder)
+            for dataset in _dataset(entry, folder, is_text)
+        ]
         for key in ("dataset", "eval_dataset")
     )
     put_training_data(_weighted(recipe, training))
