@@ -47,7 +47,5 @@ def ignored_adapter_options(job: Job) -> Iterator[Diagnostic]:
     for path, adapter in job.spec.adapters:
         if isinstance(adapter, AdapterBase):
             yield from _options(path, adapter, resolved[adapter.scheme], merges)
-        if isinstance(adapter, QLora) and not adapter.quantize_experts and not _has_fused_experts(job):
-            yield without_effect(f"{path}.quantize_experts", "the model has no fused experts")
     if job.spec.tokenizer.train_tokens not in ("auto", ()) and _trains_whole_vocabulary(job):
         yield without_effect("tokenizer.train_tokens", "every row of the embedding and the head is trained")

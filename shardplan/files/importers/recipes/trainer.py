@@ -85,7 +85,8 @@ def _translate_interval(recipe: RecipeSection, ours: str, keys: tuple[str, str],
         recipe.options[strategy_key] = "no"
     match recipe.choice(strategy_key, _STRATEGIES, default, "strategies"):
         case "steps":
-            recipe.put(ours, steps_key, every(recipe, recipe.number(steps_key) or steps))
+            steps = recipe.number(steps_key) or steps
+            recipe.put(ours, steps_key, every(recipe, steps), is_copy=steps >= 1)
         case "epoch":
             recipe.put(ours, strategy_key, "epoch")
         case "best" if recipe.draft.has("data.eval"):

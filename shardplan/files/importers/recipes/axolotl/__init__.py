@@ -99,16 +99,25 @@ def _precision(recipe: RecipeSection) -> None:
     recipe.put("precision", "fp8", "fp8" if recipe.flag("fp8") else None)
 
 
-def _optimizer(recipe: RecipeSection) -> None:
-    translate_optimizer(recipe, "optimizer", None)
-    draft = recipe.draft
-    if draft.get("train.optimizer.name") == "muon" and draft.cluster.devices > 1:
-        comment = "axolotl's Muon for several GPUs"
+def _muon(recipe: RecipeSection) -> None:
+    """axolotl has one implementation for a single GPU, and another for several."""
+    is_distributed = recipe.draft.cluster.devices > 1
+    comment = f"axolotl's Muon for {'several GPUs' if is_distributed else 'one GPU'}"
+    if not recipe.draft.has("train.optimizer.betas"):
+        recipe.put("train.optimizer.betas", "optimizer", [0.9 if is_distributed else 0.95, 0.95], comment)
+    if is_distributed:
         recipe.put("train.optimizer.scaling", "optimizer", "spectral", comment)
         recipe.put("train.optimizer.nesterov", "optimizer", False, comment)
-        if not draft.has("train.optimizer.betas"):
-            recipe.put("train.optimizer.betas", "optimizer", [0.9, 0.95], comment)
-    translate_rates(recipe)
+        how = "Muon's iteration has torch's coefficients, which give slightly smaller updates"
+        recipe.differs("optimizer", how, "compare the loss of the first steps")
+
+
+def _optimizer(recipe: RecipeSection) -> None:
+    translate_optimizer(recipe, "optimizer", None)
+    is_muon = recipe.draft.get("train.optimizer.name") == "muon"
+    if is_muon:
+        _muon(recipe)
+    translate_rates(recipe, is_muon and recipe.draft.has("train.optimizer.weight_decay"))
 
 
 def _schedule(recipe: RecipeSection) -> None:

@@ -89,12 +89,12 @@ def translate_adapters(recipe: RecipeSection) -> None:
         _unfrozen(recipe, patterns)
 
 
-def translate_rates(recipe: RecipeSection) -> None:
-    """With any rate of its own, axolotl also takes the decay off the embeddings."""
+def translate_rates(recipe: RecipeSection, spares_embeddings: bool) -> None:
+    """The embeddings have no decay if `spares_embeddings`, or if any weights have a rate of their own."""
     scale, rate = recipe.number("embedding_lr_scale"), recipe.number("embedding_lr")
     groups = recipe.sections("lr_groups")
     trains_embeddings = not recipe.draft.has("adapter") or "selective" in str(recipe.draft.content["adapter"])
-    if (scale or rate or groups) and trains_embeddings:
+    if (scale or rate or groups or spares_embeddings) and trains_embeddings:
         key, own = (
             ("embedding_lr_scale", {"lr_ratio": scale}) if scale else ("embedding_lr", {"lr": rate} if rate else {})
         )

@@ -1,0 +1,1 @@
+"""Runs recipes in the real peers and in shardplan, and compares their tokens, labels and losses."""
