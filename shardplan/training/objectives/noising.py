@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from shardplan.data.examples import Boundary, StepBatch
-from shardplan.data.image_list import read_square
 from shardplan.data.holding_out import held_out_masks
+from shardplan.data.image_list import read_square
 from shardplan.files.model_files import fetch_files
 from shardplan.files.weight_headers import bad_weights
 from shardplan.runtime.building.unet import diffusers, quiet_diffusers
