@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import assert_never
 
 from shardplan.compiler.adapters import is_full_fine_tuning
@@ -107,6 +107,24 @@ def left_to_adamw(optimizer: Optimizer, network: Network, graph: ModelGraph) -> 
             assert_never(optimizer)
 
 
+def _has_transposed_experts(experts: Experts, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Llama 4's do not say that they are. It shows in the gate and up halves, each as wide as the last input."""
+    first, last = (shapes.get(f"{experts.name}.{leaf}") for leaf in ("gate_up_proj", "down_proj"))
+    return experts.transposed or bool(first and last and first[1:] == (last[-1], 2 * last[-2]))
+
+
+def _transposed_matrices(optimizer: Optimizer, network: Network, graph: ModelGraph) -> set[str]:
+    """The trained weights that are stored as (inputs, outputs), if the optimizer asks. An adapter's own never are."""
+    if not (isinstance(optimizer, Muon) and optimizer.scaling == "spectral"):
+        return set()
+    shapes = {each.name: each.shape for each in graph.parameters if len(each.shape) == 3}
+    owners = {each.name for each in graph.modules if isinstance(each, Linear) and each.transposed}
+    owners |= {
+        each.name for each in graph.modules if isinstance(each, Experts) and _has_transposed_experts(each, shapes)
+    }
+    return {each.name for each in _trained(network) if (name := each.origin.base_name) and parent_of(name) in owners}
+
+
 def _names_for_targets(weight: Weight) -> tuple[str, ...]:
     """`lora_B` also means the experts' factors. A wrapped layer, and token rows, go by the base weight's name too."""
     base_name = weight.origin.matrix.base_name if isinstance(weight.origin, RowsOf) else weight.origin.base_name
@@ -162,7 +180,8 @@ def parameter_groups(optimizer: Optimizer, network: Network, graph: ModelGraph) 
     decaying = decaying_weights(network, graph) if optimizer.weight_decay else set()
     plain = left_to_adamw(optimizer, network, graph)
     own_settings = _own_settings(optimizer.groups, network, graph)
-    alike: dict[tuple[float, float, bool], list[str]] = defaultdict(list)
+    transposed = _transposed_matrices(optimizer, network, graph)
+    alike: dict[tuple[float, float, bool, bool], list[str]] = defaultdict(list)
     for name in (weight.name for weight in _trained(network)):
         decay, ratio = optimizer.weight_decay if name in decaying else 0.0, 1.0
         is_plain = name in plain
@@ -170,10 +189,12 @@ def parameter_groups(optimizer: Optimizer, network: Network, graph: ModelGraph) 
             group = optimizer.groups[own_settings[name]]
             decay, ratio = decay if group.weight_decay is None else group.weight_decay, _lr_ratio(group, optimizer)
             is_plain |= group.adamw
-        alike[decay, ratio, is_plain].append(name)
+        alike[decay, ratio, is_plain, name in transposed and not is_plain].append(name)
     return tuple(
-        ParameterGroup(weight_decay=decay, lr_ratio=ratio, plain_adamw=is_plain, parameters=tuple(names))
-        for (decay, ratio, is_plain), names in alike.items()
+        ParameterGroup(
+            weight_decay=decay, lr_ratio=ratio, plain_adamw=is_plain, transposed=is_transposed, parameters=tuple(names)
+        )
+        for (decay, ratio, is_plain, is_transposed), names in alike.items()
     )
 
 

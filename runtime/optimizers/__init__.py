@@ -15,7 +15,7 @@ from shardplan.runtime.optimizers.saved_scales import scales_key
 from shardplan.runtime.optimizers.shard import Rates, TrainedShard
 from shardplan.runtime.parallel.ranks import Ranks
 from shardplan.runtime.weights.random_init import seed_for
-from shardplan.schemas.optimizers import AdamW, AdamW8bit, Muon, Optimizer, Sgd
+from shardplan.schemas.optimizers import AdamW, AdamW8bit, Muon, ParameterGroup, Sgd
 from shardplan.schemas.plan import Plan
 
 
@@ -37,14 +37,16 @@ class ShardOptimizer:
         """A parameter group with a rate of its own keeps its ratio to this one."""
         self._rate = rate
 
-    def _update(self, shards: Sequence[TrainedShard], rule: Optimizer, rates: Rates, expansion: Expansion) -> None:
+    def _update(self, shards: Sequence[TrainedShard], group: ParameterGroup, expansion: Expansion) -> None:
+        rule = group.updated_by(self._plan.training.optimizer)
+        rates = Rates(self._rate * group.lr_ratio, group.weight_decay)
         match rule:
             case AdamW() | Sgd():
                 fused_update(shards, rule, rates, expansion)
             case AdamW8bit():
                 adamw_8bit_update(shards, rule, rates, expansion)
             case Muon():
-                muon_update(shards, rule, rates, expansion, self._ranks)
+                muon_update(shards, rule, group.transposed, rates, expansion, self._ranks)
             case _:
                 assert_never(rule)
 
@@ -56,8 +58,7 @@ class ShardOptimizer:
         for group in self._plan.parameter_groups:
             in_group = (self.shards[name] for name in group.parameters if name in self.shards)
             shards = [shard for shard in in_group if shard.parameter.grad is not None]
-            rates = Rates(self._rate * group.lr_ratio, group.weight_decay)
-            self._update(shards, group.updated_by(training.optimizer), rates, expansion)
+            self._update(shards, group, expansion)
 
     def zero_grad(self) -> None:
         for shard in self.shards.values():

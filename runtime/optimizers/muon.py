@@ -91,7 +91,16 @@ def _apply(batch: Sequence[_Matrices], updates: torch.Tensor, scale: float, rate
                 weight.add_(update, alpha=-rates.lr * scale)
 
 
-def muon_update(shards: Sequence[TrainedShard], rule: Muon, rates: Rates, expansion: Expansion, ranks: Ranks) -> None:
+def _scale(rule: Muon, stack: MatrixStack, is_transposed: bool) -> float:
+    """Multiplies the rate of the update, and not that of the weight decay."""
+    if rule.scaling == "adamw":
+        return _ADAMW_RMS * math.sqrt(max(stack.rows, stack.columns))
+    return math.sqrt(stack.columns / stack.rows if is_transposed else stack.rows / stack.columns)
+
+
+def muon_update(
+    shards: Sequence[TrainedShard], rule: Muon, is_transposed: bool, rates: Rates, expansion: Expansion, ranks: Ranks
+) -> None:
     """A collective."""
     # With the same shape and splits, ranks that share a stack agree on its batches.
     alike: dict[tuple[object, ...], list[TrainedShard]] = defaultdict(list)
@@ -100,7 +109,7 @@ def muon_update(shards: Sequence[TrainedShard], rule: Muon, rates: Rates, expans
     for same in alike.values():
         stack = MatrixStack.of(same[0].planned, ranks.mesh)
         orthogonalized = on_whole_matrices(partial(orthogonalize, iterations=rule.ns_steps), stack, ranks)
-        scale = _ADAMW_RMS * math.sqrt(max(stack.rows, stack.columns))
+        scale = _scale(rule, stack, is_transposed)
         for batch in _batches(list(map(_Matrices.of, same)), stack.at_once(ranks.mesh)):
             updates = orthogonalized(_directions(batch, rule, expansion).to(ranks.device))
             _apply(batch, updates, scale, rates, expansion)

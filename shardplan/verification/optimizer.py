@@ -3,6 +3,7 @@
 Both get the same random gradients. With the model's, Adam would turn the rounding in a zero gradient into a full step.
 """
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import assert_never
@@ -74,6 +75,14 @@ def _torch_optimizer(weights: list[torch.Tensor], rule: Optimizer, lr: float, de
             assert_never(rule)
 
 
+def _rate_ratio(rule: Optimizer, group: ParameterGroup, shape: tuple[int, ...]) -> float:
+    """torch's Muon has no spectral scaling. This turns its own into that."""
+    if not isinstance(rule, Muon) or rule.scaling == "adamw":
+        return 1.0
+    outputs, inputs = reversed(shape[-2:]) if group.transposed else shape[-2:]
+    return math.sqrt(outputs / inputs) / (0.2 * math.sqrt(max(outputs, inputs)))
+
+
 def _plainly_updated(
     planned: PlannedParameter, start: torch.Tensor, group: ParameterGroup, rule: Optimizer
 ) -> torch.Tensor:
@@ -83,7 +92,8 @@ def _plainly_updated(
 
     weight = start.clone()
     parts = apart(weight)
-    optimizer = _torch_optimizer(parts, rule, _RATE * group.lr_ratio, group.weight_decay)
+    ratio = _rate_ratio(rule, group, planned.shape)
+    optimizer = _torch_optimizer(parts, rule, _RATE * group.lr_ratio * ratio, group.weight_decay / ratio)
     for step in range(_STEPS):
         gradient = _gradient(planned, tuple(map(range, planned.shape)), step)
         for part, own in zip(parts, apart(gradient), strict=True):

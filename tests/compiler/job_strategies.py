@@ -88,7 +88,7 @@ _ADAM = _RATES | {"betas": [(0.8, 0.95)], "eps": [1e-6]}
 _OPTIMIZERS = st.one_of(
     _named("adamw", **_ADAM),
     _named("adamw_8bit", **_ADAM),
-    _named("muon", **_ADAM, momentum=[0.9], nesterov=[False], ns_steps=[3]),
+    _named("muon", **_ADAM, momentum=[0.9], nesterov=[False], ns_steps=[3], scaling=["spectral"]),
     _named("sgd", **_RATES, momentum=[0.9]),
 )
 _GROUP_RATES = st.sampled_from([{"lr": 0.01}, {"lr_ratio": 16}, {"weight_decay": 0.5}])

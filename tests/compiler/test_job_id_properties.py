@@ -36,6 +36,8 @@ def _with_other_maths(job):
         yield job.changed(train=train)
     adam, momentum = [{"betas": (0.1, 0.2)}, {"eps": 0.1}], [{"momentum": 0.1}]
     own = {"sgd": momentum, "muon": [*adam, *momentum, {"ns_steps": 9}]}.get(optimizer["name"], adam)
+    if optimizer["name"] == "muon":
+        own.append({"scaling": "adamw" if "scaling" in optimizer else "spectral"})
     own.append({"master_weights": not optimizer.get("master_weights", True)})
     own += [{"groups": [{"targets": group["targets"], "lr_ratio": 9}]} for group in optimizer.get("groups", ())]
     for setting in ({"lr": 9}, {"weight_decay": 9}, *own):

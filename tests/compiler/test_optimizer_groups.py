@@ -7,7 +7,7 @@ from shardplan.schemas.names import generalize
 from shardplan.schemas.spec import Model
 from tests.compiler.graphs import decoder, job
 from tests.compiler.test_hints import LLAMA_7B, LLAMA_70B, compiled, on
-from tests.jobs import LORA, write_config
+from tests.jobs import CONFIGS, LORA, untraced, write_config
 
 MUON = {"name": "muon"}
 
@@ -35,6 +35,29 @@ def test_muon_takes_the_hidden_matrices_and_each_experts(gpt_oss):
 def test_muon_leaves_an_adapter_on_the_head_to_adamw(gpt_oss):
     groups = groups_of(gpt_oss, MUON, adapter=LORA | {"targets": ["q_proj", "lm_head"]})
     assert suited(groups) == {f"self_attn.q_proj.lora_{letter}.default.weight" for letter in "AB"}
+
+
+def transposed(groups):
+    return {name.split(".", 3)[-1] for name, each in groups.items() if each.transposed}
+
+
+def test_spectral_scaling_is_told_which_matrices_are_stored_as_inputs_by_outputs(gpt_oss, tmp_path):
+    def inspected(name, config):
+        with untraced():
+            return inspect_model(Model(source=str(write_config(tmp_path / name, config))))
+
+    spectral, experts = MUON | {"scaling": "spectral"}, {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
+    assert transposed(groups_of(gpt_oss, spectral)) == experts
+    assert not transposed(groups_of(gpt_oss, MUON))
+    assert not transposed(groups_of(gpt_oss, spectral, adapter=LORA))
+    assert not transposed(groups_of(decoder(experts=2, width=16), spectral))
+    beside_lora = [LORA, {"scheme": "selective", "targets": ["c_fc"]}]
+    assert transposed(groups_of(inspected("gpt2", "gpt2"), spectral, adapter=beside_lora)) == {
+        "mlp.c_fc.base_layer.weight"
+    }
+    llama4 = CONFIGS["qwen3"] | {"model_type": "llama4_text", "num_local_experts": 2, "intermediate_size_mlp": 48}
+    found = transposed(groups_of(inspected("llama4", llama4), spectral))
+    assert found == {name.replace("mlp", "feed_forward") for name in experts}
 
 
 def test_embeddings_and_small_weights_keep_whole_state(gpt_oss):

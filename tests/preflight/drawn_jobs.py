@@ -89,6 +89,7 @@ def _train(draw, has_evaluation, has_experts):
             {"name": "sgd", "lr": 0.1, "momentum": 0.9},
             {"lr": 0},
             {"name": "muon"},
+            {"name": "muon", "scaling": "spectral"},
             {"name": "adamw_8bit", "master_weights": False},
         ],
         schedule=schedules,

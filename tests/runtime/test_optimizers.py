@@ -22,6 +22,7 @@ from shardplan.verification.sharded_run import run_sharded
 from tests.jobs import CONFIGS, LORA, plan_for, share_model, verified
 
 MUON = {"name": "muon", "weight_decay": 0.1}
+SPECTRAL = MUON | {"scaling": "spectral"}
 EIGHT_BIT = {"name": "adamw_8bit", "weight_decay": 0.1}
 IN_BF16 = {"master_weights": False}
 LORA_PLUS = {"groups": [{"targets": ["lora_B"], "lr_ratio": 4}]}
@@ -66,6 +67,7 @@ def trained(sharded, steps):
         on({"replicate": 2, "tensor": 2}, "qwen3_moe", MUON, {"sharding": {"ignore": ["model.layers.0"]}}),
         on({"shard": 4, "expert": 2}, "qwen3_moe", MUON | LORA_PLUS, {"adapter": LORA}),
         on(EXPERTS, "qwen3_moe", MUON, {"sharding": {"dims": {"model.layers.*.mlp.experts.down_proj": 2}}}),
+        on({"shard": 2}, "gpt_oss", SPECTRAL, {}),
         on(EXPERTS, "qwen3_moe", EIGHT_BIT, {}),
         on({"shard": 3}, "llama", EIGHT_BIT | IN_BF16, {}),
         on({"shard": 2}, "llama", IN_BF16 | {"weight_decay": 0.1}, {}),
@@ -87,6 +89,29 @@ def test_orthogonalising_each_shard_apart_is_found(tmp_path):
     with patch.object(muon, "on_whole_matrices", lambda function, *_: function):
         found = compare_optimizer(plan_with(tmp_path, {"shard": 2}, MUON), tmp_path)
     assert found is None or all(each.ok != each.name.endswith("proj.weight") for each in found)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("model", "parallel", "sizes"),
+    [
+        ("gpt2", {"shard": 2}, {"mlp.c_fc.weight": (32, 128), "mlp.c_proj.weight": (128, 32)}),
+        ("llama", {"tensor": 2}, {"mlp.up_proj.weight": (32, 48), "k_proj.weight": (32, 16)}),
+    ],
+)
+def test_spectral_scaling_follows_a_layers_inputs_and_outputs(model, parallel, sizes, tmp_path):
+    share_model(tmp_path / "model", model)
+
+    def updates(scaling):
+        sharded = apply_plan(plan_with(tmp_path, parallel, {"name": "muon", "lr": 1, "scaling": scaling}), tmp_path)
+        start = trained(sharded, [])
+        return {name: weight - start[name] for name, weight in trained(sharded, [0]).items()}
+
+    usual, spectral = updates("adamw"), updates("spectral")
+    for end, (inputs, outputs) in sizes.items():
+        name = next(each for each in usual if each.endswith(end))
+        orthogonal = usual[name] / (0.2 * max(inputs, outputs) ** 0.5)
+        torch.testing.assert_close(spectral[name], orthogonal * (outputs / inputs) ** 0.5)
 
 
 def plain_muon_run(model, steps, lr, decay, replayed=None):
