@@ -11,7 +11,7 @@ from tests.compiler.model_strategies import some_of
 
 # The lists of layers and targets in this table suit every drawn model.
 _ANY = {"init_from": ["earlier/adapter"]}
-_LAYERS = {"layers": [[0], [-1]]}
+_LAYERS = {"layers": [[0]]}
 _MERGE = {"merge": [True]}
 _TYING = {"weight_tying": [True], "position_strategy": list(get_args(PositionStrategy))}
 _MATRICES = {
@@ -118,7 +118,7 @@ def adapters_for(draw, graph):
 @st.composite
 def any_adapters(draw):
     adapters = [_entry(draw, scheme) for scheme in draw(st.lists(st.sampled_from(list(OPTIONS)), max_size=3))]
-    mistakes = some_of(targets=_MISTAKEN_TARGETS, exclude=_MISTAKEN_TARGETS, layers=[[1], [0, 9], [-9]])
+    mistakes = some_of(targets=_MISTAKEN_TARGETS, exclude=_MISTAKEN_TARGETS, layers=[[1], [0, 9], [-1], [-9]])
     for adapter in adapters:
         adapter |= {key: value for key, value in draw(mistakes).items() if key in OPTIONS[adapter["scheme"]]}
     return adapters
