@@ -142,7 +142,9 @@ def _maths(draw, graph):
     if draw(st.booleans()):
         sections["data"] = {"path": "data"} | draw(_IMAGES if is_unet else _ROWS)
     if _takes_preferences(graph, adapters) and draw(st.booleans()):
-        sections["objective"] = draw(_PREFERENCES)
+        adapts_head = any(graph.head in each.get("targets", ()) for each in adapters)
+        # A reward model's scoring head takes the place of that one.
+        sections["objective"] = draw(_PREFERENCES.filter(lambda each: each != "reward" or not adapts_head))
         if "batch_tokens" in train:
             train["batch_tokens"] *= 2
     return sections
