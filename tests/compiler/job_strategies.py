@@ -88,7 +88,7 @@ _ADAM = _RATES | {"betas": [(0.8, 0.95)], "eps": [1e-6]}
 _OPTIMIZERS = st.one_of(
     _named("adamw", **_ADAM),
     _named("adamw_8bit", **_ADAM),
-    _named("muon", **_ADAM, momentum=[0.9], nesterov=[False], ns_steps=[3]),
+    _named("muon", **_ADAM, momentum=[0.9], nesterov=[False], ns_steps=[3], scaling=["spectral"]),
     _named("sgd", **_RATES, momentum=[0.9]),
 )
 _GROUP_RATES = st.sampled_from([{"lr": 0.01}, {"lr_ratio": 16}, {"weight_decay": 0.5}])
@@ -142,7 +142,9 @@ def _maths(draw, graph):
     if draw(st.booleans()):
         sections["data"] = {"path": "data"} | draw(_IMAGES if is_unet else _ROWS)
     if _takes_preferences(graph, adapters) and draw(st.booleans()):
-        sections["objective"] = draw(_PREFERENCES)
+        adapts_head = any(graph.head in each.get("targets", ()) for each in adapters)
+        # A reward model's scoring head takes the place of that one.
+        sections["objective"] = draw(_PREFERENCES.filter(lambda each: each != "reward" or not adapts_head))
         if "batch_tokens" in train:
             train["batch_tokens"] *= 2
     return sections
