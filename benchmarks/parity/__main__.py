@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from difflib import SequenceMatcher
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -38,36 +39,52 @@ def _in_peer(peer: str, python: Path, folder: Path) -> Any:
     return json.loads((folder / "peer.json").read_text())
 
 
-def _in_shardplan(folder: Path) -> Any:
+def _in_shardplan(folder: Path, output: str, *overrides: str) -> Any:
     command = [sys.executable, "-m", "shardplan"]
-    job = ["recipe.yaml", "--gpus", 1, "--device", "cpu", "--set", "output=ours"]
+    job = ["recipe.yaml", "--gpus=1", "--device=cpu", *(f"--set={each}" for each in (f"output={output}", *overrides))]
     examples = json.loads(_output([*command, "preview", *job, "--format", "json"], folder))["examples"]
     _output([*command, "run", *job], folder)
-    steps = [json.loads(line) for line in (folder / "ours" / "metrics.jsonl").read_text().splitlines()]
+    steps = [json.loads(line) for line in (folder / output / "metrics.jsonl").read_text().splitlines()]
     return {"examples": examples, "steps": steps}
 
 
-def _difference(ours: _Example, theirs: _Example) -> str:
-    """The first token has no prediction, so its label is never used."""
-    length = len(ours["input_ids"])
-    if theirs["input_ids"][:length] != ours["input_ids"]:
-        return "other tokens"
-    found = [f"the peer has {more} more tokens at the end"] if (more := len(theirs["input_ids"]) - length) else []
-    pairs = list(zip(ours["labels"], theirs["labels"], strict=False))[1:]
-    if only_theirs := [their for our, their in pairs if our != their and their >= 0]:
-        found.append(f"the peer also labels {only_theirs}")
-    if only_ours := [our for our, their in pairs if our != their and our >= 0]:
-        found.append(f"shardplan also labels {only_ours}")
-    return "; ".join(found) or "the same tokens and labels"
+def _marked(example: _Example) -> list[str]:
+    """Each id, with a star if it is labelled. The first token has no prediction, so its label is never used."""
+    labels = [-1, *example["labels"][1:]]
+    return [f"{token}{'*' * (label >= 0)}" for token, label in zip(example["input_ids"], labels, strict=True)]
 
 
-def _show(ours: Any, theirs: Any) -> None:
-    examples = (sorted(each["examples"], key=lambda example: example["input_ids"]) for each in (ours, theirs))
-    for difference, count in Counter(_difference(*pair) for pair in zip(*examples, strict=True)).items():
-        print(f"  {count} sequences: {difference}")
+def _differences(ours: Sequence[_Example], theirs: Sequence[_Example]) -> Counter[str]:
+    """Each of our sequences is held against the peer's that is most like it."""
+    assert len(ours) == len(theirs), f"shardplan has {len(ours)} sequences, and the peer {len(theirs)}"
+    found: Counter[str] = Counter()
+    for our in map(_marked, ours):
+        their = max(map(_marked, theirs), key=lambda each: SequenceMatcher(None, our, each, autojunk=False).ratio())
+        for kind, start, stop, other_start, other_stop in SequenceMatcher(
+            None, our, their, autojunk=False
+        ).get_opcodes():
+            if kind != "equal":
+                found[f"[{' '.join(our[start:stop])}] / [{' '.join(their[other_start:other_stop])}]"] += 1
+    return found
+
+
+def _show_steps(ours: Any, theirs: Any) -> None:
+    names = (("loss", "loss"), ("grad_norm", "grad_norm"), ("lr", "learning_rate"))
     for our, their in zip(ours["steps"], theirs["steps"], strict=True):
-        names = (("loss", "loss"), ("grad_norm", "grad_norm"), ("lr", "learning_rate"))
         print(f"  step {our['step']}:", *(f"{name} {our[name]:.6g} / {float(their[key]):.6g} " for name, key in names))
+
+
+def _compare(peer: str, python: Path, folder: Path) -> None:
+    theirs, ours = _in_peer(peer, python, folder), _in_shardplan(folder, "ours")
+    differences = _differences(ours["examples"], theirs["examples"])
+    print(f"  {len(ours['examples'])} sequences, with {sum(differences.values())} differences in ids and *labels")
+    for difference, count in differences.items():
+        print(f"    {count} x {difference}")
+    _show_steps(ours, theirs)
+    if differences and "side" not in ours["examples"][0]:
+        print("  on the peer's own ids and labels:")
+        (folder / "ids.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in theirs["examples"]))
+        _show_steps(_in_shardplan(folder, "ours-on-theirs", "data={path: ids.jsonl}"), theirs)
 
 
 def main() -> None:
@@ -86,7 +103,7 @@ def main() -> None:
                 folder = Path(temporary)
                 write_data(options.data, folder)
                 YAML().dump({**recipe, "output_dir": "theirs"}, folder / "recipe.yaml")
-                _show(_in_shardplan(folder), _in_peer(peer, python, folder))
+                _compare(peer, python, folder)
 
 
 if __name__ == "__main__":

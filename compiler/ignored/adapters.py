@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from shardplan.compiler.ignored.wording import cannot_honour, without_effect
 from shardplan.compiler.job import Job
 from shardplan.schemas.diagnostic import Diagnostic
-from shardplan.schemas.graph.modules import Experts
 from shardplan.schemas.plan.adapters import ResolvedAdapter
-from shardplan.schemas.spec.adapters import AdapterBase, Bottleneck, LowRank, Mergeable, QLora, Tieable
+from shardplan.schemas.spec.adapters import AdapterBase, Bottleneck, LowRank, Mergeable, Tieable
 
 
 def _is_changed(adapter: AdapterBase, key: str) -> bool:
@@ -29,10 +28,6 @@ def _options(path: str, adapter: AdapterBase, resolved: ResolvedAdapter, merges:
     if isinstance(adapter, Mergeable) and merges and not adapter.merge and "merge" in adapter.model_fields_set:
         reason = "another adapter is merged, and the export merges all or none"
         yield cannot_honour(f"{path}.merge", reason, "give every adapter the same merge")
-
-
-def _has_fused_experts(job: Job) -> bool:
-    return any(isinstance(module, Experts) for module in job.placing.graph.modules)
 
 
 def _trains_whole_vocabulary(job: Job) -> bool:

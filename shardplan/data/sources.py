@@ -147,8 +147,8 @@ class DataSource:
         self.require_no_overlap()
         entries = itertools.chain.from_iterable(span.stored.entries(span.rows) for span in self.spans)
         if first := next(entries, None):
-            yield first
-            yield from entries
+            entries = itertools.chain([first], entries)
+            yield from self._with_every_column(entries) if renamed_optional_columns(self.columns) else entries
         elif not all(part.is_whole for part in self.slices):
             count = sum(span.stored.count() for span in self.spans)
             raise bad_data(f"{self} selects none of its {count:,} rows", "widen the slice; a .txt file is one row")
@@ -159,10 +159,7 @@ class DataSource:
 
     def rows(self, bad: BadRows) -> Iterator[Row]:
         """The rows with their columns renamed. The error for one that is unreadable or lacks a column goes to `bad`."""
-        entries = self._entries()
-        return self._mapped(
-            self._with_every_column(entries) if renamed_optional_columns(self.columns) else entries, bad
-        )
+        return self._mapped(self._entries(), bad)
 
     def _with_every_column(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         unseen = renamed_optional_columns(self.columns)

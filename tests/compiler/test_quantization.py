@@ -50,9 +50,9 @@ def test_the_job_id_follows_the_maths_and_not_the_layout():
     assert job_id({}, experts=0) == job_id({"quantize_experts": False}, experts=0)
 
 
-def test_keeping_experts_that_the_model_lacks_is_noted():
-    found = plan_of(QLORA | {"quantize_experts": False}).diagnostics
-    assert [each.path for each in found] == ["adapter.quantize_experts"]
+def test_keeping_experts_that_the_model_lacks_needs_no_remark():
+    """An imported recipe says so whatever its model is."""
+    assert plan_of(QLORA | {"quantize_experts": False}).diagnostics == ()
 
 
 def test_training_quantised_experts_names_the_key():

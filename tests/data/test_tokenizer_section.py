@@ -74,7 +74,7 @@ def test_a_template_comes_from_a_name_a_file_or_another_model(project, tmp_path)
     [
         ({"chat_template": "absent.jinja"}, ("file-unreadable", "tokenizer.chat_template")),
         ({"chat_template": "broken.jinja"}, ("invalid-value", "tokenizer.chat_template")),
-        ({"chat_template": "{{ messages }}"}, ("invalid-value", "tokenizer.chat_template")),
+        ({"chat_template": "{{ messages"}, ("invalid-value", "tokenizer.chat_template")),
         ({"source": "./absent"}, ("model-not-found", "tokenizer.source")),
         ({"eos_token": "<|ned|>"}, ("invalid-value", "tokenizer.eos_token")),
         ({"train_tokens": ["<|ned|>"]}, ("invalid-value", "tokenizer.train_tokens.0")),

@@ -69,6 +69,10 @@ def _data(draw, folder, is_scored, objective):
     options = draw.some(
         eval=evaluation,
         deduplicate=[True],
+        system_prompt=["be brief"],
+        drop_system=[True],
+        train_on=["last_answer", "all", "all_but_prompts"],
+        min_length=[4, 30],
         shuffle=[False],
         max_length=[8, 24, 64],
         overflow=["split", "truncate", "drop"],
@@ -80,6 +84,7 @@ def _train(draw, has_evaluation, has_experts):
     schedules = [
         {"name": "cosine", "warmup_ratio": 0.03}, {"name": "linear", "warmup_steps": 2}, {"warmup_steps": 9},
         {"name": "wsd", "min_lr": 1e-6}, {"name": "cosine", "min_lr": 1e-6},
+        {"warmup_ratio": 0.9, "max_warmup_steps": 1},
     ]  # fmt: skip
     train = draw.choice([{"steps": 1}, {"steps": 3}, {"epochs": 0.1}, {"epochs": 1.5}])
     train |= draw.choice([{}, {"batch_size": 3}, {"batch_size": 7}, {"batch_tokens": 300}])

@@ -172,3 +172,17 @@ def test_a_hub_dataset_is_asked_for_by_name_subset_split_and_revision(project, m
     monkeypatch.setattr(datasets, "load_dataset", from_folder)
     found = as_text(project, path="hf://datasets/owner/name@v1", subset="main", split="test")
     assert found == [("<s>2024-01-02</s>", "2024-01-02</s>")] and calls == [("owner/name", "main", "test", "v1")]
+
+
+@pytest.mark.parametrize(("inside", "files"), [("a/b.jsonl", {"data_files": "a/b.jsonl"}), ("a/", {"data_dir": "a"})])
+def test_a_path_inside_a_hub_dataset_names_its_files_or_folder(project, monkeypatch, inside, files):
+    save_splits(project / "set", "parquet")
+    load, calls = datasets.load_dataset, []
+
+    def from_folder(name, subset, split, revision, **named):
+        calls.append((name, revision, named))
+        return load(str(project / "set"), split=split)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_folder)
+    assert as_text(project, path=f"hf://datasets/owner/name/{inside}@v1", split="test")
+    assert calls == [("owner/name", "v1", files)]

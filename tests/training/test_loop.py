@@ -87,6 +87,7 @@ def test_a_run_equals_a_plain_loop_with_adamw_a_schedule_and_decay_that_spares_n
         ({"warmup_steps": 2}, [0, 0.5, 1, 1]),
         ({"name": "linear"}, [1, 0.75, 0.5, 0.25]),
         ({"name": "linear", "warmup_ratio": 0.5}, [0, 0.5, 1, 0.5]),
+        ({"name": "linear", "warmup_ratio": 0.9, "max_warmup_steps": 2}, [0, 0.5, 1, 0.5]),
     ],
 )
 def test_schedules(project, schedule, factors):

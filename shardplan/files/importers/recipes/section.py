@@ -87,7 +87,7 @@ class RecipeSection(PeerSection):
         self.report(codes.INVALID_VALUE, key, f"{self.named(key)} {problem}", hint)
 
     def require(self, key: str) -> None:
-        if key not in self.written:
+        if key not in self.written or self.options.get(key) in ("", [], {}):
             self.report(codes.MISSING_KEY, key, f"{self.named(key)} is missing", "add it to the recipe")
 
     def leave_out(self, key: str, reason: str) -> None:
@@ -133,7 +133,7 @@ class RecipeSection(PeerSection):
         return found
 
     def text(self, key: str) -> str | None:
-        found: str | None = self._checked(key, self.take(key) or None, Text, "text")
+        found: str | None = self._checked(key, None if (value := self.take(key)) == "" else value, Text, "text")
         return found
 
     def names(self, key: str, separator: str | None = None) -> list[str]:
