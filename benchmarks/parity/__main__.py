@@ -18,7 +18,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from benchmarks.parity.jobs import RECIPES, write_data
+from benchmarks.parity.jobs import RECIPES, link_models, write_data
 
 _Example = Mapping[str, list[int]]
 _SECONDS = 900
@@ -101,6 +101,7 @@ def main() -> None:
             print(f"{peer}, {name} (shardplan / the peer)", flush=True)
             with TemporaryDirectory() as temporary:
                 folder = Path(temporary)
+                link_models(folder)
                 write_data(options.data, folder)
                 YAML().dump({**recipe, "output_dir": "theirs"}, folder / "recipe.yaml")
                 _compare(peer, python, folder)

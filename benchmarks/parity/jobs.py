@@ -4,8 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 ROWS = 8
-_BASE, _INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_BASE, _INSTRUCT = "./base", "./instruct"
+_MODELS = {_BASE: "HuggingFaceTB/SmolLM2-135M", _INSTRUCT: "HuggingFaceTB/SmolLM2-135M-Instruct"}
 _RUN = {"gradient_accumulation_steps": 4, "max_steps": 4, "warmup_steps": 2, "weight_decay": 0.1, "logging_steps": 1}
 _AXOLOTL = _RUN | {
     "micro_batch_size": 2,
@@ -22,17 +25,25 @@ _LLAMAFACTORY = _TRAINER | {
     "template": "smollm2",
 }
 _SHAREGPT = {"field_messages": "conversations", "message_property_mappings": {"role": "from", "content": "value"}}
+_AXOLOTL_CHAT = _AXOLOTL | {
+    "base_model": _INSTRUCT,
+    "chat_template": "chatml",
+    "datasets": [{"path": "sharegpt.jsonl", "type": "chat_template", **_SHAREGPT}],
+    "learning_rate": 2e-5,
+}
+# axolotl takes the mean of its micro-batches' means, which is the mean over tokens only if there is one.
+_IN_ONE_PASS = {"micro_batch_size": ROWS, "gradient_accumulation_steps": 1}
 
 RECIPES: Mapping[str, Mapping[str, Mapping[str, object]]] = {
     "axolotl": {
         "Alpaca LoRA": _AXOLOTL
+        | _IN_ONE_PASS
         | {"base_model": _BASE, "datasets": [{"path": "alpaca.jsonl", "type": "alpaca"}], "learning_rate": 2e-4}
         | {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
         | {"special_tokens": {"pad_token": "<|endoftext|>"}}
         | {f"lora_{kernel}_kernel": False for kernel in ("mlp", "qkv", "o", "embedding")},
-        "chat": _AXOLOTL
-        | {"base_model": _INSTRUCT, "chat_template": "chatml", "learning_rate": 2e-5}
-        | {"datasets": [{"path": "sharegpt.jsonl", "type": "chat_template", **_SHAREGPT}]},
+        "chat": _AXOLOTL_CHAT | _IN_ONE_PASS,
+        "chat with accumulation": _AXOLOTL_CHAT,
         "DPO": _AXOLOTL
         | {"base_model": _INSTRUCT, "rl": "dpo", "rl_beta": 0.2, "learning_rate": 1e-6}
         | {"datasets": [{"path": "pairs.jsonl", "type": "chatml.intel"}]},
@@ -90,3 +101,15 @@ def write_data(source: Path, folder: Path) -> None:
             with file.open("a") as lines:
                 print(json.dumps(row), file=lines)
     (folder / "dataset_info.json").write_text(json.dumps(_DATASET_INFO))
+
+
+def link_models(folder: Path) -> None:
+    """With fp32 in their configs, since LLaMA-Factory computes in the type that those name."""
+    for name, hub_id in _MODELS.items():
+        (folder / name).mkdir()
+        for file in Path(snapshot_download(hub_id, allow_patterns=["*.json", "*.safetensors"])).glob("*.*"):
+            if file.name == "config.json":
+                config = json.loads(file.read_text()) | {"torch_dtype": "float32"}
+                (folder / name / file.name).write_text(json.dumps(config))
+            else:
+                (folder / name / file.name).symlink_to(file)

@@ -4,14 +4,19 @@ from typing import Literal
 
 from shardplan.schemas.base import Frozen, NamedValues, Text
 
+TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
+
 
 class TokenizerSettings(Frozen):
     source: Text | None = None
     """A hub id, a folder or a lock file to take the tokenizer from. Default: the model."""
     chat_template: Text | None = None
     """chatml, alpaca, a .jinja file, a template's text, or a model to borrow from. Default: the tokenizer's own."""
-    own_template: bool | Text = False
-    """Prefer the tokenizer's own template: any, or one that contains this text. Without chat_template, require it."""
+    own_template: bool | Text | tuple[Text, ...] = False
+    """Prefer the tokenizer's own template: any, or one that has these texts and lacks those after `not:`.
+
+    Without chat_template, require it.
+    """
     template_options: NamedValues = ()
     """Variables for the template, such as enable_thinking. `date` is the day that it takes for today."""
     eos_token: Text | None = None

@@ -45,7 +45,10 @@ def named_columns(columns: Columns) -> set[str]:
 
 def _filled(row: Row, key: str, patterns: Sequence[str]) -> str:
     fields = row.fields
-    usable = (each for each in patterns if all(fields.get(name, "") != "" for name in _placeholders(each)))
+    # A column that every pattern has cannot decide between them.
+    needed = [set(_placeholders(each)) for each in patterns]
+    empty = {name for name in set.union(*needed) - set.intersection(*needed) if fields.get(name, "") == ""}
+    usable = (each for each, names in zip(patterns, needed, strict=True) if not names & empty)
     pattern = next(usable, patterns[-1])
     for name in _placeholders(pattern):
         if name not in fields:

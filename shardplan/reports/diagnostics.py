@@ -1,6 +1,7 @@
 """Diagnostics as text for people, and as JSON for programs."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -10,6 +11,8 @@ from shardplan.files.text import read_text
 from shardplan.schemas.diagnostic import Diagnostic, ShardplanError, has_errors
 
 _LONGEST_QUOTE = 160
+# A recipe may hold credentials, and what is printed ends up in CI's logs.
+_SECRET = re.compile(r"(hub|hf|auth|access)_token|api_?key|secret|password|webhook", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
@@ -28,7 +31,7 @@ def _quote(found: Diagnostic) -> list[str]:
     if found.file is None or found.line is None or found.column is None:
         return []
     line = "".join(_lines_of(found.file)[found.line - 1 : found.line])
-    if not line.strip(" {") or len(line) > _LONGEST_QUOTE:
+    if not line.strip(" {") or len(line) > _LONGEST_QUOTE or _SECRET.search(line):
         return []
     return [f"  {line}", f"  {' ' * (found.column - 1)}^"]
 

@@ -126,6 +126,8 @@ def test_the_own_template_is_used_if_it_has_the_marker(project):
     row, other = chat(user("a"), assistant("b")), "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
     assert project.texts(row, tokenizer={"own_template": "<|end|>", "chat_template": other}) == project.texts(row)
     assert project.texts(row, tokenizer={"own_template": "[INST]", "chat_template": other}) == ["a</s>«b</s>»"]
+    lacking = {"own_template": ["<|end|>", "not:add_generation_prompt"], "chat_template": other}
+    assert project.texts(row, tokenizer=lacking) == ["a</s>«b</s>»"]
     assert "does not write [INST]" in project.refusal(row, tokenizer={"own_template": "[INST]"})
 
 

@@ -43,7 +43,12 @@ TRANSLATIONS = [
     (BATCH, {"train.batch_size": 24}),
     (BATCH | {"sample_packing": True, "sequence_len": 100}, {"train.batch_tokens": 2400, "train.batch_size": None}),
     (BATCH | {"context_parallel_size": 2, "expert_parallel_size": 2}, {"train.batch_size": 12, "parallel": None}),
-    ({"micro_batch_size": 2, "batch_size": 8}, {"train.batch_size": 32}),
+    ({"micro_batch_size": 2, "batch_size": 8}, {"train.batch_size": 8}),
+    ({"pretraining_dataset": "a/b"}, {"data.overflow": "truncate", "train.batch_size": 4}),
+    ({"pretraining_dataset": "a/b", "sample_packing": True}, {"data.overflow": None, "train.batch_tokens": 2048}),
+    ({"retired_key": None, "x-shared": {"a": 1}}, {"train.batch_size": 4}),
+    (LORA | {"loraplus_lr_ratio": 2, "peft_use_dora": True, "weight_decay": 0.1},
+     {"train.optimizer.weight_decay": None, "train.optimizer.groups.0.targets": ["lora_B", "lora_magnitude_vector"]}),
     ({"max_steps": 90, "num_epochs": 3, "saves_per_epoch": 2}, {"train.steps": 90, "train.checkpoint_every": 15}),
     ({"val_set_size": 50, "evals_per_epoch": 4}, {"data.eval.rows": 50, "train.eval_every.per_epoch": 4}),
     ({"val_set_size": 0.1, "eval_steps": 5, "early_stopping_patience": 2},
@@ -103,6 +108,9 @@ def test_keys_are_translated(here, keys, expected):
         ({"deepspeed": "zero3.json"}, "deepspeed", "cannot read zero3.json"),
         (LORA | {"lora_r": -1}, "lora_r", "lora_r"),
         (DPO | {"rl": "simpo"}, "cpo_alpha", "supervised term"),
+        ({"accelerator_config": {"split_batches": True}}, "accelerator_config", "split_batches"),
+        (dataset(type="chat_template", roles_to_train=[]), "datasets.0.roles_to_train", "assistant's turns"),
+        (dataset(type={"format": "Q: {instruction}"}), "datasets.0.type.format", "rows with an input"),
         (dataset(type="oasst"), "datasets.0.type", "oasst"),
         (dataset(type="chat_template", roles_to_train=["user"]), "datasets.0.roles_to_train", "assistant's turns"),
         (dataset(type="chat_template", train_on_eos="none"), "datasets.0.train_on_eos", "only turn"),
@@ -122,6 +130,25 @@ def test_deepspeeds_own_clipping_and_schedule_count(here):
     spec = here.spec(AXOLOTL | {"deepspeed": "ds/zero.json"})
     assert (spec["sharding"], spec["train"]["clip"]) == ({"cpu_offload": True}, {"max_norm": 0})
     assert spec["train"]["schedule"]["name"] == "linear"
+
+
+def test_deepspeeds_values_must_be_the_recipes(here):
+    optimizer = {"type": "AdamW", "params": {"lr": 0.5, "eps": 1e-8, "betas": "auto"}}
+    (error,) = here.errors(AXOLOTL | {"deepspeed": {"optimizer": optimizer}})
+    assert error.message == "deepspeed.optimizer.params.lr is 0.5, and the recipe has 0.0001"
+
+
+@pytest.mark.parametrize(
+    "keys", [{"dp_shard_size": 16}, {"context_parallel_size": 16}, {"use_ray": True, "ray_num_workers": 16}]
+)
+def test_a_recipe_for_other_gpus_says_so(here, keys):
+    (warning,) = here.remarks(AXOLOTL | keys, "warning")
+    assert warning.endswith("the recipe is for 16 GPUs, and its batch is worked out for 4")
+
+
+def test_absent_data_in_a_folder_that_exists_is_not_taken_for_a_hub_dataset(here):
+    Path("data").mkdir()
+    assert here.spec(AXOLOTL | dataset(path="data/absent"))["data"]["path"] == "data/absent"
 
 
 def test_a_saved_adapter_has_its_own_settings(here):
@@ -147,6 +174,8 @@ EXAMPLES = [
         + "\n\n### Instruction:\na\n\n### Input:\nb\n\n### Response:\n«c</s>»",
         PREAMBLE % "" + "\n\n### Instruction:\na\n\n### Response:\n«c</s>»",
     ]),
+    (dataset(type={"format": "{instruction}|{input}|"}), [{"instruction": "", "input": "b", "output": "c"}],
+     ["|b|«c</s>»"]),
     (dataset(type=OWN_FORMAT), [*ALPACA_ROWS, ALPACA_ROWS[1] | {"system": "t"}],
      ["{s}: ba=«c</s>»", "{s}: a «c</s>»", "t: a «c</s>»"]),
     (dataset(type="chat_template", drop_system_message=True), [{"messages": TURNS, "text": "no"}],

@@ -10,7 +10,7 @@ from shardplan.cli.output import with_devices
 from tests.commands import command
 from tests.data.projects import Project
 from tests.jobs import save_model, write_rows
-from tests.recipes.samples import AXOLOTL
+from tests.recipes.samples import AXOLOTL, TRL, dataset
 from tests.training.conftest import one_process  # noqa: F401
 
 RECIPE = """\
@@ -30,7 +30,7 @@ max_steps: 2
 learning_rate: 1e-3
 gradient_checkpointing: true
 wandb_project:
-hf_use_auth_token: secret
+logging_steps: 1
 output_dir: ./out
 """
 FILE, ON_CPU = Path("configs/recipe.yml"), ("--gpus", 1, "--device", "cpu")
@@ -61,7 +61,6 @@ def test_the_written_spec_is_the_recipes_job_from_any_folder():
     assert read_spec("specs/deep/spec.yaml").output == "../../out"
     text = Path("configs/spec.yaml").read_text()
     assert "# micro_batch_size 2 x gradient_accumulation_steps 1 x 1 GPUs" in text
-    assert "secret" not in text
 
 
 def test_import_needs_neither_the_model_nor_the_data(here):
@@ -127,6 +126,19 @@ def test_set_takes_keys_of_the_recipe_and_of_a_spec():
     spec = read_spec(FILE, with_devices(overrides, 4, "l4"))
     assert (spec.train.batch_size, spec.adapter.scheme, spec.adapter.rank) == (24, "qlora", 5)
     assert spec.data.path == "../other.jsonl"
+
+
+def test_set_replaces_what_cannot_stand_beside_it(here):
+    recipe = AXOLOTL | {"sample_packing": True, "chat_template": "metharme"} | dataset(type="chat_template")
+    overrides = ["train.steps=5", "train.batch_size=3", "tokenizer.chat_template=chatml", "seed=null"]
+    spec = here.spec(recipe, *overrides)
+    assert spec["train"].keys().isdisjoint(("epochs", "batch_tokens"))
+    assert spec["tokenizer"] == {"chat_template": "chatml"}
+
+
+def test_a_credential_is_neither_printed_nor_written(here):
+    code, said = command("import", here.write("recipe.yaml", TRL | {"hub_token": "hf_abc"}), *ON_CPU)
+    assert (code, "left out: hub_token" in said, "hf_abc" in said) == (0, True, False)
 
 
 @pytest.mark.usefixtures("project", "one_process")

@@ -81,6 +81,11 @@ TRANSLATIONS = [
     ({"finetuning_type": "full", "pure_bf16": True}, {"precision": "bf16", "train.optimizer.master_weights": False}),
     ({"mask_history": True, "default_system": "s"}, {"data.train_on": "last_answer", "data.system_prompt": "s"}),
     ({"template": "qwen3", "enable_thinking": False}, {"tokenizer.template_options": {"enable_thinking": False}}),
+    ({"enable_thinking": None}, {"tokenizer.template_options": {"enable_thinking": False}}),
+    ({"template": "qwen3_nothink"},
+     {"tokenizer.own_template.1": "not:enable_thinking", "tokenizer.chat_template": "chatml"}),
+    ({"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": '{"min_lr": 1e-6}'},
+     {"train.schedule.min_lr": 1e-6}),
     ({"pipeline_model_parallel_size": 2}, {"train.batch_size": 16}),
 ]  # fmt: skip
 

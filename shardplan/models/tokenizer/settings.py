@@ -21,7 +21,7 @@ from shardplan.schemas import codes
 from shardplan.schemas.diagnostic import Diagnostic, ShardplanError, in_brief
 from shardplan.schemas.graph.sources import FolderSource, HubSource, Source
 from shardplan.schemas.graph.tokenizer import Token, TokenizerRecord
-from shardplan.schemas.spec.tokenizer import TokenizerSettings
+from shardplan.schemas.spec.tokenizer import TEMPLATE_SUFFIXES, TokenizerSettings
 
 Templates = tuple[tuple[str, str], ...]
 
@@ -81,7 +81,7 @@ def _named_templates(name: str, model: TokenizerFiles) -> tuple[Templates, Seque
         return (("default", builtin.text),), [Token(text=each, id=0) for each in builtin.tokens]
     if "{%" in name or "{{" in name:
         return (("default", name),), ()
-    if name.endswith((".jinja", ".jinja2", ".j2")):
+    if name.endswith(TEMPLATE_SUFFIXES):
         return (("default", read_text(under(model.base, name))),), ()
     lender, _ = _tokenizer_at(name, model)
     if not lender.templates:
@@ -90,17 +90,23 @@ def _named_templates(name: str, model: TokenizerFiles) -> tuple[Templates, Seque
     return _templates_of(lender), [each for each in lender.added_tokens if each.text.strip() and each.text in text]
 
 
+def _meets(template: str, condition: str) -> bool:
+    text = condition.removeprefix("not:")
+    return (text in template) == (text == condition)
+
+
 def _keeps_own_template(record: TokenizerRecord, settings: TokenizerSettings) -> bool:
     """Raises if `own_template` is not met, and no `chat_template` takes its place."""
     wanted = settings.own_template
     if not wanted:
         return False
-    if any(wanted is True or wanted in each.text for each in record.templates):
+    conditions = () if wanted is True else (wanted,) if isinstance(wanted, str) else wanted
+    if any(all(_meets(each.text, condition) for condition in conditions) for each in record.templates):
         return True
     if settings.chat_template:
         return False
-    problem = f"its own does not write {wanted}" if record.templates else "it has none"
-    message = f"the job asks for the tokenizer's own chat template, and {problem}"
+    problem = f"does not write {', '.join(conditions)}" if record.templates else "is missing"
+    message = f"the job asks for the tokenizer's own chat template, which {problem}"
     raise _invalid("own_template", message, "set tokenizer.chat_template to a model that has it, or to a .jinja file")
 
 

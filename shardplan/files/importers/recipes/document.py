@@ -22,6 +22,17 @@ from shardplan.schemas.spec import Cluster, Spec
 
 _DOTTED_KEY = re.compile(r"(?<![\w./-])[a-z_]+(?:\.\w+)+")
 _INDEX = re.compile(r"\.\d+")
+_SPEC_PATHS = re.compile(r"starts at the spec's folder.*")
+# Setting one of these on the command line takes the others out of the translation.
+_REPLACES = {
+    "train.steps": ("train.epochs",),
+    "train.epochs": ("train.steps",),
+    "train.batch_size": ("train.batch_tokens",),
+    "train.batch_tokens": ("train.batch_size",),
+    "train.schedule.warmup_steps": ("train.schedule.warmup_ratio", "train.schedule.max_warmup_steps"),
+    "train.schedule.warmup_ratio": ("train.schedule.warmup_steps", "train.schedule.max_warmup_steps"),
+    "tokenizer.chat_template": ("tokenizer.own_template",),
+}
 _NEEDED = ("cluster.device", "cluster.devices_per_node")
 
 
@@ -53,6 +64,7 @@ class RecipeDocument(Document):
             if setting.is_copy and self.setting_at(key) and ("_" in name or key == found.path):
                 ours = re.compile(rf"(?<![\w./-]){name}\b(?![./-]\w)" if "_" in name else rf"^{name}\b|\b{name}(?==)")
                 message, hint = (ours.sub(setting.place, text) for text in (message, hint))
+        hint = _SPEC_PATHS.sub("starts at the working folder", hint)
         if any(_INDEX.sub("", key) in known_paths(Spec) for key in _DOTTED_KEY.findall(hint)):
             hint += " (--set gives a recipe any key of a spec)"
         return found.reworded(message, hint)
@@ -65,8 +77,8 @@ class RecipeDocument(Document):
             return super().locate(found)
         # What has no key in the recipe, such as the layout, follows from the model.
         key, setting = self.setting_at(found.path) or ("", self.settings["model.source"])
-        if key == found.path and not setting.is_copy and setting.comment != setting.place:
-            found = found.reworded(f"{found.message} ({key} is from {setting.comment})")
+        if key == found.path and key.startswith("train.batch_"):
+            found = found.reworded(f"{found.message}, which is {setting.comment}")
         inside = found.path.removeprefix(key) if key and setting.is_copy and found.path.startswith(key) else ""
         place = setting.place + inside if setting.place + inside in self.values else setting.place
         return Document(self.file, self.content, self.keys, self.values).locate(found.with_path(place))
@@ -86,6 +98,14 @@ def _is_for_recipe(override: str, peer: str) -> bool:
     if is_scalar and (peer, key) in (("axolotl", "adapter"), ("TRL", "objective"), ("TRL", "objective.name")):
         return True
     return key.split(".")[0] not in Spec.model_fields
+
+
+def _with_recipe_overrides(recipe: Document, overrides: Sequence[str]) -> Document:
+    """Null removes an outermost key, whether the recipe has it or not."""
+    assert isinstance(recipe.content, Mapping)
+    overrides = [re.sub(r"^\s*objective\.name", "objective", each) for each in overrides]
+    absent = {key: None for key in map(key_of, overrides) if "." not in key and key not in recipe.content}
+    return with_overrides(replace(recipe, content={**recipe.content, **absent}), overrides)
 
 
 def _cluster(recipe: Document, overrides: Sequence[str]) -> Cluster:
@@ -118,14 +138,16 @@ def translated(written: Document, overrides: Sequence[str], spec_folder: Path) -
     assert isinstance(written.content, Mapping)
     peer, translate = _dialect(written.content)
     for_spec = [each for each in overrides if not _is_for_recipe(each, peer)]
-    for_recipe = [each.replace("objective.name", "objective", 1) for each in overrides if each not in for_spec]
-    recipe = with_overrides(written, for_recipe)
+    recipe = _with_recipe_overrides(written, [each for each in overrides if each not in for_spec])
     assert isinstance(recipe.content, Mapping)
-    draft = Draft(peer, _cluster(written, [each for each in for_spec if key_of(each).split(".")[0] == "cluster"]))
+    cluster = _cluster(written, [each for each in for_spec if key_of(each).split(".")[0] == "cluster"])
+    draft = Draft(peer, cluster, tuple(map(key_of, for_spec)))
     translate(RecipeSection("", dict(recipe.content), draft.diagnostics, draft))
     if draft.errors:
         raise ShardplanError(*_in_order(recipe, draft.errors))
 
+    for replaced in (key for each in draft.overridden for key in _REPLACES.get(each, ())):
+        draft.settings.pop(replaced, None)
     spec = with_overrides(replace(written, content=draft.content), for_spec)
     return RecipeDocument(
         written.file,

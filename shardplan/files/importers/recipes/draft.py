@@ -20,6 +20,8 @@ class Setting(NamedTuple):
 class Draft:
     peer: str
     cluster: Cluster
+    overridden: tuple[str, ...]
+    """The spec's keys that the command line sets afterwards."""
     settings: dict[str, Setting] = field(default_factory=dict)
     """By their dotted keys in the spec. Relative paths start at the working folder, as in the recipe."""
     diagnostics: list[Diagnostic] = field(default_factory=list)

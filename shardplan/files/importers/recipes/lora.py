@@ -112,4 +112,6 @@ def put_group(recipe: RecipeSection, key: str, group: Mapping[str, object]) -> N
 
 def translate_lora_plus(recipe: RecipeSection) -> None:
     if ratio := recipe.number("loraplus_lr_ratio"):
-        put_group(recipe, "loraplus_lr_ratio", {"targets": ["lora_B"], "lr_ratio": ratio})
+        has_dora = any(key.endswith(".dora") for key in recipe.draft.settings)
+        targets = ["lora_B", "lora_magnitude_vector"] if has_dora else ["lora_B"]
+        put_group(recipe, "loraplus_lr_ratio", {"targets": targets, "lr_ratio": ratio})

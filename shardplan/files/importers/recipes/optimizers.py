@@ -1,5 +1,7 @@
 """A recipe's optimizer and learning-rate schedule, in transformers' names, which all the peers share."""
 
+import json
+from contextlib import suppress
 from typing import NamedTuple
 
 from shardplan.files.importers.recipes.section import KeyTable, RecipeSection
@@ -88,6 +90,9 @@ def translate_schedule(recipe: RecipeSection, key: str, default: str) -> bool:
     """`key` names the schedule. Returns whether it has a warm-up that the recipe leaves to the peer's default."""
     written = recipe.options.get(key) or default
     recipe.put("train.schedule.name", key, recipe.choice(key, _SCHEDULES, default, "schedules"))
+    if isinstance(options := recipe.options.get("lr_scheduler_kwargs"), str):
+        with suppress(ValueError, RecursionError):  # which is then reported as no mapping
+            recipe.options["lr_scheduler_kwargs"] = json.loads(options)
     _schedule_options(recipe.section("lr_scheduler_kwargs"), written)
     if written == "constant":  # which transformers never warms up
         return False

@@ -5,10 +5,10 @@ import re
 
 from shardplan.compiler.paths import seen_from
 from shardplan.schemas.spec.data import HUB_PREFIX
+from shardplan.schemas.spec.tokenizer import TEMPLATE_SUFFIXES
 
 _PATH_KEYS = re.compile(r"output|data\.(eval\.|sources\.\d+\.)?path|adapter\.(\d+\.)?(init_from|file)")
 _MODEL_KEYS = ("model.source", "tokenizer.source")
-_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
 
 def is_local(name: str) -> bool:
@@ -18,7 +18,7 @@ def is_local(name: str) -> bool:
 
 def _is_path(key: str, value: str) -> bool:
     if key == "tokenizer.chat_template":
-        return "{" not in value and (value.endswith(_TEMPLATE_SUFFIXES) or ("/" in value and is_local(value)))
+        return "{" not in value and (value.endswith(TEMPLATE_SUFFIXES) or ("/" in value and is_local(value)))
     if key in _MODEL_KEYS:
         return is_local(value)
     return bool(_PATH_KEYS.fullmatch(key)) and not value.startswith(HUB_PREFIX)

@@ -15,6 +15,7 @@ from shardplan.schemas.base import Count, NonNegative, Text
 from shardplan.schemas.diagnostic import Code
 
 T = TypeVar("T")
+_FEW_OPTIONS = 8
 
 SPEED = "the compiler chooses the layout, the kernels and what is recomputed"
 LOADING = "shardplan loads the model and tokenises the data in its own way"
@@ -90,10 +91,13 @@ class RecipeSection(PeerSection):
         if key not in self.written or self.options.get(key) in ("", [], {}):
             self.report(codes.MISSING_KEY, key, f"{self.named(key)} is missing", "add it to the recipe")
 
+    def note(self, key: str, reason: str) -> None:
+        self.draft.left_out.setdefault(reason, []).append((self.place(key), self.named(key)))
+
     def leave_out(self, key: str, reason: str) -> None:
         self.take(key)
         if key in self.written:
-            self.draft.left_out.setdefault(reason, []).append((self.place(key), self.named(key)))
+            self.note(key, reason)
 
     def either_key(self, *keys: str) -> str:
         """Of several names for one setting, the first that is written, or else the first."""
@@ -147,7 +151,8 @@ class RecipeSection(PeerSection):
         """What `options` has for the key's value. `kind` is their plural."""
         name = str(self.take(key) or default)
         if name not in options:
-            hint = suggest(name, options, f"use {either(options)}")
+            hint = f"use {either(filter(None, options))}"
+            hint = suggest(name, options, hint) if len(options) > _FEW_OPTIONS else hint
             self.refuse(key, f"{name[:80]} is not among the {kind} that shardplan has", hint)
         return options.get(name, options[default])
 
@@ -183,9 +188,12 @@ class RecipeSection(PeerSection):
         known = {key for table in tables for key in table.keys}
         for key, value in list(self.options.items()):
             fixed = next((table.fixed[key] for table in tables if key in table.fixed), None)
-            if key not in known:
+            if key not in known and (value is None or (key.startswith("x-") and isinstance(value, Mapping | list))):
+                self.note(key, UNUSED)  # it has no value, or only holds YAML's anchors
+            elif key not in known:
+                usable = known.difference(*(keys.split() for table in tables for keys in table.refused.values()))
                 message = f"{self.named(key)} is not a key of {self.draft.peer} that shardplan knows"
-                self.report(codes.UNKNOWN_KEY, key, message, suggest(key, known, "remove it"))
+                self.report(codes.UNKNOWN_KEY, key, message, suggest(key, usable, "remove it"))
             elif missing := _listed_under(key, (table.refused for table in tables)):
                 if _is_on(value):
                     self.refuse(key, f"shardplan has no {missing}")

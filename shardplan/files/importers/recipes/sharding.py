@@ -1,5 +1,7 @@
 """A recipe's DeepSpeed and FSDP settings. Only offloading and the maths are kept, and not the layout."""
 
+from collections.abc import Mapping
+
 from shardplan.files.importers.recipes.files import section_or_file
 from shardplan.files.importers.recipes.section import SPEED, KeyTable, RecipeSection
 
@@ -32,6 +34,13 @@ _ADAMW = KeyTable(fixed={"type": ("AdamW", "adamw")})
 _ADAMW_OPTIONS = KeyTable(
     left_out={SPEED: "torch_adam"}, translated="lr betas eps weight_decay", fixed={"adam_w_mode": (True,)}
 )
+_ADAMW_VALUES: Mapping[str, tuple[str, object]] = {
+    "lr": ("train.optimizer.lr", 0),
+    "betas": ("train.optimizer.betas", [0.9, 0.999]),
+    "eps": ("train.optimizer.eps", 1e-8),
+    "weight_decay": ("train.optimizer.weight_decay", 0),
+}
+_SCHEDULE_VALUES = {"warmup_max_lr": ("train.optimizer.lr", 0), "warmup_num_steps": ("train.schedule.warmup_steps", 0)}
 _SCHEDULES = {"WarmupDecayLR": "linear", "WarmupLR": "constant"}
 _SCHEDULE_OPTIONS = KeyTable(
     translated="warmup_max_lr warmup_num_steps total_num_steps", fixed={"warmup_min_lr": (0, "auto")}
@@ -49,10 +58,19 @@ def _fsdp(recipe: RecipeSection) -> None:
     fsdp.finish(_FSDP)
 
 
+def _require_the_recipes(section: RecipeSection, keys: Mapping[str, tuple[str, object]]) -> None:
+    """transformers refuses a value that differs from the recipe's. `keys` has our key and default for each."""
+    for key, (ours, default) in keys.items():
+        value, own = section.take(key), section.draft.get(ours) or default
+        if value not in (None, "auto", own):
+            section.invalid(key, f"is {str(value)[:40]}, and the recipe has {own}", 'set it to "auto"')
+
+
 def _deepspeed_optimizer(optimizer: RecipeSection) -> None:
-    """It takes the place of the recipe's."""
+    """Its type takes the place of the recipe's."""
     options = optimizer.section("params")
     optimizer.put("train.optimizer.name", "type", "adamw")
+    _require_the_recipes(options, _ADAMW_VALUES)
     options.finish(_ADAMW_OPTIONS)
     optimizer.finish(_ADAMW)
 
@@ -66,6 +84,7 @@ def _deepspeed_schedule(scheduler: RecipeSection) -> None:
     options = scheduler.section("params")
     if options.take("warmup_type") != "linear":
         options.differs("warmup_type", "the warm-up is linear, and not logarithmic", "set it to linear")
+    _require_the_recipes(options, _SCHEDULE_VALUES)
     options.finish(_SCHEDULE_OPTIONS)
     scheduler.finish()
 
@@ -78,6 +97,8 @@ def _deepspeed(config: RecipeSection) -> dict[str, int]:
     config.leave_out("zero_optimization", SPEED)
     if "gradient_clipping" not in config.written:
         config.put("train.clip.max_norm", "gradient_clipping", 0, "DeepSpeed does not clip without gradient_clipping")
+        how = "without it, max_grad_norm is ignored and nothing is clipped, though newer DeepSpeed clips at 1"
+        config.differs("gradient_clipping", how, 'add it to that file as "auto"')
     elif (norm := config.take("gradient_clipping")) != "auto":
         config.put("train.clip.max_norm", "gradient_clipping", norm)
     for key in _REPEATED:

@@ -67,7 +67,7 @@ def datasets_at(
         )
         return []
     inside = [f"{folder}/{each}" if folder else each for each in files] or [f"{folder}/" if folder else ""]
-    if not (name in _LOADERS or is_local(name) or _DATA_FILE.fullmatch(name)):
+    if not (name in _LOADERS or is_local(name) or is_local(name.partition("/")[0]) or _DATA_FILE.fullmatch(name)):
         paths = [hub_path(name, each, revision) for each in inside]
     elif any(re.search(r"[*?[]", each) for each in files):
         section.refuse(

@@ -14,7 +14,7 @@ ALPACA_PREAMBLE = (
 
 
 class NamedTemplate(NamedTuple):
-    marker: str | None
+    marker: str | list[str] | None
     """What the model's own template must contain. None: it is never used."""
     fallback: str | None = None
     """A `tokenizer.chat_template` for a model without such a template of its own."""
@@ -69,10 +69,14 @@ _OF_BOTH = {
     "gemma gemma2 gemma3 gemma3n paligemma_chat": NamedTemplate("<start_of_turn>", _WITH_TURNS),
     "gemma4 gemma4n gemma4_unified": NamedTemplate("<|turn>"),
     "llama4": NamedTemplate("<|header_start|>"),
-    "falcon_h1 qwen3_nothink smollm cpm4 yi": NamedTemplate("<|im_start|>", "chatml"),
-    """qwen qwen_25 qwen3 qwen3_5 qwen3_5_nothink qwen3_6 qwen2_vl qwen3_vl qwen3_vl_nothink qwen2_audio qwen2_omni
-    qwen3_omni qwen3_omni_nothink nemotron_h smollm2 dbrx intern2 intern_vl intern_s1 keye_vl lfm2 lfm2_vl mimo mimo_v2
-    mimo_vl minicpm_v minicpm_v_4_6 minicpm_o opencoder ernie sailor""": NamedTemplate("<|im_start|>"),
+    "falcon_h1 smollm cpm4 yi": NamedTemplate("<|im_start|>", "chatml"),
+    # These write no thought, where a hybrid model's own template writes an empty one.
+    "qwen qwen_25 qwen3_nothink qwen3_5_nothink qwen3_vl_nothink qwen3_omni_nothink": NamedTemplate(
+        ["<|im_start|>", "not:enable_thinking"], "chatml"
+    ),
+    """qwen3 qwen3_5 qwen3_6 qwen2_vl qwen3_vl qwen2_audio qwen2_omni qwen3_omni nemotron_h smollm2 dbrx intern2
+    intern_vl intern_s1 keye_vl lfm2 lfm2_vl mimo mimo_v2 mimo_vl minicpm_v minicpm_v_4_6 minicpm_o opencoder ernie
+    sailor""": NamedTemplate("<|im_start|>"),
     "phi_4 phi4": NamedTemplate("<|im_sep|>"),
     "phi phi_3 phi_35 phi_small phi4_mini starchat": NamedTemplate("<|end|>"),
     """mistral mistral_v1 mistral_v2v3 mistral_v3_tekken mistral_v7_tekken mistral_small ministral ministral3 pixtral
@@ -84,7 +88,8 @@ _OF_BOTH = {
     "glm4 glm4_moe glm4v glm4_5v glm_ocr glm4_7 glmz1 chatglm3 olmo zephyr": NamedTemplate("<|assistant|>"),
     "exaone exaone4": NamedTemplate("[|assistant|]"),
     "granite3 granite4": NamedTemplate("<|start_of_role|>"),
-    "gpt_oss": NamedTemplate("<|channel|>"),
+    "gpt_oss gpt": NamedTemplate("<|channel|>"),
+    "seed_oss seed_coder": NamedTemplate("bos"),
     "jamba": NamedTemplate("<|bom|>"),
     "kimi_vl moonlight": NamedTemplate("<|im_middle|>"),
     "bailing bailing_v2": NamedTemplate("<role>"),
@@ -114,12 +119,13 @@ LLAMAFACTORY_TEMPLATES = _table(
         "alpaca": NamedTemplate(None, _ALPACA_WITHOUT_BOS, ALPACA_PREAMBLE.format("")),
         "vicuna": NamedTemplate(None, _VICUNA, _VICUNA_SYSTEM),
         "default": NamedTemplate(None, _HUMAN),
+        "empty": NamedTemplate(None, _template("", {"system": "@", "user": "@", "assistant": f"@{_EOS}"}, "")),
     }
 )
 
 
 def named_template(recipe: RecipeSection, key: str, name: str, known: dict[str, NamedTemplate]) -> NamedTemplate:
-    if name not in known:
+    if name not in known and "tokenizer.chat_template" not in recipe.draft.overridden:
         hint = suggest(name, known, "remove it to use the model's own, or add --set tokenizer.chat_template=FILE.jinja")
         recipe.refuse(key, f"shardplan does not know the template {name[:80]}", hint)
     return known.get(name, NamedTemplate(None))
@@ -127,7 +133,7 @@ def named_template(recipe: RecipeSection, key: str, name: str, known: dict[str, 
 
 def put_template(recipe: RecipeSection, key: str, name: str, template: NamedTemplate) -> None:
     comment = f"{key}: {name}"
-    recipe.put("tokenizer.own_template", key, template.marker, f"{comment} is the model's own, if that contains this")
+    recipe.put("tokenizer.own_template", key, template.marker, f"{comment} is the model's own, if that has this")
     recipe.put(
         "tokenizer.chat_template", key, template.fallback, f"{comment} otherwise" if template.marker else comment
     )

@@ -21,9 +21,19 @@ def translate_model(recipe: RecipeSection, key: str, revision_key: str) -> None:
     recipe.put("model.trust_remote_code", "trust_remote_code", recipe.flag("trust_remote_code") or None, is_copy=True)
 
 
+def warn_of_other_gpus(recipe: RecipeSection, key: str, stated: int | None) -> None:
+    """For a key that says how many GPUs the recipe is for."""
+    if stated and stated != (devices := recipe.draft.cluster.devices):
+        how = f"the recipe is for {stated} GPUs, and its batch is worked out for {devices}"
+        recipe.differs(key, how, f"give --gpus {stated}, or change gradient_accumulation_steps")
+    recipe.leave_out(key, SPEED)
+
+
 def shared_degrees(recipe: RecipeSection, *keys: str) -> dict[str, int]:
     """Degrees whose GPUs share a micro-batch. They count towards the batch, and the layout is the compiler's."""
     degrees = {key: recipe.count_if_on(key) or 1 for key in keys}
+    if recipe.draft.cluster.devices % (span := math.prod(degrees.values())):
+        warn_of_other_gpus(recipe, max(degrees, key=degrees.__getitem__), span)
     for key in keys:
         recipe.leave_out(key, SPEED)
     return degrees
@@ -32,6 +42,9 @@ def shared_degrees(recipe: RecipeSection, *keys: str) -> dict[str, int]:
 def translate_batch(recipe: RecipeSection, key: str, micro_batch: int, degrees: Mapping[str, int], packs: bool) -> int:
     """`key` is the micro-batch's, which the GPUs of one of `degrees` share. Returns the examples run at once."""
     draft = recipe.draft
+    if isinstance(accelerator := recipe.options.get("accelerator_config"), dict) and accelerator.get("split_batches"):
+        why = "split_batches divides a micro-batch among the GPUs"
+        recipe.refuse("accelerator_config", why, f"remove split_batches, and divide {key} by the number of GPUs")
     accumulation = recipe.count("gradient_accumulation_steps") or 1
     ranks = max(draft.cluster.devices // math.prod(degrees.values()), 1)
     shared = "".join(f" / {name} {degree}" for name, degree in degrees.items() if degree > 1)

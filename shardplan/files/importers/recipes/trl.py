@@ -19,25 +19,27 @@ from shardplan.files.importers.recipes.trainer import (
     translate_model,
     translate_precision,
     translate_trainer,
+    warn_of_other_gpus,
 )
 from shardplan.files.importers.recipes.trainer_keys import TRAINER_KEYS
 from shardplan.schemas import codes
+from shardplan.schemas.spec.tokenizer import TEMPLATE_SUFFIXES
 
 KEYS = KeyTable(
     translated="""
         objective model_name_or_path model_revision trust_remote_code router_aux_loss_coef use_peft lora_r lora_alpha
         lora_dropout lora_target_modules lora_target_parameters lora_modules_to_save use_rslora use_dora load_in_8bit
         load_in_4bit dataset_name dataset_config dataset_train_split dataset_test_split dataset_streaming datasets
-        streaming test_split_size dataset_text_field chat_template_path eos_token max_length max_seq_length packing
-        packing_strategy completion_only_loss assistant_only_loss loss_type loss_weights label_smoothing beta
-        desirable_weight undesirable_weight center_rewards_coefficient disable_dropout""",
+        streaming test_split_size dataset_text_field chat_template_path chat_template eos_token max_length
+        max_seq_length packing packing_strategy completion_only_loss assistant_only_loss loss_type loss_weights
+        label_smoothing beta desirable_weight undesirable_weight center_rewards_coefficient disable_dropout""",
     left_out={
         SPEED: """
-            attn_implementation padding_free pad_to_multiple_of eval_packing activation_offloading
+            attn_implementation use_liger padding_free pad_to_multiple_of eval_packing activation_offloading
             precompute_ref_log_probs precompute_ref_batch_size ignore_bias_buffers accelerate_config num_processes""",
         LOADING: """
             dtype torch_dtype lora_task_type use_bnb_nested_quant bnb_4bit_quant_storage dataset_num_proc
-            shuffle_dataset pad_token env""",
+            preprocessing_num_workers shuffle_dataset pad_token env""",
         UNUSED: "f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps",
     },
     refused={
@@ -163,7 +165,10 @@ def _data(recipe: RecipeSection) -> bool:
     for key in ("dataset_streaming", "streaming"):
         if recipe.flag(key):
             warn_of_streaming(recipe, key)
-    recipe.copy("tokenizer.chat_template", "chat_template_path")
+    if not str(recipe.options.get("chat_template_path") or ".jinja").endswith(TEMPLATE_SUFFIXES):
+        how = "of that model's tokens, only those in its template are added"
+        recipe.differs("chat_template_path", how, "list any others in tokenizer.add_tokens")
+    recipe.copy("tokenizer.chat_template", recipe.either_key("chat_template_path", "chat_template"))
     recipe.copy("tokenizer.eos_token", "eos_token")
     objective, key = recipe.draft.objective, recipe.either_key("max_length", "max_seq_length")
     packs = objective == "sft" and recipe.flag("packing")
@@ -195,6 +200,7 @@ def translate(recipe: RecipeSection) -> None:
             recipe.invalid(key, "needs use_peft, since quantised weights cannot be trained", "set use_peft")
     if objective == "kto":
         recipe.options["train_sampling_strategy"] = recipe.options.get("train_sampling_strategy") or "sequential"
+    warn_of_other_gpus(recipe, "num_processes", recipe.count("num_processes"))
     at_once = translate_trainer(recipe, _LEARNING_RATES[objective], 10, packs, {})
     if coefficient := recipe.number("router_aux_loss_coef"):
         put_router_loss(recipe, "router_aux_loss_coef", coefficient, at_once)

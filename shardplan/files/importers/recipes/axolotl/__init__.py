@@ -1,11 +1,13 @@
 """Translates an axolotl recipe."""
 
+import math
+
 from shardplan.files.importers.recipes.axolotl.adapters import translate_adapters, translate_rates
 from shardplan.files.importers.recipes.axolotl.data import translate_data
 from shardplan.files.importers.recipes.axolotl.keys import KEYS, MODEL_CONFIG_KEYS, PLUGINS
 from shardplan.files.importers.recipes.objectives import put_ipo, translate_dpo_loss
 from shardplan.files.importers.recipes.optimizers import put_lowest_rate, translate_optimizer, translate_schedule
-from shardplan.files.importers.recipes.section import LOADING, RecipeSection
+from shardplan.files.importers.recipes.section import LOADING, SPEED, RecipeSection
 from shardplan.files.importers.recipes.sharding import translate_sharding
 from shardplan.files.importers.recipes.trainer import (
     every,
@@ -18,6 +20,7 @@ from shardplan.files.importers.recipes.trainer import (
     translate_model,
     translate_precision,
     translate_saving,
+    warn_of_other_gpus,
 )
 
 _OBJECTIVES = {"": "sft", "dpo": "dpo", "ipo": "dpo", "orpo": "orpo", "simpo": "simpo", "kto": "kto"}
@@ -113,6 +116,8 @@ def _muon(recipe: RecipeSection) -> None:
 
 
 def _optimizer(recipe: RecipeSection) -> None:
+    if recipe.draft.has("train.optimizer.groups"):
+        recipe.leave_out("weight_decay", "axolotl's LoRA+ has no weight decay")
     translate_optimizer(recipe, "optimizer", None)
     is_muon = recipe.draft.get("train.optimizer.name") == "muon"
     if is_muon:
@@ -133,16 +138,26 @@ def _schedule(recipe: RecipeSection) -> None:
         put_lowest_rate(recipe, "cosine_min_lr_ratio")
 
 
-def _batch(recipe: RecipeSection) -> None:
+def _stated_gpus(recipe: RecipeSection, sharing: int) -> None:
+    if recipe.options.get("use_ray"):
+        warn_of_other_gpus(recipe, "ray_num_workers", recipe.count("ray_num_workers"))
+    degrees = {
+        key: recipe.count_if_on(key) or 1 for key in ("dp_shard_size", "dp_replicate_size", "expert_parallel_size")
+    }
+    stated = sharing * math.prod(degrees.values())
+    # With fewer, axolotl shards over the GPUs that remain.
+    if stated > max(recipe.draft.cluster.devices, sharing):
+        warn_of_other_gpus(recipe, max(degrees, key=degrees.__getitem__), stated)
+    for key in degrees:
+        recipe.leave_out(key, SPEED)
+
+
+def _batch(recipe: RecipeSection, packs: bool) -> None:
     micro_batch = recipe.count("micro_batch_size") or 1
-    if (total := recipe.count("batch_size")) and "gradient_accumulation_steps" not in recipe.written:
-        recipe.options["gradient_accumulation_steps"] = max(total // micro_batch, 1)
-    degrees = shared_degrees(
-        recipe, "tensor_parallel_size", recipe.either_key("context_parallel_size", "sequence_parallel_degree")
-    )
-    packs = (
-        recipe.flag("sample_packing") or "pretraining_dataset" in recipe.written
-    ) and recipe.draft.objective == "sft"
+    recipe.leave_out("batch_size", "axolotl takes the batch from micro_batch_size and gradient_accumulation_steps")
+    context_key = recipe.either_key("context_parallel_size", "sequence_parallel_degree")
+    degrees = shared_degrees(recipe, "tensor_parallel_size", context_key)
+    _stated_gpus(recipe, math.prod(degrees.values()))
     at_once = translate_batch(recipe, "micro_batch_size", micro_batch, degrees | translate_sharding(recipe), packs)
 
     config = recipe.section(recipe.either_key("overrides_of_model_config", "model_config"))
@@ -182,12 +197,12 @@ def translate(recipe: RecipeSection) -> None:
     _model(recipe)
     _plugins(recipe)
     _precision(recipe)
-    translate_data(recipe)
+    packs = translate_data(recipe)
     translate_adapters(recipe)
     epochs = recipe.options.get("num_epochs")
     translate_length(recipe, "num_epochs", 1)
     _optimizer(recipe)
     _schedule(recipe)
-    _batch(recipe)
+    _batch(recipe, packs)
     _saving_and_evaluating(recipe, epochs)
     recipe.finish(KEYS)

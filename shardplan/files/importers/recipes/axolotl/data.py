@@ -61,7 +61,9 @@ def _message_columns(section: RecipeSection) -> Columns:
             mappings.refuse(ours, "shardplan renames only a message's role and content", "rename that key in the data")
     roles = {theirs: ours for ours in list(named.options) for theirs in named.names(ours)}
     trained = section.names("roles_to_train")
-    if not all(roles.get(name, name) in USUAL_ROLES["assistant"] for name in trained):
+    if ("roles_to_train" in section.written and not trained) or not all(
+        roles.get(name, name) in USUAL_ROLES["assistant"] for name in trained
+    ):
         why = "shardplan trains the assistant's turns, or else every token"
         section.refuse("roles_to_train", why, "list only assistant, or set train_on_inputs")
     return message_columns(role, content, roles)
@@ -245,12 +247,25 @@ def _training_data(recipe: RecipeSection) -> list[_Read]:
         recipe.options["datasets"] = recipe.options.get("datasets") or [{}]
         return [_read(each) for each in recipe.sections("datasets")]
     warn_of_streaming(recipe, "pretraining_dataset")
-    entries = as_list(recipe.options["pretraining_dataset"])
-    recipe.options["pretraining_dataset"] = [{"path": each} if isinstance(each, str) else each for each in entries]
+    first, *others = as_list(recipe.options["pretraining_dataset"])
+    if others:
+        recipe.differs("pretraining_dataset", "only its first entry is read, as in axolotl", "list them in datasets")
+    recipe.options["pretraining_dataset"] = [{"path": first} if isinstance(first, str) else first]
+    if not recipe.flag("shuffle_merged_datasets", True):
+        recipe.put("data.shuffle", "shuffle_merged_datasets", False)
     return [_read(each, "pretrain") for each in recipe.sections("pretraining_dataset")]
 
 
-def translate_data(recipe: RecipeSection) -> None:
+def _packs(recipe: RecipeSection) -> bool:
+    packs = recipe.flag("sample_packing") and recipe.draft.objective == "sft"
+    if packs or "pretraining_dataset" not in recipe.written:
+        return packs
+    recipe.put("data.overflow", "pretraining_dataset", "truncate", "pretraining_dataset without sample_packing")
+    return recipe.flag("pretraining_sample_concatenation")
+
+
+def translate_data(recipe: RecipeSection) -> bool:
+    """Returns whether examples are packed."""
     training = _training_data(recipe)
     testing = [_read(each) for each in recipe.sections("test_datasets")]
     datasets = [dataset for each in training for dataset in each.datasets]
@@ -275,3 +290,4 @@ def translate_data(recipe: RecipeSection) -> None:
     _translate_tokens(recipe, writes_bos=not is_chatml)
     for each in every:
         each.section.finish(DATASET_KEYS)
+    return _packs(recipe)

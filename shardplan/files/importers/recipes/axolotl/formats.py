@@ -7,6 +7,7 @@ from shardplan.files.importers.recipes.section import KeyTable, RecipeSection
 from shardplan.files.importers.recipes.templates import ALPACA_PREAMBLE
 
 Columns = dict[str, object]
+_INVALID = "?"
 
 # The system prompt's format, then the turn's with an input and without.
 _ALPACA_STYLES = {
@@ -104,7 +105,7 @@ def _filled(section: RecipeSection, key: str, pattern: str, values: Mapping[str,
         return "".join(_escaped(text) + ("" if name is None else values[name]) for text, name, _, _ in pieces)
     except (KeyError, ValueError):
         section.invalid(key, f"may have only {', '.join(f'{{{name}}}' for name in values)} in braces")
-        return "?"
+        return _INVALID
 
 
 def _pattern(section: RecipeSection, key: str, default: str, values: Mapping[str, str]) -> str:
@@ -113,11 +114,15 @@ def _pattern(section: RecipeSection, key: str, default: str, values: Mapping[str
 
 def own_sft_format(section: RecipeSection) -> Columns:
     """A `type` that is a mapping. A row's system prompt comes before the recipe's."""
+    written_format = section.options.get("format") or "{input}"
     instruction = {"instruction": _column(section, "instruction")}
     turns = (
         _pattern(section, "format", "{instruction} {input} ", instruction | {"input": _column(section, "input")}),
         _pattern(section, "no_input_format", "{instruction} ", instruction),
     )
+    if turns[0] not in (turns[1], _INVALID) and "{input}" not in str(written_format):
+        why = "axolotl takes it for the rows with an input, which it then leaves out"
+        section.refuse("format", why, "put {input} in it, or give no_input_format the same text")
     system_format, default = section.text("system_format") or "{system}", section.text("system_prompt")
     systems = [
         system and _filled(section, "system_format", system_format, {"system": system})

@@ -15,6 +15,7 @@ from shardplan.files.importers.recipes.trainer import (
     translate_model,
     translate_precision,
     translate_trainer,
+    warn_of_other_gpus,
 )
 from shardplan.files.importers.recipes.trainer_keys import TRAINER_KEYS
 
@@ -136,6 +137,7 @@ def translate(recipe: RecipeSection) -> None:
     packs = translate_data(recipe, is_text=stage == "pt")
     _adapters(recipe)
 
+    warn_of_other_gpus(recipe, "ray_num_workers", recipe.count("ray_num_workers"))
     at_once = translate_trainer(recipe, 5e-5, 500, packs, shared_degrees(recipe, *_DEGREES))
     recipe.put("train.optimizer.name", "use_muon", "muon" if recipe.flag("use_muon") else None)
     recipe.put("train.optimizer.master_weights", "pure_bf16", False if is_pure else None)

@@ -1,5 +1,6 @@
 """LLaMA-Factory's datasets, which `dataset_info.json` describes, and its template."""
 
+import os
 import posixpath
 from collections.abc import Sequence
 
@@ -155,9 +156,16 @@ def _translate_chat(recipe: RecipeSection) -> None:
     if recipe.options.get("default_system") == "":
         recipe.draft.settings.pop("data.system_prompt", None)
     recipe.put("data.system_prompt", "default_system", recipe.text("default_system"), is_copy=True)
-    for key, default in (("enable_thinking", True), ("preserve_thinking", False)):
-        if recipe.flag(key, default) != default:
-            recipe.put(f"tokenizer.template_options.{key}", key, not default)
+    # Null keeps a row's reasoning, and closes the thought of a row with none. So does false here.
+    is_null = recipe.options.get("enable_thinking", True) is None
+    if is_null or not recipe.flag("enable_thinking", True):
+        recipe.put("tokenizer.template_options.enable_thinking", "enable_thinking", False, "enable_thinking")
+        if not is_null:
+            how = "reasoning that a row has is still trained"
+            recipe.differs("enable_thinking", how, "if the data has any, remove it there")
+    recipe.put(
+        "tokenizer.template_options.preserve_thinking", "preserve_thinking", recipe.flag("preserve_thinking") or None
+    )
     if recipe.draft.objective == "sft":
         for key, train_on in (("train_on_prompt", "all"), ("mask_history", "last_answer")):
             recipe.put("data.train_on", key, train_on if recipe.flag(key) else None)
@@ -181,6 +189,9 @@ def translate_data(recipe: RecipeSection, is_text: bool) -> bool:
         put_held_out(recipe, "val_size")
     if recipe.flag("streaming"):
         warn_of_streaming(recipe, "streaming")
+    if os.path.exists(str(recipe.options.get("tokenized_path") or "")):  # noqa: PTH110 (never raises)
+        how = "dataset is tokenised afresh, where LLaMA-Factory would train on what that folder holds"
+        recipe.differs("tokenized_path", how, "make sure that they are the same data")
     if not is_text:
         _translate_chat(recipe)
 
