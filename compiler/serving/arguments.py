@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Self
 
 
@@ -11,6 +12,8 @@ class Flag:
     spellings: tuple[str, ...]
     """The first spelling is used when the flag is added."""
     takes_value: bool
+    takes_many: bool = False
+    """Whether every word up to the next flag is a value."""
 
     def matches(self, word: str) -> bool:
         """Also matches `--flag=value` and `--flag.key`, and treats `_` as `-`."""
@@ -20,6 +23,10 @@ class Flag:
 
 def option(*spellings: str) -> Flag:
     return Flag(spellings, takes_value=True)
+
+
+def listing(*spellings: str) -> Flag:
+    return Flag(spellings, takes_value=True, takes_many=True)
 
 
 def switch(*spellings: str) -> Flag:
@@ -41,7 +48,10 @@ class Arguments:
             if word is not None and flag.matches(word):
                 following = self.slots[index + 1] if index + 1 < len(self.slots) else None
                 has_value = following is not None and not following.startswith("--")
-                if flag.takes_value and "=" not in word and has_value:
+                if flag.takes_many and "=" not in word:
+                    values = takewhile(_is_value, self.slots[index + 1 :])
+                    yield tuple(range(index, index + 1 + len(list(values))))
+                elif flag.takes_value and "=" not in word and has_value:
                     yield index, index + 1
                 else:
                     yield (index,)
@@ -58,6 +68,13 @@ class Arguments:
 
     def values(self, flag: Flag) -> list[str]:
         return [self._value_at(use) for use in self._uses(flag)]
+
+    def items(self, flag: Flag) -> list[str]:
+        """The values in the last use of a flag that takes many."""
+        first, *separate = next(reversed(list(self._uses(flag))), (None,))
+        if first is None:
+            return []
+        return [str(self.slots[index]) for index in separate] or str(self.slots[first]).split("=", 1)[1:]
 
     def value(self, flag: Flag) -> str | None:
         """The value of the last use, as in argparse."""
@@ -90,6 +107,14 @@ class Arguments:
                 return rest.with_slots({first: f"{name}={value}"})
         return rest.adding(flag, value)
 
+    def enabling(self, flag: Flag) -> Self:
+        return self if self.has(flag) else self.adding(flag)
+
+    def at_least(self, flag: Flag, least: int) -> Self:
+        """Adds the flag or raises its value. A value that is not a plain number stays."""
+        value = self.number(flag, 0)
+        return self if value is None or value >= least else self.setting(flag, least)
+
     def updating(self, flag: Flag, value: object) -> Self:
         """Changes the flag's value if the flag is present, and never adds it."""
         return self.setting(flag, value) if self.has(flag) else self
@@ -104,6 +129,10 @@ def as_amount(text: str, units: Mapping[str, int]) -> int | None:
     if unit and unit not in units:
         return None
     return round(float(number) * units.get(unit, 1))
+
+
+def _is_value(word: str | None) -> bool:
+    return word is not None and not word.startswith("-")
 
 
 def _as_number(text: str) -> int | None:

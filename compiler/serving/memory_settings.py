@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from typing import TypeVar, get_args
 
 from shardplan.compiler.serving.arguments import Arguments, Flag, as_amount
+from shardplan.compiler.serving.engine_rules import USABLE_SHARE
 from shardplan.schemas.base import GIB
 from shardplan.schemas.serving import CacheDType
 from shardplan.schemas.serving.shape import Part, ServingShape, WeightFormat
-
-# The share of a GPU that the weights and the KV cache may take. Activations and the engine need the rest.
-USABLE_SHARE = 0.9
 
 ALL_PARTS: tuple[Part, ...] = get_args(Part)
 EXPERTS: tuple[Part, ...] = ("experts",)
@@ -42,6 +40,8 @@ class MemoryFlags:
     quantization: Flag | None = None
     formats: Mapping[str, tuple[float, tuple[Part, ...]]] = field(default_factory=dict)
     """For each method that quantises a 16-bit checkpoint as it loads: bits per weight, and the parts it quantises."""
+    counts: tuple[Flag, ...] = ()
+    """Flags whose number the engine's rules read, such as those of the adapters' slots."""
     unmodelled: tuple[Flag, ...] = ()
     """Flags that may change memory in ways that the estimate does not model."""
 
@@ -89,8 +89,11 @@ def _cache_dtype(text: str) -> CacheDType | None:
     return "bf16" if text in ("bf16", "bfloat16", "float16") else None
 
 
-def read_memory_settings(flags: MemoryFlags, arguments: Arguments, shape: ServingShape) -> MemorySettings:
+def read_memory_settings(
+    flags: MemoryFlags, arguments: Arguments, shape: ServingShape, default_share: float = USABLE_SHARE
+) -> MemorySettings:
     unread = [f"{flag.spellings[0]} {arguments.value(flag)}" for flag in flags.unmodelled if arguments.has(flag)]
+    unread += [f"{flag.spellings[0]} {arguments.value(flag)}" for flag in flags.counts if arguments.number(flag, 0) is None]
 
     def read(flag: Flag | None, parse: Callable[[str], _Value | None], neutral: tuple[str, ...] = ()) -> _Value | None:
         """None if the flag is absent or has a `neutral` value. A value that does not parse goes into `unread`."""
@@ -121,7 +124,7 @@ def read_memory_settings(flags: MemoryFlags, arguments: Arguments, shape: Servin
         context=context if arguments.has(flags.context) else shape.context,
         context_is_explicit=context is not None,
         cache_dtype=cache_dtype,
-        share=share or USABLE_SHARE,
+        share=share or default_share,
         free_share=free_share or 1,
         cache_bytes=cache_bytes,
         offloaded_bytes=int(offloaded_gib * GIB),

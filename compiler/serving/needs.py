@@ -1,12 +1,24 @@
 """The engine, the GPU and the load that a mapping is judged against."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from shardplan.compiler.devices import Hardware
 from shardplan.compiler.serving.arguments import Arguments
-from shardplan.compiler.serving.engine import Engine
+from shardplan.compiler.serving.engine import Engine, EngineStart
 from shardplan.compiler.serving.engines import ENGINES
 from shardplan.schemas.diagnostic import Diagnostics
-from shardplan.schemas.serving import CacheDType
+from shardplan.schemas.serving import CacheDType, ParallelMapping
+from shardplan.schemas.serving.adapter import ServedAdapter
+from shardplan.schemas.serving.shape import ServingShape
+
+USUAL_NODE = 8
+# These come four to a node, and NVLink joins the nodes of a rack.
+_RACK_SCALE, _RACK_SCALE_NODE, _RACK = ("gb200", "gb300"), 4, 72
+
+
+def node_size_of(name: str) -> int | None:
+    """The GPUs in a node, if the name of a device or of a kind of node tells."""
+    return _RACK_SCALE_NODE if any(each in name.lower() for each in _RACK_SCALE) else None
 
 
 @dataclass(frozen=True)
@@ -19,9 +31,25 @@ class Needs:
     memory_bytes: int | None = None
     """The memory of one GPU. Without it, memory is not checked."""
     cache_dtype: CacheDType = "bf16"
-    """The KV cache's type, unless the arguments set one."""
+    """The KV cache's type, unless the arguments, the checkpoint or the engine set one."""
     context: int | None = None
     concurrency: int = 1
+    device: str = ""
+    hardware: Hardware | None = None
+    """The GPU's peak rates. Without them, a mapping's rates are not estimated."""
+    gpus_per_node: int | None = None
+    """With it, the mappings that combine parallelism inside a node and across nodes are candidates too."""
+    adapter: ServedAdapter | None = None
+
+    @property
+    def linked_gpus(self) -> int:
+        """How many GPUs reach each other without the network."""
+        return _RACK if node_size_of(self.device) else self.gpus_per_node or USUAL_NODE
+
+    def start(self, engine: Engine, shape: ServingShape, mapping: ParallelMapping) -> EngineStart:
+        """With the arguments that the adapter needs."""
+        start = EngineStart(engine.version, self.arguments, shape, mapping, self.adapter, self.device, self.memory_bytes)
+        return replace(start, arguments=engine.with_adapter(start, self.adapter)) if self.adapter else start
 
     @property
     def engines(self) -> tuple[Engine, ...]:

@@ -1,13 +1,21 @@
 """Compiles a spec's `serving` section, and judges a stored one again."""
 
+from collections.abc import Sequence
+from typing import Literal, get_args
+
 from returns.result import Failure, Result, Success
 
+from shardplan.compiler.devices import GPUS, hardware_of
+from shardplan.compiler.serving.adapters import adapter_errors, certain_adapters, served_adapter
+from shardplan.schemas.plan.adapters import ResolvedAdapter, exports_whole_model
+from shardplan.schemas.serving.adapter import ServedAdapter
+from shardplan.schemas.serving.versions import parse_version
 from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.results import Checked, errors_of
 from shardplan.compiler.serving.arguments import Arguments
 from shardplan.compiler.serving.engines import ENGINES
 from shardplan.compiler.serving.needs import Needs
-from shardplan.compiler.serving.verdicts import MOST_GPUS_SEARCHED, diagnostics_for, judge, model_warnings, smallest
+from shardplan.compiler.serving.verdicts import MOST_GPUS_SEARCHED, diagnostics_for, judge, model_warnings, smallest, unknown_memory
 from shardplan.compiler.wording import either, suggest
 from shardplan.schemas.codes import INVALID_VALUE
 from shardplan.schemas.codes import serving as codes
@@ -47,29 +55,39 @@ def settings_errors(section: Serving, shared: Cluster) -> Diagnostics:
     return (*errors_of(_cluster(section, shared)), *_unknown_engine(section))
 
 
-def _needs(section: ServingNeeds, cluster: PlannedCluster, phase: Phase) -> Needs:
+def _needs(section: ServingNeeds, cluster: PlannedCluster, phase: Phase, adapter: ServedAdapter | None) -> Needs:
+    engine = ENGINES.get(section.engine or "")
     return Needs(
-        engine=ENGINES.get(section.engine or ""),
+        engine=engine and engine.at(parse_version(section.engine_version or "")),
         arguments=Arguments(section.engine_args),
         replicate_kv_heads=section.kv_replication,
         memory_bytes=cluster.memory_bytes,
         cache_dtype=section.cache_dtype,
         context=section.context,
         concurrency=section.concurrency if phase == "decode" else 1,
+        device=cluster.device,
+        hardware=hardware_of(cluster) if cluster.device in GPUS else None,
+        gpus_per_node=cluster.devices_per_node,
+        adapter=adapter,
     )
 
 
-def _cache_tokens(verdict: Verdict) -> int:
-    if verdict.capacity is None:
-        return 0
-    return verdict.capacity.tokens or 0
+def _merit(verdict: Verdict, needs: Needs, phase: Phase) -> tuple[float, int]:
+    """Speed counts only under a given load, and rates that agree to two digits count as equal."""
+    if (capacity := verdict.capacity) is None:
+        return 0, 0
+    rate = capacity.prefill_rate if phase == "prefill" else capacity.decode_rate
+    return float(f"{rate:.2g}") if rate and needs.context else 0, capacity.tokens or 0
 
 
-def _auto_mapping(shape: ServingShape, needs: Needs, gpus: int, path: str) -> Checked[ParallelMapping]:
-    """Of the valid mappings on the fewest GPUs, the one with the largest KV cache."""
+def _auto_mapping(shape: ServingShape, needs: Needs, gpus: int, phase: Phase) -> Checked[ParallelMapping]:
+    """Of the valid mappings on the fewest GPUs, the fastest, and then the one with the largest KV cache."""
+    path = f"serving.{phase}"
+    if unknown := unknown_memory(shape, needs):
+        return Failure(tuple(found.with_path(path) for found in unknown))
     fewest = smallest(shape, needs)
     if fewest and fewest[0].mapping.devices <= gpus:
-        return Success(max(fewest, key=_cache_tokens).mapping)
+        return Success(max(fewest, key=lambda verdict: _merit(verdict, needs, phase)).mapping)
     if fewest:
         hint = f"{either(each.mapping.label for each in fewest)} would, in a larger cluster"
     else:
@@ -78,10 +96,9 @@ def _auto_mapping(shape: ServingShape, needs: Needs, gpus: int, path: str) -> Ch
 
 
 def _plan_phase(
-    shape: ServingShape, section: ServingNeeds, cluster: PlannedCluster, phase: Phase, given: ParallelMapping | None
+    shape: ServingShape, needs: Needs, cluster: PlannedCluster, phase: Phase, given: ParallelMapping | None
 ) -> Checked[tuple[PlannedPhase, Diagnostics]]:
     """The plan for one phase, with its warnings and notes. `given` is None for `auto`."""
-    needs = _needs(section, cluster, phase)
     path = f"serving.{phase}"
     gpus = cluster.nodes * cluster.devices_per_node
 
@@ -96,23 +113,44 @@ def _plan_phase(
         return Success((PlannedPhase(mapping=mapping, is_auto=given is None, capacity=verdict.capacity), found))
 
     if given is None:
-        return _auto_mapping(shape, needs, gpus, path).bind(checked)
+        return _auto_mapping(shape, needs, gpus, phase).bind(checked)
     return checked(given)
 
 
+def _adapter_errors(adapter: ServedAdapter | None, shape: ServingShape, needs: Needs) -> Diagnostics:
+    return tuple(adapter_errors(adapter, shape, needs.engines, "set merge: true"))
+
+
+def _adapter_warnings(adapters: Sequence[ResolvedAdapter], shape: ServingShape, needs: Needs) -> Diagnostics:
+    """For an adapter that is served as long as the run adds no token rows to it."""
+    possible = _adapter_errors(served_adapter(adapters), shape, needs) if needs.adapter else ()
+    cause = "the run trains such rows if the data labels a token that the model never learned"
+    return tuple(codes.ADAPTER_MAY_NOT_SERVE.at(each.path, f"{each.message}: {cause}", each.hint) for each in possible)
+
+
 def _plan_section(
-    section: Serving, cluster: PlannedCluster, shape: ServingShape
+    section: Serving, cluster: PlannedCluster, shape: ServingShape, adapters: Sequence[ResolvedAdapter]
 ) -> Checked[tuple[PlannedServing, Diagnostics]]:
-    prefill = _plan_phase(shape, section, cluster, "prefill", None if section.prefill == "auto" else section.prefill)
-    decode = _plan_phase(shape, section, cluster, "decode", None if section.decode == "auto" else section.decode)
-    general = tuple(model_warnings(shape, _needs(section, cluster, "decode")))
+    adapter = None if exports_whole_model(adapters) else served_adapter(certain_adapters(adapters))
+
+    def plan_phase(phase: Phase, given: ParallelMapping | Literal["auto"]) -> Checked[tuple[PlannedPhase, Diagnostics]]:
+        needs = _needs(section, cluster, phase, adapter)
+        return _plan_phase(shape, needs, cluster, phase, None if given == "auto" else given)
+
+    needs = _needs(section, cluster, "decode", adapter)
+    general = tuple(model_warnings(shape, needs))
+    if refused := _adapter_errors(adapter, shape, needs):
+        return Failure(refused + general)
+    prefill, decode = plan_phase("prefill", section.prefill), plan_phase("decode", section.decode)
     if errors := errors_of(prefill, decode):
         return Failure(errors + general)
     settings = {name: getattr(section, name) for name in ServingNeeds.model_fields}
     return Result.do(
         (
-            PlannedServing(**settings, cluster=cluster, prefill=planned_prefill, decode=planned_decode, shape=shape),
-            general + prefill_notes + decode_notes,
+            PlannedServing(
+                **settings, cluster=cluster, prefill=planned_prefill, decode=planned_decode, shape=shape, adapter=adapter
+            ),
+            general + _adapter_warnings(adapters, shape, needs) + prefill_notes + decode_notes,
         )
         for planned_prefill, prefill_notes in prefill
         for planned_decode, decode_notes in decode
@@ -120,18 +158,23 @@ def _plan_section(
 
 
 def compile_serving(
-    section: Serving, shared: Cluster, shape: ServingShape
+    section: Serving, shared: Cluster, shape: ServingShape, adapters: Sequence[ResolvedAdapter] = ()
 ) -> Checked[tuple[PlannedServing, Diagnostics]]:
-    """The plan's `serving` entry, with its warnings and notes. `shared` is the spec's top-level cluster."""
+    """The plan's `serving` entry, with its warnings and notes.
+
+    `shared` is the spec's top-level cluster, and `adapters` are those that the spec trains.
+    """
     if errors := settings_errors(section, shared) or _argument_errors(section):
         return Failure(errors)
-    return _cluster(section, shared).bind(lambda cluster: _plan_section(section, cluster, shape))
+    return _cluster(section, shared).bind(lambda cluster: _plan_section(section, cluster, shape, adapters))
 
 
 def broken_mappings(planned: PlannedServing) -> Diagnostics:
-    """Judges a plan's mappings again, from the plan alone and by today's rules."""
+    """Judges a plan's mappings and its adapter again, from the plan alone and by today's rules."""
     if errors := _argument_errors(planned):
         return errors
-    prefill = _plan_phase(planned.shape, planned, planned.cluster, "prefill", planned.prefill.mapping)
-    decode = _plan_phase(planned.shape, planned, planned.cluster, "decode", planned.decode.mapping)
-    return (*_unknown_engine(planned), *errors_of(prefill, decode))
+    shape, cluster = planned.shape, planned.cluster
+    for_prefill, for_decode = (_needs(planned, cluster, phase, planned.adapter) for phase in get_args(Phase))
+    prefill = _plan_phase(shape, for_prefill, cluster, "prefill", planned.prefill.mapping)
+    decode = _plan_phase(shape, for_decode, cluster, "decode", planned.decode.mapping)
+    return (*_unknown_engine(planned), *_adapter_errors(planned.adapter, shape, for_decode), *errors_of(prefill, decode))

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import assert_never
 
-from shardplan.compiler.serving.engine import EngineRules, MlpSharding
+from shardplan.compiler.serving.engine_rules import EngineRules, MlpSharding, TowerSharding
 from shardplan.schemas.serving import ParallelMapping
 from shardplan.schemas.serving.shape import ServingShape
 
@@ -22,6 +22,9 @@ class ShardCounts:
     """Shards of each routed expert's matrices."""
     expert_parallel: int
     """Groups that the routed experts are divided into."""
+    redundant_experts: int = 0
+    tower: int = 1
+    """0 if the vision tower is not loaded."""
 
 
 def is_deepseek_style(shape: ServingShape) -> bool:
@@ -32,8 +35,8 @@ def _mlp_shards(sharding: MlpSharding, width: int | None, shape: ServingShape, m
     match sharding:
         case "tensor":
             return mapping.tensor_size
-        case "all":
-            return mapping.devices
+        case "all":  # without experts, the data-parallel groups are whole copies of the model
+            return mapping.stage_devices if shape.experts else mapping.tensor_size
         case "replicated":
             return 1
         case "whole_blocks":
@@ -46,14 +49,23 @@ def _mlp_shards(sharding: MlpSharding, width: int | None, shape: ServingShape, m
             assert_never(sharding)
 
 
+def _tower_shards(sharding: TowerSharding, shape: ServingShape, tensor_size: int) -> int:
+    if sharding == "absent":
+        return 0
+    heads = shape.tower.heads if shape.tower else None
+    is_replicated = sharding == "replicated" or heads is None or (sharding == "if_even" and heads % tensor_size)
+    return 1 if is_replicated else tensor_size
+
+
 def shard_counts(shape: ServingShape, mapping: ParallelMapping, rules: EngineRules) -> ShardCounts:
-    is_deepseek = is_deepseek_style(shape)
-    dense = rules.deepseek_dense_sharding if is_deepseek else rules.mlp_sharding
-    shared = rules.deepseek_shared_sharding if is_deepseek else rules.mlp_sharding
     return ShardCounts(
-        attention=mapping.tensor_size,
-        dense=_mlp_shards(dense, shape.dense.width if shape.dense else None, shape, mapping),
-        shared=_mlp_shards(shared, shape.experts.shared_width if shape.experts else None, shape, mapping),
-        expert_tensor=mapping.devices // mapping.expert_split,
+        attention=mapping.tensor_size if rules.has_dp_attention else mapping.stage_devices,
+        dense=_mlp_shards(rules.dense_sharding, shape.dense.width if shape.dense else None, shape, mapping),
+        shared=_mlp_shards(
+            rules.shared_sharding, shape.experts.shared_width if shape.experts else None, shape, mapping
+        ),
+        expert_tensor=mapping.stage_devices // mapping.expert_split,
         expert_parallel=mapping.expert_split,
+        redundant_experts=rules.redundant_experts,
+        tower=_tower_shards(rules.tower_sharding, shape, mapping.tensor_size),
     )

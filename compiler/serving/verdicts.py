@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from shardplan.compiler.serving.capacity import KVCache, kv_cache_of, weight_bytes
 from shardplan.compiler.serving.engine import Engine
+from shardplan.compiler.serving.footprints import capacity_of, footprints_of
 from shardplan.compiler.serving.memory_rules import check_memory
-from shardplan.compiler.serving.memory_settings import MemorySettings, read_memory_settings
+from shardplan.compiler.serving.memory_settings import read_memory_settings
 from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.serving.roofline import rates_of
 from shardplan.compiler.serving.shape_rules import Case, check_shape
 from shardplan.compiler.serving.shard_counts import shard_counts
 from shardplan.compiler.wording import either
@@ -15,43 +16,53 @@ from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, has_errors
 from shardplan.schemas.serving import DEP, TEP, TP, Capacity, ParallelMapping, Verdict
 from shardplan.schemas.serving.shape import ServingShape
+from shardplan.schemas.serving.versions import version_text
 
 # A load that needs more GPUs than this calls for more workers, not for a larger one.
 MOST_GPUS_SEARCHED = 256
 
-# The largest number that a `Capacity` can record. Only absurd inputs, such as 10**17 redundant experts, exceed it.
-_MAX_RECORDED = 2**63 - 1
 
-
-def candidates(shape: ServingShape, gpus: int) -> tuple[ParallelMapping, ...]:
-    if shape.experts is None:
-        return (TP(devices=gpus),)
-    return (TP(devices=gpus), TEP(devices=gpus), DEP(devices=gpus))
-
-
-def _memory_settings(shape: ServingShape, needs: Needs) -> MemorySettings:
-    if needs.engine is None:
-        return MemorySettings(context=shape.context, quantization=shape.quantization)
-    return read_memory_settings(needs.engine.memory_flags, needs.engine.as_flags(needs.arguments), shape)
+def candidates(shape: ServingShape, gpus: int, gpus_per_node: int | None = None) -> Iterator[ParallelMapping]:
+    """Each strategy over all GPUs. If they fill several nodes, also each inside a node, with stages or groups across."""
+    strategies: tuple[type[ParallelMapping], ...] = (TP, TEP, DEP) if shape.experts else (TP,)
+    yield from (strategy(devices=gpus) for strategy in strategies)
+    if gpus_per_node and gpus > gpus_per_node and gpus % gpus_per_node == 0:
+        nodes = gpus // gpus_per_node
+        yield from (strategy(devices=gpus, stages=nodes) for strategy in strategies[: 1 if gpus_per_node == 1 else 3])
+        if shape.experts and gpus_per_node > 1:  # without experts, the groups might as well be workers of their own
+            yield from (strategy(devices=gpus, data_groups=nodes) for strategy in (TP, TEP))
 
 
 def model_warnings(shape: ServingShape, needs: Needs) -> Iterator[Diagnostic]:
-    """The warnings that do not depend on the mapping."""
+    """The warnings and notes that do not depend on the mapping."""
     for key in shape.unknown:
         message = f"the config gives no usable {key}, so memory and the rules that need it were not checked"
         yield codes.SIZE_UNKNOWN.at("model.source", message, "add it to a copy of config.json, or check these by hand")
-    if needs.memory_bytes is not None and (unread := _memory_settings(shape, needs).unread):
-        message = f"memory was estimated without {', '.join(unread)}"
-        yield codes.UNREAD_SETTINGS.at("", message, "write the values out as flags, or check the memory by hand")
+    if (engine := needs.engine) and needs.memory_bytes is not None:
+        settings = read_memory_settings(engine.memory_flags, engine.as_flags(needs.arguments), shape)
+        if settings.unread:
+            message = f"memory was estimated without {', '.join(settings.unread)}"
+            yield codes.UNREAD_SETTINGS.at("", message, "write the values out as flags, or check the memory by hand")
+    if engine and engine.version[:2] > engine.newest[:2]:
+        message = f"{engine.release_title} is judged by the rules of {version_text(engine.newest)}, the newest known"
+        yield codes.ENGINE_VERSION.at("", message, "check that release's notes for changed flags")
     if needs.context and shape.context and needs.context > shape.context:
         message = f"a context of {needs.context} is past the model's {shape.context} positions"
         hint = "engines refuse that unless the model's RoPE scaling extends them"
         yield codes.CONTEXT_TOO_LONG.at("serving.context", message, hint)
 
 
+def unknown_memory(shape: ServingShape, needs: Needs) -> Diagnostics:
+    if needs.memory_bytes is None or not shape.unknown:
+        return ()
+    message = f"whether it fits on the device is not known, because the config gives no usable {shape.unknown[0]}"
+    hint = "add that to a copy of config.json, or give no GPU to check the sharding alone"
+    return (codes.MEMORY_UNKNOWN.at("", message, hint),)
+
+
 def _cases(shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Iterator[tuple[Engine, Case]]:
     for engine in needs.engines:
-        rules = engine.rules(needs.arguments, mapping)
+        rules = engine.rules(needs.start(engine, shape, mapping))
         yield engine, Case(shape, mapping, rules, shard_counts(shape, mapping, rules), needs.replicate_kv_heads)
 
 
@@ -61,7 +72,8 @@ def _shape_findings(cases: list[tuple[Engine, Case]]) -> Iterator[Diagnostic]:
     first: dict[tuple[str, str], Diagnostic] = {}
     for engine, case in cases:
         for found in check_shape(case):
-            engines[found.code, found.message].append(engine.title)
+            titles = engines[found.code, found.message]
+            titles += [] if engine.title in titles else [engine.title]
             first.setdefault((found.code, found.message), found)
     for key, found in first.items():
         if len(engines[key]) < len(cases):
@@ -70,24 +82,21 @@ def _shape_findings(cases: list[tuple[Engine, Case]]) -> Iterator[Diagnostic]:
             yield found
 
 
-def _capacity(weights: int, cache: KVCache, ranks: int, settings: MemorySettings, needs: Needs) -> Capacity:
-    """`weights` and `cache` describe one GPU. Each of the `ranks` attention ranks has a KV cache of its own."""
-    weights_on_gpu = max(0, weights - settings.offloaded_bytes)
-    tokens = requests = None
-    if needs.memory_bytes is not None:
-        room = settings.cache_room(needs.memory_bytes, weights_on_gpu)
-        if cache.per_token:
-            tokens = min(ranks * (room // cache.per_token), _MAX_RECORDED)
-        if needs.context:
-            request_bytes = max(1, cache.request_bytes(needs.context))
-            requests = min(ranks * (room // request_bytes), _MAX_RECORDED)
-    return Capacity(
-        weight_bytes=min(weights_on_gpu, _MAX_RECORDED),
-        cache_bytes_per_token=min(cache.per_token, _MAX_RECORDED),
-        cache_bytes_per_request=min(cache.per_request, _MAX_RECORDED),
-        tokens=tokens,
-        requests=requests,
-    )
+def _memory(cases: list[tuple[Engine, Case]], needs: Needs) -> tuple[Capacity, Diagnostic | None]:
+    """The least room and the lowest rates of any of the engines, and what does not fit."""
+    gpus, rates = [], []
+    for engine, case in cases:
+        arguments = engine.as_flags(needs.arguments)
+        settings = read_memory_settings(engine.memory_flags, arguments, case.shape, case.rules.usable_share)
+        stages = list(footprints_of(engine, case, settings, needs))
+        gpus += stages
+        rates += [found] if (found := rates_of(case, stages, needs)) else []
+    lowest = (min(prefill for prefill, _ in rates), min(decode for _, decode in rates)) if rates else None
+    capacity = capacity_of(gpus, cases[0][1].mapping.attention_dp_size, needs, lowest)
+    problem = check_memory(capacity, gpus, needs)
+    if problem and problem.severity == "error":
+        capacity = Capacity(**capacity.fields_except("prefill_rate", "decode_rate"))
+    return capacity, problem
 
 
 def judge(shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Verdict:
@@ -96,21 +105,18 @@ def judge(shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Verdic
     cases = list(_cases(shape, mapping, needs))
     findings = tuple(_shape_findings(cases))
     capacity = None
-    if not has_errors(findings) and not shape.unknown:
-        settings = _memory_settings(shape, needs)
-        weights = max(
-            weight_bytes(shape, settings.quantization, case.shards, case.rules.redundant_experts) for _, case in cases
-        )
-        cache = kv_cache_of(shape, mapping.tensor_size, settings.cache_dtype or needs.cache_dtype)
-        capacity = _capacity(weights, cache, mapping.attention_dp_size, settings, needs)
-        findings += tuple(check_memory(capacity, cache, settings, needs))
+    if not has_errors(findings):
+        findings += unknown_memory(shape, needs)
+        if not shape.unknown:
+            capacity, problem = _memory(cases, needs)
+            findings += (problem,) if problem else ()
     if has_errors(findings):  # notes about a rejected mapping would only distract
         findings = tuple(found for found in findings if found.severity == "error")
     return Verdict(mapping=mapping, capacity=capacity, diagnostics=(*findings, *model_warnings(shape, needs)))
 
 
 def judge_all(shape: ServingShape, counts: Iterable[int], needs: Needs) -> tuple[Verdict, ...]:
-    return tuple(judge(shape, mapping, needs) for gpus in counts for mapping in candidates(shape, gpus))
+    return tuple(judge(shape, mapping, needs) for gpus in counts for mapping in candidates(shape, gpus, needs.gpus_per_node))
 
 
 def _valid_on(shape: ServingShape, gpus: int, needs: Needs) -> tuple[Verdict, ...]:
@@ -118,7 +124,7 @@ def _valid_on(shape: ServingShape, gpus: int, needs: Needs) -> tuple[Verdict, ..
         # Most counts break the first rule, and stopping there keeps a search short.
         return not any(has_errors(check_shape(case)) for _, case in _cases(shape, mapping, needs))
 
-    verdicts = (judge(shape, mapping, needs) for mapping in candidates(shape, gpus) if passes_shape_rules(mapping))
+    verdicts = (judge(shape, mapping, needs) for mapping in candidates(shape, gpus, needs.gpus_per_node) if passes_shape_rules(mapping))
     return tuple(verdict for verdict in verdicts if verdict.valid)
 
 
@@ -146,7 +152,7 @@ def _nearest_valid(shape: ServingShape, gpus: int, needs: Needs) -> tuple[Verdic
 def diagnostics_for(shape: ServingShape, verdict: Verdict, needs: Needs, path: str) -> Diagnostics:
     """The findings about a mapping that the user chose, placed at `path`. Errors offer the nearest valid mappings."""
     offer = ""
-    if not verdict.valid and (others := _nearest_valid(shape, verdict.mapping.devices, needs)):
+    if not verdict.valid and not unknown_memory(shape, needs) and (others := _nearest_valid(shape, verdict.mapping.devices, needs)):
         offer = f". {either(other.mapping.label for other in others)} would work"
     general = tuple(model_warnings(shape, needs))
     return tuple(

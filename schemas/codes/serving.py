@@ -20,7 +20,12 @@ VOCABULARY = Code("vocabulary", "error", "The padded vocabulary does not divide 
 STATE_HEADS = Code(
     "state-space-groups", "error", "The tensor-parallel size does not divide a recurrent layer's heads or groups."
 )
+TOWER_HEADS = Code("vision-tower", "error", "The tensor-parallel size does not divide the vision tower's heads or width.")
+PIPELINE_STAGES = Code("pipeline-stages", "error", "There are more pipeline stages than layers.")
+UNSUPPORTED_MAPPING = Code("unsupported-mapping", "error", "The engine has no such layout for this model or adapter.")
+NO_DP_ATTENTION = Code("no-dp-attention", "warning", "The engine's class for the model has no data-parallel attention.")
 NEEDS_RECENT_ENGINE = Code("needs-recent-engine", "warning", "Older releases of the engine refuse this mapping.")
+ENGINE_VERSION = Code("engine-version", "note", "The engine's release was assumed, or is newer than the rules.")
 SIZE_UNKNOWN = Code("size-unknown", "warning", "The config lacks a size, so the rules that need it were not checked.")
 NO_MAPPING = Code("no-mapping", "error", "No valid mapping serves the model on this cluster.")
 CLUSTER_TOO_SMALL = Code("cluster-too-small", "error", "The mapping needs more GPUs than the cluster has.")
@@ -29,11 +34,17 @@ CLUSTER_TOO_SMALL = Code("cluster-too-small", "error", "The mapping needs more G
 WEIGHTS_DO_NOT_FIT = Code(
     "weights-do-not-fit", "error", "Out of memory: the weights leave no room for a KV cache on a GPU."
 )
+MEMORY_UNKNOWN = Code("memory-unknown", "error", "A device was given, and the memory cannot be estimated.")
 CACHE_DOES_NOT_FIT = Code("cache-does-not-fit", "error", "The KV cache cannot hold the context and concurrency.")
 LONGEST_REQUEST = Code(
     "longest-request", "warning", "The KV cache cannot hold one request of the length that the engine takes."
 )
 CONTEXT_TOO_LONG = Code("context-past-model", "warning", "The context is past the length that the config states.")
+
+# Adapters
+ADAPTER_NOT_SERVED = Code("adapter-not-served", "error", "The engine would refuse the adapter, or apply it wrongly.")
+ADAPTER_MAY_NOT_SERVE = Code("adapter-may-not-serve", "warning", "The engine refuses what the run may add to the adapter.")
+LOAD_ADAPTER = Code("load-adapter", "note", "What is left to do before requests can name the adapter.")
 
 # Deployments
 NOT_A_DEPLOYMENT = Code("not-a-deployment", "error", "The file does not hold exactly one DynamoGraphDeployment.")
@@ -45,4 +56,7 @@ UNREAD_SETTINGS = Code(
 )
 FLAGS_REMOVED = Code("flags-removed", "note", "Flags of the previous mapping were removed.")
 LIMITS_CHANGED = Code("limits-changed", "note", "A batch or token limit was replaced or removed.")
+NODE_SIZE = Code("node-size", "note", "The pod now asks for more GPUs than any pod of the base has.")
+NODES_UPDATED = Code("nodes-updated", "note", "A value that counts the nodes was updated.")
+DEPENDS_ON_GPUS = Code("depends-on-gpus", "warning", "A setting that may depend on the GPU or node count was left alone.")
 SEVERAL_NODES = Code("several-nodes", "note", "The mapping spans nodes.")

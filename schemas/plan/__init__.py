@@ -20,6 +20,7 @@ from shardplan.schemas.plan.layout import Layout
 from shardplan.schemas.plan.training import PlannedData, Training
 from shardplan.schemas.precision import Precision, PrecisionPolicy
 from shardplan.schemas.serving import Capacity, Labelled, ServingNeeds
+from shardplan.schemas.serving.adapter import ServedAdapter
 from shardplan.schemas.serving.shape import ServingShape
 
 
@@ -119,6 +120,8 @@ class PlannedServing(ServingNeeds):
     decode: PlannedPhase
     shape: ServingShape
     """Lets `check` judge the mappings again without the model."""
+    adapter: Annotated[ServedAdapter | None, Unhashed.GUARD] = None
+    """What the run exports, if that is not a whole model."""
 
 
 class ServingPlan(Versioned):

@@ -18,19 +18,21 @@ from shardplan.schemas.serving.shape import (
     GroupedAttention,
     Indexer,
     LatentAttention,
-    Part,
     Recurrent,
     ServingShape,
+    Tower,
+    WindowHeads,
 )
 from shardplan.serving.config_reader import ConfigReader, as_list, as_mapping, as_size
-from shardplan.serving.layers import Layers, count_layers
-from shardplan.serving.quantization import weight_format
+from shardplan.serving.layers import Layers, compression_ratios, read_layers
+from shardplan.serving.quantization import has_fp8_cache, weight_format
 
 _NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "ffn_config", "attn_config")
 _HEADS = ("num_attention_heads", "n_head", "n_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "multi_query_group_num", "num_attention_groups", "kv_n_heads")
 _WIDTH = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner")
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_top_k", "moe_topk", "moe_k")
 _SHARED_WIDTH = (
     "moe_shared_expert_intermediate_size",
     "shared_expert_intermediate_size",
@@ -52,18 +54,22 @@ def _language_model(config: Mapping[str, object]) -> dict[str, object]:
 
 
 def _indexer(config: ConfigReader) -> Indexer | None:
-    size = config.size("index_head_dim")
-    return None if size is None else Indexer(heads=config.size("index_n_heads") or 1, head_size=size)
+    if sparse := as_mapping(config.get("sparse_attention_config")):
+        config = ConfigReader(sparse, config.unknown)
+    if (size := config.size("index_head_dim", "sparse_index_dim")) is None:
+        return None
+    selected = config.size("index_topk", "sparse_topk_blocks")
+    return Indexer(
+        heads=config.size("index_n_heads", "sparse_num_index_heads") or 1,
+        head_size=size,
+        selected=selected and selected * (config.size("sparse_block_size") or 1),
+    )
 
 
 def _tokens_per_entry(config: ConfigReader, layers: int) -> tuple[int, ...]:
-    listed = as_list(config.get("compress_ratios"))
-    if not listed:
-        by_kind = as_mapping(config.get("compress_rates"))
-        listed = [by_kind.get(str(kind)) for kind in as_list(config.get("layer_types"))]
-    if not listed:
+    if not (ratios := compression_ratios(config)):
         config.unknown.append("compress_ratios")
-    return tuple(ratio for ratio in map(as_size, listed[:layers]) if ratio)
+    return tuple(ratio for ratio in ratios[:layers] if ratio)
 
 
 def _kv_heads(config: ConfigReader, heads: int | None) -> int | None:
@@ -100,16 +106,36 @@ def _attention(config: ConfigReader, layers: Layers, hidden: int | None) -> Atte
     head_size = config.size("head_dim", "attention_head_dim", "kv_channels")
     if head_size is None and hidden and heads:
         head_size = hidden // heads
-    window = config.size("sliding_window") if layers.window else None
-    return GroupedAttention(
+    return _grouped_attention(config, layers, heads, head_size)
+
+
+def _grouped_attention(
+    config: ConfigReader, layers: Layers, heads: int | None, head_size: int | None
+) -> GroupedAttention:
+    """A config gives its windowed layers other sizes with `swa_` keys, or its other layers with `global_` keys."""
+    kv_heads, value_size = _kv_heads(config, heads), config.size("v_head_dim")
+    full_size = config.size("global_head_dim") or head_size
+    full = WindowHeads(
         heads=heads,
-        kv_heads=_kv_heads(config, heads),
-        head_size=head_size,
-        value_size=config.size("v_head_dim") or head_size,
+        kv_heads=config.size("num_global_key_value_heads") or kv_heads,
+        head_size=full_size,
+        value_size=value_size or full_size,
+    )
+    windowed = WindowHeads(
+        heads=config.size("swa_num_attention_heads") or heads,
+        kv_heads=config.size("swa_num_key_value_heads") or kv_heads,
+        head_size=config.size("swa_head_dim") or head_size,
+        value_size=config.size("swa_v_head_dim") or value_size or head_size,
+    )
+    window = config.size("sliding_window", "attention_chunk_size") if layers.window else None
+    return GroupedAttention(
+        **dict(full),
         has_output_gate=config.get("attn_output_gate") is True,
         layers=layers.attention,
         window_layers=layers.window if window else 0,
         window=window or 0,
+        window_heads=windowed if window and windowed != full else None,
+        indexer=_indexer(config),
     )
 
 
@@ -151,13 +177,16 @@ def _experts(config: ConfigReader, layers: Layers, hidden: int | None) -> Expert
     # A config with a separate key for the dense width (Llama 4) has one shared expert that it does not mention.
     implied = 1 if config.get("intermediate_size_mlp") else 0
     shared = config.size("n_shared_experts", "num_shared_experts", "moe_num_shared_experts") or implied
+    # With this switch, each layer keeps its dense MLP beside the experts.
+    beside = config.size(*_WIDTH) if config.get("enable_moe_block") is True else None
     return ExpertSizes(
         design=_design(config, layers),
         count=config.required_size(*_EXPERTS),
         width=width,
         input_size=config.size("moe_latent_size") or hidden,
-        shared_width=config.size(*_SHARED_WIDTH) or (None if width is None else shared * width),
+        shared_width=config.size(*_SHARED_WIDTH) or beside or (None if width is None else shared * width),
         layers=layers.experts,
+        active=as_size(config.get(*_ACTIVE_EXPERTS)) or 1,
     )
 
 
@@ -179,12 +208,19 @@ def _has_gate(config: ConfigReader) -> bool:
     )
 
 
-def _tower_parameters(config: ConfigReader) -> int:
-    tower = ConfigReader(as_mapping(config.get("vision_config")))
-    hidden = tower.size("embed_dim", "hidden_size") or 0
-    width = tower.size("intermediate_size") or 4 * hidden
-    depth = tower.size("depth", "num_hidden_layers") or 0
-    return min(depth * hidden * (4 * hidden + 2 * width), _MAX_PARAMETERS)
+def _tower(config: ConfigReader) -> tuple[Tower | None, int]:
+    """The vision encoder, and an estimate of its parameters with those of the layers that merge its patches."""
+    given = as_mapping(config.get("vision_config"))
+    tower = ConfigReader({key.removeprefix("vt_"): value for key, value in given.items()})
+    if (hidden := tower.size("embed_dim", "hidden_size")) is None:
+        return None, 0
+    width = tower.size("intermediate_size")
+    matrices = 3 if "rms_norm_eps" in given or tower.get("hidden_act") == "silu" else 2
+    blocks = (tower.size("depth", "num_hidden_layers") or 0) * hidden * (4 * hidden + matrices * (width or 4 * hidden))
+    merged = hidden * (tower.size("spatial_merge_size") or 0) ** 2
+    mergers = 1 + len(as_list(tower.get("deepstack_visual_indexes")))
+    parameters = blocks + mergers * merged * (merged + (tower.size("out_hidden_size") or 0))
+    return Tower(heads=tower.size("num_heads", *_HEADS), width=width), min(parameters, _MAX_PARAMETERS)
 
 
 def _context(config: ConfigReader) -> int | None:
@@ -205,15 +241,9 @@ def shape_of(raw: Mapping[str, object], quantization_file: Mapping[str, object] 
     hidden = config.required_size("hidden_size", "n_embd", "d_model")
     has_experts = (config.size(*_EXPERTS) or config.size("num_experts_per_tok") or 0) > 1
     has_recurrent = config.get(*_MAMBA_STATE, "linear_num_value_heads", "linear_attn_config") is not None
-    layers = count_layers(config, config.get(*_HEADS) is not None, has_recurrent, has_experts)
-    parts: dict[Part, int] = {
-        "attention": layers.attention,
-        "recurrent": layers.recurrent,
-        "dense": layers.dense,
-        "shared": layers.experts,
-        "experts": layers.experts,
-    }
+    layers = read_layers(config, config.get(*_HEADS) is not None, has_recurrent, has_experts)
     described = as_mapping(config.get("quantization_config", "compression_config")) or quantization_file or {}
+    tower, tower_parameters = _tower(config)
     return ServingShape(
         hidden_size=hidden,
         vocab_size=config.required_size("vocab_size", "padded_vocab_size"),
@@ -224,8 +254,12 @@ def shape_of(raw: Mapping[str, object], quantization_file: Mapping[str, object] 
         recurrent=_recurrent(config, layers.recurrent) if layers.recurrent else None,
         dense=DenseMlp(width=_dense_width(config, hidden), layers=layers.dense) if layers.dense else None,
         experts=_experts(config, layers, hidden) if layers.experts else None,
-        tower_parameters=_tower_parameters(config),
-        quantization=weight_format(config, described, parts),
+        tower_parameters=tower_parameters,
+        quantization=weight_format(config, described, layers.kinds),
+        architecture=str(next(iter(as_list(raw.get("architectures"))), "")),
+        layer_kinds=" ".join(layers.kinds) if layers.is_depth_known else "",
+        tower=tower,
+        has_fp8_cache=has_fp8_cache(described) or has_fp8_cache(quantization_file or {}),
         unknown=tuple(dict.fromkeys(config.unknown)),  # last: the look-ups above fill it
     )
 

@@ -1,21 +1,29 @@
-"""The sharding rules and memory flags of SGLang 0.5.23."""
+"""The sharding rules, memory flags and adapters of SGLang. tools/engines holds them against 0.5.21 and 1.0.1."""
 
-from dataclasses import replace
-
-from shardplan.compiler.serving.arguments import Arguments, option
-from shardplan.compiler.serving.engine import Engine, EngineRules
+from shardplan.compiler.serving.arguments import Arguments, listing, option, switch
+from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
+from shardplan.compiler.serving.engine_rules import AdapterSlots, CacheLayout, EngineRules
+from shardplan.compiler.serving.engines.features import lacks
 from shardplan.compiler.serving.memory_settings import ALL_PARTS, EXPERTS, MemoryFlags
-from shardplan.schemas.serving import ParallelMapping
+from shardplan.compiler.serving.shard_counts import is_deepseek_style
+from shardplan.schemas.serving.adapter import ServedAdapter
+from shardplan.schemas.serving.shape import ServingShape
+from shardplan.schemas.serving.versions import Version
 
-RULES = EngineRules(
-    mlp_sharding="all",
-    replicate_mlp_hint=(
-        "the engine arguments --moe-dense-tp-size 1 --moe-a2a-backend deepep keep it whole under TEP and DEP"
-    ),
-    tensor_within_experts=frozenset({"qwen", "deepseek", "deepseek_v4"}),
-    vocabulary="padded_in_recent_releases",
-)
+# The first release with each behaviour.
+_PADS_VOCABULARY = (0, 5, 21)
+_REFINES_FP8_BLOCKS = (1, 0, 0)
 
+# What SGLang's own classes do differently, by the start of the architecture's name.
+_WITHOUT_DP_ATTENTION = ("Mixtral", "Gemma4", "GraniteMoeForCausalLM", "Olmoe")
+
+_DEFAULT_LORA_SLOTS = 8
+_REPLICATE_MLP = "the engine arguments --moe-dense-tp-size 1 --moe-a2a-backend deepep keep it whole under TEP and DEP"
+
+LORA_PATHS = listing("--lora-paths")
+_LORA = switch("--enable-lora")
+_LORA_SLOTS = option("--max-device-loras", "--max-loras-per-batch")
+_LORA_RANK = option("--max-lora-rank")
 ALL_TO_ALL = option("--moe-a2a-backend")
 DENSE_TENSOR = option("--moe-dense-tp-size")
 REDUNDANT_EXPERTS = option("--ep-num-redundant-experts")
@@ -34,19 +42,75 @@ MEMORY = MemoryFlags(
         "mxfp4": (4.25, EXPERTS),
         "quark_mxfp4": (4.25, ALL_PARTS),
     },
+    counts=(_LORA_SLOTS, _LORA_RANK),
     unmodelled=(option("--max-total-tokens"), option("--config")),
 )
 
 
-def _rules(arguments: Arguments, mapping: ParallelMapping) -> EngineRules:
-    if mapping.expert_split == 1:  # without expert parallelism, `deploy` removes these flags
-        arguments = arguments.without(ALL_TO_ALL, REDUNDANT_EXPERTS)
-    return replace(
-        RULES,
-        deepseek_dense_sharding="replicated" if arguments.value(DENSE_TENSOR) == "1" else "all",
-        deepseek_shared_sharding="all" if arguments.value(ALL_TO_ALL) in (None, "none") else "replicated",
-        redundant_experts=arguments.number(REDUNDANT_EXPERTS, 0) or 0,
+def _adapter_slots(start: EngineStart) -> AdapterSlots | None:
+    """SGLang takes the rank and the layers from the adapters that it starts with, unless flags give them."""
+    rank = start.arguments.number(_LORA_RANK, 0)
+    if not rank or not (start.arguments.has(_LORA) or start.arguments.has(LORA_PATHS)):
+        return None
+    features = start.adapter.features if start.adapter else ()
+    return AdapterSlots(
+        count=start.arguments.number(_LORA_SLOTS, 0) or _DEFAULT_LORA_SLOTS,
+        rank=rank,
+        expert_rank=rank if start.adapter is None or "separate_experts" in features else 0,
+        on_embeddings="embeddings" in features,
     )
 
 
-ENGINE = Engine(name="sglang", title="SGLang", memory_flags=MEMORY, rules=_rules)
+def _refusal(start: EngineStart) -> tuple[str, str] | None:
+    mapping, architecture = start.mapping, start.shape.architecture
+    if mapping.stages > 1 and lacks("sglang", start.version, "pipeline", architecture):
+        return f"the class for {architecture} has no pipeline parallelism", "leave PP out"
+    if start.adapter and start.shape.experts and mapping.attention_dp_size > 1 and mapping.tensor_size > 1:
+        return "LoRA adapters need one GPU for each data-parallel attention rank", "use TEP or DEP, or merge the adapter"
+    return None
+
+
+def _rules(start: EngineStart) -> EngineRules:
+    arguments, shape = start.arguments, start.shape
+    if start.mapping.expert_split == 1:  # without expert parallelism, `deploy` removes these flags
+        arguments = arguments.without(ALL_TO_ALL, REDUNDANT_EXPERTS)
+    is_deepseek = is_deepseek_style(shape)
+    has_all_to_all = arguments.value(ALL_TO_ALL) not in (None, "none")
+    state_type = arguments.value(option("--mamba-ssm-dtype"))
+    return EngineRules(
+        refusal=_refusal(start),
+        has_dp_attention=not (shape.experts and shape.architecture.startswith(_WITHOUT_DP_ATTENTION)),
+        dense_sharding="replicated" if is_deepseek and arguments.value(DENSE_TENSOR) == "1" else "all",
+        shared_sharding="replicated" if is_deepseek and has_all_to_all else "all",
+        replicate_mlp_hint=_REPLICATE_MLP if is_deepseek else "",
+        tower_sharding="replicated" if arguments.has(switch("--mm-enable-dp-encoder")) else "tensor",
+        replicate_tower_hint="the engine argument --mm-enable-dp-encoder keeps it whole",
+        redundant_experts=arguments.number(REDUNDANT_EXPERTS, 0) or 0,
+        tensor_within_experts=frozenset({"qwen", "deepseek", "deepseek_v4"}),
+        refines_blocks=frozenset({"fp8"} if start.version >= _REFINES_FP8_BLOCKS else ()),
+        vocabulary="padded_to_fit" if start.version >= _PADS_VOCABULARY else "padded_in_recent_releases",
+        cache=CacheLayout(state_element_bytes={"float32": 4, "float16": 2, "bfloat16": 2}.get(state_type or "")),
+        adapter_slots=_adapter_slots(start),
+    )
+
+
+def _adapter_limits(version: Version, shape: ServingShape) -> AdapterLimits:
+    return AdapterLimits(features=frozenset({"embeddings", "separate_experts"}))
+
+
+def _with_adapter(start: EngineStart, adapter: ServedAdapter) -> Arguments:
+    arguments = start.arguments.enabling(_LORA)
+    if arguments.has(LORA_PATHS) and not arguments.has(_LORA_RANK):  # the flag could be too low for its other adapters
+        return arguments
+    return arguments.at_least(_LORA_RANK, adapter.rank)
+
+
+ENGINE = Engine(
+    name="sglang",
+    title="SGLang",
+    newest=(1, 0, 1),
+    memory_flags=MEMORY,
+    rules=_rules,
+    adapter_limits=_adapter_limits,
+    with_adapter=_with_adapter,
+)

@@ -6,15 +6,13 @@ JSON in `--override-engine-args` or as `--trtllm.KEY` flags. `trtllm-serve` take
 
 import json
 
-from shardplan.compiler.serving.arguments import Arguments, Flag, option, switch
-from shardplan.compiler.serving.engine import Engine, EngineRules
+from shardplan.compiler.serving.arguments import Arguments, Flag, as_amount, option, switch
+from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
+from shardplan.compiler.serving.engine_rules import AdapterSlots, EngineRules, MlpSharding
+from shardplan.compiler.serving.shard_counts import is_deepseek_style
 from shardplan.compiler.serving.memory_settings import MemoryFlags
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Diagnostics
-
-RULES = EngineRules(
-    deepseek_dense_sharding="whole_blocks", deepseek_shared_sharding="whole_blocks", vocabulary="padded_to_fit"
-)
 
 JSON_OVERRIDES = option("--override-engine-args")
 DOTTED_OVERRIDES = option("--trtllm")
@@ -104,11 +102,31 @@ def as_flags(arguments: Arguments) -> Arguments:
     return plain.without(*unused_axes)
 
 
+def _rules(start: EngineStart) -> EngineRules:
+    mlp_sharding: MlpSharding = "whole_blocks" if is_deepseek_style(start.shape) else "tensor"
+    refusal = ("data-parallel attention takes all of a stage's GPUs or none", "leave DP out, or use DEP")
+    slots = None
+    if start.adapter:
+        count = str(override(start.arguments, "lora_config.max_loras"))
+        slots = AdapterSlots(count=as_amount(count, {}) or 1, rank=start.adapter.rank, expert_rank=0)
+    return EngineRules(
+        refusal=refusal if start.mapping.data_groups > 1 else None,
+        dense_sharding=mlp_sharding,
+        shared_sharding=mlp_sharding,
+        tower_sharding="replicated",
+        vocabulary="padded_to_fit",
+        adapter_slots=slots,
+    )
+
+
 ENGINE = Engine(
     name="trtllm",
     title="TensorRT-LLM",
+    newest=(1, 3, 0),
     memory_flags=MEMORY,
-    rules=lambda arguments, mapping: RULES,
+    rules=_rules,
+    adapter_limits=lambda version, shape: AdapterLimits(features=frozenset({"rslora"})),
+    with_adapter=lambda start, adapter: start.arguments,  # the folder and the rank are one override
     argument_errors=_argument_errors,
     as_flags=as_flags,
 )

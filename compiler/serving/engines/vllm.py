@@ -1,20 +1,55 @@
-"""The sharding rules and memory flags of vLLM 0.36."""
+"""The sharding rules, memory flags and adapters of vLLM. tools/engines holds them against 0.31 and 0.36."""
 
 import re
-from dataclasses import replace
 
-from shardplan.compiler.serving.arguments import Arguments, option, switch
-from shardplan.compiler.serving.engine import Engine, EngineRules
+from shardplan.compiler.serving.arguments import Arguments, as_amount, option, switch
+from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
+from shardplan.compiler.serving.engine_rules import USABLE_SHARE, AdapterSlots, CacheLayout, EngineRules, TowerSharding
+from shardplan.compiler.serving.engines.features import lacks
 from shardplan.compiler.serving.memory_settings import ALL_PARTS, EXPERTS, LINEAR_PARTS, MemoryFlags
-from shardplan.schemas.serving import ParallelMapping
+from shardplan.schemas.base import GIB
+from shardplan.schemas.serving.adapter import AdapterFeature, ServedAdapter
+from shardplan.schemas.serving.shape import CompressedAttention, Part, ServingShape
+from shardplan.schemas.serving.versions import Version
 
-RULES = EngineRules(
-    uneven_experts=frozenset({"mixtral", "qwen", "deepseek"}),
-    tensor_within_experts=frozenset({"qwen"}),
-    smallest_expert_block=32,
-)
+# The first release with each behaviour.
+_TAKES_92_PERCENT = (0, 20, 0)
+_MIXES_EXPERT_FORMATS = (0, 22, 0)
+_REFINES_FP8_BLOCKS = (0, 29, 0)
+_SERVES_SCORING_HEADS = (0, 31, 0)
+_READS_RANK_PATTERN = (0, 32, 0)
+_MEASURES_FREE_MEMORY = (0, 34, 0)
+_SKIPS_EMBEDDINGS = (0, 35, 0)
+RESTRICTS_ADAPTERS = (0, 36, 0)
+
+# What vLLM's own classes do differently, by the start of the architecture's name.
+_WITHOUT_KV_REPLICATION = ("GptOss",)
+_PADDING_QKV_BLOCKS = ("MiMoV2",)
+_WITH_FP32_ROUTER = ("MiMoV2", "MiniMaxM2", "MiniMaxM3", "Glm4Moe")
+_WITH_FP32_STATE = ("NemotronH",)
+_WITH_WHOLE_TOWER = ("Gemma4",)
+_WITH_TOWER_FALLBACK = ("KimiK",)
+_WITH_FUSED_EXPERT_ADAPTERS = ("GptOss", "Gemma4", "Qwen3_5Moe", "Qwen3VLMoe", "Qwen3OmniMoe", "InternS1Pro")
+
+# An allowance for the activations, CUDA graphs and context that vLLM measures and leaves room for.
+_MEASURED_BYTES = 2 * GIB
+_BLOCK_TOKENS = 64
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_DEFAULT_LORA_RANK = 16
+_BATCHED_BACKENDS = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
+BATCHED_BACKEND_TOKENS = 256
 
 EXPERT_BALANCING = switch("--enable-eplb")
+HYBRID_BALANCING = switch("--data-parallel-hybrid-lb", "-dph")
+EXTERNAL_BALANCING = switch("--data-parallel-external-lb", "-dpe")
+TOKENS = option("--max-num-batched-tokens")
+WITHOUT_CHUNKS = switch("--no-enable-chunked-prefill")
+MIXED_EXPERT_FORMATS = switch("--enable-mixed-moe-lora-format")
+_LORA = switch("--enable-lora")
+_LORA_SLOTS = option("--max-loras")
+_LORA_RANK = option("--max-lora-rank")
+_EXPERT_LORA_RANK = option("--max-expert-lora-rank")
+_EMBEDDING_LORA = switch("--enable-lora-embedding-modules")
 
 MEMORY = MemoryFlags(
     context=option("--max-model-len"),
@@ -35,17 +70,171 @@ MEMORY = MemoryFlags(
         "nvfp4_per_token": (4.5, EXPERTS),
         "nvfp4_weight_only": (4.5, LINEAR_PARTS),
     },
-    unmodelled=(option("--quantization-config"), option("--num-gpu-blocks-override"), option("--config")),
+    counts=(_LORA_SLOTS, _LORA_RANK),
+    unmodelled=(option("--lora-target-modules"), option("--quantization-config"), option("--num-gpu-blocks-override"), option("--config")),
 )
 
 
-def _rules(arguments: Arguments, mapping: ParallelMapping) -> EngineRules:
+def uses_batched_backend(arguments: Arguments, spreads_experts: bool, attention_ranks: int) -> bool:
+    """Such an all-to-all backend lowers the default token limit."""
+    return spreads_experts and attention_ranks > 1 and arguments.value(option("--all2all-backend")) in _BATCHED_BACKENDS
+
+
+def _batch_tokens(start: EngineStart) -> int:
+    """The token limit of one batch. Its default depends on the GPU."""
+    arguments, mapping, memory = start.arguments, start.mapping, start.memory_bytes or 0
+    if given := as_amount(arguments.value(TOKENS) or "", MEMORY.units):
+        return given
+    if arguments.has(WITHOUT_CHUNKS):
+        return as_amount(arguments.value(MEMORY.context) or "", MEMORY.units) or start.shape.context or 0
+    if uses_batched_backend(arguments, mapping.expert_split > 1, mapping.attention_dp_size):
+        return BATCHED_BACKEND_TOKENS
+    if memory >= 160 * GIB:
+        return 16384
+    return 8192 if memory >= 70 * GIB and "a100" not in start.device else 2048
+
+
+def _cache_layout(start: EngineStart) -> CacheLayout:
+    arguments, shape = start.arguments, start.shape
+    state_type = arguments.value(option("--mamba-ssm-cache-dtype"))
+    state_bytes = 4 if shape.architecture.startswith(_WITH_FP32_STATE) else None
+    # Each stage runs a batch, and the scheduler prepares one more.
+    batches = start.mapping.stages + (not arguments.has(switch("--no-async-scheduling")))
+    return CacheLayout(
+        dtype="fp8" if isinstance(shape.attention, CompressedAttention) else None,
+        block_tokens=arguments.number(option("--block-size"), 0) or _BLOCK_TOKENS,
+        batch_tokens=batches * _batch_tokens(start),
+        state_element_bytes={"float32": 4, "float16": 2, "bfloat16": 2}.get(state_type or "", state_bytes),
+        # Prefix caching keeps the last state and a checkpoint beside the running one.
+        state_copies=1 if arguments.has(switch("--no-enable-prefix-caching")) else 3,
+        pads_state=True,
+    )
+
+
+def _usable_share(start: EngineStart) -> float:
+    if start.version < _TAKES_92_PERCENT:
+        return USABLE_SHARE
+    if start.version < _MEASURES_FREE_MEMORY or not start.memory_bytes:
+        return 0.92
+    return max(0.92, 1 - _MEASURED_BYTES / start.memory_bytes)
+
+
+def _adapter_slots(start: EngineStart) -> AdapterSlots | None:
+    arguments = start.arguments
+    if not arguments.has(_LORA):
+        return None
+    rank = arguments.number(_LORA_RANK, 0) or _DEFAULT_LORA_RANK
+    return AdapterSlots(
+        count=arguments.number(_LORA_SLOTS, 0) or 1,
+        rank=rank,
+        expert_rank=arguments.number(_EXPERT_LORA_RANK, 0) or rank,
+        on_embeddings=start.version < _SKIPS_EMBEDDINGS or arguments.has(_EMBEDDING_LORA),
+        fully_sharded=arguments.has(switch("--fully-sharded-loras")),
+        fuses_experts=start.shape.architecture.startswith(_WITH_FUSED_EXPERT_ADAPTERS)
+        and not arguments.has(MIXED_EXPERT_FORMATS),
+    )
+
+
+def _tower_sharding(start: EngineStart) -> TowerSharding:
+    architecture = start.shape.architecture
+    if start.arguments.has(switch("--language-model-only")):
+        return "absent"
+    if architecture.startswith(_WITH_WHOLE_TOWER) or start.arguments.value(option("--mm-encoder-tp-mode")) == "data":
+        return "replicated"
+    return "if_even" if architecture.startswith(_WITH_TOWER_FALLBACK) else "tensor"
+
+
+def _refusal(start: EngineStart, balances_experts: bool) -> tuple[str, str] | None:
+    arguments, mapping, architecture = start.arguments, start.mapping, start.shape.architecture
+    if mapping.stages > 1 and lacks("vllm", start.version, "pipeline", architecture):
+        return f"the class for {architecture} has no pipeline parallelism", "leave PP out"
+    if not arguments.has(_LORA):
+        return None
+    if lacks("vllm", start.version, "lora", architecture):
+        return f"the class for {architecture} takes no LoRA adapters", "remove --enable-lora"
+    if start.version >= RESTRICTS_ADAPTERS and balances_experts:
+        return "LoRA adapters cannot be served with --enable-eplb", "remove that flag, or merge the adapter"
+    is_balanced_outside = arguments.has(HYBRID_BALANCING) or arguments.has(EXTERNAL_BALANCING)
+    if start.version >= RESTRICTS_ADAPTERS and is_balanced_outside and mapping.attention_dp_size > 1 and start.shape.experts:
+        return "LoRA adapters on data-parallel ranks need vLLM's own load balancer", "merge the adapter, or use TEP"
+    return None
+
+
+def _rules(start: EngineStart) -> EngineRules:
+    arguments, mapping, shape = start.arguments, start.mapping, start.shape
     # Without expert parallelism, `deploy` removes the load-balancing flags.
-    if mapping.expert_split == 1 or not arguments.has(EXPERT_BALANCING):
-        return RULES
+    balances = mapping.expert_split > 1 and arguments.has(EXPERT_BALANCING)
     # The count is a flag, a dotted flag or a key in a JSON value.
-    redundant = re.findall(r"num.redundant.experts\W+([0-9]{1,9})", " ".join(arguments.words))
-    return replace(RULES, uneven_experts=frozenset(), redundant_experts=int(redundant[-1]) if redundant else 0)
+    redundant = re.findall(r"num.redundant.experts\W+([0-9]{1,9})", " ".join(arguments.words)) if balances else []
+    padded: dict[Part, bool] = {
+        "attention": shape.architecture.startswith(_PADDING_QKV_BLOCKS),
+        "shared": isinstance(shape.attention, CompressedAttention),
+    }
+    # The tokens of an attention group are then split among its GPUs, and each runs the whole shared expert.
+    splits_tokens = mapping.expert_split > 1 and mapping.attention_dp_size > 1
+    return EngineRules(
+        refusal=_refusal(start, balances),
+        replicates_kv_heads=not shape.architecture.startswith(_WITHOUT_KV_REPLICATION),
+        shared_sharding="replicated" if splits_tokens else "tensor",
+        tower_sharding=_tower_sharding(start),
+        replicate_tower_hint="the engine arguments --mm-encoder-tp-mode data keep it whole",
+        uneven_experts=not balances and "mega_moe" not in (arguments.value(option("--moe-backend")) or ""),
+        redundant_experts=int(redundant[-1]) if redundant else 0,
+        tensor_within_experts=frozenset({"qwen"}),
+        refines_blocks=frozenset({"fp8", "integer"} if start.version >= _REFINES_FP8_BLOCKS else {"integer"}),
+        pads_blocks=frozenset(part for part, is_padded in padded.items() if is_padded),
+        spares_last_stage=True,
+        router_bits=32 if shape.architecture.startswith(_WITH_FP32_ROUTER) else 16,
+        usable_share=_usable_share(start),
+        cache=_cache_layout(start),
+        adapter_slots=_adapter_slots(start),
+    )
 
 
-ENGINE = Engine(name="vllm", title="vLLM", memory_flags=MEMORY, rules=_rules)
+def _adapter_limits(version: Version, shape: ServingShape) -> AdapterLimits:
+    served: dict[AdapterFeature, bool] = {
+        "rslora": True,
+        "embeddings": True,
+        "routers": True,
+        "mixed_ranks": True,
+        "mixed_scales": version >= _READS_RANK_PATTERN,
+        "scoring_head": version >= _SERVES_SCORING_HEADS,
+    }
+    is_fused = shape.architecture.startswith(_WITH_FUSED_EXPERT_ADAPTERS)
+    served["fused_experts"] = is_fused or version >= _MIXES_EXPERT_FORMATS
+    served["separate_experts"] = not is_fused or version >= _MIXES_EXPERT_FORMATS
+    return AdapterLimits(
+        features=frozenset(feature for feature, is_served in served.items() if is_served),
+        most_rank=_LORA_RANKS[-1],
+        takes_lora=not lacks("vllm", version, "lora", shape.architecture),
+    )
+
+
+def _with_adapter(start: EngineStart, adapter: ServedAdapter) -> Arguments:
+    rank = next((rank for rank in _LORA_RANKS if rank >= adapter.rank), adapter.rank)
+    arguments = start.arguments.without(switch("--no-enable-lora"))
+    if arguments.has(_LORA) and not arguments.has(_LORA_RANK):  # its other adapters rely on the default
+        rank = max(rank, _DEFAULT_LORA_RANK)
+    arguments = arguments.enabling(_LORA).at_least(_LORA_RANK, rank)
+    is_fused = start.shape.architecture.startswith(_WITH_FUSED_EXPERT_ADAPTERS)
+    if ("separate_experts" if is_fused else "fused_experts") in adapter.features:
+        arguments = arguments.enabling(MIXED_EXPERT_FORMATS)
+    if arguments.has(_EXPERT_LORA_RANK) and {"fused_experts", "separate_experts"} & set(adapter.features):
+        arguments = arguments.at_least(_EXPERT_LORA_RANK, rank)
+    if "embeddings" in adapter.features and start.version >= _SKIPS_EMBEDDINGS:
+        arguments = arguments.enabling(_EMBEDDING_LORA)
+    if "scoring_head" in adapter.features:
+        arguments = arguments.setting(option("--runner"), "pooling").setting(option("--convert"), "classify")
+        arguments = arguments.at_least(option("--max-lora-cls-labels"), adapter.labels)
+    return arguments
+
+
+ENGINE = Engine(
+    name="vllm",
+    title="vLLM",
+    newest=(0, 36, 0),
+    memory_flags=MEMORY,
+    rules=_rules,
+    adapter_limits=_adapter_limits,
+    with_adapter=_with_adapter,
+)

@@ -1,0 +1,145 @@
+"""The architectures that lack a feature. `scripts/test-engines --update` writes this file."""
+
+from shardplan.schemas.serving.versions import Version
+
+LACKING: dict[str, dict[Version, dict[str, str]]] = {
+    "vllm": {
+        (0, 36, 0): {
+            "pipeline": """
+                AliceAIForCausalLM DiffusionGemmaForBlockDiffusion DomynEdgeForCausalLM DoryForCausalLM ErgoForCausalLM
+                FireRedASR2ForConditionalGeneration Gemma3nForCausalLM Gemma3nForConditionalGeneration
+                HrmTextForCausalLM IQuestLoopCoderForCausalLM Idefics3ForConditionalGeneration
+                Inkling2ForConditionalGeneration Inkling2LoopForConditionalGeneration Mamba2ForCausalLM
+                MistralLarge4ForCausalLM NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2
+                NemotronH_Omni_Reasoning_V3 NemotronH_Super_Omni_Reasoning_V3 NemotronParseForConditionalGeneration
+                PaddleOCRVLForConditionalGeneration Phi4MMForCausalLM RadioMBartPrefixForCausalLM
+                SmolVLMForConditionalGeneration WhisperForConditionalGeneration Zamba2ForCausalLM ZayaForCausalLM
+            """,
+            "lora": """
+                Alpamayo2Edge BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM BailingMoeV3VLForConditionalGeneration
+                BeeForConditionalGeneration BloomForCausalLM Cohere2MoeForCausalLM Cohere2VisionForConditionalGeneration
+                Cosmos3EdgeForConditionalGeneration DeepseekVLV2ForCausalLM DiffusionGemmaForBlockDiffusion
+                DomynEdgeForCausalLM DoryForCausalLM ErgoForCausalLM FalconForCausalLM
+                FireRedASR2ForConditionalGeneration FlintForCausalLM FunAudioChatForConditionalGeneration
+                GPT2LMHeadModel Gemma3nForCausalLM Gemma3nForConditionalGeneration Glm5NextForCausalLM
+                HCXVisionV2ForCausalLM HYV4FlashVLForConditionalGeneration HYV4VLForConditionalGeneration HfMoondream
+                HrmTextForCausalLM IQuestLoopCoderForCausalLM KimiK31ForConditionalGeneration
+                KimiK3ForConditionalGeneration KimiLinearForCausalLM KimiVLForConditionalGeneration
+                Lfm3AudioForConditionalGeneration LlavaOnevision2ForConditionalGeneration
+                LlavaOnevisionForConditionalGeneration Mamba2ForCausalLM MiMoV2FlashForCausalLM MiMoV2ForCausalLM
+                MiMoV2OmniForCausalLM MingV3ASRForConditionalGeneration MiniMaxM3SparseForCausalLM
+                MiniMaxM3SparseForConditionalGeneration MistralLarge4ForCausalLM Moondream3ForCausalLM
+                MoonshotKimiaForCausalLM MossTranscribeDiarizeForConditionalGeneration
+                Nemotron3_5TranscribeForConditionalGeneration Nemotron4ForConditionalGeneration
+                NemotronLabsDiffusionForCausalLM NemotronParseForConditionalGeneration OpenVLAForActionPrediction
+                OrionForCausalLM Ovis Ovis2_5 Ovis2_6ForCausalLM Ovis2_6_MoeForCausalLM Phi3VForCausalLM
+                Phi4ForCausalLMV Qwen2AudioForConditionalGeneration RForConditionalGeneration
+                RadioMBartPrefixForCausalLM RicursiveForCausalLM SkyworkR1VChatModel Step1ForCausalLM
+                Step3TextForCausalLM Step3VLForConditionalGeneration Step3p5ForCausalLM Step3p7ForConditionalGeneration
+                StepVLForConditionalGeneration Zamba2ForCausalLM ZayaForCausalLM
+            """,
+        },
+        (0, 31, 0): {
+            "pipeline": """
+                AriaForConditionalGeneration DiffusionGemmaForBlockDiffusion FireRedASR2ForConditionalGeneration
+                Gemma3nForCausalLM Gemma3nForConditionalGeneration HrmTextForCausalLM IQuestLoopCoderForCausalLM
+                Idefics3ForConditionalGeneration Mamba2ForCausalLM NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2
+                NemotronH_Omni_Reasoning_V3 NemotronH_Super_Omni_Reasoning_V3 NemotronParseForConditionalGeneration
+                PaddleOCRVLForConditionalGeneration Phi4MMForCausalLM SmolVLMForConditionalGeneration
+                WhisperForConditionalGeneration Zamba2ForCausalLM
+            """,
+            "lora": """
+                AriaForConditionalGeneration BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM
+                BailingMoeV3VLForConditionalGeneration BeeForConditionalGeneration BloomForCausalLM
+                Cohere2MoeForCausalLM Cohere2VisionForConditionalGeneration Cosmos3EdgeForConditionalGeneration
+                DbrxForCausalLM DeepseekV41ForCausalLM DeepseekVLV2ForCausalLM DiffusionGemmaForBlockDiffusion
+                FalconForCausalLM FalconMambaForCausalLM FireRedASR2ForConditionalGeneration
+                FunAudioChatForConditionalGeneration GPT2LMHeadModel GPTJForCausalLM GPTNeoXForCausalLM
+                Gemma3nForCausalLM Gemma3nForConditionalGeneration Glm5NextForCausalLM HCXVisionV2ForCausalLM
+                HfMoondream HrmTextForCausalLM IQuestLoopCoderForCausalLM KimiK25ForConditionalGeneration
+                KimiK3ForConditionalGeneration KimiLinearForCausalLM KimiVLForConditionalGeneration
+                LlavaOnevision2ForConditionalGeneration LlavaOnevisionForConditionalGeneration Mamba2ForCausalLM
+                MambaForCausalLM MiMoV2FlashForCausalLM MiMoV2ForCausalLM MiMoV2OmniForCausalLM
+                MiniMaxM3SparseForCausalLM MiniMaxM3SparseForConditionalGeneration Moondream3ForCausalLM
+                MoonshotKimiaForCausalLM MossTranscribeDiarizeForConditionalGeneration
+                NemotronParseForConditionalGeneration OpenVLAForActionPrediction OrionForCausalLM Ovis Ovis2_5
+                Ovis2_6ForCausalLM Ovis2_6_MoeForCausalLM PaddleOCRVLForConditionalGeneration Phi3VForCausalLM
+                Phi4ForCausalLMV Qwen2AudioForConditionalGeneration RForConditionalGeneration SkyworkR1VChatModel
+                StableLmForCausalLM Step1ForCausalLM Step3TextForCausalLM Step3VLForConditionalGeneration
+                Step3p5ForCausalLM Step3p7ForConditionalGeneration StepVLForConditionalGeneration Zamba2ForCausalLM
+            """,
+        },
+    },
+    "sglang": {
+        (1, 0, 1): {
+            "pipeline": """
+                AfmoeForCausalLM BaichuanForCausalLM Cohere2ForCausalLM Cohere2MoeForCausalLM
+                Cohere2VisionForConditionalGeneration CohereForCausalLM Contriever DbrxForCausalLM DeepseekForCausalLM
+                DeepseekOCRForCausalLM DeepseekVL2ForCausalLM DiffusionGemmaForBlockDiffusion Dots3NoteForCausalLM
+                DotsOCRForCausalLM ErgoForCausalLM Ernie4_5_ForCausalLM Ernie4_5_MoeForCausalLM
+                Ernie4_5_VLMoeForConditionalGeneration ExaoneForCausalLM FalconH1ForCausalLM GPT2LMHeadModel
+                GPTBigCodeForCausalLM GPTJForCausalLM Gemma2ForCausalLM Gemma3ForCausalLM Gemma3ForConditionalGeneration
+                Gemma3nForCausalLM Gemma3nForConditionalGeneration Gemma4UnifiedForConditionalGeneration
+                GemmaForCausalLM GlmAsrForConditionalGeneration GlmImageForConditionalGeneration GraniteForCausalLM
+                GraniteMoeForCausalLM GraniteMoeSWAForCausalLM GraniteMoeSharedForCausalLM GraniteSWAForCausalLM
+                Grok1ForCausalLM Grok1ModelForCausalLM HYV3ForCausalLM HYV4FlashForConditionalGeneration HYV4ForCausalLM
+                HrmTextForCausalLM HunYuanDenseV1ForCausalLM HunYuanMoEV1ForCausalLM IQuestLoopCoderForCausalLM
+                IQuestQ1ForCausalLM Inkling2ForConditionalGeneration Inkling2LoopForConditionalGeneration
+                InklingForConditionalGeneration InternLM2ForCausalLM InternS1ForConditionalGeneration InternVLChatModel
+                JetNemotronForCausalLM JetVLMForConditionalGeneration KimiVLForConditionalGeneration Lfm2ForCausalLM
+                Lfm2MoeForCausalLM Lfm2VlForConditionalGeneration Lfm3AudioForConditionalGeneration Lfm3ForCausalLM
+                Lfm3OmniForConditionalGeneration Lfm3VlForConditionalGeneration LightOnOCRForConditionalGeneration
+                Llama4ForConditionalGeneration LlavaLlamaForCausalLM LlavaMistralForCausalLM LlavaQwenForCausalLM
+                LlavaVidForCausalLM LocateAnythingForConditionalGeneration LongcatFlashForCausalLM Mamba2ForCausalLM
+                MiMoForCausalLM MindSporeForCausalLM MiniCPM3ForCausalLM MiniCPMForCausalLM MiniCPMO
+                MiniCPMSALAForCausalLM MllamaForConditionalGeneration ModernBertForMaskedLM MultiModalityCausalLM
+                MuseGlimmerForCausalLM MuseGlimmerForConditionalGeneration MuseSparkForConditionalGeneration
+                NVILAForConditionalGeneration NVILALiteForConditionalGeneration Nemotron4ForConditionalGeneration
+                NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2 NemotronH_Omni_Reasoning_V3 Olmo2ForCausalLM
+                OlmoForCausalLM OlmoeForCausalLM OrionForCausalLM POINTSV15ChatModel PaddleOCRVLForConditionalGeneration
+                PersimmonForCausalLM Phi3SmallForCausalLM Phi4MMForCausalLM PhiForCausalLM PhiMoEForCausalLM
+                QWenLMHeadModel QuantMixtralForCausalLM Qwen2AudioForConditionalGeneration
+                Qwen2VLForConditionalGeneration Qwen3ASRForConditionalGeneration Qwen3NextForCausalLM
+                Qwen3OmniMoeForConditionalGeneration RadioMBartPrefixForCausalLM Sarashina2VisionForCausalLM
+                StableLmForCausalLM Starcoder2ForCausalLM Step3VLForConditionalGeneration
+                Step3p7ForConditionalGeneration Step5ForCausalLM Step5ForConditionalGeneration
+                StepVLForConditionalGeneration TorchNativeLlamaForCausalLM TorchNativePhi3ForCausalLM
+                UnlimitedOCRForCausalLM UnlimitedOCRV2ForCausalLM VoxtralForConditionalGeneration
+                WhisperForConditionalGeneration XverseForCausalLM XverseMoeForCausalLM YiVLForCausalLM
+            """,
+        },
+        (0, 5, 21): {
+            "pipeline": """
+                AfmoeForCausalLM BaichuanForCausalLM Cohere2ForCausalLM Cohere2MoeForCausalLM
+                Cohere2VisionForConditionalGeneration CohereForCausalLM Contriever DbrxForCausalLM DeepseekForCausalLM
+                DeepseekOCRForCausalLM DeepseekVL2ForCausalLM DiffusionGemmaForBlockDiffusion Dots3NoteForCausalLM
+                DotsOCRForCausalLM Ernie4_5_ForCausalLM Ernie4_5_MoeForCausalLM Ernie4_5_VLMoeForConditionalGeneration
+                ExaoneForCausalLM FalconH1ForCausalLM GPT2LMHeadModel GPTBigCodeForCausalLM GPTJForCausalLM
+                Gemma2ForCausalLM Gemma3ForCausalLM Gemma3ForConditionalGeneration Gemma3nForCausalLM
+                Gemma3nForConditionalGeneration Gemma4UnifiedForConditionalGeneration GemmaForCausalLM
+                GlmAsrForConditionalGeneration GlmImageForConditionalGeneration GraniteForCausalLM GraniteMoeForCausalLM
+                GraniteMoeSWAForCausalLM GraniteMoeSharedForCausalLM GraniteSWAForCausalLM Grok1ForCausalLM
+                Grok1ModelForCausalLM HYV3ForCausalLM HYV4ForCausalLM HrmTextForCausalLM HunYuanDenseV1ForCausalLM
+                HunYuanMoEV1ForCausalLM IQuestLoopCoderForCausalLM IQuestQ1ForCausalLM InternLM2ForCausalLM
+                InternS1ForConditionalGeneration InternVLChatModel JetNemotronForCausalLM JetVLMForConditionalGeneration
+                KimiVLForConditionalGeneration Lfm2ForCausalLM Lfm2MoeForCausalLM Lfm2VlForConditionalGeneration
+                LightOnOCRForConditionalGeneration Llama4ForConditionalGeneration LlavaLlamaForCausalLM
+                LlavaMistralForCausalLM LlavaQwenForCausalLM LlavaVidForCausalLM LocateAnythingForConditionalGeneration
+                LongcatFlashForCausalLM Mamba2ForCausalLM MiMoForCausalLM MindSporeForCausalLM MiniCPM3ForCausalLM
+                MiniCPMForCausalLM MiniCPMO MiniCPMSALAForCausalLM MllamaForConditionalGeneration MultiModalityCausalLM
+                MuseGlimmerForCausalLM MuseGlimmerForConditionalGeneration NVILAForConditionalGeneration
+                NVILALiteForConditionalGeneration NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2
+                NemotronH_Omni_Reasoning_V3 Olmo2ForCausalLM OlmoForCausalLM OlmoeForCausalLM OrionForCausalLM
+                POINTSV15ChatModel PaddleOCRVLForConditionalGeneration PersimmonForCausalLM Phi3SmallForCausalLM
+                Phi4MMForCausalLM PhiForCausalLM PhiMoEForCausalLM PixtralForConditionalGeneration QWenLMHeadModel
+                QuantMixtralForCausalLM Qwen2AudioForConditionalGeneration Qwen2VLForConditionalGeneration
+                Qwen3ASRForConditionalGeneration Qwen3NextForCausalLM Qwen3OmniMoeForConditionalGeneration
+                Sarashina2VisionForCausalLM SolarForCausalLM StableLmForCausalLM Starcoder2ForCausalLM
+                Step3VLForConditionalGeneration Step3p7ForConditionalGeneration StepVLForConditionalGeneration
+                TorchNativeLlamaForCausalLM TorchNativePhi3ForCausalLM UnlimitedOCRForCausalLM
+                VoxtralForConditionalGeneration WhisperForConditionalGeneration XverseForCausalLM XverseMoeForCausalLM
+                YiVLForCausalLM
+            """,
+        },
+    },
+}

@@ -1,0 +1,80 @@
+"""What one GPU of each pipeline stage holds, and what the whole mapping then has room for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shardplan.compiler.serving.engine import Engine
+from shardplan.compiler.serving.kv_cache import KVCache, kv_cache_of
+from shardplan.compiler.serving.matrices import LocalMatrices, local_matrices
+from shardplan.compiler.serving.memory_settings import MemorySettings
+from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.serving.shape_rules import Case
+from shardplan.compiler.serving.stages import ServingStage, stages_of
+from shardplan.compiler.serving.weights import adapter_bytes, weight_bytes
+from shardplan.schemas.serving import Capacity
+
+# The largest number that a `Capacity` can record. Only absurd inputs, such as 10**17 redundant experts, exceed it.
+_MAX_RECORDED = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class GpuFootprint:
+    """One GPU of one stage, under one engine."""
+
+    engine: Engine
+    settings: MemorySettings
+    stage: ServingStage
+    matrices: tuple[LocalMatrices, ...]
+    weight_bytes: int
+    adapter_bytes: int
+    cache: KVCache
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self.weight_bytes + self.adapter_bytes
+
+    def room(self, gpu_bytes: int) -> int:
+        """For the KV cache."""
+        return self.settings.cache_room(gpu_bytes, self.loaded_bytes)
+
+
+def footprints_of(engine: Engine, case: Case, settings: MemorySettings, needs: Needs) -> Iterator[GpuFootprint]:
+    shape, rules = case.shape, case.rules
+    asked = "fp8" if shape.has_fp8_cache else needs.cache_dtype
+    dtype = settings.cache_dtype or rules.cache.dtype or asked
+    for stage in stages_of(shape, case.mapping.stages, rules.spares_last_stage):
+        local = tuple(local_matrices(shape, case.shards, stage))
+        weights = weight_bytes(local, settings.quantization, rules.router_bits)
+        yield GpuFootprint(
+            engine=engine,
+            settings=settings,
+            stage=stage,
+            matrices=local,
+            weight_bytes=max(0, weights - settings.offloaded_bytes),
+            adapter_bytes=adapter_bytes(local, rules.adapter_slots, case.mapping.tensor_size),
+            cache=kv_cache_of(shape, case.shards.attention, dtype, rules.cache, stage),
+        )
+
+
+def capacity_of(gpus: Sequence[GpuFootprint], ranks: int, needs: Needs, rates: tuple[int, int] | None) -> Capacity:
+    """Each of the `ranks` attention ranks has a KV cache of its own, and a request needs room in every stage."""
+
+    def most(sizes: Iterator[int]) -> int:
+        return min(max(sizes), _MAX_RECORDED)
+
+    def fewest(counts: list[int]) -> int | None:
+        return min(ranks * min(counts), _MAX_RECORDED) if counts else None
+
+    rooms = [(gpu.cache, gpu.room(needs.memory_bytes)) for gpu in gpus] if needs.memory_bytes is not None else []
+    context = needs.context
+    prefill_rate, decode_rate = (min(rate, _MAX_RECORDED) for rate in rates) if rates else (None, None)
+    return Capacity(
+        weight_bytes=most(gpu.weight_bytes for gpu in gpus),
+        adapter_bytes=most(gpu.adapter_bytes for gpu in gpus),
+        cache_bytes_per_token=most(gpu.cache.per_token for gpu in gpus),
+        cache_bytes_per_request=most(gpu.cache.per_request(gpu.settings.context) for gpu in gpus),
+        tokens=fewest([room // cache.per_token for cache, room in rooms if cache.per_token]),
+        requests=fewest([cache.requests_in(room, context) for cache, room in rooms] if context else []),
+        prefill_rate=prefill_rate,
+        decode_rate=decode_rate,
+    )

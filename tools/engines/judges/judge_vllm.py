@@ -1,0 +1,183 @@
+"""Asks vLLM about a command line: its parser, its config checks, its constructors and its adapter loader.
+
+Kernels, the device query and the process groups are mocks. No base weights load, and no forward pass runs.
+"""
+
+import functools
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+from no_gpu import GPU, Answer, MockedPackages, OnMeta, as_rank, parameter_bytes, pretend_gpu, serve, tensor_bytes
+
+_EXTENSIONS = (
+    *("_C", "_C_stable_libtorch", "_moe_C", "_moe_C_stable_libtorch", "_flashmla_C", "_flashmla_extension_C"),
+    *("vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"),
+)
+_OPERATOR_NAMESPACES = ("_C", "_moe_C", "_C_cache_ops")
+_WITHOUT_FILES = ("--skip-tokenizer-init", "--enforce-eager", "--load-format", "dummy")
+
+
+def _pretend_cuda_build() -> None:
+    pretend_gpu()
+    sys.modules.update({f"vllm.{name}": ModuleType(name) for name in _EXTENSIONS})
+    import transformers.utils
+
+    transformers.utils.is_torchvision_available()  # it remembers the answer, and so does not use the mock
+    import_module("xgrammar")  # it would take the mock of `cuda` for the real one
+    sys.meta_path.append(MockedPackages("torchvision", "cuda", "cutlass", "quack"))
+    platforms = import_module("vllm.platforms")
+    platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cuda.NonNvmlCudaPlatform"
+    platforms._current_platform = None  # some releases have already looked for a device
+    platform = type(platforms.current_platform)
+    platform.device_count = classmethod(lambda _: 1024)
+    platform.is_pin_memory_available = classmethod(lambda _: False)
+    platform.get_device_total_memory = classmethod(lambda *_: GPU.total_memory)
+    platform.get_device_name = classmethod(lambda *_: GPU.name)
+    platform.get_device_capability = classmethod(
+        lambda *_, **__: platforms.interface.DeviceCapability(GPU.major, GPU.minor)
+    )
+    # These register a fake for each operator that exists, so they come before the mocks.
+    import_module("vllm._custom_ops")
+    if find_spec("vllm._cpu_ops"):
+        import_module("vllm._cpu_ops")
+    register_fake = torch.library.register_fake
+
+    def register_unless_mocked(operator: Any, *arguments: Any, **options: Any) -> Any:
+        if str(operator).partition("::")[0] in _OPERATOR_NAMESPACES:
+            return lambda function: function
+        return register_fake(operator, *arguments, **options)
+
+    torch.library.register_fake = register_unless_mocked
+    for namespace in _OPERATOR_NAMESPACES:
+        setattr(torch.ops, namespace, MagicMock())
+
+
+def _skip_gpu_work_in_constructors() -> None:
+    layers = "vllm.model_executor.layers"
+    registry = import_module("vllm.model_executor.models.registry")
+    registry._run_in_subprocess = lambda inspect: inspect()
+    registry._try_inspect_model_cls = functools.cache(lambda _, model: model.inspect_model_cls())
+    import_module(f"{layers}.fused_moe.router.gate_linear").GateLinear._register_sm90_bf16x3_warmup = lambda _: None
+    import_module(f"{layers}.sparse_attn_indexer").has_deep_gemm = lambda: True
+    import_module(f"{layers}.minimax_rms_norm.rms_norm_tp")._MINIMAX_FUSED_AR_RMS_QK = None
+    if find_spec("vllm.v1.attention.ops.cp_common"):
+        import_module("vllm.v1.attention.ops.cp_common").symm_mem_available = False
+
+
+@functools.cache
+def _cli_args() -> ModuleType:
+    for package in ("common", "launchers", "openai"):  # it has moved twice
+        try:
+            return import_module(f"vllm.entrypoints.{package}.cli_args")
+        except ModuleNotFoundError:
+            continue
+    raise ModuleNotFoundError("the parser of `vllm serve` has moved")
+
+
+@functools.cache
+def _parser() -> Any:
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return _cli_args().make_arg_parser(FlexibleArgumentParser())
+
+
+def _configure(words: list[str]) -> tuple[Any, Any]:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    assert words[:2] == ["vllm", "serve"]
+    parsed = _parser().parse_args([*words[2:], *_WITHOUT_FILES, "--distributed-executor-backend", "mp"])
+    parsed.model = parsed.model_tag
+    _cli_args().validate_parsed_serve_args(parsed)
+    return parsed, AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def _request_bytes(config: Any) -> int:
+    """What vLLM reserves on this rank for one request of the longest length."""
+    from vllm.platforms import current_platform
+    from vllm.v1.worker.gpu import attn_utils
+
+    current_platform.update_block_size_for_backend(config)
+    layers = getattr(attn_utils, "get_kv_cache_layer_configs", None) or attn_utils.get_kv_cache_spec
+    return sum(layer.max_memory_usage_bytes(config) for layer in layers(config).values())
+
+
+def _load_adapters(model: torch.nn.Module, config: Any, modules: list[Any]) -> int:
+    """Copies each adapter into a slot, as a request for it would. Returns the bytes of all the slots."""
+    from vllm.lora import model_manager
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
+
+    model_manager.get_punica_wrapper = MagicMock()
+    runner = LoRAModelRunnerMixin()
+    with torch.device("meta"), OnMeta():
+        runner.load_lora_model(model, config, torch.device("meta"))
+    manager = runner.lora_manager._adapter_manager
+    for number, module in enumerate(modules, 1):
+        request = LoRARequest(module.name, number, module.path, is_3d_lora_weight=module.is_3d_lora_weight)
+        runner.lora_manager.add_adapter(request)
+        if disabled := getattr(manager, "disabled_embedding_modules", None):
+            ignored = [name for name in manager.get_adapter(number).loras if name.rpartition(".")[2] in disabled]
+            assert not ignored, f"vLLM would ignore the weights of {ignored}"
+    # A layer of experts also lists views of its slots, which count once.
+    slots = {
+        id(value): tensor_bytes(value)
+        for layer in manager.modules.values()
+        for name, value in vars(layer).items()
+        if name.endswith("_stacked") and (name.startswith("w") or "w2_lora_a_stacked" not in vars(layer))
+    }
+    return sum(slots.values())
+
+
+def _build_stage(words: list[str], stage: int) -> Answer:
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import parallel_state
+    from vllm.model_executor.layers import rotary_embedding
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    parsed, config = _configure(words)
+    sizes = config.parallel_config
+    stages = sizes.pipeline_parallel_size
+    if not config.model_config.is_moe:  # the engine starts such replicas as worlds of their own
+        sizes.data_parallel_size = 1
+    world = sizes.tensor_parallel_size * stages * sizes.data_parallel_size
+    rotary_embedding._ROPE_DICT.clear()
+    with set_current_vllm_config(config), as_rank(parallel_state, stage * sizes.tensor_parallel_size, world):
+        parallel_state.initialize_model_parallel(sizes.tensor_parallel_size, stages, backend="gloo")
+        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"), OnMeta():
+            model = initialize_model(config)
+        return {
+            "stages": stages,
+            "context": config.model_config.max_model_len,
+            "weight_bytes": parameter_bytes(model),
+            "request_bytes": _request_bytes(config),
+            "adapter_bytes": _load_adapters(model, config, parsed.lora_modules or []) if config.lora_config else 0,
+        }
+
+
+def _features() -> Answer:
+    """For each architecture that generates text and that can be imported here, what its class supports."""
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    found = {}
+    for name, model in ModelRegistry.models.items():
+        try:
+            info = model.inspect_model_cls()
+        except Exception:  # it needs a library that is left out
+            continue
+        if info.is_text_generation_model:
+            supports_lora = import_module("vllm.model_executor.models.interfaces").supports_lora
+            found[name] = {"pipeline": info.supports_pp, "lora": supports_lora(model.load_model_cls())}
+    return found
+
+
+if __name__ == "__main__":
+    _pretend_cuda_build()
+    _skip_gpu_work_in_constructors()
+    serve(_configure, _build_stage, _features)
