@@ -91,7 +91,8 @@ def served_adapter(adapters: Sequence[ResolvedAdapter]) -> ServedAdapter:
         rank=min(rank, 2**63 - 1),
         features=tuple(dict.fromkeys(features)),
         labels=head.out_features if head else 1,
-        can_merge="bias" not in features and all(each.scheme in {*MERGEABLE_SCHEMES, "token_rows"} for each in adapters),
+        can_merge="bias" not in features
+        and all(each.scheme in {*MERGEABLE_SCHEMES, "token_rows"} for each in adapters),
     )
 
 

@@ -72,7 +72,9 @@ def _grouped(attention: GroupedAttention, hidden: int, shards: int, stage: Servi
         yield LocalMatrices("attention", layers, hidden, queries + local_kv_size(sizes, shards), 3, "outputs")
         yield LocalMatrices("attention_output", layers, heads * known(sizes.value_size), hidden, sharded="inputs")
     if indexer := attention.indexer:  # its queries, and its one key
-        yield LocalMatrices("attention", stage.indexed, hidden, (max(1, indexer.heads // shards) + 1) * indexer.head_size)
+        yield LocalMatrices(
+            "attention", stage.indexed, hidden, (max(1, indexer.heads // shards) + 1) * indexer.head_size
+        )
 
 
 def _latent(attention: LatentAttention, hidden: int, shards: int, stage: ServingStage) -> Iterator[LocalMatrices]:
@@ -102,7 +104,9 @@ def compressors(attention: CompressedAttention, stage: ServingStage) -> Iterator
         yield (4 * (size + index_size), True) if ratio == least else (2 * size, False)
 
 
-def _compressed(attention: CompressedAttention, hidden: int, shards: int, stage: ServingStage) -> Iterator[LocalMatrices]:
+def _compressed(
+    attention: CompressedAttention, hidden: int, shards: int, stage: ServingStage
+) -> Iterator[LocalMatrices]:
     size, query_rank, rank = map(known, (attention.head_size, attention.query_rank, attention.output_rank))
     queries, layers = known(attention.heads) // shards * size, stage.attention
     yield LocalMatrices("attention", layers, hidden, query_rank + size, 2)

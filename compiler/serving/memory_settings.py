@@ -93,7 +93,9 @@ def read_memory_settings(
     flags: MemoryFlags, arguments: Arguments, shape: ServingShape, default_share: float = USABLE_SHARE
 ) -> MemorySettings:
     unread = [f"{flag.spellings[0]} {arguments.value(flag)}" for flag in flags.unmodelled if arguments.has(flag)]
-    unread += [f"{flag.spellings[0]} {arguments.value(flag)}" for flag in flags.counts if arguments.number(flag, 0) is None]
+    unread += [
+        f"{flag.spellings[0]} {arguments.value(flag)}" for flag in flags.counts if arguments.number(flag, 0) is None
+    ]
 
     def read(flag: Flag | None, parse: Callable[[str], _Value | None], neutral: tuple[str, ...] = ()) -> _Value | None:
         """None if the flag is absent or has a `neutral` value. A value that does not parse goes into `unread`."""

@@ -48,7 +48,9 @@ class Needs:
 
     def start(self, engine: Engine, shape: ServingShape, mapping: ParallelMapping) -> EngineStart:
         """With the arguments that the adapter needs."""
-        start = EngineStart(engine.version, self.arguments, shape, mapping, self.adapter, self.device, self.memory_bytes)
+        start = EngineStart(
+            engine.version, self.arguments, shape, mapping, self.adapter, self.device, self.memory_bytes
+        )
         return replace(start, arguments=engine.with_adapter(start, self.adapter)) if self.adapter else start
 
     @property

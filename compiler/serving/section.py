@@ -6,23 +6,30 @@ from typing import Literal, get_args
 from returns.result import Failure, Result, Success
 
 from shardplan.compiler.devices import GPUS, hardware_of
-from shardplan.compiler.serving.adapters import adapter_errors, certain_adapters, served_adapter
-from shardplan.schemas.plan.adapters import ResolvedAdapter, exports_whole_model
-from shardplan.schemas.serving.adapter import ServedAdapter
-from shardplan.schemas.serving.versions import parse_version
 from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.results import Checked, errors_of
+from shardplan.compiler.serving.adapters import adapter_errors, certain_adapters, served_adapter
 from shardplan.compiler.serving.arguments import Arguments
 from shardplan.compiler.serving.engines import ENGINES
 from shardplan.compiler.serving.needs import Needs
-from shardplan.compiler.serving.verdicts import MOST_GPUS_SEARCHED, diagnostics_for, judge, model_warnings, smallest, unknown_memory
+from shardplan.compiler.serving.verdicts import (
+    MOST_GPUS_SEARCHED,
+    diagnostics_for,
+    judge,
+    model_warnings,
+    smallest,
+    unknown_memory,
+)
 from shardplan.compiler.wording import either, suggest
 from shardplan.schemas.codes import INVALID_VALUE
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Diagnostics, has_errors
 from shardplan.schemas.plan import PlannedCluster, PlannedPhase, PlannedServing
+from shardplan.schemas.plan.adapters import ResolvedAdapter, exports_whole_model
 from shardplan.schemas.serving import ParallelMapping, Phase, ServingNeeds, Verdict
+from shardplan.schemas.serving.adapter import ServedAdapter
 from shardplan.schemas.serving.shape import ServingShape
+from shardplan.schemas.serving.versions import parse_version
 from shardplan.schemas.spec import Cluster, Serving
 
 
@@ -148,7 +155,12 @@ def _plan_section(
     return Result.do(
         (
             PlannedServing(
-                **settings, cluster=cluster, prefill=planned_prefill, decode=planned_decode, shape=shape, adapter=adapter
+                **settings,
+                cluster=cluster,
+                prefill=planned_prefill,
+                decode=planned_decode,
+                shape=shape,
+                adapter=adapter,
             ),
             general + _adapter_warnings(adapters, shape, needs) + prefill_notes + decode_notes,
         )
@@ -177,4 +189,8 @@ def broken_mappings(planned: PlannedServing) -> Diagnostics:
     for_prefill, for_decode = (_needs(planned, cluster, phase, planned.adapter) for phase in get_args(Phase))
     prefill = _plan_phase(shape, for_prefill, cluster, "prefill", planned.prefill.mapping)
     decode = _plan_phase(shape, for_decode, cluster, "decode", planned.decode.mapping)
-    return (*_unknown_engine(planned), *_adapter_errors(planned.adapter, shape, for_decode), *errors_of(prefill, decode))
+    return (
+        *_unknown_engine(planned),
+        *_adapter_errors(planned.adapter, shape, for_decode),
+        *errors_of(prefill, decode),
+    )

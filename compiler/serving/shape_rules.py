@@ -11,7 +11,15 @@ from shardplan.compiler.wording import either
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Code, Diagnostic
 from shardplan.schemas.serving import MAX_GPUS, TP, ParallelMapping
-from shardplan.schemas.serving.shape import CompressedAttention, GroupedAttention, LatentAttention, Part, Projection, ServingShape, WindowHeads
+from shardplan.schemas.serving.shape import (
+    CompressedAttention,
+    GroupedAttention,
+    LatentAttention,
+    Part,
+    Projection,
+    ServingShape,
+    WindowHeads,
+)
 
 _VOCABULARY_PADDING = 64
 _SMALLEST_REFINED_BLOCK = 32

@@ -23,7 +23,7 @@ MOST_GPUS_SEARCHED = 256
 
 
 def candidates(shape: ServingShape, gpus: int, gpus_per_node: int | None = None) -> Iterator[ParallelMapping]:
-    """Each strategy over all GPUs. If they fill several nodes, also each inside a node, with stages or groups across."""
+    """Each strategy on all GPUs. If they fill several nodes, also each in one node, with stages or groups across."""
     strategies: tuple[type[ParallelMapping], ...] = (TP, TEP, DEP) if shape.experts else (TP,)
     yield from (strategy(devices=gpus) for strategy in strategies)
     if gpus_per_node and gpus > gpus_per_node and gpus % gpus_per_node == 0:
@@ -116,7 +116,9 @@ def judge(shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Verdic
 
 
 def judge_all(shape: ServingShape, counts: Iterable[int], needs: Needs) -> tuple[Verdict, ...]:
-    return tuple(judge(shape, mapping, needs) for gpus in counts for mapping in candidates(shape, gpus, needs.gpus_per_node))
+    return tuple(
+        judge(shape, mapping, needs) for gpus in counts for mapping in candidates(shape, gpus, needs.gpus_per_node)
+    )
 
 
 def _valid_on(shape: ServingShape, gpus: int, needs: Needs) -> tuple[Verdict, ...]:
@@ -124,7 +126,11 @@ def _valid_on(shape: ServingShape, gpus: int, needs: Needs) -> tuple[Verdict, ..
         # Most counts break the first rule, and stopping there keeps a search short.
         return not any(has_errors(check_shape(case)) for _, case in _cases(shape, mapping, needs))
 
-    verdicts = (judge(shape, mapping, needs) for mapping in candidates(shape, gpus, needs.gpus_per_node) if passes_shape_rules(mapping))
+    verdicts = (
+        judge(shape, mapping, needs)
+        for mapping in candidates(shape, gpus, needs.gpus_per_node)
+        if passes_shape_rules(mapping)
+    )
     return tuple(verdict for verdict in verdicts if verdict.valid)
 
 
@@ -152,7 +158,11 @@ def _nearest_valid(shape: ServingShape, gpus: int, needs: Needs) -> tuple[Verdic
 def diagnostics_for(shape: ServingShape, verdict: Verdict, needs: Needs, path: str) -> Diagnostics:
     """The findings about a mapping that the user chose, placed at `path`. Errors offer the nearest valid mappings."""
     offer = ""
-    if not verdict.valid and not unknown_memory(shape, needs) and (others := _nearest_valid(shape, verdict.mapping.devices, needs)):
+    if (
+        not verdict.valid
+        and not unknown_memory(shape, needs)
+        and (others := _nearest_valid(shape, verdict.mapping.devices, needs))
+    ):
         offer = f". {either(other.mapping.label for other in others)} would work"
     general = tuple(model_warnings(shape, needs))
     return tuple(

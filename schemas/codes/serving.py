@@ -20,7 +20,9 @@ VOCABULARY = Code("vocabulary", "error", "The padded vocabulary does not divide 
 STATE_HEADS = Code(
     "state-space-groups", "error", "The tensor-parallel size does not divide a recurrent layer's heads or groups."
 )
-TOWER_HEADS = Code("vision-tower", "error", "The tensor-parallel size does not divide the vision tower's heads or width.")
+TOWER_HEADS = Code(
+    "vision-tower", "error", "The tensor-parallel size does not divide the vision tower's heads or width."
+)
 PIPELINE_STAGES = Code("pipeline-stages", "error", "There are more pipeline stages than layers.")
 UNSUPPORTED_MAPPING = Code("unsupported-mapping", "error", "The engine has no such layout for this model or adapter.")
 NO_DP_ATTENTION = Code("no-dp-attention", "warning", "The engine's class for the model has no data-parallel attention.")
@@ -43,7 +45,9 @@ CONTEXT_TOO_LONG = Code("context-past-model", "warning", "The context is past th
 
 # Adapters
 ADAPTER_NOT_SERVED = Code("adapter-not-served", "error", "The engine would refuse the adapter, or apply it wrongly.")
-ADAPTER_MAY_NOT_SERVE = Code("adapter-may-not-serve", "warning", "The engine refuses what the run may add to the adapter.")
+ADAPTER_MAY_NOT_SERVE = Code(
+    "adapter-may-not-serve", "warning", "The engine refuses what the run may add to the adapter."
+)
 LOAD_ADAPTER = Code("load-adapter", "note", "What is left to do before requests can name the adapter.")
 
 # Deployments
@@ -58,5 +62,7 @@ FLAGS_REMOVED = Code("flags-removed", "note", "Flags of the previous mapping wer
 LIMITS_CHANGED = Code("limits-changed", "note", "A batch or token limit was replaced or removed.")
 NODE_SIZE = Code("node-size", "note", "The pod now asks for more GPUs than any pod of the base has.")
 NODES_UPDATED = Code("nodes-updated", "note", "A value that counts the nodes was updated.")
-DEPENDS_ON_GPUS = Code("depends-on-gpus", "warning", "A setting that may depend on the GPU or node count was left alone.")
+DEPENDS_ON_GPUS = Code(
+    "depends-on-gpus", "warning", "A setting that may depend on the GPU or node count was left alone."
+)
 SEVERAL_NODES = Code("several-nodes", "note", "The mapping spans nodes.")

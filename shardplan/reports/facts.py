@@ -238,14 +238,15 @@ def _phase(name: str, phase: PlannedPhase) -> tuple[str, ...]:
     how = "the fewest GPUs that serve the load" if phase.is_auto else "the spec"
     weights = gib(capacity.weight_bytes) if capacity else "unknown"
     tokens = f"{capacity.tokens:,}" if capacity and capacity.tokens is not None else "unknown"
-    return name, phase.mapping.label, weights, tokens, how
+    rate = capacity and (capacity.prefill_rate if name == "prefill" else capacity.decode_rate)
+    return name, phase.mapping.label, weights, tokens, f"{rate:,}" if rate else "unknown", how
 
 
 def _serving(serving: PlannedServing) -> Iterator[Table]:
-    needs = serving.model_dump(exclude={"cluster", "prefill", "decode", "shape", "engine_args"})
+    needs = serving.model_dump(exclude={"cluster", "prefill", "decode", "shape", "engine_args", "adapter"})
     arguments = [("engine_args", " ".join(serving.engine_args))] if serving.engine_args else []
     yield Table("Serving", (), [("cluster", _cluster(serving.cluster)), *_flattened("", needs), *arguments])
-    columns = ("phase", "mapping", "weights on a GPU", "cached tokens", "chosen by")
+    columns = ("phase", "mapping", "weights on a GPU", "cached tokens", "tokens/s at most", "chosen by")
     yield Table("Serving mappings", columns, [_phase("prefill", serving.prefill), _phase("decode", serving.decode)])
 
 

@@ -129,7 +129,10 @@ def read_layers(config: ConfigReader, has_attention: bool, has_recurrent: bool, 
     if not lists_mlps and not is_pure_recurrent:
         sparse = _has_experts_at(config, depth) if has_experts else [False] * depth
         kinds = [kind + (EXPERTS if flag else DENSE) for kind, flag in zip(kinds, sparse, strict=True)]
-    for letter, flags in ((INDEXED, _is_indexed(config, depth)), (COMPRESSED, _flags(compression_ratios(config), depth))):
+    for letter, flags in (
+        (INDEXED, _is_indexed(config, depth)),
+        (COMPRESSED, _flags(compression_ratios(config), depth)),
+    ):
         kinds = [kind + letter * flag for kind, flag in zip(kinds, flags, strict=True)]
     counts = Counter("".join(kinds))
     return Layers(

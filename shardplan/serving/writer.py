@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardplan.compiler.serving.arguments import Arguments, Flag
-from shardplan.schemas.serving import MAX_GPUS, ParallelMapping, Phase
+from shardplan.schemas.serving import ParallelMapping, Phase
+from shardplan.schemas.serving.adapter import ServedAdapter
+from shardplan.schemas.serving.shape import ServingShape
+from shardplan.schemas.serving.versions import Version
 
 PREFILL_TOKENS_PER_RANK = 32768
 
@@ -15,14 +18,23 @@ class Launch:
 
     mapping: ParallelMapping
     phase: Phase
+    shape: ServingShape
+    version: Version
     nodes: int = 1
-    model_context: int | None = None
     serves_both_phases: bool = False
     """Such a worker may still have the limits of an earlier prefill edit, which would throttle decoding."""
 
     @property
     def gpus_per_pod(self) -> int:
         return self.mapping.devices // self.nodes
+
+
+@dataclass(frozen=True)
+class NamedAdapter:
+    name: str
+    """What requests give as their model."""
+    path: str
+    settings: ServedAdapter
 
 
 @dataclass(frozen=True)
@@ -34,14 +46,31 @@ class ArgumentWriter:
     """Names a file that may hold parallel settings which the flags do not override."""
     limit_flags: tuple[Flag, Flag]
     """The batch and token limits, which a prefill edit sets."""
+    has_mapping: Callable[[Arguments, Launch], bool]
+    """Whether a Dynamo worker's arguments already set the mapping, in flags that its release takes."""
     write_for_dynamo: Callable[[Arguments, Launch], Arguments]
     server_command: tuple[str, ...]
     """Starts the engine's own server, without Dynamo. The model comes next."""
     write_for_server: Callable[[Arguments, Launch], Arguments]
+    name_adapter: Callable[[Arguments, Launch, NamedAdapter], Arguments]
+    """Makes the engine's own server load the adapter as it starts."""
+    name_adapter_for_dynamo: Callable[[Arguments, Launch, NamedAdapter], Arguments] | None = None
+    """None if Dynamo loads adapters only into a running worker."""
 
 
-def is_gpu_count(size: int) -> bool:
-    return 1 <= size <= MAX_GPUS
+def same_layout(found: ParallelMapping | None, wanted: ParallelMapping) -> bool:
+    """With one GPU in a stage, TP, TEP and DEP are the same."""
+    if found is None or (found.devices, found.stages) != (wanted.devices, wanted.stages):
+        return False
+    return found == wanted or wanted.stage_devices == 1
+
+
+def with_listed(arguments: Arguments, flag: Flag, entry: str, is_replaced: Callable[[str], bool]) -> Arguments:
+    """Adds an entry to a flag that takes many, in place of any that it replaces."""
+    entries = arguments.items(flag)
+    if entry in entries:
+        return arguments
+    return arguments.without(flag).adding(flag, *(each for each in entries if not is_replaced(each)), entry)
 
 
 def has_stale_limits(

@@ -66,7 +66,10 @@ def _refusal(start: EngineStart) -> tuple[str, str] | None:
     if mapping.stages > 1 and lacks("sglang", start.version, "pipeline", architecture):
         return f"the class for {architecture} has no pipeline parallelism", "leave PP out"
     if start.adapter and start.shape.experts and mapping.attention_dp_size > 1 and mapping.tensor_size > 1:
-        return "LoRA adapters need one GPU for each data-parallel attention rank", "use TEP or DEP, or merge the adapter"
+        return (
+            "LoRA adapters need one GPU for each data-parallel attention rank",
+            "use TEP or DEP, or merge the adapter",
+        )
     return None
 
 

@@ -9,14 +9,15 @@ import json
 from shardplan.compiler.serving.arguments import Arguments, Flag, as_amount, option, switch
 from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
 from shardplan.compiler.serving.engine_rules import AdapterSlots, EngineRules, MlpSharding
-from shardplan.compiler.serving.shard_counts import is_deepseek_style
 from shardplan.compiler.serving.memory_settings import MemoryFlags
+from shardplan.compiler.serving.shard_counts import is_deepseek_style
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Diagnostics
 
 JSON_OVERRIDES = option("--override-engine-args")
 DOTTED_OVERRIDES = option("--trtllm")
 SERVER_OVERRIDES = option("--set")
+WORKER_FILE = option("--extra-engine-args")
 SERVER_FILE = option("--config", "--extra_llm_api_options")
 ATTENTION_DP = switch("--enable_attention_dp")
 TENSOR = option("--tp_size", "--tensor_parallel_size")
@@ -29,7 +30,7 @@ MEMORY = MemoryFlags(
     context=option("--max_seq_len"),
     cache_dtype=option("--kv_cache_dtype"),
     free_share=FREE_SHARE,
-    unmodelled=(option("--extra-engine-args"), SERVER_FILE),
+    unmodelled=(WORKER_FILE, SERVER_FILE),
 )
 
 # Each table leads from an override's key to the plain flag for the same setting.

@@ -71,7 +71,12 @@ MEMORY = MemoryFlags(
         "nvfp4_weight_only": (4.5, LINEAR_PARTS),
     },
     counts=(_LORA_SLOTS, _LORA_RANK),
-    unmodelled=(option("--lora-target-modules"), option("--quantization-config"), option("--num-gpu-blocks-override"), option("--config")),
+    unmodelled=(
+        option("--lora-target-modules"),
+        option("--quantization-config"),
+        option("--num-gpu-blocks-override"),
+        option("--config"),
+    ),
 )
 
 
@@ -155,7 +160,12 @@ def _refusal(start: EngineStart, balances_experts: bool) -> tuple[str, str] | No
     if start.version >= RESTRICTS_ADAPTERS and balances_experts:
         return "LoRA adapters cannot be served with --enable-eplb", "remove that flag, or merge the adapter"
     is_balanced_outside = arguments.has(HYBRID_BALANCING) or arguments.has(EXTERNAL_BALANCING)
-    if start.version >= RESTRICTS_ADAPTERS and is_balanced_outside and mapping.attention_dp_size > 1 and start.shape.experts:
+    if (
+        start.version >= RESTRICTS_ADAPTERS
+        and is_balanced_outside
+        and mapping.attention_dp_size > 1
+        and start.shape.experts
+    ):
         return "LoRA adapters on data-parallel ranks need vLLM's own load balancer", "merge the adapter, or use TEP"
     return None
 

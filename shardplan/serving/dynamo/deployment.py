@@ -6,13 +6,17 @@ from dataclasses import dataclass, replace
 
 from shardplan.compiler.serving.arguments import Arguments, Flag, option
 from shardplan.compiler.serving.engine import Engine
+from shardplan.compiler.serving.needs import USUAL_NODE, Needs, node_size_of
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
-from shardplan.serving.dynamo.resources import set_resources
-from shardplan.serving.dynamo.workers import Section, find_worker, section_at, workers_of
+from shardplan.serving.dynamo.dependents import NodeChange, left_alone
+from shardplan.serving.dynamo.images import release_of
+from shardplan.serving.dynamo.resources import Pods, node_size_in, pods_of, set_resources
+from shardplan.serving.dynamo.workers import Section, Worker, find_worker, role_by_flags, section_at, workers_of
 from shardplan.serving.edit_notes import edit_notes, several_nodes, unread_variables
 from shardplan.serving.engines import WRITERS
 from shardplan.serving.request import DeployRequest, verify_mapping
+from shardplan.serving.writer import Launch
 
 _SERVED_NAME = option("--served-model-name")
 
@@ -23,6 +27,7 @@ class EditedDeployment:
     worker: str
     engine: Engine
     diagnostics: Diagnostics
+    change: NodeChange
 
 
 def _copy_without_aliases(value: object) -> object:
@@ -57,30 +62,95 @@ def _other_model(request: DeployRequest, loaded: str | None, path: str) -> Itera
         yield codes.OTHER_MODEL.at(path, message, "if these differ, set what the worker loads with --model-path")
 
 
+def _node_notes(launch: Launch, node_size: int | None, largest_pod: int, path: str) -> Iterator[Diagnostic]:
+    """`node_size` is None if nothing told it."""
+    if node_size is None and 1 < largest_pod < launch.gpus_per_pod:
+        message = f"a pod now has {launch.gpus_per_pod} GPUs, and the largest in the base has {largest_pod}"
+        yield codes.NODE_SIZE.at(path, message, f"if a node has only {largest_pod}, add --gpus-per-node {largest_pod}")
+    if launch.gpus_per_pod < (size := node_size or USUAL_NODE):
+        yield from several_nodes(launch, f"a multiple of {size} GPUs would fill the nodes")
+
+
+def _with_mapping(arguments: Arguments, engine: Engine, launch: Launch, keeps_pods: bool) -> Arguments:
+    """A worker that already runs the mapping stays as it is, unless it is the only one and changes its phase."""
+    writer = WRITERS[engine.name]
+    edited = writer.write_for_dynamo(arguments, launch)
+    if not (keeps_pods and writer.has_mapping(arguments, launch)):
+        return edited
+    if not launch.serves_both_phases:
+        return arguments
+    # Only a change of phase sets or removes both limits.
+    before, after = engine.as_flags(arguments), engine.as_flags(edited)
+    has_new_limits = any(before.value(flag) != after.value(flag) for flag in writer.limit_flags)
+    lost_limits = all(before.has(flag) and not after.has(flag) for flag in writer.limit_flags)
+    return edited if (has_new_limits if launch.phase == "prefill" else lost_limits) else arguments
+
+
+def _with_adapter(
+    arguments: Arguments, engine: Engine, launch: Launch, request: DeployRequest, needs: Needs
+) -> Arguments:
+    if request.adapter is None:
+        return arguments
+    arguments = replace(needs, arguments=arguments).start(engine, launch.shape, launch.mapping).arguments
+    name_adapter = WRITERS[engine.name].name_adapter_for_dynamo
+    return name_adapter(arguments, launch, request.adapter) if name_adapter else arguments
+
+
+def _adapter_notes(request: DeployRequest, engine: Engine, worker: Worker) -> Iterator[Diagnostic]:
+    if (adapter := request.adapter) is None:
+        return
+    if WRITERS[engine.name].name_adapter_for_dynamo:
+        message = f"the worker loads the adapter from {adapter.path}"
+        yield codes.LOAD_ADAPTER.at(worker.path, message, "mount it there, or give its place with --adapter-path")
+    else:
+        message = (
+            f"the worker now has room for the adapter, and Dynamo loads adapters only into a running {engine.title}"
+        )
+        hint = f"set DYN_LORA_ENABLED=true on the worker, then have it load {adapter.path}"
+        yield codes.LOAD_ADAPTER.at(worker.path, message, hint)
+
+
 def edit_deployment(original: Section, request: DeployRequest) -> EditedDeployment:
     """A copy in which only the worker's arguments, GPU amounts and node count differ. Raises if it cannot be made."""
     document = section_at(_copy_without_aliases(original))
-    worker = find_worker(document, request.phase, request.worker)
+    worker, workers = find_worker(document, request.phase, request.worker), workers_of(document)
     call = worker.call()
-    engine = call.engine
-    if request.needs.engine not in (None, engine):
-        message = f"the worker {worker.name} runs {engine.name}"
+    if request.needs.engine and request.needs.engine.name != call.engine.name:
+        message = f"the worker {worker.name} runs {call.engine.name}"
         raise ShardplanError(codes.NO_WORKER.at(worker.path, message, "leave --engine out, or use another base"))
-    found = verify_mapping(request, replace(request.needs, engine=engine, arguments=call.arguments), worker.path)
+    given = request.engine_version
+    release, found = (given, ()) if given else release_of(worker, call.engine, call.arguments)
+    engine = call.engine.at(release)
 
-    writer = WRITERS[engine.name]
-    launch = replace(request.launch, serves_both_phases=len(workers_of(document)) == 1)
-    edited = writer.write_for_dynamo(_with_model(call.arguments, writer.model_flag, request.model_path), launch)
+    before = pods_of(worker)
+    largest_pod = max(pods_of(each).gpus_each or 0 for each in workers)
+    node_size = request.gpus_per_node or node_size_in(worker, workers) or node_size_of(request.needs.device)
+    launch = request.launch(engine, node_size or max(USUAL_NODE, largest_pod))
+    if request.gpus_per_node is None and before.nodes * (before.gpus_each or 0) == request.mapping.devices:
+        launch = replace(launch, nodes=before.nodes)
+    launch = replace(launch, serves_both_phases=len(workers) == 1 and role_by_flags(worker) is None)
+    change = NodeChange(worker, before, Pods(launch.nodes, launch.gpus_per_pod))
+    keeps_pods = change.after == before
+
+    needs = replace(request.needs, engine=engine, arguments=call.arguments, gpus_per_node=node_size)
+    found += verify_mapping(request, needs, worker.path)
+    model_flag = WRITERS[engine.name].model_flag
+    edited = _with_mapping(_with_model(call.arguments, model_flag, request.model_path), engine, launch, keeps_pods)
+    edited = _with_adapter(edited, engine, launch, request, needs)
     for key, items in call.lists_with(edited).items():
         if items or worker.container.get(key):
             worker.container[key] = items
-    set_resources(worker, launch)
 
     found += (
-        *_other_model(request, edited.value(writer.model_flag), worker.path),
+        *_other_model(request, edited.value(model_flag), worker.path),
         *unread_variables(edited, worker.path),
         *edit_notes(engine, launch, call.arguments, edited, worker.path),
+        *_adapter_notes(request, engine, worker),
     )
-    if launch.gpus_per_pod < request.gpus_per_node:
-        found += tuple(several_nodes(launch, f"a multiple of {request.gpus_per_node} GPUs would fill the nodes"))
-    return EditedDeployment(document, worker.name, engine, found)
+    if not keeps_pods:
+        set_resources(worker, launch)
+        found += (
+            *_node_notes(launch, node_size, largest_pod, worker.path),
+            *left_alone(document, change, edited, request.phase),
+        )
+    return EditedDeployment(document, worker.name, engine, found, change)

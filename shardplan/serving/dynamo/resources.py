@@ -1,11 +1,29 @@
-"""Sets a worker's GPU amounts and node count."""
+"""Reads and sets a worker's GPU amounts and node count."""
 
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from shardplan.compiler.serving.needs import node_size_of
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.serving.dynamo.workers import Section, Worker, section_at
 from shardplan.serving.writer import Launch
 
-_RDMA = "rdma/ib"
+RDMA = "rdma/ib"
+
+
+class Pods(NamedTuple):
+    """Of one replica of a worker."""
+
+    nodes: int
+    gpus_each: int | None
+    """None if the worker asks for no GPUs, or not by a plain number."""
+
+
+def as_count(value: object) -> int | None:
+    text = str(value)
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
 
 
 def _ensure_section(parent: Section, key: str) -> Section:
@@ -22,16 +40,41 @@ def _is_gpu(key: object) -> bool:
     return str(key).rpartition("/")[2] == "gpu"
 
 
+def amounts_of(worker: Worker) -> Iterator[Section]:
+    """Each section of the worker that lists resources."""
+    for owner in (worker.member, worker.container):
+        for place in (("limits",), ("requests",), ("limits", "custom"), ("requests", "custom")):
+            yield section_at(owner, "resources", *place)
+
+
+def pods_of(worker: Worker) -> Pods:
+    gpus = (as_count(amounts[key]) for amounts in amounts_of(worker) for key in amounts if _is_gpu(key))
+    return Pods(as_count(section_at(worker.member, "multinode").get("nodeCount")) or 1, next(gpus, None) or None)
+
+
+def pod_spec_of(worker: Worker) -> Section:
+    return section_at(worker.member, *(("extraPodSpec",) if worker.is_alpha else ("podTemplate", "spec")))
+
+
+def node_size_in(worker: Worker, workers: Sequence[Worker]) -> int | None:
+    """The GPUs in a node, if the deployment tells: a worker that spans nodes fills them, or a selector names them."""
+    own = pods_of(worker)
+    if own.nodes > 1 and own.gpus_each:
+        return own.gpus_each
+    placement = json.dumps([pod_spec_of(worker).get(key) for key in ("nodeSelector", "affinity")], default=str)
+    spanning = [pods.gpus_each for pods in map(pods_of, workers) if pods.nodes > 1 and pods.gpus_each]
+    size = max(spanning, default=node_size_of(placement))
+    return size and max(size, own.gpus_each or 0)
+
+
 def set_resources(worker: Worker, launch: Launch) -> None:
     """Changes the worker in place. Every GPU and RDMA amount becomes the number of GPUs in one pod."""
     resources = _ensure_section(worker.member if worker.is_alpha else worker.container, "resources")
     limits = _ensure_section(resources, "limits")
     if not any(map(_is_gpu, (*limits, *section_at(limits, "custom")))):
         limits["gpu" if worker.is_alpha else "nvidia.com/gpu"] = str(launch.gpus_per_pod)
-    for owner in (worker.member, worker.container):
-        for place in (("limits",), ("requests",), ("limits", "custom"), ("requests", "custom")):
-            amounts = section_at(owner, "resources", *place)
-            amounts.update({key: str(launch.gpus_per_pod) for key in amounts if _is_gpu(key) or key == _RDMA})
+    for amounts in amounts_of(worker):
+        amounts.update({key: str(launch.gpus_per_pod) for key in amounts if _is_gpu(key) or key == RDMA})
     if launch.nodes > 1:
         _ensure_section(worker.member, "multinode")["nodeCount"] = launch.nodes
     else:

@@ -48,11 +48,11 @@ def section_at(parent: object, *keys: str) -> Section:
     return parent if isinstance(parent, dict) else {}
 
 
-def _entries(items: object) -> list[tuple[int, Section]]:
+def entries_of(items: object) -> list[tuple[int, Section]]:
     return [(index, section_at(item)) for index, item in enumerate(items)] if isinstance(items, list) else []
 
 
-def _members(document: Section) -> Iterator[Worker]:
+def members_of(document: Section) -> Iterator[Worker]:
     spec = section_at(document, "spec")
     version = document.get("apiVersion")
     declared = ENGINES.get(str(spec.get("backendFramework")))
@@ -61,8 +61,8 @@ def _members(document: Section) -> Iterator[Worker]:
             container = section_at(service, "extraPodSpec", "mainContainer")
             yield Worker(str(name), f"spec.services.{name}", section_at(service), container, True, declared)
     elif version == _BETA:
-        for index, member in _entries(spec.get("components")):
-            containers = _entries(section_at(member, "podTemplate", "spec").get("containers"))
+        for index, member in entries_of(spec.get("components")):
+            containers = entries_of(section_at(member, "podTemplate", "spec").get("containers"))
             container = next((each for _, each in containers if each.get("name") == "main"), {})
             yield Worker(str(member.get("name")), f"spec.components.{index}", member, container, False, declared)
     else:
@@ -77,10 +77,10 @@ def workers_of(document: Section) -> list[Worker]:
             return kind in ("worker", *_ROLES)
         return engine_call(member.container, None) is not None
 
-    return [member for member in _members(document) if is_worker(member)]
+    return [member for member in members_of(document) if is_worker(member)]
 
 
-def _role_by_flags(worker: Worker) -> str | None:
+def role_by_flags(worker: Worker) -> str | None:
     if (call := worker.find_call()) is None:
         return None
     mode = call.arguments.value(option("--disaggregation-mode"))
@@ -95,7 +95,7 @@ def _role(worker: Worker) -> str | None:
     for key in ("subComponentType", "type", "componentType"):
         if worker.member.get(key) in _ROLES:
             return str(worker.member[key])
-    return _role_by_flags(worker) or next((role for role in _ROLES if role in worker.name.lower()), None)
+    return role_by_flags(worker) or next((role for role in _ROLES if role in worker.name.lower()), None)
 
 
 def find_worker(document: Section, phase: Phase, name: str | None) -> Worker:
@@ -105,7 +105,7 @@ def find_worker(document: Section, phase: Phase, name: str | None) -> Worker:
     if name is not None:
         matches = [worker for worker in workers if worker.name == name]
     elif len(workers) == 1:
-        matches = workers if _role_by_flags(workers[0]) in (None, phase) else []
+        matches = workers if role_by_flags(workers[0]) in (None, phase) else []
     else:
         matches = [worker for worker in workers if _role(worker) == phase]
         if not matches and phase == "decode":  # beside a prefill worker, the one without a role decodes

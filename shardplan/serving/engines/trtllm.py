@@ -7,6 +7,7 @@ take effect, so the mapping is written there, with every size spelled out.
 import json
 import re
 from collections.abc import Mapping
+from operator import methodcaller
 
 from shardplan.compiler.serving.arguments import Arguments, option, switch
 from shardplan.compiler.serving.engines.trtllm import (
@@ -24,35 +25,57 @@ from shardplan.compiler.serving.engines.trtllm import (
     SIZE_FLAGS,
     TENSOR,
     TOKENS,
+    WORKER_FILE,
     as_flags,
     dotted,
     json_overrides,
     override,
 )
-from shardplan.schemas.serving import DEP, TEP, TP, ParallelMapping
-from shardplan.serving.writer import PREFILL_TOKENS_PER_RANK, ArgumentWriter, Launch, has_stale_limits, is_gpu_count
+from shardplan.schemas.codes import serving as codes
+from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.serving import DEP, TP, ParallelMapping, mapping_of
+from shardplan.serving.writer import (
+    PREFILL_TOKENS_PER_RANK,
+    ArgumentWriter,
+    Launch,
+    NamedAdapter,
+    has_stale_limits,
+    same_layout,
+)
+
+_PIPELINE = OTHER_AXES["pipeline_parallel_size"]
+_LORA = "lora_config"
 
 
 def mapping_in(arguments: Arguments) -> ParallelMapping | None:
-    """The mapping that the arguments set, or None if their layout is not TP, TEP or DEP."""
+    """The mapping that the arguments set, or None if their layout has no label."""
     plain = as_flags(arguments)
-    size = plain.number(TENSOR, 1) or 0
-    expert = plain.number(EXPERT, 1)
-    if not is_gpu_count(size) or any(map(plain.has, OTHER_AXES.values())):
+    size, expert, stages = (plain.number(flag, 1) or 0 for flag in (TENSOR, EXPERT, _PIPELINE))
+    if plain.has(OTHER_AXES["context_parallel_size"]) or expert not in (1, size):
         return None
-    if plain.has(ATTENTION_DP):
-        return DEP(devices=size) if expert == size else None
-    if expert == 1:
-        return TP(devices=size)
-    return TEP(devices=size) if expert == size else None
+    if not plain.has(ATTENTION_DP):
+        return mapping_of(size, 1, stages, expert > 1)
+    found = mapping_of(1, size, stages, spreads_experts=True) if expert == size else None
+    return found and DEP(devices=found.devices, stages=stages)
+
+
+def _has_mapping(arguments: Arguments, launch: Launch) -> bool:
+    """A settings file could change any size that no override sets, unless the worker has only one GPU."""
+    sizes = ["tensor_parallel_size"]
+    if launch.shape.experts:
+        sizes += ["moe_expert_parallel_size", "enable_attention_dp"]
+    is_certain = launch.mapping.devices == 1 or not arguments.has(WORKER_FILE)
+    is_certain |= all(override(arguments, key) is not None for key in sizes)
+    return is_certain and same_layout(mapping_in(arguments), launch.mapping)
 
 
 def _mapping_overrides(mapping: ParallelMapping) -> dict[str, object]:
     return {
-        "tensor_parallel_size": mapping.devices,
-        **dict.fromkeys(OTHER_AXES, 1),
+        "tensor_parallel_size": mapping.stage_devices,
+        "pipeline_parallel_size": mapping.stages,
+        "context_parallel_size": 1,
         "moe_expert_parallel_size": mapping.expert_split,
-        "moe_tensor_parallel_size": mapping.devices // mapping.expert_split,
+        "moe_tensor_parallel_size": mapping.stage_devices // mapping.expert_split,
         "enable_attention_dp": isinstance(mapping, DEP),
     }
 
@@ -98,19 +121,46 @@ def _write_for_server(arguments: Arguments, launch: Launch) -> Arguments:
     limits = _limit_overrides(launch)
     replaced = {*MAPPING_KEYS, *limits}
     edited = arguments.without_values(SERVER_OVERRIDES, lambda assignment: re.split("[.=]", assignment)[0] in replaced)
-    edited = edited.without(EXPERT, ATTENTION_DP, *OTHER_AXES.values()).setting(TENSOR, mapping.devices)
+    edited = edited.without(EXPERT, ATTENTION_DP, *OTHER_AXES.values()).setting(TENSOR, mapping.stage_devices)
     for key, limit in limits.items():
         edited = edited.setting(LIMIT_FLAGS[key], limit)
     if not isinstance(mapping, TP):
-        edited = edited.adding(EXPERT, mapping.devices)
+        edited = edited.adding(EXPERT, mapping.stage_devices)
+    if mapping.stages > 1:
+        edited = edited.adding(_PIPELINE, mapping.stages)
     return edited.adding(ATTENTION_DP) if isinstance(mapping, DEP) else edited
+
+
+def _lora_settings(adapter: NamedAdapter) -> dict[str, object]:
+    return {"lora_dir": [adapter.path], "max_lora_rank": adapter.settings.rank}
+
+
+def _name_adapter(arguments: Arguments, launch: Launch, adapter: NamedAdapter) -> Arguments:
+    for key, value in _lora_settings(adapter).items():
+        start = f"{_LORA}.{key}="
+        arguments = arguments.without_values(SERVER_OVERRIDES, methodcaller("startswith", start))
+        arguments = arguments.adding(SERVER_OVERRIDES, start + json.dumps(value))
+    return arguments
+
+
+def _name_adapter_for_dynamo(arguments: Arguments, launch: Launch, adapter: NamedAdapter) -> Arguments:
+    if arguments.has(DOTTED_OVERRIDES):
+        message = "an adapter's folder is a list, which --trtllm.* flags cannot hold"
+        raise ShardplanError(codes.CANNOT_EDIT.at("", message, "move those settings into --override-engine-args"))
+    others = override(arguments, _LORA)
+    return _with_overrides(
+        arguments, {_LORA: (others if isinstance(others, dict) else {}) | _lora_settings(adapter)}, []
+    )
 
 
 WRITER = ArgumentWriter(
     model_flag=option("--model-path", "--model"),
     settings_file_flag=SERVER_FILE,
     limit_flags=(BATCH, TOKENS),
+    has_mapping=_has_mapping,
     write_for_dynamo=_write_for_dynamo,
     server_command=("trtllm-serve",),
     write_for_server=_write_for_server,
+    name_adapter=_name_adapter,
+    name_adapter_for_dynamo=_name_adapter_for_dynamo,
 )

@@ -1,21 +1,41 @@
-"""Writes a mapping into the arguments of vLLM 0.36."""
+"""Writes a mapping and an adapter into the arguments of vLLM."""
 
-from shardplan.compiler.serving.arguments import Arguments, as_amount, option, switch
-from shardplan.compiler.serving.engines.vllm import EXPERT_BALANCING, MEMORY
-from shardplan.schemas.serving import DEP, TEP, TP, ParallelMapping
-from shardplan.serving.writer import PREFILL_TOKENS_PER_RANK, ArgumentWriter, Launch, has_stale_limits, is_gpu_count
+import json
+
+from shardplan.compiler.serving.arguments import Arguments, as_amount, listing, option, switch
+from shardplan.compiler.serving.engines.vllm import (
+    BATCHED_BACKEND_TOKENS,
+    EXPERT_BALANCING,
+    EXTERNAL_BALANCING,
+    HYBRID_BALANCING,
+    MEMORY,
+    MIXED_EXPERT_FORMATS,
+    TOKENS,
+    WITHOUT_CHUNKS,
+    uses_batched_backend,
+)
+from shardplan.schemas.serving import DEP, TP, ParallelMapping, mapping_of
+from shardplan.serving.writer import (
+    PREFILL_TOKENS_PER_RANK,
+    ArgumentWriter,
+    Launch,
+    NamedAdapter,
+    has_stale_limits,
+    same_layout,
+    with_listed,
+)
 
 TENSOR = option("--tensor-parallel-size", "-tp")
 DATA = option("--data-parallel-size", "-dp", "--dp")
 EXPERT = switch("--enable-expert-parallel", "-ep")
+PIPELINE = option("--pipeline-parallel-size", "-pp", "--pp")
+LOCAL_DATA = option("--data-parallel-size-local", "-dpl")
 OTHER_AXES = (
-    option("--pipeline-parallel-size", "-pp", "--pp"),
     option("--prefill-context-parallel-size", "-pcp"),
     option("--decode-context-parallel-size", "-dcp"),
 )
 # Every edit removes these. `--tp` is among them because Dynamo's worker does not accept that abbreviation.
-OUTDATED = (option("--tp"), switch("--no-enable-expert-parallel"), option("--data-parallel-size-local", "-dpl"))
-HYBRID_BALANCING = switch("--data-parallel-hybrid-lb", "-dph")
+OUTDATED = (option("--tp"), switch("--no-enable-expert-parallel"))
 NEED_EXPERT_PARALLEL = (
     EXPERT_BALANCING,
     option("--eplb-config"),
@@ -23,65 +43,92 @@ NEED_EXPERT_PARALLEL = (
     switch("--enable-elastic-ep"),
 )
 NEED_ATTENTION_DP = (
-    switch("--data-parallel-external-lb", "-dpe"),
+    EXTERNAL_BALANCING,
     option("--data-parallel-rank", "-dpn"),
     option("--data-parallel-start-rank", "-dpr"),
 )
 BATCH = option("--max-num-seqs")
-TOKENS = option("--max-num-batched-tokens")
+ADAPTERS = listing("--lora-modules")
 
 
 def _longest_request(arguments: Arguments, launch: Launch) -> int:
-    return as_amount(arguments.value(MEMORY.context) or "", MEMORY.units) or launch.model_context or 0
+    return as_amount(arguments.value(MEMORY.context) or "", MEMORY.units) or launch.shape.context or 0
+
+
+def _prefill_tokens(arguments: Arguments, launch: Launch) -> int:
+    """The limit is per rank. Without chunked prefill, vLLM refuses one that is below the longest request."""
+    longest = _longest_request(arguments, launch) if arguments.has(WITHOUT_CHUNKS) else 0
+    return max(PREFILL_TOKENS_PER_RANK, longest)
 
 
 def _write_limits(arguments: Arguments, launch: Launch, previous: ParallelMapping | None) -> Arguments:
-    # The token limit is per rank. Without chunked prefill, vLLM refuses one that is below the longest request.
-    tokens = PREFILL_TOKENS_PER_RANK
-    if arguments.has(switch("--no-enable-chunked-prefill")):
-        tokens = max(tokens, _longest_request(arguments, launch))
+    mapping, tokens = launch.mapping, _prefill_tokens(arguments, launch)
     if launch.phase == "prefill":
-        return arguments.setting(BATCH, launch.mapping.attention_dp_size).setting(TOKENS, tokens)
+        return arguments.setting(BATCH, mapping.attention_dp_size).setting(TOKENS, tokens)
     found = (arguments.value(BATCH), arguments.value(TOKENS))
-    stale = has_stale_limits(launch, previous, found, lambda mapping: (mapping.attention_dp_size, tokens))
-    return arguments.without(BATCH, TOKENS) if stale else arguments
+    if has_stale_limits(launch, previous, found, lambda each: (each.attention_dp_size, tokens)):
+        return arguments.without(BATCH, TOKENS)
+    # vLLM refuses a batch limit above its token limit, whose default this mapping may lower.
+    batch = arguments.number(BATCH, 0) or 0
+    is_lowered = uses_batched_backend(arguments, mapping.expert_split > 1, mapping.attention_dp_size)
+    if is_lowered and batch > BATCHED_BACKEND_TOKENS and not (arguments.has(TOKENS) or arguments.has(WITHOUT_CHUNKS)):
+        return arguments.adding(TOKENS, batch)
+    return arguments
 
 
 def _write(arguments: Arguments, launch: Launch) -> Arguments:
     mapping = launch.mapping
-    edited = arguments.without(DATA, EXPERT, *OTHER_AXES, *OUTDATED).setting(TENSOR, mapping.tensor_size)
-    edited = _write_limits(edited, launch, mapping_in(arguments)).updating(option("--nnodes"), launch.nodes)
+    edited = arguments.without(DATA, EXPERT, PIPELINE, LOCAL_DATA, *OTHER_AXES, *OUTDATED)
+    edited = _write_limits(edited.setting(TENSOR, mapping.tensor_size), launch, mapping_in(arguments))
+    edited = edited.updating(option("--nnodes"), launch.nodes)
     if mapping.expert_split == 1:
         edited = edited.without(*NEED_EXPERT_PARALLEL)
     if mapping.attention_dp_size == 1:
         edited = edited.without(*NEED_ATTENTION_DP)
-    if isinstance(mapping, DEP):
-        edited = edited.adding(DATA, mapping.devices)
+    if isinstance(mapping, DEP) or mapping.attention_dp_size > 1:
+        edited = edited.adding(DATA, mapping.attention_dp_size)
     if not isinstance(mapping, TP):
         edited = edited.adding(EXPERT)
-    if isinstance(mapping, DEP) and launch.nodes > 1 and edited.has(HYBRID_BALANCING):
-        return edited.adding(option("--data-parallel-size-local"), launch.gpus_per_pod)
+    if mapping.stages > 1:
+        edited = edited.adding(PIPELINE, mapping.stages)
+    # These two count the data-parallel ranks of one node, so each node must hold whole ranks.
+    ranks_on_node, remainder = divmod(mapping.attention_dp_size, launch.nodes)
+    if launch.nodes > 1 and not remainder and (edited.has(HYBRID_BALANCING) or arguments.has(LOCAL_DATA)):
+        return edited.adding(LOCAL_DATA, ranks_on_node)
     return edited.without(HYBRID_BALANCING)
 
 
 def mapping_in(arguments: Arguments) -> ParallelMapping | None:
-    """The mapping that the arguments set, or None if their layout is not TP, TEP or DEP."""
-    tensor = arguments.number(TENSOR, 1) or 0
-    data = arguments.number(DATA, 1) or 0
-    if not is_gpu_count(tensor * data) or any(arguments.number(axis, 1) != 1 for axis in OTHER_AXES):
+    """The mapping that the arguments set, or None if their layout has no label."""
+    tensor, data, stages = (arguments.number(flag, 1) or 0 for flag in (TENSOR, DATA, PIPELINE))
+    if any(arguments.number(axis, 1) != 1 for axis in OTHER_AXES):
         return None
-    if arguments.has(EXPERT) and arguments.has(DATA) and tensor == 1:
-        return DEP(devices=data)
-    if data > 1:
-        return None
-    return TEP(devices=tensor) if arguments.has(EXPERT) else TP(devices=tensor)
+    if arguments.has(EXPERT) and arguments.has(DATA) and tensor == data == stages == 1:
+        return DEP(devices=1)
+    return mapping_of(tensor, data, stages, arguments.has(EXPERT))
+
+
+def _has_mapping(arguments: Arguments, launch: Launch) -> bool:
+    return same_layout(mapping_in(arguments), launch.mapping)
+
+
+def _name_adapter(arguments: Arguments, launch: Launch, adapter: NamedAdapter) -> Arguments:
+    described: dict[str, object] = {"name": adapter.name, "path": adapter.path}
+    if arguments.has(MIXED_EXPERT_FORMATS) and "fused_experts" in adapter.settings.features:
+        described["is_3d_lora_weight"] = True
+    # vLLM reads an entry as JSON if it has a comma.
+    is_plain = len(described) == 2 and "," not in adapter.path
+    entry = f"{adapter.name}={adapter.path}" if is_plain else json.dumps(described)
+    return with_listed(arguments, ADAPTERS, entry, lambda other: other.startswith(f"{adapter.name}="))
 
 
 WRITER = ArgumentWriter(
     model_flag=option("--model"),
     settings_file_flag=option("--config"),
     limit_flags=(BATCH, TOKENS),
+    has_mapping=_has_mapping,
     write_for_dynamo=_write,
     server_command=("vllm", "serve"),
     write_for_server=_write,
+    name_adapter=_name_adapter,
 )
