@@ -1,12 +1,13 @@
 """Whether an engine serves an adapter, and what to change if it does not."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from shardplan.compiler.adapters.merging import MERGEABLE_SCHEMES
 from shardplan.compiler.serving.engine import Engine
 from shardplan.schemas.codes import serving as codes
-from shardplan.schemas.diagnostic import Diagnostic
+from shardplan.schemas.diagnostic import Code, Diagnostic
 from shardplan.schemas.names import leaf_of
 from shardplan.schemas.plan.adapters import (
     ResolvedAdapter,
@@ -22,6 +23,7 @@ from shardplan.schemas.serving.shape import ServingShape
 
 _EMBEDDINGS = ("lm_head", "embed_tokens", "embed_out", "embed_in", "wte", "embeddings", "word_embeddings")
 _TOWER = re.compile(r"(^|\.)(vis(ion|ual)|audio|multi_modal|embed_vision|embed_audio)\w*\.")
+_FUSED_EXPERTS = re.compile(r".*\.experts(?=(\.[a-z_]+)?$)")
 _ROUTER = re.compile(r"\.(gate|router)(\.\w+)?$")
 
 # For each feature: what the adapter has, and how to train it without.
@@ -33,7 +35,10 @@ _FEATURES: dict[AdapterFeature, tuple[str, str]] = {
     "scoring_head": ("a scoring head", ""),
     "embeddings": ("LoRA on the embedding or the head", "without them in targets"),
     "routers": ("LoRA on the routers", "without them in targets"),
+    "fused_qkv": ("LoRA on a fused qkv_proj", "with exclude: [qkv_proj]"),
+    "fused_mlp": ("LoRA on a fused gate_up_proj", "with exclude: [gate_up_proj]"),
     "fused_experts": ("LoRA on fused experts", "with targets: [attention]"),
+    "partial_experts": ("LoRA on only one matrix of fused experts", "with both in targets, or neither"),
     "separate_experts": ("LoRA on each expert apart", "with targets: [attention]"),
     "tower": ("LoRA outside the language model", "without the tower in targets"),
     "rslora": ("rsLoRA's scale", "without rslora, and with alpha times the square root of the rank"),
@@ -45,6 +50,9 @@ _FEATURES: dict[AdapterFeature, tuple[str, str]] = {
 
 def features_of_modules(modules: Collection[str]) -> Iterator[AdapterFeature]:
     """The features that follow from the names of the adapted layers."""
+    matrices = Counter(found[0] for module in modules if (found := _FUSED_EXPERTS.match(module)))
+    if 1 in matrices.values():
+        yield "partial_experts"
     for module in modules:
         if _TOWER.search(module):
             yield "tower"
@@ -52,8 +60,12 @@ def features_of_modules(modules: Collection[str]) -> Iterator[AdapterFeature]:
             yield "embeddings"
         elif re.search(r"\.experts\.[0-9]+\.", module):
             yield "separate_experts"
-        elif re.search(r"\.experts(\.|$)", module):
+        elif _FUSED_EXPERTS.match(module):
             yield "fused_experts"
+        elif leaf_of(module) == "qkv_proj":
+            yield "fused_qkv"
+        elif leaf_of(module) == "gate_up_proj":
+            yield "fused_mlp"
         elif _ROUTER.search(module):
             yield "routers"
 
@@ -102,35 +114,39 @@ def certain_adapters(adapters: Sequence[ResolvedAdapter]) -> list[ResolvedAdapte
     return [each for each in adapters if not (each is rows and rows.only_if_labelled)]
 
 
-def _problems(adapter: ServedAdapter, shape: ServingShape, engine: Engine) -> Iterator[tuple[str, str]]:
-    """What the engine does not serve, and how to train without it."""
-    limits = engine.adapter_limits(engine.version, shape)
+def _problems(adapter: ServedAdapter, shape: ServingShape, engine: Engine) -> Iterator[tuple[Code, str, str]]:
+    """What the engine does with the adapter, and how to train without the cause."""
+    limits, refused = engine.adapter_limits(engine.version, shape), codes.ADAPTER_NOT_SERVED
     if adapter.method != "lora":
-        yield f"an adapter of the kind {adapter.method}", "one LoRA adapter instead"
-    elif not limits.takes_lora:
-        yield f"any adapter on {shape.architecture}", ""
-    else:
-        if limits.most_rank and adapter.rank > limits.most_rank:
-            yield f"an adapter that is exported with rank {adapter.rank}", f"to a rank of at most {limits.most_rank}"
-        for feature in adapter.features:
-            if feature not in limits.features:
-                what, instead = _FEATURES[feature]
-                yield f"an adapter with {what}", instead
+        yield refused, f"cannot serve an adapter of the kind {adapter.method}", "one LoRA adapter instead"
+        return
+    if not limits.takes_lora:
+        yield refused, f"cannot serve any adapter on {shape.architecture}", ""
+        return
+    if limits.most_rank and adapter.rank > limits.most_rank:
+        instead = f"so that the export has a rank of at most {limits.most_rank}"
+        yield refused, f"cannot serve an adapter that is exported with rank {adapter.rank}", instead
+    for feature in adapter.features:
+        what, instead = _FEATURES[feature]
+        if feature in limits.skipped:
+            yield codes.ADAPTER_PARTLY_APPLIED, f"will load the adapter, and leave out its {what}", instead
+        elif feature not in limits.features:
+            yield refused, f"cannot serve an adapter with {what}", instead
 
 
-def adapter_errors(
+def check_adapter(
     adapter: ServedAdapter | None, shape: ServingShape, engines: Sequence[Engine], how_to_merge: str
 ) -> Iterator[Diagnostic]:
     if adapter is None:
         return
-    refusing: dict[tuple[str, str], list[str]] = {}
+    affected: dict[tuple[Code, str, str], list[str]] = {}
     for engine in engines:
         for problem in _problems(adapter, shape, engine):
-            refusing.setdefault(problem, []).append(engine.release_title)
-    for (what, instead), titles in refusing.items():
+            affected.setdefault(problem, []).append(engine.release_title)
+    for (code, effect, instead), titles in affected.items():
         fixes = [how_to_merge] if adapter.can_merge else []
         fixes += [f"train {instead}"] if instead else []
         if len(titles) < len(engines):
-            fixes.append("name another engine")
+            fixes.append("name an engine that serves it")
         hint = ", or ".join(fixes) or "load it with shardplan.load_adapted instead"
-        yield codes.ADAPTER_NOT_SERVED.at("adapter", f"{' and '.join(titles)} cannot serve {what}", hint)
+        yield code.at("adapter", f"{' and '.join(titles)} {effect}", hint)

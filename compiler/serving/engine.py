@@ -33,6 +33,8 @@ class AdapterLimits:
 
     features: frozenset[AdapterFeature] = frozenset()
     """The features that it applies correctly."""
+    skipped: frozenset[AdapterFeature] = frozenset()
+    """The layers that it loads without complaint, and then leaves unadapted."""
     most_rank: int | None = None
     takes_lora: bool = True
     """False if its class for the model takes no adapter at all."""

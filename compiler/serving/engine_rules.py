@@ -45,6 +45,8 @@ class AdapterSlots:
     expert_rank: int
     on_embeddings: bool = False
     fully_sharded: bool = False
+    fuses_projections: bool = False
+    """Whether the query, key and value share one pair, as do the gate and the up projection."""
     fuses_experts: bool = False
     """Whether an expert's gate and up projection share one pair."""
 

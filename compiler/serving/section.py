@@ -1,6 +1,6 @@
 """Compiles a spec's `serving` section, and judges a stored one again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, get_args
 
 from returns.result import Failure, Result, Success
@@ -8,7 +8,7 @@ from returns.result import Failure, Result, Success
 from shardplan.compiler.devices import GPUS, hardware_of
 from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.results import Checked, errors_of
-from shardplan.compiler.serving.adapters import adapter_errors, certain_adapters, served_adapter
+from shardplan.compiler.serving.adapters import certain_adapters, check_adapter, served_adapter
 from shardplan.compiler.serving.arguments import Arguments
 from shardplan.compiler.serving.engines import ENGINES
 from shardplan.compiler.serving.needs import Needs
@@ -23,7 +23,7 @@ from shardplan.compiler.serving.verdicts import (
 from shardplan.compiler.wording import either, suggest
 from shardplan.schemas.codes import INVALID_VALUE
 from shardplan.schemas.codes import serving as codes
-from shardplan.schemas.diagnostic import Diagnostics, has_errors
+from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, has_errors
 from shardplan.schemas.plan import PlannedCluster, PlannedPhase, PlannedServing
 from shardplan.schemas.plan.adapters import ResolvedAdapter, exports_whole_model
 from shardplan.schemas.serving import ParallelMapping, Phase, ServingNeeds, Verdict
@@ -124,15 +124,16 @@ def _plan_phase(
     return checked(given)
 
 
-def _adapter_errors(adapter: ServedAdapter | None, shape: ServingShape, needs: Needs) -> Diagnostics:
-    return tuple(adapter_errors(adapter, shape, needs.engines, "set merge: true"))
+def _adapter_findings(adapter: ServedAdapter | None, shape: ServingShape, needs: Needs) -> Diagnostics:
+    return tuple(check_adapter(adapter, shape, needs.engines, "set merge: true"))
 
 
-def _adapter_warnings(adapters: Sequence[ResolvedAdapter], shape: ServingShape, needs: Needs) -> Diagnostics:
+def _adapter_warnings(adapters: Sequence[ResolvedAdapter], shape: ServingShape, needs: Needs) -> Iterator[Diagnostic]:
     """For an adapter that is served as long as the run adds no token rows to it."""
-    possible = _adapter_errors(served_adapter(adapters), shape, needs) if needs.adapter else ()
     cause = "the run trains such rows if the data labels a token that the model never learned"
-    return tuple(codes.ADAPTER_MAY_NOT_SERVE.at(each.path, f"{each.message}: {cause}", each.hint) for each in possible)
+    for found in _adapter_findings(served_adapter(adapters), shape, needs) if needs.adapter else ():
+        is_error = found.severity == "error"
+        yield codes.ADAPTER_MAY_NOT_SERVE.at(found.path, f"{found.message}: {cause}", found.hint) if is_error else found
 
 
 def _plan_section(
@@ -146,7 +147,7 @@ def _plan_section(
 
     needs = _needs(section, cluster, "decode", adapter)
     general = tuple(model_warnings(shape, needs))
-    if refused := _adapter_errors(adapter, shape, needs):
+    if has_errors(refused := _adapter_findings(adapter, shape, needs)):
         return Failure(refused + general)
     prefill, decode = plan_phase("prefill", section.prefill), plan_phase("decode", section.decode)
     if errors := errors_of(prefill, decode):
@@ -162,7 +163,7 @@ def _plan_section(
                 shape=shape,
                 adapter=adapter,
             ),
-            general + _adapter_warnings(adapters, shape, needs) + prefill_notes + decode_notes,
+            (*general, *_adapter_warnings(adapters, shape, needs), *prefill_notes, *decode_notes),
         )
         for planned_prefill, prefill_notes in prefill
         for planned_decode, decode_notes in decode
@@ -189,8 +190,5 @@ def broken_mappings(planned: PlannedServing) -> Diagnostics:
     for_prefill, for_decode = (_needs(planned, cluster, phase, planned.adapter) for phase in get_args(Phase))
     prefill = _plan_phase(shape, for_prefill, cluster, "prefill", planned.prefill.mapping)
     decode = _plan_phase(shape, for_decode, cluster, "decode", planned.decode.mapping)
-    return (
-        *_unknown_engine(planned),
-        *_adapter_errors(planned.adapter, shape, for_decode),
-        *errors_of(prefill, decode),
-    )
+    refused = (found for found in _adapter_findings(planned.adapter, shape, for_decode) if found.severity == "error")
+    return (*_unknown_engine(planned), *refused, *errors_of(prefill, decode))

@@ -39,8 +39,9 @@ def adapter_bytes(local: Iterable[LocalMatrices], slots: AdapterSlots | None, te
     extra_shards = tensor_size if slots.fully_sharded else 1
     parameters = 0.0
     for each in local:
-        pairs = 1 if each.role == "experts" and slots.fuses_experts else each.fused
-        a = pairs * each.inputs / (extra_shards if each.sharded == "outputs" else 1)
+        is_one_pair = slots.fuses_experts if each.role == "experts" else slots.fuses_projections
+        inputs = each.inputs * (tensor_size if each.role == "embedding" else 1)  # every GPU looks up every token
+        a = (1 if is_one_pair else each.fused) * inputs / (extra_shards if each.sharded == "outputs" else 1)
         b = each.outputs / (extra_shards if each.sharded == "inputs" else 1)
         parameters += each.count * _slot_rank(each, slots) * (a + b)
     return round(slots.count * parameters * _UNQUANTIZED_BITS / 8)

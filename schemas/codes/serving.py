@@ -48,6 +48,9 @@ ADAPTER_NOT_SERVED = Code("adapter-not-served", "error", "The engine would refus
 ADAPTER_MAY_NOT_SERVE = Code(
     "adapter-may-not-serve", "warning", "The engine refuses what the run may add to the adapter."
 )
+ADAPTER_PARTLY_APPLIED = Code(
+    "adapter-partly-applied", "warning", "The engine loads the adapter and skips some layers."
+)
 LOAD_ADAPTER = Code("load-adapter", "note", "What is left to do before requests can name the adapter.")
 
 # Deployments

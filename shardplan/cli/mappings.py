@@ -88,7 +88,7 @@ def mappings(
         gpus_per_node=gpus_per_node,
         adapter=served.adapter.settings if served.adapter else None,
     )
-    require_servable(shape, needs)
+    report(require_servable(shape, needs))
     knows_memory = needs.memory_bytes is not None and not shape.unknown
     verdicts = [judge(shape, each, needs) for each in chosen] or judge_all(shape, counts, needs)
     fewest = smallest(shape, needs) if knows_memory else ()

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from shardplan.compiler.serving.adapters import adapter_errors
+from shardplan.compiler.serving.adapters import check_adapter
 from shardplan.compiler.serving.engine import Engine
 from shardplan.compiler.serving.needs import Needs
 from shardplan.compiler.serving.verdicts import diagnostics_for, judge, model_warnings
-from shardplan.schemas.diagnostic import Diagnostics, ShardplanError
+from shardplan.schemas.diagnostic import Diagnostics, ShardplanError, has_errors
 from shardplan.schemas.serving import ParallelMapping, Phase
 from shardplan.schemas.serving.shape import ServingShape
 from shardplan.schemas.serving.versions import Version
@@ -40,18 +40,22 @@ class DeployRequest:
         return Launch(mapping, self.phase, self.shape, engine.version, mapping.devices // per_pod)
 
 
-def require_servable(shape: ServingShape, needs: Needs) -> None:
-    """Raises if the engine's arguments or the adapter rule out every mapping."""
-    refused = adapter_errors(needs.adapter, shape, needs.engines, "serve a merged model (shardplan export --merge)")
-    if errors := needs.argument_errors or tuple(found.with_path("") for found in refused):
-        raise ShardplanError(*errors)
+def require_servable(shape: ServingShape, needs: Needs) -> Diagnostics:
+    """The warnings about the adapter. Raises if it or the engine's arguments rule out every mapping."""
+    about_adapter = check_adapter(
+        needs.adapter, shape, needs.engines, "serve a merged model (shardplan export --merge)"
+    )
+    found = needs.argument_errors or tuple(each.with_path("") for each in about_adapter)
+    if has_errors(found):
+        raise ShardplanError(*found)
+    return found
 
 
 def verify_mapping(request: DeployRequest, needs: Needs, path: str) -> Diagnostics:
     """The mapping's warnings and notes, placed at `path`. Raises if the mapping or the arguments are invalid."""
-    require_servable(request.shape, needs)
+    found = require_servable(request.shape, needs)
     verdict = judge(request.shape, request.mapping, needs)
-    found = (*diagnostics_for(request.shape, verdict, needs, path), *model_warnings(request.shape, needs))
+    found += (*diagnostics_for(request.shape, verdict, needs, path), *model_warnings(request.shape, needs))
     if not verdict.valid:
         raise ShardplanError(*found)
     return found

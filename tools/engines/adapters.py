@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from shardplan.api import check
-from shardplan.compiler.serving.adapters import adapter_errors
+from shardplan.api import check_file
+from shardplan.compiler.serving.adapters import check_adapter
 from shardplan.compiler.serving.verdicts import judge
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.saved_adapter import OWN_CONFIG, PEFT_CONFIG
@@ -29,12 +29,34 @@ _SIZES = {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 4, 
 _SIZES |= {"head_dim": 64, "intermediate_size": 512, "vocab_size": _WORDS, "max_position_embeddings": 512}
 _COMMON = {"dtype": "bfloat16", "tie_word_embeddings": False, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _MODELS: dict[str, dict[str, object]] = {
     "llama": {"architectures": ["LlamaForCausalLM"], **_SIZES},
     "phi3": {"architectures": ["Phi3ForCausalLM"], **_SIZES, "original_max_position_embeddings": 512},
     "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], **_SIZES, **_EXPERTS, "num_experts": 4},
-    "mixtral": {"architectures": ["MixtralForCausalLM"], **_SIZES, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "gpt_oss": {"architectures": ["GptOssForCausalLM"], **_SIZES, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": {"architectures": ["MixtralForCausalLM"], **_SIZES, **_LOCAL_EXPERTS},
+    "gpt_oss": {"architectures": ["GptOssForCausalLM"], **_SIZES, **_LOCAL_EXPERTS},
+    "minimax_m2": {"architectures": ["MiniMaxM2ForCausalLM"], "rotary_dim": 64, **_SIZES, **_LOCAL_EXPERTS},
+    "granitemoe": {"architectures": ["GraniteMoeForCausalLM"], **_SIZES, **_LOCAL_EXPERTS},
+    "phimoe": {"architectures": ["PhimoeForCausalLM"], **_SIZES, **_LOCAL_EXPERTS},
+    "glm4": {"architectures": ["Glm4ForCausalLM"], **_SIZES},
+    "gemma3_text": {"architectures": ["Gemma3ForCausalLM"], **_SIZES, "tie_word_embeddings": True},
+    "deepseek_v3": {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        **_SIZES,
+        **_EXPERTS,
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "n_shared_experts": 1,
+        "first_k_dense_replace": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "kv_lora_rank": 512,
+        "q_lora_rank": 128,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
     "gpt2": {"architectures": ["GPT2LMHeadModel"], "n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": _WORDS},
 }
 _LORA = {"scheme": "lora"}
@@ -64,9 +86,7 @@ _KINDS: dict[str, tuple[str, dict[str, object]]] = {
     "experts": ("qwen3_moe", {"adapter": _LORA}),
     "experts-down": ("qwen3_moe", {"adapter": {"targets": ["down_proj"]}}),
     "beside-experts": ("qwen3_moe", {"adapter": {"targets": ["attention"]}}),
-    "mixtral": ("mixtral", {"adapter": _LORA}),
-    "gpt-oss": ("gpt_oss", {"adapter": _LORA}),
-    "gpt2": ("gpt2", {"adapter": _LORA}),
+    **{f"on-{model_type}": (model_type, {"adapter": _LORA}) for model_type in list(_MODELS)[3:]},
 }
 
 
@@ -110,12 +130,13 @@ def exported_adapters(parent: Path) -> Iterator[Path]:
         yield folder
 
 
-def _foreseen(oracle: Oracle, folder: Path) -> bool:
-    """Whether `check` refuses the adapter once the spec has a `serving` section."""
+def _foreseen(oracle: Oracle, folder: Path) -> set[str]:
+    """The codes that `check` has for the adapter once the spec has a `serving` section."""
     serving = {"engine": oracle.release.engine, "engine_version": oracle.release.version}
     spec = folder / "with-serving.yaml"
     spec.write_text(json.dumps(_spec(folder.name) | {"serving": serving, "output": "unused"}))
-    return any(found.code == codes.ADAPTER_NOT_SERVED.slug for found in check(spec))
+    slugs = {codes.ADAPTER_NOT_SERVED.slug, codes.ADAPTER_PARTLY_APPLIED.slug}
+    return {found.code for found in check_file(spec).diagnostics} & slugs
 
 
 def _as_peft_wrote_it(export: Path) -> ServedModel | None:
@@ -129,19 +150,25 @@ def _as_peft_wrote_it(export: Path) -> ServedModel | None:
 def _excuse(served: ServedModel) -> str | None:
     """An engine loads these, and then computes something else than was trained."""
     features = served.adapter.settings.features if served.adapter else ()
-    ignored = [each for each in features if each in ("rslora", "bias", "base_weights", "token_rows", "scoring_head")]
+    ignored = [
+        each
+        for each in features
+        if each in ("rslora", "bias", "base_weights", "token_rows", "scoring_head", "mixed_ranks")
+    ]
     return f"it would ignore {ignored[0]}" if ignored else None
 
 
 def sweep_adapter(oracle: Oracle, folder: Path, tally: Tally) -> None:
     engine, served, export = engine_of(oracle), load_served(str(folder / "run")), folder / "run" / "model"
     adapter, shape = served.adapter and served.adapter.settings, served.shape
-    refused = list(adapter_errors(adapter, shape, [engine], ""))
-    if bool(refused) != _foreseen(oracle, folder):
+    findings = list(check_adapter(adapter, shape, [engine], ""))
+    refused, slugs = [found for found in findings if found.severity == "error"], {found.code for found in findings}
+    if slugs != _foreseen(oracle, folder):
         tally.fail("CHECK DIFFERS", folder.name, "`check` of the spec and `deploy` of its export disagree")
-    if (plain := _as_peft_wrote_it(export)) and plain.adapter:
+    if adapter and (plain := _as_peft_wrote_it(export)) and plain.adapter:
         read = plain.adapter.settings
-        if bool(refused) != any(adapter_errors(read, shape, [engine], "")) or not (refused or read == adapter):
+        is_same = (read.rank, set(read.features)) == (adapter.rank, set(adapter.features))
+        if slugs != {found.code for found in check_adapter(read, shape, [engine], "")} or not (refused or is_same):
             tally.fail("PEFT DIFFERS", folder.name, f"{read} from peft's files, and {adapter} from shardplan's")
     base = Path(served.source.path)
     needs = replace(needs_on(engine, "h100-80gb"), adapter=adapter)
@@ -151,5 +178,9 @@ def sweep_adapter(oracle: Oracle, folder: Path, tally: Tally) -> None:
         request = DeployRequest(str(base), shape, mapping, "decode", needs=needs, adapter=served.adapter)
         answer = oracle.ask("build", command_words(engine, request), [base, export])
         tally.verdict(case, refused + sharding_errors(verdict), answer.refusal, _excuse(served))
-        if verdict.capacity and answer.adapter_bytes and answer.request_bytes and not refused:
+        if mapping.stages == 1 and not refused and bool(answer.unapplied_layers) != bool(findings):
+            tally.fail("WRONG WARNING", case, f"the engine leaves out {answer.unapplied_layers} layers")
+        # Whether older releases keep slots for the embeddings depends on the class, and the estimate counts them.
+        is_newest_vllm = engine.name == "vllm" and engine.version == engine.newest
+        if verdict.capacity and answer.adapter_bytes and is_newest_vllm and not findings:
             tally.size("slots", case, verdict.capacity.adapter_bytes, answer.adapter_bytes, SLOTS_TOLERANCE)

@@ -38,6 +38,8 @@ class EngineAnswer:
     weight_bytes: int | None = None
     request_bytes: int | None = None
     adapter_bytes: int | None = None
+    unapplied_layers: int = 0
+    """Layers of an adapter that loaded, and that the engine would not use."""
     features: dict[str, dict[str, bool]] | None = None
 
 

@@ -98,11 +98,13 @@ def _rules(start: EngineStart) -> EngineRules:
 
 
 def _adapter_limits(version: Version, shape: ServingShape) -> AdapterLimits:
-    return AdapterLimits(features=frozenset({"embeddings", "separate_experts"}))
+    return AdapterLimits(features=frozenset({"embeddings", "fused_qkv", "fused_mlp", "separate_experts"}))
 
 
 def _with_adapter(start: EngineStart, adapter: ServedAdapter) -> Arguments:
     arguments = start.arguments.enabling(_LORA)
+    if start.shape.experts and start.mapping.attention_dp_size > 1:  # the default backend has no DP attention
+        arguments = arguments.setting(option("--lora-backend"), "triton")
     if arguments.has(LORA_PATHS) and not arguments.has(_LORA_RANK):  # the flag could be too low for its other adapters
         return arguments
     return arguments.at_least(_LORA_RANK, adapter.rank)

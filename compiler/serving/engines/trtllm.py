@@ -126,7 +126,7 @@ ENGINE = Engine(
     newest=(1, 3, 0),
     memory_flags=MEMORY,
     rules=_rules,
-    adapter_limits=lambda version, shape: AdapterLimits(features=frozenset({"rslora"})),
+    adapter_limits=lambda version, shape: AdapterLimits(features=frozenset({"rslora", "fused_qkv", "fused_mlp"})),
     with_adapter=lambda start, adapter: start.arguments,  # the folder and the rank are one override
     argument_errors=_argument_errors,
     as_flags=as_flags,

@@ -7,6 +7,7 @@ from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
 from shardplan.compiler.serving.engine_rules import USABLE_SHARE, AdapterSlots, CacheLayout, EngineRules, TowerSharding
 from shardplan.compiler.serving.engines.features import lacks
 from shardplan.compiler.serving.memory_settings import ALL_PARTS, EXPERTS, LINEAR_PARTS, MemoryFlags
+from shardplan.compiler.serving.stages import stages_of
 from shardplan.schemas.base import GIB
 from shardplan.schemas.serving.adapter import AdapterFeature, ServedAdapter
 from shardplan.schemas.serving.shape import CompressedAttention, Part, ServingShape
@@ -20,7 +21,8 @@ _SERVES_SCORING_HEADS = (0, 31, 0)
 _READS_RANK_PATTERN = (0, 32, 0)
 _MEASURES_FREE_MEMORY = (0, 34, 0)
 _SKIPS_EMBEDDINGS = (0, 35, 0)
-RESTRICTS_ADAPTERS = (0, 36, 0)
+_WRAPS_PHI3 = (0, 35, 0)
+_RESTRICTS_ADAPTERS = (0, 36, 0)
 
 # What vLLM's own classes do differently, by the start of the architecture's name.
 _WITHOUT_KV_REPLICATION = ("GptOss",)
@@ -29,6 +31,9 @@ _WITH_FP32_ROUTER = ("MiMoV2", "MiniMaxM2", "MiniMaxM3", "Glm4Moe")
 _WITH_FP32_STATE = ("NemotronH",)
 _WITH_WHOLE_TOWER = ("Gemma4",)
 _WITH_TOWER_FALLBACK = ("KimiK",)
+_WITH_RENAMED_EXPERTS = ("Mixtral",)
+_WITH_SPLIT_MLP_ADAPTERS = ("Glm4ForCausalLM",)
+_WITH_FUSED_ADAPTERS = ("Phi3",)
 _WITH_FUSED_EXPERT_ADAPTERS = ("GptOss", "Gemma4", "Qwen3_5Moe", "Qwen3VLMoe", "Qwen3OmniMoe", "InternS1Pro")
 
 # An allowance for the activations, CUDA graphs and context that vLLM measures and leaves room for.
@@ -135,6 +140,7 @@ def _adapter_slots(start: EngineStart) -> AdapterSlots | None:
         expert_rank=arguments.number(_EXPERT_LORA_RANK, 0) or rank,
         on_embeddings=start.version < _SKIPS_EMBEDDINGS or arguments.has(_EMBEDDING_LORA),
         fully_sharded=arguments.has(switch("--fully-sharded-loras")),
+        fuses_projections=start.shape.architecture.startswith(_WITH_FUSED_ADAPTERS),
         fuses_experts=start.shape.architecture.startswith(_WITH_FUSED_EXPERT_ADAPTERS)
         and not arguments.has(MIXED_EXPERT_FORMATS),
     )
@@ -149,6 +155,10 @@ def _tower_sharding(start: EngineStart) -> TowerSharding:
     return "if_even" if architecture.startswith(_WITH_TOWER_FALLBACK) else "tensor"
 
 
+def _adapts_experts(adapter: ServedAdapter | None) -> bool:
+    return adapter is not None and not {"fused_experts", "separate_experts"}.isdisjoint(adapter.features)
+
+
 def _refusal(start: EngineStart, balances_experts: bool) -> tuple[str, str] | None:
     arguments, mapping, architecture = start.arguments, start.mapping, start.shape.architecture
     if mapping.stages > 1 and lacks("vllm", start.version, "pipeline", architecture):
@@ -157,11 +167,15 @@ def _refusal(start: EngineStart, balances_experts: bool) -> tuple[str, str] | No
         return None
     if lacks("vllm", start.version, "lora", architecture):
         return f"the class for {architecture} takes no LoRA adapters", "remove --enable-lora"
-    if start.version >= RESTRICTS_ADAPTERS and balances_experts:
+    if _adapts_experts(start.adapter) and not all(
+        each.experts for each in stages_of(start.shape, mapping.stages, True)
+    ):
+        return "a stage without experts refuses an adapter that has some", "use fewer stages"
+    if start.version >= _RESTRICTS_ADAPTERS and balances_experts:
         return "LoRA adapters cannot be served with --enable-eplb", "remove that flag, or merge the adapter"
     is_balanced_outside = arguments.has(HYBRID_BALANCING) or arguments.has(EXTERNAL_BALANCING)
     if (
-        start.version >= RESTRICTS_ADAPTERS
+        start.version >= _RESTRICTS_ADAPTERS
         and is_balanced_outside
         and mapping.attention_dp_size > 1
         and start.shape.experts
@@ -206,6 +220,8 @@ def _adapter_limits(version: Version, shape: ServingShape) -> AdapterLimits:
         "rslora": True,
         "embeddings": True,
         "routers": True,
+        "fused_qkv": True,
+        "fused_mlp": not shape.architecture.startswith(_WITH_SPLIT_MLP_ADAPTERS),
         "mixed_ranks": True,
         "mixed_scales": version >= _READS_RANK_PATTERN,
         "scoring_head": version >= _SERVES_SCORING_HEADS,
@@ -213,8 +229,15 @@ def _adapter_limits(version: Version, shape: ServingShape) -> AdapterLimits:
     is_fused = shape.architecture.startswith(_WITH_FUSED_EXPERT_ADAPTERS)
     served["fused_experts"] = is_fused or version >= _MIXES_EXPERT_FORMATS
     served["separate_experts"] = not is_fused or version >= _MIXES_EXPERT_FORMATS
+    skipped: dict[AdapterFeature, bool] = {
+        # The class that wraps any transformers model adapts only the projections that it has fused itself.
+        "fused_qkv": version >= _WRAPS_PHI3 and shape.architecture.startswith(_WITH_FUSED_ADAPTERS),
+        # vLLM has these under the names of the checkpoint, and peft under those of transformers.
+        "fused_experts": shape.architecture.startswith(_WITH_RENAMED_EXPERTS),
+    }
     return AdapterLimits(
         features=frozenset(feature for feature, is_served in served.items() if is_served),
+        skipped=frozenset(feature for feature, is_skipped in skipped.items() if is_skipped),
         most_rank=_LORA_RANKS[-1],
         takes_lora=not lacks("vllm", version, "lora", shape.architecture),
     )
@@ -229,7 +252,7 @@ def _with_adapter(start: EngineStart, adapter: ServedAdapter) -> Arguments:
     is_fused = start.shape.architecture.startswith(_WITH_FUSED_EXPERT_ADAPTERS)
     if ("separate_experts" if is_fused else "fused_experts") in adapter.features:
         arguments = arguments.enabling(MIXED_EXPERT_FORMATS)
-    if arguments.has(_EXPERT_LORA_RANK) and {"fused_experts", "separate_experts"} & set(adapter.features):
+    if arguments.has(_EXPERT_LORA_RANK) and _adapts_experts(adapter):
         arguments = arguments.at_least(_EXPERT_LORA_RANK, rank)
     if "embeddings" in adapter.features and start.version >= _SKIPS_EMBEDDINGS:
         arguments = arguments.enabling(_EMBEDDING_LORA)

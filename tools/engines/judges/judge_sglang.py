@@ -20,6 +20,7 @@ from no_gpu import GPU, Answer, MockedPackages, OnMeta, as_rank, parameter_bytes
 _WITHOUT_KERNELS = (
     *("--skip-tokenizer-init", "--device", "cuda", "--attention-backend", "triton"),
     *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--disable-radix-cache"),
+    "--lora-strict-loading",  # without it, weights that match no layer are dropped with a warning
 )
 
 

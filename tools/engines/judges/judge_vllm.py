@@ -24,6 +24,7 @@ _WITHOUT_FILES = ("--skip-tokenizer-init", "--enforce-eager", "--load-format", "
 
 def _pretend_cuda_build() -> None:
     pretend_gpu()
+    import_module("torch.fx.experimental._config").meta_nonzero_assume_all_nonzero = True  # for a map of experts
     sys.modules.update({f"vllm.{name}": ModuleType(name) for name in _EXTENSIONS})
     import transformers.utils
 
@@ -107,31 +108,48 @@ def _request_bytes(config: Any) -> int:
     return sum(layer.max_memory_usage_bytes(config) for layer in layers(config).values())
 
 
-def _load_adapters(model: torch.nn.Module, config: Any, modules: list[Any]) -> int:
-    """Copies each adapter into a slot, as a request for it would. Returns the bytes of all the slots."""
-    from vllm.lora import model_manager
-    from vllm.lora.request import LoRARequest
-    from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
-
-    model_manager.get_punica_wrapper = MagicMock()
-    runner = LoRAModelRunnerMixin()
-    with torch.device("meta"), OnMeta():
-        runner.load_lora_model(model, config, torch.device("meta"))
-    manager = runner.lora_manager._adapter_manager
-    for number, module in enumerate(modules, 1):
-        request = LoRARequest(module.name, number, module.path, is_3d_lora_weight=module.is_3d_lora_weight)
-        runner.lora_manager.add_adapter(request)
-        if disabled := getattr(manager, "disabled_embedding_modules", None):
-            ignored = [name for name in manager.get_adapter(number).loras if name.rpartition(".")[2] in disabled]
-            assert not ignored, f"vLLM would ignore the weights of {ignored}"
-    # A layer of experts also lists views of its slots, which count once.
+def _slot_bytes(manager: Any) -> int:
+    # A layer of experts also lists views of its slots, which count once. A scoring head is too small to estimate.
     slots = {
         id(value): tensor_bytes(value)
-        for layer in manager.modules.values()
+        for layer_name, layer in manager.modules.items()
         for name, value in vars(layer).items()
-        if name.endswith("_stacked") and (name.startswith("w") or "w2_lora_a_stacked" not in vars(layer))
+        if name.endswith("_stacked") and layer_name != "score"
+        if name.startswith("w") or "w2_lora_a_stacked" not in vars(layer)
     }
     return sum(slots.values())
+
+
+def _unapplied(manager: Any, number: int) -> int:
+    """vLLM drops the weights that match none of its adapted layers, at most with a warning."""
+    adapter = manager.get_adapter(number)
+    applied = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
+    return sum(id(each) not in applied and not name.endswith(".base_layer") for name, each in adapter.loras.items())
+
+
+def _load_adapters(model: torch.nn.Module, config: Any, modules: list[Any]) -> Answer:
+    """Copies each adapter into a slot, as a request for it would."""
+    from vllm.lora import model_manager
+    from vllm.lora.layers import FusedMoEWithLoRA
+    from vllm.lora.request import LoRARequest
+    from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernelModularImpl
+    from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
+
+    model_manager.get_punica_wrapper = FusedMoEWithLoRA.set_mapping = MagicMock()
+    for layer in model.modules():  # experts get their kernel only once weights have loaded
+        if method := getattr(getattr(layer, "routed_experts", None), "quant_method", None):
+            method.moe_kernel = MagicMock(is_monolithic=False, impl=MagicMock(FusedMoEKernelModularImpl))
+    runner = LoRAModelRunnerMixin()
+    with OnMeta():
+        with torch.device("meta"):
+            runner.load_lora_model(model, config, torch.device("meta"))
+        for number, module in enumerate(modules, 1):
+            request = LoRARequest(module.name, number, module.path, is_3d_lora_weight=module.is_3d_lora_weight)
+            runner.lora_manager.add_adapter(request)
+    manager = runner.lora_manager._adapter_manager
+    is_whole = config.parallel_config.pipeline_parallel_size == 1
+    unapplied = sum(_unapplied(manager, number) for number in range(1, len(modules) + 1)) if is_whole else 0
+    return {"adapter_bytes": _slot_bytes(manager), "unapplied_layers": unapplied}
 
 
 def _build_stage(words: list[str], stage: int) -> Answer:
@@ -157,7 +175,7 @@ def _build_stage(words: list[str], stage: int) -> Answer:
             "context": config.model_config.max_model_len,
             "weight_bytes": parameter_bytes(model),
             "request_bytes": _request_bytes(config),
-            "adapter_bytes": _load_adapters(model, config, parsed.lora_modules or []) if config.lora_config else 0,
+            **(_load_adapters(model, config, parsed.lora_modules or []) if config.lora_config else {}),
         }
 
 

@@ -73,8 +73,9 @@ class OnMeta(TorchFunctionMode):
         kwargs = kwargs or {}
         if "device" in kwargs:
             kwargs["device"] = _meta_for_cuda(kwargs["device"])
+        kwargs.pop("pin_memory", None)
         match getattr(function, "__name__", ""):
-            case "cuda":
+            case "cuda" | "pin_memory" | "cpu":
                 return args[0]
             case "item" if args[0].is_meta:
                 return 1.0
