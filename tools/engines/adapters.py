@@ -36,7 +36,7 @@ _MODELS: dict[str, dict[str, object]] = {
     "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], **_SIZES, **_EXPERTS, "num_experts": 4},
     "mixtral": {"architectures": ["MixtralForCausalLM"], **_SIZES, **_LOCAL_EXPERTS},
     "gpt_oss": {"architectures": ["GptOssForCausalLM"], **_SIZES, **_LOCAL_EXPERTS},
-    "minimax_m2": {"architectures": ["MiniMaxM2ForCausalLM"], "rotary_dim": 64, **_SIZES, **_LOCAL_EXPERTS},
+    "minimax_m2": {"architectures": ["MiniMaxM2ForCausalLM"], "rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True, **_SIZES, **_LOCAL_EXPERTS},
     "granitemoe": {"architectures": ["GraniteMoeForCausalLM"], **_SIZES, **_LOCAL_EXPERTS},
     "phimoe": {"architectures": ["PhimoeForCausalLM"], **_SIZES, **_LOCAL_EXPERTS},
     "glm4": {"architectures": ["Glm4ForCausalLM"], **_SIZES},

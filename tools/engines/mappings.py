@@ -79,8 +79,8 @@ def _excuse(errors: Sequence[Diagnostic]) -> str | None:
     def of(error: Diagnostic) -> str | None:
         if error.code == codes.EXPERT_COUNT.slug and "are more than" in error.message:
             return "a GPU without an expert"
-        if error.code == codes.QUANTIZATION_BLOCK.slug:
-            return "a shard splits a block of scales"
+        if error.code == codes.QUANTIZATION_BLOCK.slug and error.message.startswith(("the query", "the key/value")):
+            return "query, key or value split a block of scales"
         return None
 
     excuses = [of(error) for error in errors]

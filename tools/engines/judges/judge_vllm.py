@@ -163,7 +163,7 @@ def _build_stage(words: list[str], stage: int) -> Answer:
     sizes = config.parallel_config
     stages = sizes.pipeline_parallel_size
     if not config.model_config.is_moe:  # the engine starts such replicas as worlds of their own
-        sizes.data_parallel_size = 1
+        sizes.data_parallel_size = sizes.data_parallel_size_local = 1
     world = sizes.tensor_parallel_size * stages * sizes.data_parallel_size
     rotary_embedding._ROPE_DICT.clear()
     with set_current_vllm_config(config), as_rank(parallel_state, stage * sizes.tensor_parallel_size, world):
