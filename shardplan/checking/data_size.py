@@ -60,12 +60,12 @@ def _prepared(plan: Plan, plan_folder: Path, sources: Sequence[DataSource]) -> l
     if not files or max(map(_last_change, sources)) > files[-1].stat().st_mtime:
         return None
     parsed = (parse_record(file, file.read_bytes(), PreparedData) for file in files)
-    records = [record for record in parsed if record and record.tokens]
+    records = [record for record in parsed if record and (record.tokens or record.duplicates)]
     # A record does not name its source, but the job's digest is of the sources' digests in order.
     for ordered in itertools.islice(itertools.permutations(records, len(sources)), _MOST_ORDERS_TRIED):
         digests = " ".join(record.digest for record in ordered)
         if job.tokens in (digests, hashlib.sha256(digests.encode()).hexdigest()):
-            return [_SourceSize(record.examples, record.tokens) for record in ordered]
+            return [_SourceSize(record.examples, record.tokens) for record in ordered if record.examples]
     return None
 
 
@@ -157,9 +157,10 @@ def _joined(data: PlannedData, found: Sequence[_SourceSize | None], origin: str)
     weights = data.weights or [size.examples for size in sizes]
     lengths = [size.tokens / size.examples for size in sizes]
     mean_length = sum(weight * length for weight, length in zip(weights, lengths, strict=True)) / sum(weights)
-    held_out = (data.eval and data.eval.fraction) or 0
-    examples = sum(size.examples for size in sizes) * (1 - held_out)
-    return EpochSize(examples, examples * mean_length, origin)
+    examples = sum(size.examples for size in sizes)
+    if held_out := data.held_out:  # a row is taken to be one example
+        examples = examples * (1 - (held_out.fraction or 0)) - (held_out.rows or 0)
+    return EpochSize(examples, examples * mean_length, origin) if examples > 0 else None
 
 
 def epoch_size(plan: Plan, plan_folder: Path) -> EpochSize | None:

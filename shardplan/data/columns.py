@@ -45,7 +45,10 @@ def named_columns(columns: Columns) -> set[str]:
 
 def _filled(row: Row, key: str, patterns: Sequence[str]) -> str:
     fields = row.fields
-    usable = (each for each in patterns if all(fields.get(name, "") != "" for name in _placeholders(each)))
+    # A column that every pattern has cannot decide between them.
+    needed = [set(_placeholders(each)) for each in patterns]
+    empty = {name for name in set.union(*needed) - set.intersection(*needed) if fields.get(name, "") == ""}
+    usable = (each for each, names in zip(patterns, needed, strict=True) if not names & empty)
     pattern = next(usable, patterns[-1])
     for name in _placeholders(pattern):
         if name not in fields:
@@ -111,6 +114,8 @@ def with_columns(row: Row, columns: Columns) -> Row:
     if mapped.get("prompt") == "instruction" and isinstance(fields["prompt"], str):
         unmapped = {name: field for name, field in row.fields.items() if name not in mapped.values()}
         fields["prompt"] = instruction_of(replace(row, fields=unmapped | {"instruction": fields["prompt"]}))
+    if {"instruction", "chosen"} <= mapped.keys() and isinstance(fields["instruction"], list):
+        fields["prompt"] = fields.pop("instruction")  # it is a conversation already
     if columns.role_key or columns.content_key or columns.roles:
         fields = _with_renamed_messages(fields, columns)
     return replace(row, fields=fields)

@@ -147,8 +147,8 @@ class DataSource:
         self.require_no_overlap()
         entries = itertools.chain.from_iterable(span.stored.entries(span.rows) for span in self.spans)
         if first := next(entries, None):
-            yield first
-            yield from entries
+            entries = itertools.chain([first], entries)
+            yield from self._with_every_column(entries) if renamed_optional_columns(self.columns) else entries
         elif not all(part.is_whole for part in self.slices):
             count = sum(span.stored.count() for span in self.spans)
             raise bad_data(f"{self} selects none of its {count:,} rows", "widen the slice; a .txt file is one row")
@@ -159,10 +159,7 @@ class DataSource:
 
     def rows(self, bad: BadRows) -> Iterator[Row]:
         """The rows with their columns renamed. The error for one that is unreadable or lacks a column goes to `bad`."""
-        entries = self._entries()
-        return self._mapped(
-            self._with_every_column(entries) if renamed_optional_columns(self.columns) else entries, bad
-        )
+        return self._mapped(self._entries(), bad)
 
     def _with_every_column(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         unseen = renamed_optional_columns(self.columns)
@@ -244,7 +241,7 @@ def _located(path: str, plan_folder: Path) -> Path | str:
 
 
 def _evaluation_source(data: PlannedData, plan_folder: Path, training: list[DataSource]) -> DataSource | None:
-    if data.eval is None or data.eval.fraction:
+    if data.eval is None or data.eval.is_held_out:
         return None
     location = _located(data.eval.path, plan_folder) if data.eval.path else training[0].location
     # Another split of the training data is in the same subset, and has the same columns.
@@ -284,12 +281,16 @@ def sources_of(data: PlannedData, plan_folder: Path) -> list[DataSource]:
     return training
 
 
-def require_one_side_each(sources: Sequence[DataSource]) -> None:
-    """Each source holds out a fraction of its own rows, so a row of two sources could be on both sides."""
+def require_one_side_each(data: PlannedData, sources: Sequence[DataSource]) -> None:
+    """Each source holds out some of its own rows, so a row of two sources could be on both sides."""
+    # Two sources of the same rows are split alike by a fraction, if neither has lost any.
+    splits_alike = bool(data.eval and data.eval.fraction) and not data.deduplicate
     for one, other in itertools.combinations(sources, 2):
+        if data.deduplicate and one.columns == other.columns:  # only the first has the rows that they share
+            continue
         with other.blamed():
             pairs = itertools.product(one.spans, other.spans)
-            if any(ours.shares_some_rows(theirs) for ours, theirs in pairs):
+            if any(ours.shares_rows(theirs, may_be_the_same=splits_alike) for ours, theirs in pairs):
                 message = (
                     f"{other} repeats some rows of {one}, so a row that one holds out could be trained by the other"
                 )

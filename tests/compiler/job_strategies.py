@@ -88,7 +88,7 @@ _ADAM = _RATES | {"betas": [(0.8, 0.95)], "eps": [1e-6]}
 _OPTIMIZERS = st.one_of(
     _named("adamw", **_ADAM),
     _named("adamw_8bit", **_ADAM),
-    _named("muon", **_ADAM, momentum=[0.9], nesterov=[False], ns_steps=[3]),
+    _named("muon", **_ADAM, momentum=[0.9], nesterov=[False], ns_steps=[3], scaling=["spectral"]),
     _named("sgd", **_RATES, momentum=[0.9]),
 )
 _GROUP_RATES = st.sampled_from([{"lr": 0.01}, {"lr_ratio": 16}, {"weight_decay": 0.5}])
@@ -99,7 +99,7 @@ _TRAIN = some_of(
     clip=[{"max_norm": 0}, {"norm_type": "inf"}],
 )
 _ROUTER_LOSS = some_of(coefficient=[0.1], batch_size=[1, 4, 100])
-_ROWS = some_of(max_length=[2, 17, 48], shuffle=[False], eval=[{"fraction": 0.1}], split=["other"])
+_ROWS = some_of(max_length=[2, 17, 48], shuffle=[False], eval=[{"fraction": 0.1}, {"rows": 2}], split=["other"])
 _IMAGES = some_of(resolution=[64, 512], shuffle=[False])
 _PREFERENCES = st.sampled_from(["dpo", {"name": "dpo", "loss": "ipo"}, "orpo", "simpo", "kto", "reward"])
 _INIT = st.sampled_from(["pretrained", "random"])
@@ -142,7 +142,9 @@ def _maths(draw, graph):
     if draw(st.booleans()):
         sections["data"] = {"path": "data"} | draw(_IMAGES if is_unet else _ROWS)
     if _takes_preferences(graph, adapters) and draw(st.booleans()):
-        sections["objective"] = draw(_PREFERENCES)
+        adapts_head = any(graph.head in each.get("targets", ()) for each in adapters)
+        # A reward model's scoring head takes the place of that one.
+        sections["objective"] = draw(_PREFERENCES.filter(lambda each: each != "reward" or not adapts_head))
         if "batch_tokens" in train:
             train["batch_tokens"] *= 2
     return sections
@@ -169,7 +171,7 @@ _SPEED_SWITCHES = some_of(
     micro_batch_tokens=[1, 100, 4096],
     compile=_SWITCH,
 )
-_RESUMABLE = some_of(checkpoint_every=[5, "epoch"], keep_checkpoints=[1], tensorboard=[True])
+_RESUMABLE = some_of(checkpoint_every=[5, "epoch", {"per_epoch": 2}], keep_checkpoints=[1], tensorboard=[True])
 _LENGTHS = st.sampled_from([{}, {"steps": 3}, {"steps": 1000}, {"epochs": 2.5}])
 _DEGREES = st.sampled_from([1, 1, 2, 3, 4])
 
@@ -304,6 +306,7 @@ _MISTAKES = st.sampled_from(
         {"data": {"path": "data", "resolution": 64}},
         {"train": {"router_loss": {}}},
         {"train": {"eval_every": 2}},
+        {"train": {"patience": 2}},
         {"sharding": {"pipeline_schedule": "interleaved"}},
         {"sharding": {"pipeline_stages": [1, 1]}},
     ]

@@ -24,8 +24,9 @@ def _with_other_maths(job):
     yield job.changed(data={"path": "other"})
     for data in ({}, {"max_length": 9}, {"subset": "a"}, {"columns": {"text": "a"}}, {"eval": {"fraction": 0.3}}):
         yield job.changed(data={"path": "another"} | data)
-    for data in ({"limit": 9}, {"ignore_columns": ["a"]}):
+    for data in ({"limit": 9}, {"ignore_columns": ["a"]}, {"eval": {"rows": 7}}, {"eval": {"rows": 8}}):
         yield job.changed(data={"path": "another"} | data)
+    yield job.changed(data={"path": "another", "deduplicate": True})
     for weight in (None, 2, 3):
         yield DrawnJob(
             job.model, job.sections | {"data": {"sources": [{"path": "a", "weight": weight}, {"path": "b"}]}}
@@ -35,6 +36,8 @@ def _with_other_maths(job):
         yield job.changed(train=train)
     adam, momentum = [{"betas": (0.1, 0.2)}, {"eps": 0.1}], [{"momentum": 0.1}]
     own = {"sgd": momentum, "muon": [*adam, *momentum, {"ns_steps": 9}]}.get(optimizer["name"], adam)
+    if optimizer["name"] == "muon":
+        own.append({"scaling": "adamw" if "scaling" in optimizer else "spectral"})
     own.append({"master_weights": not optimizer.get("master_weights", True)})
     own += [{"groups": [{"targets": group["targets"], "lr_ratio": 9}]} for group in optimizer.get("groups", ())]
     for setting in ({"lr": 9}, {"weight_decay": 9}, *own):

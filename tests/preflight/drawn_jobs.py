@@ -14,7 +14,8 @@ _MIXTURES = ("qwen3_moe", "granitemoe", "gpt_oss", "deepseek")
 _ADAPTERS = (
     *[None] * 4, lora(), lora(merge=True), lora(dropout=0.1), lora(dora=True, targets=["attention"]), NEMO, QLORA,
     QLORA | {"merge": True}, IA3, IA3 | {"merge": True}, PTUNING, bottleneck(), SELECTIVE, HEAD, [lora(), HEAD],
-    [lora(), {"scheme": "selective", "targets": ["embedding", "head"]}],
+    [lora(), {"scheme": "selective", "targets": ["embedding", "head"]}], lora(layers=[-1]),
+    {"scheme": "selective", "targets": [r"re:.*\.\d+\..*weight"], "layers": [-1]},
 )  # fmt: skip
 _FORMS = {
     "ids": lambda first, second: {"input_ids": list(f"{first} {second}".encode())},
@@ -64,9 +65,17 @@ def _data(draw, folder, is_scored, objective):
 
     sources = [{"path": rows(name), **draw.some(limit=[1, 3])} for name in ("a.jsonl", "b.jsonl")]
     data = draw.choice([sources[0], {"sources": sources}, {"sources": [each | {"weight": 2} for each in sources]}])
-    evaluation = [{"fraction": 0.1}, {"fraction": 0.5}, {"path": rows("valid.jsonl")}]
+    evaluation = [{"fraction": 0.1}, {"fraction": 0.5}, {"rows": 2}, {"path": rows("valid.jsonl")}]
     options = draw.some(
-        eval=evaluation, shuffle=[False], max_length=[8, 24, 64], overflow=["split", "truncate", "drop"]
+        eval=evaluation,
+        deduplicate=[True],
+        system_prompt=["be brief"],
+        drop_system=[True],
+        train_on=["last_answer", "all", "all_but_prompts"],
+        min_length=[4, 30],
+        shuffle=[False],
+        max_length=[8, 24, 64],
+        overflow=["split", "truncate", "drop"],
     )
     return data | options
 
@@ -75,6 +84,7 @@ def _train(draw, has_evaluation, has_experts):
     schedules = [
         {"name": "cosine", "warmup_ratio": 0.03}, {"name": "linear", "warmup_steps": 2}, {"warmup_steps": 9},
         {"name": "wsd", "min_lr": 1e-6}, {"name": "cosine", "min_lr": 1e-6},
+        {"warmup_ratio": 0.9, "max_warmup_steps": 1},
     ]  # fmt: skip
     train = draw.choice([{"steps": 1}, {"steps": 3}, {"epochs": 0.1}, {"epochs": 1.5}])
     train |= draw.choice([{}, {"batch_size": 3}, {"batch_size": 7}, {"batch_tokens": 300}])
@@ -84,6 +94,7 @@ def _train(draw, has_evaluation, has_experts):
             {"name": "sgd", "lr": 0.1, "momentum": 0.9},
             {"lr": 0},
             {"name": "muon"},
+            {"name": "muon", "scaling": "spectral"},
             {"name": "adamw_8bit", "master_weights": False},
         ],
         schedule=schedules,
@@ -91,12 +102,14 @@ def _train(draw, has_evaluation, has_experts):
         activation_checkpointing=[True, "selective"],
         activation_offload=[True],
         micro_batch_tokens=[1, 100],
-        checkpoint_every=[1, 2, "epoch"],
+        checkpoint_every=[1, 2, "epoch", {"per_epoch": 2}],
         keep_checkpoints=[1],
         background_checkpoints=[False],
         tensorboard=[True],
     )
-    train |= draw.some(eval_every=[1, "epoch"], keep_best=[True]) if has_evaluation else {}
+    train |= (
+        draw.some(eval_every=[1, "epoch", {"per_epoch": 3}], keep_best=[True], patience=[1]) if has_evaluation else {}
+    )
     return train | (draw.some(router_loss=[{"coefficient": 0.01}]) if has_experts else {})
 
 

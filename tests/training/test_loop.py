@@ -87,6 +87,7 @@ def test_a_run_equals_a_plain_loop_with_adamw_a_schedule_and_decay_that_spares_n
         ({"warmup_steps": 2}, [0, 0.5, 1, 1]),
         ({"name": "linear"}, [1, 0.75, 0.5, 0.25]),
         ({"name": "linear", "warmup_ratio": 0.5}, [0, 0.5, 1, 0.5]),
+        ({"name": "linear", "warmup_ratio": 0.9, "max_warmup_steps": 2}, [0, 0.5, 1, 0.5]),
     ],
 )
 def test_schedules(project, schedule, factors):
@@ -113,12 +114,13 @@ def test_evaluation_reports_the_loss_of_that_step_and_leaves_training_as_it_was(
     assert_same_run(out, run(project, output="plain"))
 
 
-def test_saving_and_evaluating_follow_the_step_that_completes_each_epoch(project):
+@pytest.mark.parametrize(("interval", "steps"), [("epoch", [3, 5, 7]), ({"per_epoch": 2}, [2, 3, 4, 5, 6, 7])])
+def test_saving_and_evaluating_follow_the_step_that_completes_each_epoch_or_part(project, interval, steps):
     write_rows(project / "valid.jsonl", id_rows(2))
-    every = {"eval_every": "epoch", "checkpoint_every": "epoch", "keep_checkpoints": 9}
+    every = {"eval_every": interval, "checkpoint_every": interval, "keep_checkpoints": 9}
     out = run(project, data={"eval": {"path": "valid.jsonl"}}, epochs=2.75, **every)  # 12 rows, 5 a step
-    assert [line["step"] for line in metrics_in(out) if "eval_loss" in line] == [3, 5, 7]
-    assert sorted(folder.name for folder in out.glob("checkpoints/*")) == ["step-3", "step-5", "step-7"]
+    assert [line["step"] for line in metrics_in(out) if "eval_loss" in line] == steps
+    assert saved(out) == [f"step-{step}" for step in steps]
 
 
 def test_another_weight_is_another_job(project):
@@ -128,6 +130,12 @@ def test_another_weight_is_another_job(project):
     run(project, data=mixed(2), steps=1)
     with pytest.raises(ShardplanError, match=r"data\.sources\.0\.weight was 2\.0 and is 3\.0"):
         run(project, data=mixed(3), steps=2)
+
+
+def test_another_number_of_held_out_rows_is_another_job(project):
+    run(project, data={"eval": {"rows": 2}}, steps=1)
+    with pytest.raises(ShardplanError, match=r"data\.eval\.rows was 2 and is 3"):
+        run(project, data={"eval": {"rows": 3}})
 
 
 def test_a_held_out_fraction_is_never_trained_on(tmp_path):
