@@ -1,20 +1,19 @@
 """Holds the serving rules against the pinned releases of vLLM and SGLang, and fails on a disagreement."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
-from shardplan.compiler.serving.engines.lacking import LACKING
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.schemas.serving.versions import parse_version
 from tools.engines.adapters import exported_adapters, sweep_adapter
 from tools.engines.configs import generated_models, regular_models
-from tools.engines.environments import ENVIRONMENTS, RELEASES, install
-from tools.engines.features import lacking_in, write_table
+from tools.engines.environments import ENVIRONMENTS, RELEASES, Release, install
 from tools.engines.mappings import sweep_command_lines, sweep_model
 from tools.engines.oracle import Oracle
 from tools.engines.tally import Tally
+from tools.engines.traits import compare_table, recorded_table, updated_table, write_tables
 
-_PARTS = ("given", "generated", "lines", "adapters", "features")
+_PARTS = ("given", "generated", "lines", "adapters", "traits")
 
 
 def _options() -> argparse.Namespace:
@@ -25,20 +24,12 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--gpus", nargs="+", type=int, default=range(1, 33), help="default: 1 to 32")
     parser.add_argument("--generated", type=int, default=24, help="how many configs to draw")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--update", action="store_true", help="rewrite the table of architectures, and stop")
+    parser.add_argument("--update", action="store_true", help="rewrite the table of traits, and stop")
     options = parser.parse_args()
     options.models = [path.resolve() for path in options.models if not path.is_file()]
     if missing := [path for path in options.models if not (path / "config.json").is_file()]:
         parser.error(f"{missing[0]} has no config.json")
     return options
-
-
-def _compare_features(oracle: Oracle, tally: Tally) -> None:
-    recorded = LACKING[oracle.release.engine].get(parse_version(oracle.release.version) or (0, 0, 0), {})
-    for feature, names in lacking_in(oracle).items():
-        tally.counts[f"architectures without {feature}"] = len(names)
-        if differing := set(names) ^ set(recorded.get(feature, "").split()):
-            tally.fail("OUTDATED TABLE", feature, f"{', '.join(sorted(differing))}: run with --update")
 
 
 def _sweep(part: str, oracle: Oracle, options: argparse.Namespace) -> Tally:
@@ -54,27 +45,28 @@ def _sweep(part: str, oracle: Oracle, options: argparse.Namespace) -> Tally:
         case "adapters":
             for export in exported_adapters(inputs):
                 sweep_adapter(oracle, export, tally)
-        case "features":
-            _compare_features(oracle, tally)
+        case "traits":
+            compare_table(oracle, options.models, tally)
     return tally
 
 
-def _update() -> None:
-    lacking = {}
-    for release in RELEASES:
+def _update(releases: Sequence[Release], folders: Sequence[Path]) -> None:
+    tables = {release: recorded_table(release) for release in RELEASES}
+    for release in releases:
         install(release)
         with Oracle(release) as oracle:
-            lacking[release] = lacking_in(oracle)
-    write_table(lacking)
+            tables[release] = updated_table(oracle, folders)
+    write_tables(tables)
 
 
 def main() -> None:
     options = _options()
+    releases = [each for each in RELEASES if str(each) in (options.release or [str(each)])]
     if options.update:
-        _update()
+        _update(releases, options.models)
         return
     failures = 0
-    for release in (each for each in RELEASES if str(each) in (options.release or [str(each)])):
+    for release in releases:
         install(release)
         with Oracle(release) as oracle:
             for part in options.only or _PARTS:

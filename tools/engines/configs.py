@@ -103,7 +103,7 @@ _FAMILIES: tuple[Callable[[random.Random], Config], ...] = (
 )
 
 
-def _written(folder: Path, config: Config) -> Path:
+def written(folder: Path, config: Config) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder
@@ -116,12 +116,12 @@ def generated_models(parent: Path, count: int, seed: int) -> Iterator[Path]:
         config = _FAMILIES[family](random.Random(f"{seed} {index}"))
         if rounds % 2 and "hybrid_override_pattern" not in config:
             config["quantization_config"] = _FP8
-        yield _written(parent / f"{config['model_type']}-{seed}-{index}", config)
+        yield written(parent / f"{config['model_type']}-{seed}-{index}", config)
 
 
 def regular_models(parent: Path) -> Iterator[Path]:
     """A dense model and one with experts, whose sizes divide by every power of two up to 32."""
     sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "hidden_size": 4096}
     sizes |= {"intermediate_size": 8192, "vocab_size": 32000}
-    yield _written(parent / "dense", _llama(random.Random(0)) | sizes)
-    yield _written(parent / "experts", _qwen3_moe(random.Random(0)) | sizes | {"num_experts": 64})
+    yield written(parent / "dense", _llama(random.Random(0)) | sizes)
+    yield written(parent / "experts", _qwen3_moe(random.Random(0)) | sizes | {"num_experts": 64})

@@ -6,7 +6,7 @@ import os
 import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
@@ -40,7 +40,10 @@ class EngineAnswer:
     adapter_bytes: int | None = None
     unapplied_layers: int = 0
     """Layers of an adapter that loaded, and that the engine would not use."""
-    features: dict[str, dict[str, bool]] | None = None
+    traits: dict[str, bool] = field(default_factory=dict)
+    """Of the model that was built."""
+    classes: dict[str, dict[str, bool]] = field(default_factory=dict)
+    """For each architecture, the traits that show in its class."""
 
 
 def _gpu(device: str) -> dict[str, object]:
@@ -85,7 +88,7 @@ class Oracle(ExitStack):
 
     def ask(
         self,
-        ask: Literal["parse", "build", "features"],
+        ask: Literal["parse", "build", "describe", "classes"],
         words: Sequence[str] = (),
         folders: Sequence[Path] = (),
         device: str = "h100-80gb",

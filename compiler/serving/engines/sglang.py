@@ -3,7 +3,7 @@
 from shardplan.compiler.serving.arguments import Arguments, listing, option, switch
 from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
 from shardplan.compiler.serving.engine_rules import AdapterSlots, CacheLayout, EngineRules
-from shardplan.compiler.serving.engines.features import lacks
+from shardplan.compiler.serving.engines.traits import has_trait
 from shardplan.compiler.serving.memory_settings import ALL_PARTS, EXPERTS, MemoryFlags
 from shardplan.compiler.serving.shard_counts import is_deepseek_style
 from shardplan.schemas.serving.adapter import ServedAdapter
@@ -13,9 +13,6 @@ from shardplan.schemas.serving.versions import Version
 # The first release with each behaviour.
 _PADS_VOCABULARY = (0, 5, 21)
 _REFINES_FP8_BLOCKS = (1, 0, 0)
-
-# What SGLang's own classes do differently, by the start of the architecture's name.
-_WITHOUT_DP_ATTENTION = ("Mixtral", "Gemma4", "GraniteMoeForCausalLM", "Olmoe")
 
 _DEFAULT_LORA_SLOTS = 8
 _REPLICATE_MLP = "the engine arguments --moe-dense-tp-size 1 --moe-a2a-backend deepep keep it whole under TEP and DEP"
@@ -63,7 +60,7 @@ def _adapter_slots(start: EngineStart) -> AdapterSlots | None:
 
 def _refusal(start: EngineStart) -> tuple[str, str] | None:
     mapping, architecture = start.mapping, start.shape.architecture
-    if mapping.stages > 1 and lacks("sglang", start.version, "pipeline", architecture):
+    if mapping.stages > 1 and has_trait("sglang", start.version, architecture, "no_pipeline"):
         return f"the class for {architecture} has no pipeline parallelism", "leave PP out"
     if start.adapter and start.shape.experts and mapping.attention_dp_size > 1 and mapping.tensor_size > 1:
         return (
@@ -82,7 +79,9 @@ def _rules(start: EngineStart) -> EngineRules:
     state_type = arguments.value(option("--mamba-ssm-dtype"))
     return EngineRules(
         refusal=_refusal(start),
-        has_dp_attention=not (shape.experts and shape.architecture.startswith(_WITHOUT_DP_ATTENTION)),
+        has_dp_attention=not (
+            shape.experts and has_trait("sglang", start.version, shape.architecture, "no_dp_attention")
+        ),
         dense_sharding="replicated" if is_deepseek and arguments.value(DENSE_TENSOR) == "1" else "all",
         shared_sharding="replicated" if is_deepseek and has_all_to_all else "all",
         replicate_mlp_hint=_REPLICATE_MLP if is_deepseek else "",

@@ -5,12 +5,12 @@ import re
 from shardplan.compiler.serving.arguments import Arguments, as_amount, option, switch
 from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
 from shardplan.compiler.serving.engine_rules import USABLE_SHARE, AdapterSlots, CacheLayout, EngineRules, TowerSharding
-from shardplan.compiler.serving.engines.features import lacks
+from shardplan.compiler.serving.engines.traits import Trait, has_trait
 from shardplan.compiler.serving.memory_settings import ALL_PARTS, EXPERTS, LINEAR_PARTS, MemoryFlags
 from shardplan.compiler.serving.stages import stages_of
 from shardplan.schemas.base import GIB
 from shardplan.schemas.serving.adapter import AdapterFeature, ServedAdapter
-from shardplan.schemas.serving.shape import CompressedAttention, Part, ServingShape
+from shardplan.schemas.serving.shape import CompressedAttention, GroupedAttention, Part, ServingShape
 from shardplan.schemas.serving.versions import Version
 
 # The first release with each behaviour.
@@ -21,20 +21,7 @@ _SERVES_SCORING_HEADS = (0, 31, 0)
 _READS_RANK_PATTERN = (0, 32, 0)
 _MEASURES_FREE_MEMORY = (0, 34, 0)
 _SKIPS_EMBEDDINGS = (0, 35, 0)
-_WRAPS_PHI3 = (0, 35, 0)
 _RESTRICTS_ADAPTERS = (0, 36, 0)
-
-# What vLLM's own classes do differently, by the start of the architecture's name.
-_WITHOUT_KV_REPLICATION = ("GptOss",)
-_PADDING_QKV_BLOCKS = ("MiMoV2",)
-_WITH_FP32_ROUTER = ("MiMoV2", "MiniMaxM2", "MiniMaxM3", "Glm4Moe")
-_WITH_FP32_STATE = ("NemotronH",)
-_WITH_WHOLE_TOWER = ("Gemma4",)
-_WITH_TOWER_FALLBACK = ("KimiK",)
-_WITH_RENAMED_EXPERTS = ("Mixtral",)
-_WITH_SPLIT_MLP_ADAPTERS = ("Glm4ForCausalLM",)
-_WITH_FUSED_ADAPTERS = ("Phi3",)
-_WITH_FUSED_EXPERT_ADAPTERS = ("GptOss", "Gemma4", "Qwen3_5Moe", "Qwen3VLMoe", "Qwen3OmniMoe", "InternS1Pro")
 
 # An allowance for the activations, CUDA graphs and context that vLLM measures and leaves room for.
 _MEASURED_BYTES = 2 * GIB
@@ -85,6 +72,10 @@ MEMORY = MemoryFlags(
 )
 
 
+def _has(release: Version, shape: ServingShape, trait: Trait) -> bool:
+    return has_trait("vllm", release, shape.architecture, trait)
+
+
 def uses_batched_backend(arguments: Arguments, spreads_experts: bool, attention_ranks: int) -> bool:
     """Such an all-to-all backend lowers the default token limit."""
     return spreads_experts and attention_ranks > 1 and arguments.value(option("--all2all-backend")) in _BATCHED_BACKENDS
@@ -107,7 +98,7 @@ def _batch_tokens(start: EngineStart) -> int:
 def _cache_layout(start: EngineStart) -> CacheLayout:
     arguments, shape = start.arguments, start.shape
     state_type = arguments.value(option("--mamba-ssm-cache-dtype"))
-    state_bytes = 4 if shape.architecture.startswith(_WITH_FP32_STATE) else None
+    state_bytes = 4 if _has(start.version, shape, "fp32_state") else None
     # Each stage runs a batch, and the scheduler prepares one more.
     batches = start.mapping.stages + (not arguments.has(switch("--no-async-scheduling")))
     return CacheLayout(
@@ -140,19 +131,19 @@ def _adapter_slots(start: EngineStart) -> AdapterSlots | None:
         expert_rank=arguments.number(_EXPERT_LORA_RANK, 0) or rank,
         on_embeddings=start.version < _SKIPS_EMBEDDINGS or arguments.has(_EMBEDDING_LORA),
         fully_sharded=arguments.has(switch("--fully-sharded-loras")),
-        fuses_projections=start.shape.architecture.startswith(_WITH_FUSED_ADAPTERS),
-        fuses_experts=start.shape.architecture.startswith(_WITH_FUSED_EXPERT_ADAPTERS)
+        fuses_projections=_has(start.version, start.shape, "fuses_projection_adapters"),
+        fuses_experts=_has(start.version, start.shape, "fuses_expert_adapters")
         and not arguments.has(MIXED_EXPERT_FORMATS),
     )
 
 
 def _tower_sharding(start: EngineStart) -> TowerSharding:
-    architecture = start.shape.architecture
     if start.arguments.has(switch("--language-model-only")):
         return "absent"
-    if architecture.startswith(_WITH_WHOLE_TOWER) or start.arguments.value(option("--mm-encoder-tp-mode")) == "data":
+    is_asked = start.arguments.value(option("--mm-encoder-tp-mode")) == "data"
+    if is_asked or _has(start.version, start.shape, "whole_tower"):
         return "replicated"
-    return "if_even" if architecture.startswith(_WITH_TOWER_FALLBACK) else "tensor"
+    return "if_even" if _has(start.version, start.shape, "tower_fallback") else "tensor"
 
 
 def _adapts_experts(adapter: ServedAdapter | None) -> bool:
@@ -161,11 +152,11 @@ def _adapts_experts(adapter: ServedAdapter | None) -> bool:
 
 def _refusal(start: EngineStart, balances_experts: bool) -> tuple[str, str] | None:
     arguments, mapping, architecture = start.arguments, start.mapping, start.shape.architecture
-    if mapping.stages > 1 and lacks("vllm", start.version, "pipeline", architecture):
+    if mapping.stages > 1 and _has(start.version, start.shape, "no_pipeline"):
         return f"the class for {architecture} has no pipeline parallelism", "leave PP out"
     if not arguments.has(_LORA):
         return None
-    if lacks("vllm", start.version, "lora", architecture):
+    if _has(start.version, start.shape, "no_lora"):
         return f"the class for {architecture} takes no LoRA adapters", "remove --enable-lora"
     if _adapts_experts(start.adapter) and not all(
         each.experts for each in stages_of(start.shape, mapping.stages, True)
@@ -190,15 +181,17 @@ def _rules(start: EngineStart) -> EngineRules:
     balances = mapping.expert_split > 1 and arguments.has(EXPERT_BALANCING)
     # The count is a flag, a dotted flag or a key in a JSON value.
     redundant = re.findall(r"num.redundant.experts\W+([0-9]{1,9})", " ".join(arguments.words)) if balances else []
+    attention = shape.attention
     padded: dict[Part, bool] = {
-        "attention": shape.architecture.startswith(_PADDING_QKV_BLOCKS),
-        "shared": isinstance(shape.attention, CompressedAttention),
+        # Keys and values of different sizes have a loader of their own, which pads them.
+        "attention": isinstance(attention, GroupedAttention) and attention.head_size != attention.value_size,
+        "shared": isinstance(attention, CompressedAttention),
     }
     # The tokens of an attention group are then split among its GPUs, and each runs the whole shared expert.
     splits_tokens = mapping.expert_split > 1 and mapping.attention_dp_size > 1
     return EngineRules(
         refusal=_refusal(start, balances),
-        replicates_kv_heads=not shape.architecture.startswith(_WITHOUT_KV_REPLICATION),
+        replicates_kv_heads=not _has(start.version, shape, "no_kv_replication"),
         shared_sharding="replicated" if splits_tokens else "tensor",
         tower_sharding=_tower_sharding(start),
         replicate_tower_hint="the engine arguments --mm-encoder-tp-mode data keep it whole",
@@ -208,7 +201,7 @@ def _rules(start: EngineStart) -> EngineRules:
         refines_blocks=frozenset({"fp8", "integer"} if start.version >= _REFINES_FP8_BLOCKS else {"integer"}),
         pads_blocks=frozenset(part for part, is_padded in padded.items() if is_padded),
         spares_last_stage=True,
-        router_bits=32 if shape.architecture.startswith(_WITH_FP32_ROUTER) else 16,
+        router_bits=32 if _has(start.version, shape, "fp32_router") else 16,
         usable_share=_usable_share(start),
         cache=_cache_layout(start),
         adapter_slots=_adapter_slots(start),
@@ -220,26 +213,26 @@ def _adapter_limits(version: Version, shape: ServingShape) -> AdapterLimits:
         "rslora": True,
         "embeddings": True,
         "routers": True,
-        "fused_qkv": True,
-        "fused_mlp": not shape.architecture.startswith(_WITH_SPLIT_MLP_ADAPTERS),
+        "fused_qkv": not _has(version, shape, "splits_qkv"),
+        "fused_mlp": not _has(version, shape, "splits_mlp"),
         "mixed_ranks": True,
         "mixed_scales": version >= _READS_RANK_PATTERN,
         "scoring_head": version >= _SERVES_SCORING_HEADS,
     }
-    is_fused = shape.architecture.startswith(_WITH_FUSED_EXPERT_ADAPTERS)
+    is_fused = _has(version, shape, "fuses_expert_adapters")
     served["fused_experts"] = is_fused or version >= _MIXES_EXPERT_FORMATS
     served["separate_experts"] = not is_fused or version >= _MIXES_EXPERT_FORMATS
     skipped: dict[AdapterFeature, bool] = {
         # The class that wraps any transformers model adapts only the projections that it has fused itself.
-        "fused_qkv": version >= _WRAPS_PHI3 and shape.architecture.startswith(_WITH_FUSED_ADAPTERS),
+        "fused_qkv": _has(version, shape, "wraps_transformers"),
         # vLLM has these under the names of the checkpoint, and peft under those of transformers.
-        "fused_experts": shape.architecture.startswith(_WITH_RENAMED_EXPERTS),
+        "fused_experts": _has(version, shape, "renames_experts"),
     }
     return AdapterLimits(
         features=frozenset(feature for feature, is_served in served.items() if is_served),
         skipped=frozenset(feature for feature, is_skipped in skipped.items() if is_skipped),
         most_rank=_LORA_RANKS[-1],
-        takes_lora=not lacks("vllm", version, "lora", shape.architecture),
+        takes_lora=not _has(version, shape, "no_lora"),
     )
 
 
@@ -249,7 +242,7 @@ def _with_adapter(start: EngineStart, adapter: ServedAdapter) -> Arguments:
     if arguments.has(_LORA) and not arguments.has(_LORA_RANK):  # its other adapters rely on the default
         rank = max(rank, _DEFAULT_LORA_RANK)
     arguments = arguments.enabling(_LORA).at_least(_LORA_RANK, rank)
-    is_fused = start.shape.architecture.startswith(_WITH_FUSED_EXPERT_ADAPTERS)
+    is_fused = _has(start.version, start.shape, "fuses_expert_adapters")
     if ("separate_experts" if is_fused else "fused_experts") in adapter.features:
         arguments = arguments.enabling(MIXED_EXPERT_FORMATS)
     if arguments.has(_EXPERT_LORA_RANK) and _adapts_experts(adapter):

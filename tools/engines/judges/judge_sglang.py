@@ -122,7 +122,9 @@ def _load_adapters(model: torch.nn.Module, config: Any, load_config: Any, argume
     return tensor_bytes([value for name, value in vars(manager.memory_pool).items() if name.endswith("_buffer")])
 
 
-def _build_stage(words: list[str], stage: int) -> Answer:
+@contextmanager
+def _built(arguments: Any, stage: int) -> Iterator[tuple[torch.nn.Module, Any, Any]]:
+    """Yields the model, its config and the settings of its loader."""
     from sglang.srt import runtime_context
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
@@ -134,7 +136,6 @@ def _build_stage(words: list[str], stage: int) -> Answer:
     from sglang.srt.model_executor.model_runner_components.moe_ep_setup import check_quantized_moe_compatibility
     from sglang.srt.model_loader import loader
 
-    arguments = _configure(words)
     rank = stage * arguments.tp_size
     runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=rank, gpu_id=0))
     config, load_config = ModelConfig.from_server_args(arguments), LoadConfig()
@@ -153,23 +154,42 @@ def _build_stage(words: list[str], stage: int) -> Answer:
             quantization = loader._get_quantization_config(config, load_config)
             with loader.set_default_torch_dtype(config.dtype), torch.device("meta"), OnMeta():
                 model = loader._initialize_model(config, load_config, quantization)
-            assert sizes.pp_size == 1 or _has_pipeline(model), "the model has no pipeline parallelism"
-            has_adapters = runtime_context.get_lora().enable_lora
-            return {
-                "stages": sizes.pp_size,
-                "weight_bytes": parameter_bytes(model),
-                "adapter_bytes": _load_adapters(model, config, load_config, arguments) if has_adapters else 0,
-            }
+            yield model, config, load_config
 
 
-def _features() -> Answer:
-    """For each architecture that can be imported here, what its class supports."""
+def _build_stage(words: list[str], stage: int) -> Answer:
+    from sglang.srt import runtime_context
+
+    arguments = _configure(words)
+    with _built(arguments, stage) as (model, config, load_config):
+        stages, has_adapters = runtime_context.get_parallel().pp_size, runtime_context.get_lora().enable_lora
+        assert stages == 1 or _has_pipeline(model), "the model has no pipeline parallelism"
+        return {
+            "stages": stages,
+            "weight_bytes": parameter_bytes(model),
+            "adapter_bytes": _load_adapters(model, config, load_config, arguments) if has_adapters else 0,
+        }
+
+
+def _describe(words: list[str]) -> Answer:
+    """The command line asks for data-parallel attention, which only a model with experts is given."""
+    from sglang.srt.layers.linear import QKVParallelLinear
+
+    with _built(_configure(words), 0) as (model, _, _):
+        layers = dict(model.named_modules())
+    heads = [each for path, each in layers.items() if isinstance(each, QKVParallelLinear) and "vis" not in path]
+    has_experts = any(path.endswith(".experts") for path in layers)
+    return {"no_dp_attention": has_experts and bool(heads) and all(each.tp_size > 1 for each in heads)}
+
+
+def _classes() -> Answer:
+    """Of each architecture that can be imported here."""
     from sglang.srt.models.registry import ModelRegistry
 
     classes = ModelRegistry.models.items()
-    return {name: {"pipeline": _has_pipeline(each)} for name, each in classes if hasattr(each, "forward")}
+    return {name: {"no_pipeline": not _has_pipeline(each)} for name, each in classes if hasattr(each, "forward")}
 
 
 if __name__ == "__main__":
     _pretend_gpu_libraries()
-    serve(_configure, _build_stage, _features)
+    serve(_configure, _build_stage, _describe, _classes)

@@ -4,7 +4,10 @@ Kernels, the device query and the process groups are mocks. No base weights load
 """
 
 import functools
+import re
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -152,14 +155,14 @@ def _load_adapters(model: torch.nn.Module, config: Any, modules: list[Any]) -> A
     return {"adapter_bytes": _slot_bytes(manager), "unapplied_layers": unapplied}
 
 
-def _build_stage(words: list[str], stage: int) -> Answer:
+@contextmanager
+def _built(config: Any, stage: int) -> Iterator[torch.nn.Module]:
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
     from vllm.model_executor.layers import rotary_embedding
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    parsed, config = _configure(words)
     sizes = config.parallel_config
     stages = sizes.pipeline_parallel_size
     if not config.model_config.is_moe:  # the engine starts such replicas as worlds of their own
@@ -170,8 +173,14 @@ def _build_stage(words: list[str], stage: int) -> Answer:
         parallel_state.initialize_model_parallel(sizes.tensor_parallel_size, stages, backend="gloo")
         with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"), OnMeta():
             model = initialize_model(config)
+        yield model
+
+
+def _build_stage(words: list[str], stage: int) -> Answer:
+    parsed, config = _configure(words)
+    with _built(config, stage) as model:
         return {
-            "stages": stages,
+            "stages": config.parallel_config.pipeline_parallel_size,
             "context": config.model_config.max_model_len,
             "weight_bytes": parameter_bytes(model),
             "request_bytes": _request_bytes(config),
@@ -179,23 +188,74 @@ def _build_stage(words: list[str], stage: int) -> Answer:
         }
 
 
-def _features() -> Answer:
-    """For each architecture that generates text and that can be imported here, what its class supports."""
+def _paths_in_transformers(folder: str) -> list[str]:
+    """The layers as an adapter names them. An architecture that transformers lacks has no such adapters."""
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = getattr(transformers, config.architectures[0])(config)
+    except Exception:
+        return []
+    return [path for path, _ in model.named_modules()]
+
+
+def _owners_of_experts(paths: Iterable[str]) -> set[str]:
+    return {path.split(".")[-2] for path in paths if path.endswith(".experts")}
+
+
+def _describe(words: list[str]) -> Answer:
+    from vllm.model_executor.layers.linear import ColumnParallelLinear
+    from vllm.model_executor.models.interfaces import supports_lora
+    from vllm.model_executor.utils import get_packed_modules_mapping
+
+    parsed, config = _configure(words)
+    with _built(config, 0) as model:
+        layers, packed = dict(model.named_modules()), get_packed_modules_mapping(model)
+    towers = [layer for path, layer in layers.items() if re.search(r"(^|\.)vis(ual|ion_(tower|model))\.", path)]
+    shards_tower = any(isinstance(layer, ColumnParallelLinear) and layer.tp_size > 1 for layer in towers)
+    routers = [value for path, value in model.named_parameters() if re.search(r"\.(gate|router)\.weight$", path)]
+    trained = _paths_in_transformers(parsed.model) if supports_lora(model) else []
+    leaves = {path.rpartition(".")[2] for path in trained}
+    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    renamed = [f"{path}." for path in trained if path.endswith(".experts")]
+    wanted = _owners_of_experts(path.rstrip(".") for path in (mapper.apply_list(renamed) if mapper else renamed))
+    split = {name for name, parts in packed.items() if len(parts) > 1 and name != "experts"}
+    return {
+        "fp32_router": any(each.dtype == torch.float32 for each in routers),
+        "fp32_state": config.cache_config.mamba_ssm_cache_dtype == "float32",
+        "shards_tower": shards_tower,
+        "whole_tower": bool(towers) and not shards_tower,
+        "renames_experts": bool(wanted) and wanted.isdisjoint(_owners_of_experts(layers)),
+        "splits_qkv": "qkv_proj" in leaves & split,
+        "splits_mlp": "gate_up_proj" in leaves & split,
+        "fuses_projection_adapters": supports_lora(model) and not split,
+    }
+
+
+def _classes() -> Answer:
+    """Of each architecture that generates text and that can be imported here."""
+    from vllm.model_executor.models.interfaces import supports_lora
     from vllm.model_executor.models.registry import ModelRegistry
 
     found = {}
     for name, model in ModelRegistry.models.items():
         try:
-            info = model.inspect_model_cls()
+            info, loaded = model.inspect_model_cls(), model.load_model_cls()
         except Exception:  # it needs a library that is left out
             continue
         if info.is_text_generation_model:
-            supports_lora = import_module("vllm.model_executor.models.interfaces").supports_lora
-            found[name] = {"pipeline": info.supports_pp, "lora": supports_lora(model.load_model_cls())}
+            found[name] = {
+                "no_pipeline": not info.supports_pp,
+                "no_lora": not supports_lora(loaded),
+                "wraps_transformers": loaded.__name__.startswith("Transformers"),
+                "fuses_expert_adapters": getattr(loaded, "is_3d_moe_weight", False),
+            }
     return found
 
 
 if __name__ == "__main__":
     _pretend_cuda_build()
     _skip_gpu_work_in_constructors()
-    serve(_configure, _build_stage, _features)
+    serve(_configure, _build_stage, _describe, _classes)

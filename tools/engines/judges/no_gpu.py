@@ -150,7 +150,8 @@ def _most_of_any_stage(build_stage: Callable[[list[str], int], Answer], words: l
 def serve(
     configure: Callable[[list[str]], object],
     build_stage: Callable[[list[str], int], Answer],
-    features: Callable[[], Answer],
+    describe: Callable[[list[str]], Answer],
+    classes: Callable[[], Answer],
 ) -> None:
     """Answers one line of JSON with another. What the engine prints goes to standard error."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -164,8 +165,10 @@ def serve(
                     configure(question["words"])
                 case "build":
                     answer = _most_of_any_stage(build_stage, question["words"])
-                case "features":
-                    answer = {"features": features()}
+                case "describe":
+                    answer = {"traits": describe(question["words"])}
+                case "classes":
+                    answer = {"classes": classes()}
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             answer = _refusal(error)

@@ -2,10 +2,10 @@
 
 from shardplan.schemas.serving.versions import Version
 
-LACKING: dict[str, dict[Version, dict[str, str]]] = {
+TRAITS: dict[str, dict[Version, dict[str, str]]] = {
     "vllm": {
         (0, 36, 0): {
-            "pipeline": """
+            "no_pipeline": """
                 AliceAIForCausalLM DiffusionGemmaForBlockDiffusion DomynEdgeForCausalLM DoryForCausalLM ErgoForCausalLM
                 FireRedASR2ForConditionalGeneration Gemma3nForCausalLM Gemma3nForConditionalGeneration
                 HrmTextForCausalLM IQuestLoopCoderForCausalLM Idefics3ForConditionalGeneration
@@ -15,7 +15,7 @@ LACKING: dict[str, dict[Version, dict[str, str]]] = {
                 PaddleOCRVLForConditionalGeneration Phi4MMForCausalLM RadioMBartPrefixForCausalLM
                 SmolVLMForConditionalGeneration WhisperForConditionalGeneration Zamba2ForCausalLM ZayaForCausalLM
             """,
-            "lora": """
+            "no_lora": """
                 Alpamayo2Edge BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM BailingMoeV3VLForConditionalGeneration
                 BeeForConditionalGeneration BloomForCausalLM Cohere2MoeForCausalLM Cohere2VisionForConditionalGeneration
                 Cosmos3EdgeForConditionalGeneration DeepseekVLV2ForCausalLM DiffusionGemmaForBlockDiffusion
@@ -40,7 +40,7 @@ LACKING: dict[str, dict[Version, dict[str, str]]] = {
             """,
         },
         (0, 31, 0): {
-            "pipeline": """
+            "no_pipeline": """
                 AriaForConditionalGeneration DiffusionGemmaForBlockDiffusion FireRedASR2ForConditionalGeneration
                 Gemma3nForCausalLM Gemma3nForConditionalGeneration HrmTextForCausalLM IQuestLoopCoderForCausalLM
                 Idefics3ForConditionalGeneration Mamba2ForCausalLM NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2
@@ -48,7 +48,7 @@ LACKING: dict[str, dict[Version, dict[str, str]]] = {
                 PaddleOCRVLForConditionalGeneration Phi4MMForCausalLM SmolVLMForConditionalGeneration
                 WhisperForConditionalGeneration Zamba2ForCausalLM
             """,
-            "lora": """
+            "no_lora": """
                 AriaForConditionalGeneration BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM
                 BailingMoeV3VLForConditionalGeneration BeeForConditionalGeneration BloomForCausalLM
                 Cohere2MoeForCausalLM Cohere2VisionForConditionalGeneration Cosmos3EdgeForConditionalGeneration
@@ -72,7 +72,7 @@ LACKING: dict[str, dict[Version, dict[str, str]]] = {
     },
     "sglang": {
         (1, 0, 1): {
-            "pipeline": """
+            "no_pipeline": """
                 AfmoeForCausalLM BaichuanForCausalLM Cohere2ForCausalLM Cohere2MoeForCausalLM
                 Cohere2VisionForConditionalGeneration CohereForCausalLM Contriever DbrxForCausalLM DeepseekForCausalLM
                 DeepseekOCRForCausalLM DeepseekVL2ForCausalLM DiffusionGemmaForBlockDiffusion Dots3NoteForCausalLM
@@ -109,7 +109,7 @@ LACKING: dict[str, dict[Version, dict[str, str]]] = {
             """,
         },
         (0, 5, 21): {
-            "pipeline": """
+            "no_pipeline": """
                 AfmoeForCausalLM BaichuanForCausalLM Cohere2ForCausalLM Cohere2MoeForCausalLM
                 Cohere2VisionForConditionalGeneration CohereForCausalLM Contriever DbrxForCausalLM DeepseekForCausalLM
                 DeepseekOCRForCausalLM DeepseekVL2ForCausalLM DiffusionGemmaForBlockDiffusion Dots3NoteForCausalLM

@@ -1,0 +1,139 @@
+"""Learns what the engines' classes do differently for each architecture, and writes the compiler's table of that."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers.models.auto import modeling_auto
+
+from shardplan.compiler.serving.engines.trait_table import TRAITS
+from shardplan.schemas.serving.versions import parse_version
+from tools.engines.configs import Config, written
+from tools.engines.environments import ENVIRONMENTS, Release
+from tools.engines.oracle import EngineAnswer, Oracle
+from tools.engines.tally import Tally
+
+# For each trait, the architectures that have it.
+Table = dict[str, set[str]]
+
+_TABLE_FILE = Path(__file__).parents[2] / "compiler" / "serving" / "engines" / "trait_table.py"
+# Draft models for speculative decoding, and models that do not generate text, are never the model of a mapping.
+_NOT_SERVED = re.compile(
+    r"MTP|Draft|DSpark|DFl|[Ee]agle|NextN|Assistant|XPress|Embedding|Reward|Classification|(?<!LMHead)(?<!Chat)Model$"
+)
+_TOWER_HEADS = ("num_attention_heads", "num_heads", "vt_num_attention_heads")
+
+
+def _configs(folders: Sequence[Path]) -> Iterator[tuple[str, Config]]:
+    """The given configs, and then the defaults of each architecture in transformers."""
+    for folder in folders:
+        config = json.loads((folder / "config.json").read_text())
+        yield config["architectures"][0], config
+    kinds = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    for model_type, name in (pair for kind in kinds for pair in kind.items()):
+        yield name, {"model_type": model_type, "architectures": [name], "dtype": "bfloat16"}
+
+
+def _with_one_kv_head(config: Any) -> Config:
+    if "text_config" in config:
+        return {**config, "text_config": _with_one_kv_head(config["text_config"])}
+    return {**config, "num_key_value_heads": 1}
+
+
+def _with_one_tower_head(config: Any) -> Config:
+    tower = config.get("vision_config", {})
+    return {**config, "vision_config": tower | {key: 1 for key in _TOWER_HEADS if key in tower or not tower}}
+
+
+def _described(oracle: Oracle, config: Config, *flags: str) -> EngineAnswer:
+    folder = written(ENVIRONMENTS / "inputs" / f"probe-{oracle.release}", config)
+    start = (
+        ("vllm", "serve") if oracle.release.engine == "vllm" else ("python3", "-m", "sglang.launch_server", "--model")
+    )
+    # The newest GPU takes every checkpoint's format.
+    return oracle.ask("describe", [*start, str(folder), *flags], [folder], "b200-180gb")
+
+
+def _probe_vllm(oracle: Oracle, config: Config) -> Mapping[str, bool]:
+    split = ("--tensor-parallel-size", "2")
+    answer = _described(oracle, _with_one_kv_head(config), *split)
+    replicates = True
+    if answer.refusal:
+        answer = _described(oracle, config, *split)
+        replicates = bool(answer.refusal or _described(oracle, _with_one_kv_head(config)).refusal)
+    if answer.refusal:
+        return {}
+    traits = {**answer.traits, "no_kv_replication": not replicates}
+    is_sharded = traits.pop("shards_tower")
+    falls_back = is_sharded and _described(oracle, _with_one_tower_head(config), *split).traits.get(
+        "whole_tower", False
+    )
+    return traits | {"tower_fallback": falls_back}
+
+
+def _probe_sglang(oracle: Oracle, config: Config) -> Mapping[str, bool]:
+    is_old = oracle.release.version.startswith("0.")
+    attention = ("--dp-size", "2", "--enable-dp-attention") if is_old else ("--attn-dp-size", "2")
+    return _described(oracle, config, "--tp-size", "2", *attention).traits
+
+
+def _observed(oracle: Oracle, folders: Sequence[Path]) -> dict[str, dict[str, bool]]:
+    """Some traits show in a class. The others need a config that the engine builds."""
+    answer = oracle.ask("classes")
+    if not answer.classes:
+        raise SystemExit(f"{oracle.release} did not list its architectures: {answer.refusal}")
+    found = {name: traits for name, traits in answer.classes.items() if not _NOT_SERVED.search(name)}
+    unbuilt = set(found)
+    probe = _probe_vllm if oracle.release.engine == "vllm" else _probe_sglang
+    for name, config in _configs(folders):
+        if name in unbuilt and (traits := probe(oracle, config)):
+            found[name] = {**found[name], **traits}
+            unbuilt.remove(name)
+    return found
+
+
+def recorded_table(release: Release) -> Table:
+    recorded = TRAITS.get(release.engine, {}).get(parse_version(release.version) or (0, 0, 0), {})
+    return {trait: set(names.split()) for trait, names in recorded.items()}
+
+
+def updated_table(oracle: Oracle, folders: Sequence[Path]) -> Table:
+    """An architecture that no config built this time keeps what is recorded of it."""
+    table = recorded_table(oracle.release)
+    for name, traits in _observed(oracle, folders).items():
+        for trait, has_it in traits.items():
+            names = table.setdefault(trait, set())
+            (names.add if has_it else names.discard)(name)
+    return table
+
+
+def compare_table(oracle: Oracle, folders: Sequence[Path], tally: Tally) -> None:
+    recorded = recorded_table(oracle.release)
+    for trait, names in updated_table(oracle, folders).items():
+        tally.counts[trait] = len(names)
+        if differing := names ^ recorded.get(trait, set()):
+            tally.fail("OUTDATED TABLE", trait, f"{', '.join(sorted(differing))}: run with --update")
+
+
+def write_tables(tables: Mapping[Release, Table]) -> None:
+    lines = [
+        '"""The architectures that have each trait. `scripts/test-engines --update` writes this file."""',
+        "",
+        "from shardplan.schemas.serving.versions import Version",
+        "",
+        "TRAITS: dict[str, dict[Version, dict[str, str]]] = {",
+    ]
+    indent = " " * 16
+    for engine in dict.fromkeys(release.engine for release in tables):
+        lines.append(f'    "{engine}": {{')
+        for release in (each for each in tables if each.engine == engine):
+            lines.append(f"        {parse_version(release.version)}: {{")
+            for trait, names in sorted(tables[release].items()):
+                wrapped = textwrap.wrap(" ".join(sorted(names)), 120, initial_indent=indent, subsequent_indent=indent)
+                lines += [f'            "{trait}": """', *wrapped, '            """,'] if names else []
+            lines.append("        },")
+        lines.append("    },")
+    _TABLE_FILE.write_text("\n".join([*lines, "}", ""]))
