@@ -64,6 +64,7 @@ class EngineRules:
     """Tells the user how to make the engine replicate the dense MLP and the shared expert."""
     tower_sharding: TowerSharding = "tensor"
     replicate_tower_hint: str = ""
+    tower_in_every_stage: bool = True
     uneven_experts: bool = False
     """Whether some GPUs may have more experts than others."""
     redundant_experts: int = 0

@@ -1,7 +1,7 @@
 """What one GPU of each pipeline stage holds, and what the whole mapping then has room for."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardplan.compiler.serving.engine import Engine
 from shardplan.compiler.serving.kv_cache import KVCache, kv_cache_of
@@ -43,7 +43,8 @@ def footprints_of(engine: Engine, case: Case, settings: MemorySettings, needs: N
     asked = "fp8" if shape.has_fp8_cache else needs.cache_dtype
     dtype = settings.cache_dtype or rules.cache.dtype or asked
     for stage in stages_of(shape, case.mapping.stages, rules.spares_last_stage):
-        local = tuple(local_matrices(shape, case.shards, stage))
+        shards = case.shards if stage.is_first or rules.tower_in_every_stage else replace(case.shards, tower=0)
+        local = tuple(local_matrices(shape, shards, stage))
         weights = weight_bytes(local, settings.quantization, rules.router_bits)
         yield GpuFootprint(
             engine=engine,
@@ -67,12 +68,13 @@ def capacity_of(gpus: Sequence[GpuFootprint], ranks: int, needs: Needs, rates: t
 
     rooms = [(gpu.cache, gpu.room(needs.memory_bytes)) for gpu in gpus] if needs.memory_bytes is not None else []
     context = needs.context
+    fullest = max(gpus, key=lambda gpu: gpu.cache.request_bytes(gpu.settings.context or 1))
     prefill_rate, decode_rate = (min(rate, _MAX_RECORDED) for rate in rates) if rates else (None, None)
     return Capacity(
         weight_bytes=most(gpu.weight_bytes for gpu in gpus),
         adapter_bytes=most(gpu.adapter_bytes for gpu in gpus),
-        cache_bytes_per_token=most(gpu.cache.per_token for gpu in gpus),
-        cache_bytes_per_request=most(gpu.cache.per_request(gpu.settings.context) for gpu in gpus),
+        cache_bytes_per_token=min(fullest.cache.per_token, _MAX_RECORDED),
+        cache_bytes_per_request=min(fullest.cache.per_request(fullest.settings.context), _MAX_RECORDED),
         tokens=fewest([room // cache.per_token for cache, room in rooms if cache.per_token]),
         requests=fewest([cache.requests_in(room, context) for cache, room in rooms] if context else []),
         prefill_rate=prefill_rate,

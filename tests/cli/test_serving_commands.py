@@ -39,7 +39,10 @@ def test_mappings_as_json(run):
 def test_mappings_for_a_load(run):
     _, out, _ = run("mappings model --gpus 1-2,4 --device h100 --context 32768 --concurrency 32")
     assert "error[cache-does-not-fit]" in out
-    assert out.endswith("Fewest GPUs that hold 32 x 32768 tokens: 2, as TP=2, TEP=2 or DEP=2\n")
+    assert out.splitlines()[-2:] == [
+        "Fewest GPUs that hold 32 x 32768 tokens: 2, as TP=2, TEP=2 or DEP=2",
+        "Rates are upper bounds from the GPU's roofline, for 32 x 32768 tokens.",
+    ]
 
 
 def test_deploy_edits_both_phases_in_place(run):
@@ -50,7 +53,7 @@ def test_deploy_edits_both_phases_in_place(run):
 
 
 def test_an_invalid_mapping_writes_nothing(run):
-    code, out, err = run("deploy model --mapping TP=4 --base base.yaml -o out.yaml")
+    code, out, err = run("deploy model --mapping TP=4 --base base.yaml --engine-version 0.5.21 -o out.yaml")
     assert (code, out) == (1, "")
     assert "TEP=4 or DEP=4 would work" in err
     assert not Path("out.yaml").exists()
@@ -62,8 +65,7 @@ def test_an_invalid_mapping_writes_nothing(run):
         ("vllm", "vllm serve model --tensor-parallel-size 1 --data-parallel-size 4 --enable-expert-parallel"),
         (
             "sglang",
-            "python3 -m sglang.launch_server --model-path model"
-            " --tp-size 4 --ep-size 4 --dp-size 4 --enable-dp-attention",
+            "python3 -m sglang.launch_server --model-path model --tp-size 4 --ep-size 4 --attn-dp-size 4",
         ),
         ("trtllm", "trtllm-serve model --tp_size 4 --ep_size 4 --enable_attention_dp"),
     ],
@@ -83,6 +85,10 @@ def test_without_a_base_the_engines_command_is_printed(run, engine, line):
         "mappings model --memory-gib nan",
         "mappings model --context 100",
         "mappings model --engine-args=--x",
+        "mappings model --engine-version 0.31",
+        "mappings model --engine vllm --engine-version latest",
+        "mappings model --mapping PP=2",
+        "deploy model --mapping TP=2 --engine vllm --adapter-path /adapters/a",
         "deploy model --mapping 8 --engine vllm",
         "deploy model --mapping TP=2",
         "deploy model --mapping TP=2 --engine vllm -o model/config.json",

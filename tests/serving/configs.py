@@ -66,3 +66,19 @@ QWEN35 = dense(40, 2048, 16, 2, None, 248320, head_dim=256, num_experts=256, moe
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
+LLAMA4_SCOUT_CHUNKED = {"text_config": LLAMA4_SCOUT["text_config"] | {"attention_chunk_size": 8192}}
+MIMO = dense(48, 4096, 64, 4, 16384, 152576, head_dim=192, v_head_dim=128, sliding_window=128) | _DEEPSEEK_EXPERTS | FP8
+MIMO |= {
+    "swa_num_key_value_heads": 8,
+    "hybrid_layer_pattern": [0, 1, 1, 1, 1] + [0, 1, 1, 1, 1, 1] * 7 + [0],
+    "moe_layer_freq": [0] + [1] * 47,
+    "n_shared_experts": None,
+}
+QWEN3_VL = {
+    "text_config": dense(36, 4096, 32, 8, 12288, 151936),
+    "vision_config": {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16},
+}
+
+
+def named(config, architecture):
+    return config | {"architectures": [architecture]}

@@ -1,25 +1,28 @@
 import json
 import subprocess
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardplan.compiler.serving.arguments import Arguments
+from shardplan.compiler.serving.engine import EngineStart
 from shardplan.compiler.serving.engines import ENGINES
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.serving import parse_mapping
 from shardplan.serving.engines import WRITERS
 from shardplan.serving.shapes import shape_of
 from tests.serving import configs
-from tests.serving.documents import STYLES, applied, document, edit, load, mapping_of, pods_of, words_of
+from tests.serving.documents import SHAPE, STYLES, applied, document, edit, load, mapping_of, pods_of, words_of
 
 LEFTOVERS = {
     "vllm": ["-tp", "2", "--data_parallel_size=4", "--seed", "2", "--enable-expert-parallel", "-pp", "2"],
     "sglang": ["--tp=2", "--seed", "2", "--dp", "2", "--enable-dp-attention", "--ep", "2", "--tp-size", "2"],
     "trtllm": ["--tensor-parallel-size", "2", "--seed", "2", "--override-engine-args", '{"a": {"b": "it\'s"}}'],
 }
-labels = st.builds("{}={}".format, st.sampled_from(["TP", "TEP", "DEP"]), st.sampled_from([1, 2, 3, 8, 12, 16, 48]))
+labels = st.builds("{}={}".format, st.sampled_from(["TP", "TEP", "DEP"]), st.sampled_from([2, 3, 8, 12, 16, 48]))
+labels |= st.sampled_from(["TP=1,PP=2", "TP=8,PP=2", "TEP=3,PP=2", "DEP=4,PP=2"])
 phases = st.sampled_from(["prefill", "decode"])
 quick = settings(derandomize=True, deadline=None, max_examples=60)
 
@@ -42,11 +45,9 @@ def test_an_edit_is_idempotent_adds_up_and_reads_back(base, label, phase, per_no
     text = applied(base, label, phase, gpus_per_node=per_node)
     assert applied(text, label, phase, gpus_per_node=per_node) == text
     nodes, gpus = pods_of(text, phase)
-    assert nodes * gpus == int(label.split("=")[1])
+    assert nodes * gpus == parse_mapping(label).devices
     assert gpus <= per_node
-    # On one GPU, TensorRT-LLM's settings for TEP are those for TP.
-    same = "TP=1" if label == "TEP=1" and "trtllm" in base else label
-    assert mapping_of(text, phase).label == same
+    assert mapping_of(text, phase).label == label
     assert all(comment in text for comment in ("# Serves the model.", "# for one pod", "# The end."))
     words = words_of(text, phase)
     assert words[words.index("--seed") + 1] == "2"
@@ -55,13 +56,15 @@ def test_an_edit_is_idempotent_adds_up_and_reads_back(base, label, phase, per_no
 @quick
 @given(documents(), labels, labels, phases)
 def test_the_last_mapping_alone_counts(base, first, last, phase):
-    assert applied(applied(base, first, phase), last, phase) == applied(base, last, phase)
+    edited = partial(applied, gpus_per_node=8)  # without it, the first edit's pods would tell the node size
+    assert edited(edited(base, first, phase), last, phase) == edited(base, last, phase)
 
 
 @quick
 @given(documents(disaggregated=False), labels, phases, labels, phases)
 def test_the_last_phase_alone_counts_for_an_aggregated_worker(base, first, first_phase, last, phase):
-    assert load(applied(applied(base, first, first_phase), last, phase)) == load(applied(base, last, phase))
+    edited = partial(applied, gpus_per_node=8)
+    assert load(edited(edited(base, first, first_phase), last, phase)) == load(edited(base, last, phase))
 
 
 def test_every_engine_has_a_writer():
@@ -81,7 +84,8 @@ def test_every_engine_has_a_writer():
 def test_the_rules_ignore_the_flags_that_an_edit_removes(engine, line, label):
     given, mapping = Arguments(tuple(line.split())), parse_mapping(label)
     written = Arguments(tuple(words_of(applied(document(engine, given.words), label))))
-    assert ENGINES[engine].rules(given, mapping) == ENGINES[engine].rules(written, mapping)
+    before, after = (EngineStart(ENGINES[engine].newest, each, SHAPE, mapping) for each in (given, written))
+    assert ENGINES[engine].rules(before) == ENGINES[engine].rules(after)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +101,10 @@ def test_the_rules_ignore_the_flags_that_an_edit_removes(engine, line, label):
             "--tensor-parallel-size 1 --max-num-seqs 8 --max-num-batched-tokens 32768"
             " --data-parallel-size 8 --enable-expert-parallel",
         ),
+        ("vllm", "TP=4,PP=2", "decode", "--tensor-parallel-size 4 --pipeline-parallel-size 2"),
+        ("vllm", "TEP=4,DP=2", "decode", "--tensor-parallel-size 4 --data-parallel-size 2 --enable-expert-parallel"),
+        ("sglang", "TP=4,PP=2", "decode", "--tp-size 4 --pp-size 2"),
+        ("sglang", "TEP=4,DP=2", "decode", "--tp-size 8 --ep-size 8 --dp-size 2 --enable-dp-attention"),
         ("sglang", "TEP=8", "prefill", "--tp-size 8 --max-running-requests 1 --chunked-prefill-size 32768 --ep-size 8"),
         (
             "sglang",
@@ -255,7 +263,7 @@ def test_limits_that_change_are_told_with_their_values(engine, limits):
 def test_trtllm_loses_pipeline_and_context_sizes(key, form):
     base = document("trtllm", form.format(key).split())
     text, deployed = edit(base, "TP=4")
-    assert mapping_of(base, "decode") is None
+    assert mapping_of(base, "decode") == (parse_mapping("TP=1,PP=2") if "pipeline" in key else None)
     assert mapping_of(text, "decode").label == "TP=4"
     assert "cp_config" not in text
     assert [found.message for found in deployed.diagnostics] == [f"removed --{key}"]

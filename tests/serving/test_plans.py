@@ -110,3 +110,20 @@ def test_a_training_plan_carries_the_section_and_keeps_its_job(spec, tmp_path, m
     assert (both.job_id, verify_plan(both)) == (alone.job_id, ())
     wrong = spec("{decode: TP=8}", config, head + "parallel: {shard: 3}\n")
     assert {"mesh-size", "query-heads"} <= {code for code, _ in found_in(wrong)}
+
+
+def test_auto_takes_the_fastest_of_the_fewest(spec):
+    config = configs.DEEPSEEK_V3 | {"num_experts_per_tok": 8}
+    head = HEAD.replace("devices_per_node: 8, device: h100-80gb", "devices_per_node: 8, device: h200-141gb")
+    roomiest, alone, busy = (
+        check_file(spec(load, config, head)).compiled.serving.decode.mapping
+        for load in ("{}", "{context: 4096}", "{context: 4096, concurrency: 512}")
+    )
+    assert (roomiest.label, alone.tensor_size, busy.label) == ("DEP=8", 8, "DEP=8")
+
+
+def test_a_release_needs_its_engine_and_quotes(spec):
+    assert found_in(spec("{engine: vllm, engine_version: 0.30}")) == [("invalid-value", "serving.engine_version")]
+    assert found_in(spec("{engine_version: '0.30'}")) == [("invalid-value", "serving")]
+    old = spec("{engine: sglang, engine_version: 0.5.21, decode: TP=4}")
+    assert found_in(old) == [("quantization-block", "serving.decode")]

@@ -1,5 +1,6 @@
 """Learns what the engines' classes do differently for each architecture, and writes the compiler's table of that."""
 
+import hashlib
 import json
 import re
 import textwrap
@@ -27,10 +28,15 @@ _NOT_SERVED = re.compile(
 _TOWER_HEADS = ("num_attention_heads", "num_heads", "vt_num_attention_heads")
 
 
+def _without_state_type(config: Config) -> Config:
+    """The trait is what the class picks if its config does not."""
+    return {key: value for key, value in config.items() if not key.startswith("mamba_ssm_")}
+
+
 def _configs(folders: Sequence[Path]) -> Iterator[tuple[str, Config]]:
     """The given configs, and then the defaults of each architecture in transformers."""
     for folder in folders:
-        config = json.loads((folder / "config.json").read_text())
+        config = json.loads((folder / "config.json").read_text(), object_hook=_without_state_type)
         yield config["architectures"][0], config
     kinds = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
     for model_type, name in (pair for kind in kinds for pair in kind.items()):
@@ -44,12 +50,12 @@ def _with_one_kv_head(config: Any) -> Config:
 
 
 def _with_one_tower_head(config: Any) -> Config:
-    tower = config.get("vision_config", {})
-    return {**config, "vision_config": tower | {key: 1 for key in _TOWER_HEADS if key in tower or not tower}}
+    return {**config, "vision_config": config.get("vision_config", {}) | dict.fromkeys(_TOWER_HEADS, 1)}
 
 
 def _described(oracle: Oracle, config: Config, *flags: str) -> EngineAnswer:
-    folder = written(ENVIRONMENTS / "inputs" / f"probe-{oracle.release}", config)
+    name = hashlib.sha256(json.dumps(config).encode()).hexdigest()[:16]  # SGLang remembers a config by its path
+    folder = written(ENVIRONMENTS / "inputs" / "probes" / name, config)
     start = (
         ("vllm", "serve") if oracle.release.engine == "vllm" else ("python3", "-m", "sglang.launch_server", "--model")
     )

@@ -1,19 +1,30 @@
-"""The architectures that lack a feature. `scripts/test-engines --update` writes this file."""
+"""The architectures that have each trait. `scripts/test-engines --update` writes this file."""
 
 from shardplan.schemas.serving.versions import Version
 
 TRAITS: dict[str, dict[Version, dict[str, str]]] = {
     "vllm": {
         (0, 36, 0): {
-            "no_pipeline": """
-                AliceAIForCausalLM DiffusionGemmaForBlockDiffusion DomynEdgeForCausalLM DoryForCausalLM ErgoForCausalLM
-                FireRedASR2ForConditionalGeneration Gemma3nForCausalLM Gemma3nForConditionalGeneration
-                HrmTextForCausalLM IQuestLoopCoderForCausalLM Idefics3ForConditionalGeneration
-                Inkling2ForConditionalGeneration Inkling2LoopForConditionalGeneration Mamba2ForCausalLM
-                MistralLarge4ForCausalLM NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2
-                NemotronH_Omni_Reasoning_V3 NemotronH_Super_Omni_Reasoning_V3 NemotronParseForConditionalGeneration
-                PaddleOCRVLForConditionalGeneration Phi4MMForCausalLM RadioMBartPrefixForCausalLM
-                SmolVLMForConditionalGeneration WhisperForConditionalGeneration Zamba2ForCausalLM ZayaForCausalLM
+            "fp32_router": """
+                AXK1ForCausalLM BeamForCausalLM Ernie4_5_MoeForCausalLM Glm4MoeForCausalLM HYV4ForCausalLM
+                HYV4VLForConditionalGeneration MiMoV2FlashForCausalLM MiniMaxM2ForCausalLM
+                MiniMaxM3SparseForConditionalGeneration
+            """,
+            "fp32_state": """
+                NemotronHForCausalLM
+            """,
+            "fuses_expert_adapters": """
+                ClefOmniForJointSchema Gemma4ForCausalLM Gemma4ForConditionalGeneration Gemma4ForSlotDecision
+                Gemma4UnifiedForConditionalGeneration GptOssForCausalLM InternS1ProForConditionalGeneration
+                InternS2MobiusForConditionalGeneration InternS2PreviewForConditionalGeneration
+                Qwen3OmniMoeThinkerForConditionalGeneration Qwen3VLMoeForConditionalGeneration
+                Qwen3_5MoeForConditionalGeneration
+            """,
+            "fuses_projection_adapters": """
+                GPTBigCodeForCausalLM GPTNeoXForCausalLM Phi3ForCausalLM
+            """,
+            "no_kv_replication": """
+                GptOssForCausalLM
             """,
             "no_lora": """
                 Alpamayo2Edge BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM BailingMoeV3VLForConditionalGeneration
@@ -38,15 +49,62 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 Step3TextForCausalLM Step3VLForConditionalGeneration Step3p5ForCausalLM Step3p7ForConditionalGeneration
                 StepVLForConditionalGeneration Zamba2ForCausalLM ZayaForCausalLM
             """,
+            "no_pipeline": """
+                AliceAIForCausalLM DiffusionGemmaForBlockDiffusion DomynEdgeForCausalLM DoryForCausalLM ErgoForCausalLM
+                FireRedASR2ForConditionalGeneration Gemma3nForCausalLM Gemma3nForConditionalGeneration
+                HrmTextForCausalLM IQuestLoopCoderForCausalLM Idefics3ForConditionalGeneration
+                Inkling2ForConditionalGeneration Inkling2LoopForConditionalGeneration Mamba2ForCausalLM
+                MistralLarge4ForCausalLM NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2
+                NemotronH_Omni_Reasoning_V3 NemotronH_Super_Omni_Reasoning_V3 NemotronParseForConditionalGeneration
+                PaddleOCRVLForConditionalGeneration Phi4MMForCausalLM RadioMBartPrefixForCausalLM
+                SmolVLMForConditionalGeneration WhisperForConditionalGeneration Zamba2ForCausalLM ZayaForCausalLM
+            """,
+            "renames_experts": """
+                DeepseekV4ForCausalLM MiniMaxM2ForCausalLM MixtralForCausalLM
+            """,
+            "splits_mlp": """
+                Glm4ForCausalLM
+            """,
+            "tower_fallback": """
+                HYV4VLForConditionalGeneration KimiK25ForConditionalGeneration
+            """,
+            "whole_tower": """
+                DiffusionGemmaForBlockDiffusion Gemma4ForConditionalGeneration InternVLForConditionalGeneration
+            """,
+            "wraps_transformers": """
+                AXK1ForCausalLM ArceeForCausalLM AriaForConditionalGeneration CwmForCausalLM
+                Emu3ForConditionalGeneration Ernie4_5ForCausalLM ExaoneForCausalLM FlexOlmoForCausalLM
+                GPTBigCodeForCausalLM GPTJForCausalLM GPTNeoXForCausalLM GemmaForCausalLM GlmForCausalLM
+                GraniteDoclingForConditionalGeneration HunYuanDenseV1ForCausalLM HunYuanMoEV1ForCausalLM
+                HunYuanVLForConditionalGeneration IQuestCoderForCausalLM InternLM3ForCausalLM Jais2ForCausalLM
+                Kolibri1ForCausalLM LlamaForCausalLM MellumForCausalLM ModernBertDecoderForCausalLM NanbeigeForCausalLM
+                Olmo2ForCausalLM Olmo3ForCausalLM OlmoForCausalLM OlmoeForCausalLM OmniASRForConditionalGeneration
+                Param2MoEForCausalLM Phi3ForCausalLM PhiForCausalLM Qwen2ForCausalLM Qwen2MoeForCausalLM
+                SarvamMLAForCausalLM SarvamMoEForCausalLM SeedOssForCausalLM SmolLM3ForCausalLM StableLmForCausalLM
+                Starcoder2ForCausalLM TransformersForCausalLM TransformersMoEForCausalLM
+                TransformersMultiModalForCausalLM TransformersMultiModalForTranscription
+                TransformersMultiModalMoEForCausalLM VaultGemmaForCausalLM VibeVoiceAsrForConditionalGeneration
+                YoutuForCausalLM
+            """,
         },
         (0, 31, 0): {
-            "no_pipeline": """
-                AriaForConditionalGeneration DiffusionGemmaForBlockDiffusion FireRedASR2ForConditionalGeneration
-                Gemma3nForCausalLM Gemma3nForConditionalGeneration HrmTextForCausalLM IQuestLoopCoderForCausalLM
-                Idefics3ForConditionalGeneration Mamba2ForCausalLM NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2
-                NemotronH_Omni_Reasoning_V3 NemotronH_Super_Omni_Reasoning_V3 NemotronParseForConditionalGeneration
-                PaddleOCRVLForConditionalGeneration Phi4MMForCausalLM SmolVLMForConditionalGeneration
-                WhisperForConditionalGeneration Zamba2ForCausalLM
+            "fp32_router": """
+                Ernie4_5_MoeForCausalLM HYV3ForCausalLM HYV4ForCausalLM MiMoV2FlashForCausalLM MiniMaxM2ForCausalLM
+                MiniMaxM3SparseForConditionalGeneration
+            """,
+            "fp32_state": """
+                NemotronHForCausalLM
+            """,
+            "fuses_expert_adapters": """
+                GptOssForCausalLM InternS1ProForConditionalGeneration InternS2MobiusForConditionalGeneration
+                InternS2PreviewForConditionalGeneration Qwen3OmniMoeForConditionalGeneration
+                Qwen3VLMoeForConditionalGeneration Qwen3_5MoeForConditionalGeneration
+            """,
+            "fuses_projection_adapters": """
+                GPTBigCodeForCausalLM Phi3ForCausalLM
+            """,
+            "no_kv_replication": """
+                GptOssForCausalLM
             """,
             "no_lora": """
                 AriaForConditionalGeneration BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM
@@ -67,6 +125,33 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 Phi4ForCausalLMV Qwen2AudioForConditionalGeneration RForConditionalGeneration SkyworkR1VChatModel
                 StableLmForCausalLM Step1ForCausalLM Step3TextForCausalLM Step3VLForConditionalGeneration
                 Step3p5ForCausalLM Step3p7ForConditionalGeneration StepVLForConditionalGeneration Zamba2ForCausalLM
+            """,
+            "no_pipeline": """
+                AriaForConditionalGeneration DiffusionGemmaForBlockDiffusion FireRedASR2ForConditionalGeneration
+                Gemma3nForCausalLM Gemma3nForConditionalGeneration HrmTextForCausalLM IQuestLoopCoderForCausalLM
+                Idefics3ForConditionalGeneration Mamba2ForCausalLM NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2
+                NemotronH_Omni_Reasoning_V3 NemotronH_Super_Omni_Reasoning_V3 NemotronParseForConditionalGeneration
+                PaddleOCRVLForConditionalGeneration Phi4MMForCausalLM SmolVLMForConditionalGeneration
+                WhisperForConditionalGeneration Zamba2ForCausalLM
+            """,
+            "renames_experts": """
+                MiniMaxM2ForCausalLM MixtralForCausalLM
+            """,
+            "splits_mlp": """
+                Glm4ForCausalLM GlmForCausalLM
+            """,
+            "tower_fallback": """
+                KimiK25ForConditionalGeneration QianfanOCRForConditionalGeneration
+            """,
+            "whole_tower": """
+                Gemma4ForConditionalGeneration InternVLForConditionalGeneration
+            """,
+            "wraps_transformers": """
+                Emu3ForConditionalGeneration FlexOlmoForCausalLM GPTBigCodeForCausalLM HunYuanDenseV1ForCausalLM
+                HunYuanMoEV1ForCausalLM HunYuanVLForConditionalGeneration NanbeigeForCausalLM Olmo2ForCausalLM
+                Olmo3ForCausalLM OlmoForCausalLM SmolLM3ForCausalLM Starcoder2ForCausalLM TransformersForCausalLM
+                TransformersMoEForCausalLM TransformersMultiModalForCausalLM TransformersMultiModalMoEForCausalLM
+                VaultGemmaForCausalLM VibeVoiceAsrForConditionalGeneration
             """,
         },
     },

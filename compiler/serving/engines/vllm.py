@@ -22,6 +22,7 @@ _READS_RANK_PATTERN = (0, 32, 0)
 _MEASURES_FREE_MEMORY = (0, 34, 0)
 _SKIPS_EMBEDDINGS = (0, 35, 0)
 _RESTRICTS_ADAPTERS = (0, 36, 0)
+_HAS_ONE_TOWER = (0, 36, 0)
 
 # An allowance for the activations, CUDA graphs and context that vLLM measures and leaves room for.
 _MEASURED_BYTES = 2 * GIB
@@ -195,6 +196,7 @@ def _rules(start: EngineStart) -> EngineRules:
         shared_sharding="replicated" if splits_tokens else "tensor",
         tower_sharding=_tower_sharding(start),
         replicate_tower_hint="the engine arguments --mm-encoder-tp-mode data keep it whole",
+        tower_in_every_stage=start.version < _HAS_ONE_TOWER,
         uneven_experts=not balances and "mega_moe" not in (arguments.value(option("--moe-backend")) or ""),
         redundant_experts=int(redundant[-1]) if redundant else 0,
         tensor_within_experts=frozenset({"qwen"}),

@@ -1,8 +1,10 @@
 import pytest
 
-from shardplan.compiler.serving.capacity import kv_cache_of, local_parameters
+from shardplan.compiler.serving.kv_cache import kv_cache_of
+from shardplan.compiler.serving.matrices import local_matrices
 from shardplan.compiler.serving.needs import Needs
 from shardplan.compiler.serving.shard_counts import ShardCounts
+from shardplan.compiler.serving.stages import whole_model
 from shardplan.compiler.serving.verdicts import judge, smallest
 from shardplan.schemas.base import GIB
 from shardplan.schemas.serving import parse_mapping
@@ -31,12 +33,14 @@ def on_80_gib(config, label, **needs):
         (c.DEEPSEEK_V32, 1, "fp8", 48_068, 0),
         (c.GPT_OSS, 1, "bf16", 36_864, 4_718_592),
         (c.NEMOTRON_NANO, 1, "bf16", 6_144, 2 * 12_482_560),
+        (c.LLAMA4_SCOUT_CHUNKED, 1, "bf16", 12 * 4096, 36 * 4096 * 8192),
+        (c.MIMO, 1, "bf16", 9 * 4 * 320 * 2, 39 * 8 * 320 * 2 * 128),
         (c.QWEN35, 2, "bf16", 10_240, 2 * 30 * (3 * (2 * 16 * 128 + 32 * 128) // 2 + 16 * 128 * 128)),
     ],
 )
 def test_cache_sizes(config, tensor_size, dtype, per_token, per_request):
     cache = kv_cache_of(shape_of(config), tensor_size, dtype)
-    assert (cache.per_token, cache.per_request) == (per_token, per_request)
+    assert (cache.per_token, cache.per_request(None)) == (per_token, per_request)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +56,8 @@ def test_cache_sizes(config, tensor_size, dtype, per_token, per_request):
     ],
 )
 def test_parameters_leave_out_only_norms_and_biases(config, built_by_transformers):
-    counted = sum(count for _, count in local_parameters(shape_of(config), ShardCounts(1, 1, 1, 1, 1)))
+    shape = shape_of(config)
+    counted = sum(each.parameters for each in local_matrices(shape, ShardCounts(1, 1, 1, 1, 1), whole_model(shape)))
     assert counted == pytest.approx(built_by_transformers, rel=1e-3)
 
 

@@ -92,3 +92,32 @@ def test_quantising_on_load_weighs_as_a_quantised_checkpoint(engine):
 
 def test_the_flag_leaves_a_quantised_checkpoint_as_it_is():
     assert verdict("vllm", "-q awq_marlin", c.LLAMA_8B | c.AWQ) == verdict("vllm", "", c.LLAMA_8B | c.AWQ)
+
+
+@pytest.mark.parametrize(
+    "cache", [{"kv_cache_quant_algo": "FP8"}, {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}]
+)
+def test_a_checkpoint_may_ask_for_an_fp8_cache(cache):
+    config = c.LLAMA_8B | {"quantization_config": {"quant_algo": "FP8"} | cache}
+    assert verdict("vllm", "", config).capacity.cache_bytes_per_token == TOKEN_BYTES // 2
+    assert verdict("vllm", "--kv-cache-dtype bfloat16", config).capacity.cache_bytes_per_token == TOKEN_BYTES
+
+
+def test_memory_that_cannot_be_estimated_is_never_valid_on_a_device():
+    found = verdict("vllm", "", c.LLAMA_8B | {"quantization_config": {"quant_method": "novel"}})
+    assert (found.valid, found.diagnostics[0].code) == (False, "memory-unknown")
+
+
+def test_a_checkpoint_that_names_the_format_of_each_layer():
+    listed = {f"model.layers.{index}.mlp.down_proj": {"quant_algo": "NVFP4", "group_size": 16} for index in range(32)}
+    config = c.LLAMA_8B | {"quantization_config": {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed}}
+    saved = verdict("vllm", "").capacity.weight_bytes - verdict("vllm", "", config).capacity.weight_bytes
+    assert saved == 32 * 3 * 4096 * 14336 * (16 - 4.5) / 8
+
+
+@pytest.mark.parametrize(("engine", "slots"), [("vllm", "--max-loras"), ("sglang", "--max-loras-per-batch")])
+def test_slots_for_adapters_take_room_from_the_cache(engine, slots):
+    plain, adapted = (verdict(engine, each).capacity for each in ("", f"--enable-lora {slots} 4 --max-lora-rank 16"))
+    assert adapted.adapter_bytes == 4 * 2 * 41_943_040  # peft's count for every linear layer at rank 16
+    assert plain.tokens - adapted.tokens == adapted.adapter_bytes // TOKEN_BYTES
+    assert codes(engine, f"--enable-lora {slots} 64 --max-lora-rank 256") == ["weights-do-not-fit"]

@@ -20,8 +20,9 @@ from shardplan.compiler.serving.verdicts import diagnostics_for, judge, judge_al
 from shardplan.schemas.base import GIB
 from shardplan.schemas.diagnostic import has_errors
 from shardplan.schemas.plan import PlannedServing
-from shardplan.schemas.serving import DEP, MAX_GPUS, TEP, TP
+from shardplan.schemas.serving import DEP, MAX_GPUS, TEP, TP, parse_mapping
 from shardplan.schemas.serving import shape as shapes
+from shardplan.schemas.serving.adapter import ServedAdapter
 from shardplan.schemas.spec import Cluster, Serving
 from shardplan.serving.shapes import shape_of
 from tests.serving import configs
@@ -46,7 +47,8 @@ def optional(*names):
     return dict.fromkeys(names, sizes)
 
 
-indexers = st.none() | records(shapes.Indexer)
+indexers = st.none() | records(shapes.Indexer, selected=sizes)
+window_heads = records(shapes.WindowHeads, **optional("heads", "kv_heads", "head_size", "value_size"))
 attentions = st.one_of(
     records(
         shapes.GroupedAttention,
@@ -56,6 +58,8 @@ attentions = st.one_of(
         has_output_gate=st.booleans(),
         window_layers=naturals,
         window=naturals,
+        window_heads=st.none() | window_heads,
+        indexer=indexers,
     ),
     records(
         shapes.LatentAttention,
@@ -81,12 +85,14 @@ experts = records(
     design=st.from_type(shapes.ExpertDesign),
     shared_width=naturals | st.none(),
 )
+storages = records(shapes.Storage, projection=st.from_type(shapes.Projection), name=st.just("fp8"), bits=bits)
 formats = records(
     shapes.WeightFormat,
     name=st.sampled_from(["fp8", "", "{}"]),
     bits=bits,
     expert_bits=bits,
     parts=st.lists(st.sampled_from(ALL_PARTS), unique=True),
+    exceptions=st.lists(storages, max_size=2),
 )
 arbitrary_shapes = records(
     shapes.ServingShape,
@@ -99,15 +105,20 @@ arbitrary_shapes = records(
     tower_parameters=naturals,
     quantization=st.none() | formats,
     unknown=st.sampled_from([(), (), (), ("head_dim",)]),
+    architecture=st.sampled_from(["", "GptOssForCausalLM", "MixtralForCausalLM", "Mamba2ForCausalLM"]),
+    layer_kinds=st.lists(st.text("FWRDEIC", min_size=1, max_size=3), max_size=4).map(" ".join),
+    tower=st.none() | records(shapes.Tower, **optional("heads", "width")),
+    has_fp8_cache=st.booleans(),
 )
 MODELS = [configs.LLAMA_8B, configs.GPT_OSS, configs.DEEPSEEK_V32, configs.DEEPSEEK_V4, configs.QWEN35]
 any_shape = arbitrary_shapes | st.sampled_from(MODELS).map(shape_of)
 
 FLAGS = {
     "vllm": "--enable-eplb --num-redundant-experts --eplb-config --max-model-len --kv-cache-dtype -q"
-    " --gpu-memory-utilization --kv-cache-memory-bytes --cpu-offload-gb --config",
+    " --gpu-memory-utilization --kv-cache-memory-bytes --cpu-offload-gb --config --enable-lora --max-loras"
+    " --max-lora-rank --max-num-batched-tokens --block-size --no-enable-chunked-prefill",
     "sglang": "--moe-a2a-backend --moe-dense-tp-size --ep-num-redundant-experts --context-length --kv-cache-dtype"
-    " --quantization --mem-fraction-static --cpu-offload-gb --max-total-tokens",
+    " --quantization --mem-fraction-static --cpu-offload-gb --max-total-tokens --enable-lora --max-lora-rank",
     "trtllm": "--override-engine-args --set --trtllm --trtllm.max_seq_len --trtllm.enable_attention_dp --pp_size"
     " --max_seq_len --kv_cache_dtype --free_gpu_memory_fraction --extra-engine-args",
 }
@@ -137,6 +148,7 @@ def arguments_for(engine):
 
 gpu_counts = st.sampled_from([1, 2, 8, MAX_GPUS]) | st.integers(1, MAX_GPUS)
 mappings = st.one_of(st.builds(strategy, devices=gpu_counts) for strategy in (TP, TEP, DEP))
+mappings |= st.sampled_from(["TP=1,PP=2", "TP=2,DP=2,PP=3", "TEP=2,DP=4", "DEP=2,PP=2"]).map(parse_mapping)
 clusters = st.builds(
     Cluster,
     nodes=st.integers(1, 128) | counts,
@@ -170,6 +182,9 @@ def needs_for(engine):
         cache_dtype=cache_dtypes,
         context=sizes,
         concurrency=counts,
+        hardware=st.sampled_from([None, *GPUS.values()]),
+        gpus_per_node=st.sampled_from([None, 1, 4, 8]),
+        adapter=st.none() | st.builds(ServedAdapter, rank=counts),
     )
 
 

@@ -39,7 +39,7 @@ def broken_rules(config, label, engine):
     shardings = [  # size, shards, block
         (config["intermediate_size"], mlp, 128),
         (config["shared_expert_intermediate_size"], mlp, 128),
-        (config["moe_intermediate_size"], expert_width, 32 if engine == "vllm" else 128),
+        (config["moe_intermediate_size"], expert_width, 128 if engine == "trtllm" else 32),
         *(
             (count * config["head_dim"], attention, 128)
             for count in (heads, max(kv_heads, attention))

@@ -1,35 +1,50 @@
 """Mappings that simpler rules get wrong, and those that users have reported."""
 
-import shlex
-
 import pytest
 
-from shardplan.compiler.serving.arguments import Arguments
-from shardplan.compiler.serving.engines import ENGINES
 from shardplan.compiler.serving.needs import Needs
-from shardplan.compiler.serving.verdicts import candidates, diagnostics_for, judge, judge_all
+from shardplan.compiler.serving.verdicts import candidates, diagnostics_for, judge_all
 from shardplan.schemas.serving import parse_mapping
 from shardplan.serving.shapes import shape_of
 from tests.serving import configs as c
+from tests.serving.verdicts import codes, verdict
 
 
-def verdict(config, label, engine=None, arguments="", **needs):
-    needs = Needs(ENGINES.get(engine), Arguments(tuple(shlex.split(arguments))), **needs)
-    return judge(shape_of(config), parse_mapping(label), needs)
-
-
-def codes(found, severity="error"):
-    return {each.code for each in found.diagnostics if each.severity == severity}
-
-
-@pytest.mark.parametrize(("label", "sizes"), [("TP=8", (8, 1, 1, 8)), ("TEP=8", (8, 8, 1, 8)), ("DEP=8", (1, 8, 8, 8))])
+@pytest.mark.parametrize(
+    ("label", "sizes"),
+    [
+        ("TP=8", (8, 1, 1, 8)),
+        ("TEP=8", (8, 8, 1, 8)),
+        ("DEP=8", (1, 8, 8, 8)),
+        ("TP=8,PP=2", (8, 1, 1, 16)),
+        ("TEP=4,DP=2", (4, 8, 2, 8)),
+        ("TP=4,DP=2,PP=3", (4, 1, 2, 24)),
+        ("DEP=4,PP=2", (1, 4, 4, 8)),
+    ],
+)
 def test_sizes_of_a_mapping(label, sizes):
     mapping = parse_mapping(label.lower())
     assert mapping.label == label
     assert (mapping.tensor_size, mapping.expert_split, mapping.attention_dp_size, mapping.devices) == sizes
 
 
-@pytest.mark.parametrize("label", ["", "8", "TP", "TP=0", "TP=-1", "TP=1025", "PP=2", "TP=2,DEP=2", None])
+@pytest.mark.parametrize(
+    "label",
+    [
+        "",
+        "8",
+        "TP",
+        "TP=0",
+        "TP=-1",
+        "TP=1025",
+        "PP=2",
+        "TP=2,DEP=2",
+        "DEP=2,DP=2",
+        "TP=2,PP=2,PP=2",
+        "TP=64,PP=17",
+        None,
+    ],
+)
 def test_a_mapping_has_one_strategy_and_a_size(label):
     with pytest.raises(ValueError, match="as in TEP=8"):
         parse_mapping(label)
@@ -38,6 +53,9 @@ def test_a_mapping_has_one_strategy_and_a_size(label):
 def test_candidates():
     assert [each.label for each in candidates(shape_of(c.LLAMA_8B), 4)] == ["TP=4"]
     assert [each.label for each in candidates(shape_of(c.MIXTRAL), 4)] == ["TP=4", "TEP=4", "DEP=4"]
+    assert [each.label for each in candidates(shape_of(c.LLAMA_8B), 16, 8)] == ["TP=16", "TP=8,PP=2"]
+    across = [each.label for each in candidates(shape_of(c.MIXTRAL), 8, 4)][3:]
+    assert across == ["TP=4,PP=2", "TEP=4,PP=2", "DEP=4,PP=2", "TP=4,DP=2", "TEP=4,DP=2"]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +72,8 @@ def test_candidates():
         pytest.param(c.DEEPSEEK_V3, "DEP=24", "vllm", id="uneven experts"),
         pytest.param(c.DEEPSEEK_V3, "TEP=32", "trtllm", id="the engine lowers the MLP's split"),
         pytest.param(c.MIXTRAL, "TP=16", None, id="more GPUs than experts, where nothing forbids it"),
+        pytest.param(c.MIMO, "TP=8", "vllm", id="padded keys and values"),
+        pytest.param(c.DEEPSEEK_V4, "TEP=8", "vllm", id="compressed attention"),
         pytest.param(c.GPT_OSS, "TP=8", None, id="padded MXFP4"),
         pytest.param(c.NEMOTRON_H | {"n_groups": 1}, "TP=16", None, id="a single Mamba group"),
     ],
@@ -72,7 +92,7 @@ BLOCK = "quantization-block"
     ("config", "label", "engine", "code", "numbers"),
     [
         pytest.param(c.DEEPSEEK_V3, "DEP=24", "sglang", "expert-count", "256 experts", id="uneven experts"),
-        pytest.param(c.QWEN3_30B | c.FP8, "TP=4", "sglang", BLOCK, "768, split 4 ways, leaves 192", id="expert width"),
+        pytest.param(c.QWEN3_30B | c.FP8, "TP=4", "trtllm", BLOCK, "768, split 4 ways, leaves 192", id="expert width"),
         pytest.param(c.GLM5, "TP=32", "vllm", BLOCK, "shared expert width of 2048", id="shared expert"),
         pytest.param(c.DEEPSEEK_V3, "DEP=32", "sglang", BLOCK, "leaves 576", id="DEP shards the dense MLP"),
         pytest.param(c.DEEPSEEK_V3, "DEP=32", "sglang", BLOCK, "leaves 64", id="DEP shards the shared expert"),
@@ -86,6 +106,9 @@ BLOCK = "quantization-block"
         pytest.param(c.NEMOTRON_H, "TP=16", None, "state-space-groups", "8 Mamba groups", id="replication hides Mamba"),
         pytest.param(c.QWEN35 | {"linear_num_key_heads": 4}, "TP=8", None, "state-space-groups", "4 delta", id="delta"),
         pytest.param(c.DEEPSEEK_V4, "TEP=16", "trtllm", "query-heads", "8 output groups", id="output groups"),
+        pytest.param(c.QWEN3_VL, "TP=32", "vllm", "vision-tower", "16 heads", id="vision tower"),
+        pytest.param(c.LLAMA_8B, "TP=1,PP=33", None, "pipeline-stages", "32 layers", id="a stage without a layer"),
+        pytest.param(c.QWEN3_30B, "TP=2,DP=2", "trtllm", "unsupported-mapping", "all of a stage", id="partly DP"),
         pytest.param(c.LLAMA_8B, "TEP=2", None, "no-experts", "no experts", id="dense model"),
         pytest.param(c.MIXTRAL, "DEP=16", "vllm", "expert-count", "8 experts", id="a GPU without an expert"),
         pytest.param(c.QWEN3_30B | {"num_experts": 4}, "TP=8", "vllm", "expert-count", "4 experts", id="TP past them"),
@@ -111,7 +134,6 @@ def test_rejected(config, label, engine, code, numbers):
         pytest.param(c.PHI3_MEDIUM, "vllm", "TP=5", "vocabulary", "TP=2", id="vllm-1399"),
         pytest.param(c.GLM47, "vllm", "TP=6", "vocabulary", "TP=2 TP=4 TP=8", id="vllm-31474"),
         pytest.param(c.QWEN25_VL_72B_AWQ, "vllm", "TP=2 TP=4", BLOCK, "TP=1", id="qwen3-vl-831"),
-        pytest.param(c.DEEPSEEK_V4, "vllm", "DEP=3", "expert-count", "DEP=2 DEP=4", id="vllm-52435"),
     ],
 )
 def test_public_reports(config, engine, rejected, code, valid):
@@ -121,11 +143,11 @@ def test_public_reports(config, engine, rejected, code, valid):
 
 def test_without_an_engine_valid_means_on_all_and_the_error_names_those_that_refuse():
     (error,) = verdict(c.QWEN3_30B | c.FP8, "TP=4").diagnostics
-    assert error.message.endswith("(on SGLang and TensorRT-LLM)")
+    assert error.message.endswith("(on TensorRT-LLM)")
 
 
 def test_what_only_recent_releases_accept_is_a_warning():
-    for found in (verdict(c.QWEN3_30B | c.FP8, "TP=4", "vllm"), verdict(c.PHI3_MEDIUM, "TP=5", "sglang")):
+    for found in (verdict(c.QWEN3_30B | c.FP8, "TP=4", "vllm"), verdict(c.QWEN3_30B | c.FP8, "TP=4", "sglang")):
         assert found.valid
         assert codes(found, "warning") == {"needs-recent-engine"}
     assert codes(verdict(c.QWEN3_30B | c.FP8, "TP=16", "vllm")) == {BLOCK}
@@ -145,6 +167,7 @@ def test_engine_arguments_change_the_rules():
     assert not verdict(c.DEEPSEEK_V3, "DEP=32", "sglang", "--moe-dense-tp-size 1").valid
     assert verdict(c.DEEPSEEK_V3, "DEP=72", "sglang", f"{whole} --ep-num-redundant-experts 32").valid
     assert codes(verdict(c.DEEPSEEK_V3, "DEP=24", "vllm", "--enable-eplb")) == {"expert-count"}
+    assert codes(verdict(c.DEEPSEEK_V4, "DEP=3", "vllm", "--moe-backend deep_gemm_mega_moe")) == {"expert-count"}
     assert verdict(
         c.DEEPSEEK_V4, "DEP=3", "vllm", """--enable-eplb --eplb-config '{"num_redundant_experts": 2}'"""
     ).valid

@@ -179,7 +179,9 @@ def _describe(words: list[str]) -> Answer:
         layers = dict(model.named_modules())
     heads = [each for path, each in layers.items() if isinstance(each, QKVParallelLinear) and "vis" not in path]
     has_experts = any(path.endswith(".experts") for path in layers)
-    return {"no_dp_attention": has_experts and bool(heads) and all(each.tp_size > 1 for each in heads)}
+    return {
+        "no_dp_attention": has_experts and bool(heads) and all(each.num_heads < each.total_num_heads for each in heads)
+    }
 
 
 def _classes() -> Answer:

@@ -22,6 +22,7 @@ _EXTENSIONS = (
     *("vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"),
 )
 _OPERATOR_NAMESPACES = ("_C", "_moe_C", "_C_cache_ops")
+_TOWER_QUERIES = re.compile(r"(^|\.)vis(ual|ion_tower|ion_model)\..*(qkv|q_proj)")
 _WITHOUT_FILES = ("--skip-tokenizer-init", "--enforce-eager", "--load-format", "dummy")
 
 
@@ -213,8 +214,8 @@ def _describe(words: list[str]) -> Answer:
     parsed, config = _configure(words)
     with _built(config, 0) as model:
         layers, packed = dict(model.named_modules()), get_packed_modules_mapping(model)
-    towers = [layer for path, layer in layers.items() if re.search(r"(^|\.)vis(ual|ion_(tower|model))\.", path)]
-    shards_tower = any(isinstance(layer, ColumnParallelLinear) and layer.tp_size > 1 for layer in towers)
+    tower_heads = [layer for path, layer in layers.items() if _TOWER_QUERIES.search(path)]
+    shards_tower = any(isinstance(layer, ColumnParallelLinear) and layer.tp_size > 1 for layer in tower_heads)
     routers = [value for path, value in model.named_parameters() if re.search(r"\.(gate|router)\.weight$", path)]
     trained = _paths_in_transformers(parsed.model) if supports_lora(model) else []
     leaves = {path.rpartition(".")[2] for path in trained}
@@ -226,7 +227,7 @@ def _describe(words: list[str]) -> Answer:
         "fp32_router": any(each.dtype == torch.float32 for each in routers),
         "fp32_state": config.cache_config.mamba_ssm_cache_dtype == "float32",
         "shards_tower": shards_tower,
-        "whole_tower": bool(towers) and not shards_tower,
+        "whole_tower": bool(tower_heads) and not shards_tower,
         "renames_experts": bool(wanted) and wanted.isdisjoint(_owners_of_experts(layers)),
         "splits_qkv": "qkv_proj" in leaves & split,
         "splits_mlp": "gate_up_proj" in leaves & split,
