@@ -15,6 +15,7 @@ from shardplan.compiler.serving.needs import Needs
 from shardplan.compiler.serving.verdicts import (
     MOST_GPUS_SEARCHED,
     diagnostics_for,
+    either_mapping,
     judge,
     model_warnings,
     smallest,
@@ -79,16 +80,17 @@ def _needs(section: ServingNeeds, cluster: PlannedCluster, phase: Phase, adapter
     )
 
 
-def _merit(verdict: Verdict, needs: Needs, phase: Phase) -> tuple[float, int]:
+def _merit(verdict: Verdict, needs: Needs, phase: Phase) -> tuple[int, float, int]:
     """Speed counts only under a given load, and rates that agree to two digits count as equal."""
+    warnings = sum(found.severity == "warning" for found in verdict.diagnostics)
     if (capacity := verdict.capacity) is None:
-        return 0, 0
+        return -warnings, 0, 0
     rate = capacity.prefill_rate if phase == "prefill" else capacity.decode_rate
-    return float(f"{rate:.2g}") if rate and needs.context else 0, capacity.tokens or 0
+    return -warnings, float(f"{rate:.2g}") if rate and needs.context else 0, capacity.tokens or 0
 
 
 def _auto_mapping(shape: ServingShape, needs: Needs, gpus: int, phase: Phase) -> Checked[ParallelMapping]:
-    """Of the valid mappings on the fewest GPUs, the fastest, and then the one with the largest KV cache."""
+    """Of the valid mappings on the fewest GPUs, the one with the fewest warnings, then by speed, then by room."""
     path = f"serving.{phase}"
     if unknown := unknown_memory(shape, needs):
         return Failure(tuple(found.with_path(path) for found in unknown))
@@ -96,7 +98,7 @@ def _auto_mapping(shape: ServingShape, needs: Needs, gpus: int, phase: Phase) ->
     if fewest and fewest[0].mapping.devices <= gpus:
         return Success(max(fewest, key=lambda verdict: _merit(verdict, needs, phase)).mapping)
     if fewest:
-        hint = f"{either(each.mapping.label for each in fewest)} would, in a larger cluster"
+        hint = f"{either_mapping(fewest)} would, in a larger cluster"
     else:
         hint = f"not even {MOST_GPUS_SEARCHED} do: lower the load, or use larger GPUs"
     return Failure((codes.NO_MAPPING.at(path, f"no mapping of up to {gpus} GPUs holds {needs.load}", hint),))

@@ -33,6 +33,11 @@ def candidates(shape: ServingShape, gpus: int, gpus_per_node: int | None = None)
             yield from (strategy(devices=gpus, data_groups=nodes) for strategy in (TP, TEP))
 
 
+def either_mapping(verdicts: Iterable[Verdict]) -> str:
+    labels = [verdict.mapping.label for verdict in verdicts]
+    return " or ".join(labels) if any("," in label for label in labels) else either(labels)
+
+
 def model_warnings(shape: ServingShape, needs: Needs) -> Iterator[Diagnostic]:
     """The warnings and notes that do not depend on the mapping."""
     for key in shape.unknown:
@@ -163,7 +168,7 @@ def diagnostics_for(shape: ServingShape, verdict: Verdict, needs: Needs, path: s
         and not unknown_memory(shape, needs)
         and (others := _nearest_valid(shape, verdict.mapping.devices, needs))
     ):
-        offer = f". {either(other.mapping.label for other in others)} would work"
+        offer = f". {either_mapping(others)} would work"
     general = tuple(model_warnings(shape, needs))
     return tuple(
         found.with_path(path).reworded(f"{verdict.mapping.label}: {found.message}", found.hint + offer)

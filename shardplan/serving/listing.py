@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from shardplan.compiler.serving.needs import Needs
 from shardplan.compiler.serving.roofline import timed_context
-from shardplan.compiler.serving.verdicts import MOST_GPUS_SEARCHED
-from shardplan.compiler.wording import either, gib
+from shardplan.compiler.serving.verdicts import MOST_GPUS_SEARCHED, either_mapping
+from shardplan.compiler.wording import gib
 from shardplan.reports.diagnostics import printable
 from shardplan.schemas.codes.serving import MEMORY_UNKNOWN
 from shardplan.schemas.diagnostic import Diagnostics
@@ -75,5 +75,4 @@ def describe_rates(shape: ServingShape, needs: Needs) -> str:
 def describe_smallest(smallest: Sequence[Verdict], needs: Needs) -> str:
     if not smallest:
         return f"No mapping of up to {MOST_GPUS_SEARCHED} GPUs holds {needs.load}."
-    labels = either(verdict.mapping.label for verdict in smallest)
-    return f"Fewest GPUs that hold {needs.load}: {smallest[0].mapping.devices}, as {labels}"
+    return f"Fewest GPUs that hold {needs.load}: {smallest[0].mapping.devices}, as {either_mapping(smallest)}"

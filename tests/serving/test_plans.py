@@ -127,3 +127,10 @@ def test_a_release_needs_its_engine_and_quotes(spec):
     assert found_in(spec("{engine_version: '0.30'}")) == [("invalid-value", "serving")]
     old = spec("{engine: sglang, engine_version: 0.5.21, decode: TP=4}")
     assert found_in(old) == [("quantization-block", "serving.decode")]
+
+
+def test_auto_avoids_a_mapping_with_a_warning(spec):
+    config = configs.QWEN3_235B | configs.FP8
+    head = HEAD.replace("h100-80gb", "a100-40gb")
+    result = check_file(spec("{engine: vllm, context: 4096}", config, head))
+    assert result.compiled.serving.decode.mapping.label == "TEP=8"  # TP=8 is as fast, with smaller blocks

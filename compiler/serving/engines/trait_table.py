@@ -157,6 +157,10 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
     },
     "sglang": {
         (1, 0, 1): {
+            "no_dp_attention": """
+                Cohere2MoeForCausalLM Ernie4_5_MoeForCausalLM Gemma4ForConditionalGeneration GraniteMoeForCausalLM
+                GraniteMoeSWAForCausalLM GraniteMoeSharedForCausalLM MixtralForCausalLM OlmoeForCausalLM
+            """,
             "no_pipeline": """
                 AfmoeForCausalLM BaichuanForCausalLM Cohere2ForCausalLM Cohere2MoeForCausalLM
                 Cohere2VisionForConditionalGeneration CohereForCausalLM Contriever DbrxForCausalLM DeepseekForCausalLM
@@ -194,6 +198,10 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
             """,
         },
         (0, 5, 21): {
+            "no_dp_attention": """
+                Cohere2MoeForCausalLM Ernie4_5_MoeForCausalLM Gemma4ForConditionalGeneration GraniteMoeForCausalLM
+                GraniteMoeSharedForCausalLM MixtralForCausalLM OlmoeForCausalLM
+            """,
             "no_pipeline": """
                 AfmoeForCausalLM BaichuanForCausalLM Cohere2ForCausalLM Cohere2MoeForCausalLM
                 Cohere2VisionForConditionalGeneration CohereForCausalLM Contriever DbrxForCausalLM DeepseekForCausalLM
