@@ -16,6 +16,8 @@ MlpSharding = Literal["tensor", "all", "replicated", "whole_blocks"]
 # "if_even" shards a vision tower like "tensor" where its heads divide, and replicates it otherwise.
 TowerSharding = Literal["tensor", "if_even", "replicated", "absent"]
 
+StagePart = Literal["embedding", "head", "tower"]
+
 # The share of a GPU that the weights and the KV cache may take. Activations and the engine need the rest.
 USABLE_SHARE = 0.9
 
@@ -64,7 +66,6 @@ class EngineRules:
     """Tells the user how to make the engine replicate the dense MLP and the shared expert."""
     tower_sharding: TowerSharding = "tensor"
     replicate_tower_hint: str = ""
-    tower_in_every_stage: bool = True
     uneven_experts: bool = False
     """Whether some GPUs may have more experts than others."""
     redundant_experts: int = 0
@@ -78,6 +79,8 @@ class EngineRules:
     vocabulary: Literal["padded_to_64", "padded_in_recent_releases", "padded_to_fit"] = "padded_to_64"
     spares_last_stage: bool = False
     """Whether the last stage, which has the head, gets none of the layers that do not divide."""
+    in_every_stage: frozenset[StagePart] = frozenset({"tower"})
+    """What it builds in each pipeline stage, though only the first or the last uses it."""
     router_bits: int = 16
     usable_share: float = USABLE_SHARE
     """Unless its arguments set another."""

@@ -38,14 +38,23 @@ class GpuFootprint:
         return self.settings.cache_room(gpu_bytes, self.loaded_bytes)
 
 
+def _held_matrices(case: Case, stage: ServingStage) -> Iterator[LocalMatrices]:
+    """With those that the engine builds in this stage and does not use there."""
+    repeated = case.rules.in_every_stage
+    shards = case.shards if stage.is_first or "tower" in repeated else replace(case.shards, tower=0)
+    ends = replace(
+        stage, is_first=stage.is_first or "embedding" in repeated, is_last=stage.is_last or "head" in repeated
+    )
+    return local_matrices(case.shape, shards, ends)
+
+
 def footprints_of(engine: Engine, case: Case, settings: MemorySettings, needs: Needs) -> Iterator[GpuFootprint]:
     shape, rules = case.shape, case.rules
     asked = "fp8" if shape.has_fp8_cache else needs.cache_dtype
     dtype = settings.cache_dtype or rules.cache.dtype or asked
     for stage in stages_of(shape, case.mapping.stages, rules.spares_last_stage):
-        shards = case.shards if stage.is_first or rules.tower_in_every_stage else replace(case.shards, tower=0)
-        local = tuple(local_matrices(shape, shards, stage))
-        weights = weight_bytes(local, settings.quantization, rules.router_bits)
+        local = tuple(local_matrices(shape, case.shards, stage))
+        weights = weight_bytes(_held_matrices(case, stage), settings.quantization, rules.router_bits)
         yield GpuFootprint(
             engine=engine,
             settings=settings,

@@ -128,7 +128,9 @@ def read_layers(config: ConfigReader, has_attention: bool, has_recurrent: bool, 
     is_pure_recurrent = has_recurrent and not has_attention
     if not lists_mlps and not is_pure_recurrent:
         sparse = _has_experts_at(config, depth) if has_experts else [False] * depth
-        kinds = [kind + (EXPERTS if flag else DENSE) for kind, flag in zip(kinds, sparse, strict=True)]
+        # With this switch, a layer keeps its dense MLP beside the experts.
+        with_experts = DENSE + EXPERTS if config.get("enable_moe_block") is True else EXPERTS
+        kinds = [kind + (with_experts if flag else DENSE) for kind, flag in zip(kinds, sparse, strict=True)]
     for letter, flags in (
         (INDEXED, _is_indexed(config, depth)),
         (COMPRESSED, _flags(compression_ratios(config), depth)),

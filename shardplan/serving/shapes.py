@@ -177,14 +177,12 @@ def _experts(config: ConfigReader, layers: Layers, hidden: int | None) -> Expert
     # A config with a separate key for the dense width (Llama 4) has one shared expert that it does not mention.
     implied = 1 if config.get("intermediate_size_mlp") else 0
     shared = config.size("n_shared_experts", "num_shared_experts", "moe_num_shared_experts") or implied
-    # With this switch, each layer keeps its dense MLP beside the experts.
-    beside = config.size(*_WIDTH) if config.get("enable_moe_block") is True else None
     return ExpertSizes(
         design=_design(config, layers),
         count=config.required_size(*_EXPERTS),
         width=width,
         input_size=config.size("moe_latent_size") or hidden,
-        shared_width=config.size(*_SHARED_WIDTH) or beside or (None if width is None else shared * width),
+        shared_width=config.size(*_SHARED_WIDTH) or (None if width is None else shared * width),
         layers=layers.experts,
         active=as_size(config.get(*_ACTIVE_EXPERTS)) or 1,
     )

@@ -1,5 +1,6 @@
 """Holds the verdicts, the sizes and the command lines of mappings against an engine."""
 
+import json
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -96,10 +97,16 @@ def _compare_sizes(tally: Tally, case: str, verdict: Verdict, answer: EngineAnsw
     tally.size("cache", case, request, answer.request_bytes, CACHE_TOLERANCE)
 
 
+def _lacks_its_tower(folder: Path, engine: Engine) -> bool:
+    """For a config that was cut down to its language model, vLLM would build a tower of made-up sizes."""
+    config = json.loads((folder / "config.json").read_text())
+    return engine.name == "vllm" and "text_config" in config and "vision_config" not in config
+
+
 def sweep_model(oracle: Oracle, folder: Path, counts: Sequence[int], tally: Tally) -> None:
     shape, engine = load_shape(str(folder), Path()), engine_of(oracle)
     device = _device_for(shape)
-    needs = needs_on(engine, device)
+    needs = needs_on(engine, device, "--language-model-only" if _lacks_its_tower(folder, engine) else "")
 
     def built(mapping: ParallelMapping) -> EngineAnswer:
         request = DeployRequest(str(folder), shape, mapping, "decode", gpus_per_node=mapping.devices, needs=needs)

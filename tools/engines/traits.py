@@ -63,21 +63,32 @@ def _described(oracle: Oracle, config: Config, *flags: str) -> EngineAnswer:
     return oracle.ask("describe", [*start, str(folder), *flags], [folder], "b200-180gb")
 
 
-def _probe_vllm(oracle: Oracle, config: Config) -> Mapping[str, bool]:
-    split = ("--tensor-parallel-size", "2")
-    answer = _described(oracle, _with_one_kv_head(config), *split)
-    replicates = True
+def _tensor_traits(oracle: Oracle, config: Config) -> dict[str, bool]:
+    answer, replicates = _described(oracle, _with_one_kv_head(config), "-tp", "2"), True
     if answer.refusal:
-        answer = _described(oracle, config, *split)
+        answer = _described(oracle, config, "-tp", "2")
         replicates = bool(answer.refusal or _described(oracle, _with_one_kv_head(config)).refusal)
     if answer.refusal:
         return {}
-    traits = {**answer.traits, "no_kv_replication": not replicates}
-    is_sharded = traits.pop("shards_tower")
-    falls_back = is_sharded and _described(oracle, _with_one_tower_head(config), *split).traits.get(
-        "whole_tower", False
-    )
-    return traits | {"tower_fallback": falls_back}
+    traits = answer.traits | {"no_kv_replication": not replicates, "tower_fallback": False}
+    if traits.pop("shards_tower"):
+        uneven = _described(oracle, _with_one_tower_head(config), "-tp", "2")
+        traits["tower_fallback"] = uneven.traits.get("whole_tower", False)
+    return traits
+
+
+def _probe_vllm(oracle: Oracle, config: Config) -> Mapping[str, bool]:
+    """Seven GPUs divide hardly any size, so they show which sizes a class wants divided."""
+    if not (traits := _tensor_traits(oracle, config)):
+        return {}
+    stages = _described(oracle, config, "-pp", "7")
+    even_stages = _described(oracle, config, "-pp", "4") if stages.refusal else stages
+    spread = _described(oracle, config, "-tp", "2", "-dp", "2", "-ep")
+    has_experts = not spread.refusal
+    counts_all_gpus = has_experts and bool(stages.refusal) and not even_stages.refusal
+    is_even = has_experts and not counts_all_gpus and bool(_described(oracle, config, "-dp", "7", "-ep").refusal)
+    sizes = {"all_gpus_divide_experts_width": counts_all_gpus, "even_experts": is_even}
+    return traits | even_stages.traits | spread.traits | sizes
 
 
 def _probe_sglang(oracle: Oracle, config: Config) -> Mapping[str, bool]:

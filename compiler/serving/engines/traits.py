@@ -11,8 +11,13 @@ Trait = Literal[
     "no_lora",
     "no_kv_replication",
     "no_dp_attention",  # it shards the heads over all GPUs, whatever the flags say
+    "shards_shared_expert",  # also where other classes split the tokens and keep it whole
+    "even_experts",  # each GPU must have as many
+    "all_gpus_divide_experts_width",  # it asserts that, though it does not split the width so
     "fp32_router",
     "fp32_state",
+    "embedding_in_every_stage",
+    "head_in_every_stage",
     "whole_tower",
     "tower_fallback",  # it keeps the vision tower whole where the tower's heads do not divide
     "wraps_transformers",

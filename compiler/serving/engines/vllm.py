@@ -4,7 +4,14 @@ import re
 
 from shardplan.compiler.serving.arguments import Arguments, as_amount, option, switch
 from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
-from shardplan.compiler.serving.engine_rules import USABLE_SHARE, AdapterSlots, CacheLayout, EngineRules, TowerSharding
+from shardplan.compiler.serving.engine_rules import (
+    USABLE_SHARE,
+    AdapterSlots,
+    CacheLayout,
+    EngineRules,
+    StagePart,
+    TowerSharding,
+)
 from shardplan.compiler.serving.engines.traits import Trait, has_trait
 from shardplan.compiler.serving.memory_settings import ALL_PARTS, EXPERTS, LINEAR_PARTS, MemoryFlags
 from shardplan.compiler.serving.stages import stages_of
@@ -147,6 +154,15 @@ def _tower_sharding(start: EngineStart) -> TowerSharding:
     return "if_even" if _has(start.version, start.shape, "tower_fallback") else "tensor"
 
 
+def _in_every_stage(start: EngineStart) -> frozenset[StagePart]:
+    repeated: dict[StagePart, bool] = {
+        "embedding": _has(start.version, start.shape, "embedding_in_every_stage"),
+        "head": _has(start.version, start.shape, "head_in_every_stage"),
+        "tower": start.version < _HAS_ONE_TOWER,
+    }
+    return frozenset(part for part, is_repeated in repeated.items() if is_repeated)
+
+
 def _adapts_experts(adapter: ServedAdapter | None) -> bool:
     return adapter is not None and not {"fused_experts", "separate_experts"}.isdisjoint(adapter.features)
 
@@ -155,6 +171,12 @@ def _refusal(start: EngineStart, balances_experts: bool) -> tuple[str, str] | No
     arguments, mapping, architecture = start.arguments, start.mapping, start.shape.architecture
     if mapping.stages > 1 and _has(start.version, start.shape, "no_pipeline"):
         return f"the class for {architecture} has no pipeline parallelism", "leave PP out"
+    width = start.shape.experts.width if start.shape.experts else None
+    if width and width % mapping.devices and _has(start.version, start.shape, "all_gpus_divide_experts_width"):
+        return (
+            f"the class for {architecture} wants all its GPUs to divide the expert width of {width}",
+            "use another count",
+        )
     if not arguments.has(_LORA):
         return None
     if _has(start.version, start.shape, "no_lora"):
@@ -190,19 +212,22 @@ def _rules(start: EngineStart) -> EngineRules:
     }
     # The tokens of an attention group are then split among its GPUs, and each runs the whole shared expert.
     splits_tokens = mapping.expert_split > 1 and mapping.attention_dp_size > 1
+    has_even_backend = "mega_moe" in (arguments.value(option("--moe-backend")) or "")
     return EngineRules(
         refusal=_refusal(start, balances),
         replicates_kv_heads=not _has(start.version, shape, "no_kv_replication"),
-        shared_sharding="replicated" if splits_tokens else "tensor",
+        shared_sharding="replicated"
+        if splits_tokens and not _has(start.version, shape, "shards_shared_expert")
+        else "tensor",
         tower_sharding=_tower_sharding(start),
         replicate_tower_hint="the engine arguments --mm-encoder-tp-mode data keep it whole",
-        tower_in_every_stage=start.version < _HAS_ONE_TOWER,
-        uneven_experts=not balances and "mega_moe" not in (arguments.value(option("--moe-backend")) or ""),
+        uneven_experts=not (balances or has_even_backend or _has(start.version, shape, "even_experts")),
         redundant_experts=int(redundant[-1]) if redundant else 0,
         tensor_within_experts=frozenset({"qwen"}),
         refines_blocks=frozenset({"fp8", "integer"} if start.version >= _REFINES_FP8_BLOCKS else {"integer"}),
         pads_blocks=frozenset(part for part, is_padded in padded.items() if is_padded),
         spares_last_stage=True,
+        in_every_stage=_in_every_stage(start),
         router_bits=32 if _has(start.version, shape, "fp32_router") else 16,
         usable_share=_usable_share(start),
         cache=_cache_layout(start),

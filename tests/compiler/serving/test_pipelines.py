@@ -42,3 +42,11 @@ def test_a_pipeline_can_be_the_smallest_mapping():
         return [each.mapping.label for each in smallest(shape_of(c.LLAMA_405B), needs)]
 
     assert (labels(), labels(gpus_per_node=8)) == (["TP=32"], ["TP=8,PP=3"])
+
+
+def test_a_class_may_build_the_embedding_and_the_head_in_every_stage():
+    plain, repeated = (
+        verdict(c.named(c.MIXTRAL, name), "TP=1,PP=2", "vllm").capacity.weight_bytes
+        for name in ("UnheardOfForCausalLM", "MixtralForCausalLM")
+    )
+    assert repeated - plain == 2 * 32000 * 4096

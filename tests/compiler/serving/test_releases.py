@@ -50,6 +50,7 @@ def test_the_table_has_only_known_traits():
     ("config", "architecture", "label", "engine", "code"),
     [
         (c.GPT_OSS, "GptOssForCausalLM", "TP=16", "vllm", "kv-heads"),
+        (c.GPT_OSS, "GptOssForCausalLM", "DEP=7", "vllm", "unsupported-mapping"),
         (c.LLAMA_8B, "Gemma3nForCausalLM", "TP=1,PP=2", "vllm", "unsupported-mapping"),
         (c.MIXTRAL, "MixtralForCausalLM", "DEP=2", "sglang", "no-dp-attention"),
     ],

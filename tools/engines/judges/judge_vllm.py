@@ -206,16 +206,38 @@ def _owners_of_experts(paths: Iterable[str]) -> set[str]:
     return {path.split(".")[-2] for path in paths if path.endswith(".experts")}
 
 
-def _describe(words: list[str]) -> Answer:
+def _is_sharded(layer: Any) -> bool:
     from vllm.model_executor.layers.linear import ColumnParallelLinear
+
+    return isinstance(layer, ColumnParallelLinear) and layer.tp_size > 1
+
+
+def _describe_middle_stage(config: Any) -> Answer:
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+    with _built(config, 1) as model:
+        tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
+    return {
+        "embedding_in_every_stage": any(not isinstance(each, ParallelLMHead) for each in tables),
+        "head_in_every_stage": any(isinstance(each, ParallelLMHead) for each in tables),
+    }
+
+
+def _describe(words: list[str]) -> Answer:
+    """Which traits show depends on the layout that the command line asks for."""
     from vllm.model_executor.models.interfaces import supports_lora
     from vllm.model_executor.utils import get_packed_modules_mapping
 
     parsed, config = _configure(words)
+    if config.parallel_config.pipeline_parallel_size > 2:
+        return _describe_middle_stage(config)
     with _built(config, 0) as model:
         layers, packed = dict(model.named_modules()), get_packed_modules_mapping(model)
+    if config.parallel_config.data_parallel_size > 1:
+        shared = [layer for path, layer in layers.items() if re.search(r"\.shared?_(expert|mlp)", path)]
+        return {"shards_shared_expert": any(map(_is_sharded, shared))}
     tower_heads = [layer for path, layer in layers.items() if _TOWER_QUERIES.search(path)]
-    shards_tower = any(isinstance(layer, ColumnParallelLinear) and layer.tp_size > 1 for layer in tower_heads)
+    shards_tower = any(map(_is_sharded, tower_heads))
     routers = [value for path, value in model.named_parameters() if re.search(r"\.(gate|router)\.weight$", path)]
     trained = _paths_in_transformers(parsed.model) if supports_lora(model) else []
     leaves = {path.rpartition(".")[2] for path in trained}
