@@ -5,6 +5,16 @@ from shardplan.schemas.serving.versions import Version
 TRAITS: dict[str, dict[Version, dict[str, str]]] = {
     "vllm": {
         (0, 36, 0): {
+            "all_gpus_divide_experts_width": """
+                GptOssForCausalLM
+            """,
+            "embedding_in_every_stage": """
+                Blip2ForConditionalGeneration Cohere2ForCausalLM Cohere2MoeForCausalLM
+                Cohere2VisionForConditionalGeneration CohereForCausalLM GPT2LMHeadModel Gemma2ForCausalLM
+                Gemma4ForCausalLM Gemma4ForConditionalGeneration GraniteMoeForCausalLM GraniteMoeSWAForCausalLM
+                GraniteMoeSharedForCausalLM MiniCPM3ForCausalLM MixtralForCausalLM MuseGlimmerForConditionalGeneration
+                OPTForCausalLM OlmoHybridForCausalLM
+            """,
             "fp32_router": """
                 AXK1ForCausalLM BeamForCausalLM Ernie4_5_MoeForCausalLM Glm4MoeForCausalLM HYV4ForCausalLM
                 HYV4VLForConditionalGeneration MiMoV2FlashForCausalLM MiniMaxM2ForCausalLM
@@ -22,6 +32,11 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
             """,
             "fuses_projection_adapters": """
                 GPTBigCodeForCausalLM GPTNeoXForCausalLM Phi3ForCausalLM
+            """,
+            "head_in_every_stage": """
+                Blip2ForConditionalGeneration GPT2LMHeadModel Gemma4ForCausalLM Gemma4ForConditionalGeneration
+                GraniteMoeForCausalLM GraniteMoeSWAForCausalLM GraniteMoeSharedForCausalLM MiniCPM3ForCausalLM
+                MixtralForCausalLM MuseGlimmerForConditionalGeneration OPTForCausalLM OlmoHybridForCausalLM
             """,
             "no_kv_replication": """
                 GptOssForCausalLM
@@ -61,6 +76,11 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
             """,
             "renames_experts": """
                 DeepseekV4ForCausalLM MiniMaxM2ForCausalLM MixtralForCausalLM
+            """,
+            "shards_shared_expert": """
+                AXK1ForCausalLM Ernie4_5_MoeForCausalLM ExaoneMoeForCausalLM Glm4MoeForCausalLM
+                GraniteMoeHybridForCausalLM HYV4ForCausalLM HYV4VLForConditionalGeneration Kolibri1ForCausalLM
+                LagunaForCausalLM MiniMaxM3SparseForConditionalGeneration Qwen2MoeForCausalLM
             """,
             "splits_mlp": """
                 Glm4ForCausalLM
