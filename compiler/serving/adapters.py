@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from shardplan.compiler.adapters.merging import MERGEABLE_SCHEMES
+from shardplan.compiler.serving.arguments import listing
 from shardplan.compiler.serving.engine import Engine
+from shardplan.compiler.serving.needs import Needs
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Code, Diagnostic
 from shardplan.schemas.names import leaf_of
@@ -18,6 +20,7 @@ from shardplan.schemas.plan.adapters import (
     scoring_head_in,
     token_rows_in,
 )
+from shardplan.schemas.serving import TP
 from shardplan.schemas.serving.adapter import AdapterFeature, ServedAdapter
 from shardplan.schemas.serving.shape import ServingShape
 
@@ -25,6 +28,7 @@ _EMBEDDINGS = ("lm_head", "embed_tokens", "embed_out", "embed_in", "wte", "embed
 _TOWER = re.compile(r"(^|\.)(vis(ion|ual)|audio|multi_modal|embed_vision|embed_audio)\w*\.")
 _FUSED_EXPERTS = re.compile(r".*\.experts(?=(\.[a-z_]+)?$)")
 _ROUTER = re.compile(r"\.(gate|router)(\.\w+)?$")
+_TARGETS = listing("--lora-target-modules")
 
 # For each feature: what the adapter has, and how to train it without.
 _FEATURES: dict[AdapterFeature, tuple[str, str]] = {
@@ -134,6 +138,28 @@ def _problems(adapter: ServedAdapter, shape: ServingShape, engine: Engine) -> It
             yield refused, f"cannot serve an adapter with {what}", instead
 
 
+def _all_of(titles: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(titles[:-1]), titles[-1])))
+
+
+def limited_layers(needs: Needs) -> Iterator[Diagnostic]:
+    if needs.adapter and needs.arguments.has(_TARGETS):
+        message = f"with {_TARGETS.spellings[0]}, the engine leaves out or refuses the adapter's other layers"
+        yield codes.ADAPTER_FLAGS.at("serving.engine_args", message, "remove it, or make sure that it lists them all")
+
+
+def raised_limits(needs: Needs, shape: ServingShape) -> Iterator[Diagnostic]:
+    """The values among the given arguments that the adapter needs otherwise."""
+    if needs.engine is None or needs.adapter is None:
+        return
+    given, needed = needs.arguments.slots, needs.start(needs.engine, shape, TP(devices=1)).arguments.slots
+    for flag, word, wanted in zip((None, *given), given, needed, strict=False):
+        if word != wanted and wanted is not None:
+            change = wanted if wanted.startswith("-") else f"{flag} {wanted}"
+            message = f"the adapter needs {change}, and the arguments have {word}"
+            yield codes.ADAPTER_FLAGS.at("serving.engine_args", message, "change it, as `deploy` does")
+
+
 def check_adapter(
     adapter: ServedAdapter | None, shape: ServingShape, engines: Sequence[Engine], how_to_merge: str
 ) -> Iterator[Diagnostic]:
@@ -149,4 +175,4 @@ def check_adapter(
         if len(titles) < len(engines):
             fixes.append("name an engine that serves it")
         hint = ", or ".join(fixes) or "load it with shardplan.load_adapted instead"
-        yield code.at("adapter", f"{' and '.join(titles)} {effect}", hint)
+        yield code.at("adapter", f"{_all_of(titles)} {effect}", hint)

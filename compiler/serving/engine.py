@@ -25,6 +25,7 @@ class EngineStart:
     adapter: ServedAdapter | None = None
     device: str = ""
     memory_bytes: int | None = None
+    node_size: int | None = None
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,22 @@ from shardplan.schemas.serving.shape import ServingShape
 
 USUAL_NODE = 8
 # These come four to a node, and NVLink joins the nodes of a rack.
-_RACK_SCALE, _RACK_SCALE_NODE, _RACK = ("gb200", "gb300"), 4, 72
+_RACK_SCALE, RACK_SCALE_NODE, _RACK = ("gb200", "gb300"), 4, 72
 
 
 def node_size_of(name: str) -> int | None:
     """The GPUs in a node, if the name of a device or of a kind of node tells."""
-    return _RACK_SCALE_NODE if any(each in name.lower() for each in _RACK_SCALE) else None
+    return RACK_SCALE_NODE if any(each in name.lower() for each in _RACK_SCALE) else None
+
+
+def pod_size(mapping: ParallelMapping, node_size: int) -> int:
+    """The most GPUs in a node, such that all nodes have as many and no group is split unevenly."""
+    groups = (mapping.tensor_size, mapping.stage_devices)
+    return max(
+        gpus
+        for gpus in range(1, min(mapping.devices, node_size) + 1)
+        if mapping.devices % gpus == 0 and all(group % gpus == 0 or gpus % group == 0 for group in groups)
+    )
 
 
 @dataclass(frozen=True)
@@ -42,14 +52,18 @@ class Needs:
     adapter: ServedAdapter | None = None
 
     @property
+    def node_size(self) -> int:
+        return self.gpus_per_node or node_size_of(self.device) or USUAL_NODE
+
+    @property
     def linked_gpus(self) -> int:
         """How many GPUs reach each other without the network."""
-        return _RACK if node_size_of(self.device) else self.gpus_per_node or USUAL_NODE
+        return _RACK if node_size_of(self.device) else self.node_size
 
     def start(self, engine: Engine, shape: ServingShape, mapping: ParallelMapping) -> EngineStart:
         """With the arguments that the adapter needs."""
         start = EngineStart(
-            engine.version, self.arguments, shape, mapping, self.adapter, self.device, self.memory_bytes
+            engine.version, self.arguments, shape, mapping, self.adapter, self.device, self.memory_bytes, self.node_size
         )
         return replace(start, arguments=engine.with_adapter(start, self.adapter)) if self.adapter else start
 

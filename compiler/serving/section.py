@@ -8,7 +8,13 @@ from returns.result import Failure, Result, Success
 from shardplan.compiler.devices import GPUS, hardware_of
 from shardplan.compiler.passes.cluster import resolve_cluster
 from shardplan.compiler.results import Checked, errors_of
-from shardplan.compiler.serving.adapters import certain_adapters, check_adapter, served_adapter
+from shardplan.compiler.serving.adapters import (
+    certain_adapters,
+    check_adapter,
+    limited_layers,
+    raised_limits,
+    served_adapter,
+)
 from shardplan.compiler.serving.arguments import Arguments
 from shardplan.compiler.serving.engines import ENGINES
 from shardplan.compiler.serving.needs import Needs
@@ -154,6 +160,7 @@ def _plan_section(
     prefill, decode = plan_phase("prefill", section.prefill), plan_phase("decode", section.decode)
     if errors := errors_of(prefill, decode):
         return Failure(errors + general)
+    about_adapter = (*_adapter_warnings(adapters, shape, needs), *raised_limits(needs, shape), *limited_layers(needs))
     settings = {name: getattr(section, name) for name in ServingNeeds.model_fields}
     return Result.do(
         (
@@ -165,7 +172,7 @@ def _plan_section(
                 shape=shape,
                 adapter=adapter,
             ),
-            (*general, *_adapter_warnings(adapters, shape, needs), *prefill_notes, *decode_notes),
+            (*general, *about_adapter, *prefill_notes, *decode_notes),
         )
         for planned_prefill, prefill_notes in prefill
         for planned_decode, decode_notes in decode

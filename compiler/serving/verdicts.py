@@ -1,5 +1,6 @@
 """Judges mappings, first by each engine's sharding rules and then by the GPU's memory, and finds valid ones."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -7,7 +8,7 @@ from shardplan.compiler.serving.engine import Engine
 from shardplan.compiler.serving.footprints import capacity_of, footprints_of
 from shardplan.compiler.serving.memory_rules import check_memory
 from shardplan.compiler.serving.memory_settings import read_memory_settings
-from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.serving.needs import Needs, pod_size
 from shardplan.compiler.serving.roofline import rates_of
 from shardplan.compiler.serving.shape_rules import Case, check_shape
 from shardplan.compiler.serving.shard_counts import shard_counts
@@ -131,10 +132,15 @@ def _valid_on(shape: ServingShape, gpus: int, needs: Needs) -> tuple[Verdict, ..
         # Most counts break the first rule, and stopping there keeps a search short.
         return not any(has_errors(check_shape(case)) for _, case in _cases(shape, mapping, needs))
 
+    def fills_its_nodes(mapping: ParallelMapping) -> bool:
+        """11 GPUs, say, would take 11 nodes."""
+        node = needs.gpus_per_node
+        return node is None or gpus // pod_size(mapping, node) == math.ceil(gpus / node)
+
     verdicts = (
         judge(shape, mapping, needs)
         for mapping in candidates(shape, gpus, needs.gpus_per_node)
-        if passes_shape_rules(mapping)
+        if fills_its_nodes(mapping) and passes_shape_rules(mapping)
     )
     return tuple(verdict for verdict in verdicts if verdict.valid)
 

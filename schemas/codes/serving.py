@@ -51,6 +51,10 @@ ADAPTER_MAY_NOT_SERVE = Code(
 ADAPTER_PARTLY_APPLIED = Code(
     "adapter-partly-applied", "warning", "The engine loads the adapter and skips some layers."
 )
+ADAPTER_FLAGS = Code(
+    "adapter-flags", "warning", "The engine's own arguments are too narrow for the adapter, or may be."
+)
+WORKER_CLASSIFIES = Code("worker-classifies", "warning", "For a scoring head, the worker stops generating text.")
 LOAD_ADAPTER = Code("load-adapter", "note", "What is left to do before requests can name the adapter.")
 
 # Deployments
@@ -63,7 +67,7 @@ UNREAD_SETTINGS = Code(
 )
 FLAGS_REMOVED = Code("flags-removed", "note", "Flags of the previous mapping were removed.")
 LIMITS_CHANGED = Code("limits-changed", "note", "A batch or token limit was replaced or removed.")
-NODE_SIZE = Code("node-size", "note", "The pod now asks for more GPUs than any pod of the base has.")
+NODE_SIZE = Code("node-size", "warning", "The pod now asks for more GPUs than any pod of the base has.")
 NODES_UPDATED = Code("nodes-updated", "note", "A value that counts the nodes was updated.")
 DEPENDS_ON_GPUS = Code(
     "depends-on-gpus", "warning", "A setting that may depend on the GPU or node count was left alone."

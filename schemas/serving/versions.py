@@ -10,7 +10,9 @@ Version = tuple[int, int, int]
 
 def parse_version(text: str) -> Version | None:
     """Reads 0.31, v0.5.21 or 1.3.0rc29. What follows the numbers, as in an image's tag, is ignored."""
-    found = re.fullmatch(r"v?([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?(?:[-+._]?[a-z][-+._a-z0-9]*)?", text.lower())
+    found = re.fullmatch(
+        r"v?([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?(?:(?:\.?[a-z]|[-+_])[-+._a-z0-9]*)?", text.lower()
+    )
     return None if found is None else (int(found[1]), int(found[2]), int(found[3] or 0))
 
 

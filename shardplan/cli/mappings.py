@@ -60,7 +60,7 @@ def mappings(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """List the ways to serve a model on some GPUs, each valid or rejected. Without --engine, on all engines."""
-    from shardplan.compiler.serving.needs import USUAL_NODE
+    from shardplan.compiler.serving.needs import USUAL_NODE, node_size_of
     from shardplan.compiler.serving.verdicts import judge, judge_all, model_warnings, smallest
     from shardplan.schemas.serving import MAX_GPUS
     from shardplan.serving import listing
@@ -85,7 +85,7 @@ def mappings(
         cache_dtype=cache_dtype.value,
         context=context,
         concurrency=concurrency or 1,
-        gpus_per_node=gpus_per_node,
+        gpus_per_node=gpus_per_node or node_size_of(needs.device),
         adapter=served.adapter.settings if served.adapter else None,
     )
     report(require_servable(shape, needs))
@@ -102,6 +102,6 @@ def mappings(
     if any(verdict.capacity and verdict.capacity.prefill_rate is not None for verdict in verdicts):
         print(listing.describe_rates(shape, needs))
     most = max(counts[-1], fewest[0].mapping.devices if fewest else 0)
-    if gpus_per_node is None and not chosen and most > USUAL_NODE:
+    if needs.gpus_per_node is None and not chosen and most > USUAL_NODE:
         print("With --gpus-per-node, pipeline and TP x DP mappings across nodes are listed too.")
     report(general)

@@ -36,7 +36,8 @@ def unread_variables(arguments: Arguments, path: str) -> Iterator[Diagnostic]:
 
 def several_nodes(launch: Launch, hint: str) -> Iterator[Diagnostic]:
     if launch.nodes > 1:
-        message = f"{launch.mapping.label} takes {launch.gpus_per_pod} GPUs on each of {launch.nodes} nodes"
+        gpus = f"{launch.gpus_per_pod} GPUs" if launch.gpus_per_pod > 1 else "one GPU"
+        message = f"{launch.mapping.label} takes {gpus} on each of {launch.nodes} nodes"
         yield codes.SEVERAL_NODES.at("", message, hint)
 
 

@@ -11,6 +11,7 @@ from shardplan.compiler.serving.adapters import features_of_modules, served_adap
 from shardplan.files.paths import under
 from shardplan.files.text import error_in, read_text
 from shardplan.schemas import codes
+from shardplan.schemas.codes import serving as serving_codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.graph.sources import HubSource, Source
 from shardplan.schemas.saved_adapter import OWN_CONFIG, PEFT_CONFIG, PEFT_WEIGHTS, SavedAdapter
@@ -24,6 +25,7 @@ _EXPORT = "model"
 _HEADS = ("score", "classifier")
 # peft's settings that make the result differ from the base model plus B A, and its initialisers that do not.
 _VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_bdlora", "use_qalora")
+_VARIANT_CONFIGS = ("arrow_config", "kasa_config", "monteclora_config")
 _PLAIN_INITIALIZERS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
 
 
@@ -95,7 +97,8 @@ def _peft_adapter(folder: Path, config: ConfigReader) -> ServedAdapter:
         "rslora": config.get("use_rslora"),
         "mixed_ranks": len(ranks) > 1,
         "mixed_scales": _has_mixed_scales(config, rank),
-        "variant": any(config.get(key) for key in _VARIANTS) or initializer not in _PLAIN_INITIALIZERS,
+        "variant": any(config.get(key) for key in _VARIANTS + _VARIANT_CONFIGS)
+        or initializer not in _PLAIN_INITIALIZERS,
     }
     features = [feature for feature, is_used in flags.items() if is_used]
     labels = 1
@@ -128,6 +131,26 @@ def _read_adapter(folder: Path) -> tuple[ServedAdapter, str, str | None]:
     return _peft_adapter(folder, config), str(config.get("base_model_name_or_path") or ""), revision
 
 
+def _require_same_sizes(folder: Path, shape: ServingShape, base: str) -> None:
+    if not _has(folder, PEFT_WEIGHTS):
+        return
+    from shardplan.files.weight_headers import read_header
+
+    for name, tensor in read_header(folder / PEFT_WEIGHTS).items():
+        if len(tensor.shape) != 2 or "tower" in features_of_modules([name]):
+            continue
+        if re.search(r"\.self_attn\.(q|qkv)_proj\.lora_A\.", name):
+            what, found, wanted = "hidden size", tensor.shape[1], shape.hidden_size
+        elif re.search(r"lm_head\.lora_B\.|(embed_tokens|lm_head)\.base_layer\.weight$", name):
+            what, found, wanted = "vocabulary", tensor.shape[0], shape.vocab_size
+        else:
+            continue
+        if wanted and found != wanted:
+            message = f"the adapter in {folder} was trained on a {what} of {found}, and {base} has {wanted}"
+            hint = "name the model that it was trained on with --base-model, or serve a merged model"
+            raise ShardplanError(serving_codes.ADAPTER_NOT_SERVED.at("", message, hint))
+
+
 def _name_for(folder: Path) -> str:
     """The folder's name, or for an export its run's."""
     place = folder.resolve()
@@ -143,6 +166,9 @@ def load_served(source: str, revision: str | None = None, base_model: str | None
         folder = folder.parent
     elif not _has(folder, *described) and _has(folder / _EXPORT, *described):
         folder, source = folder / _EXPORT, str(folder / _EXPORT)
+    elif not _has(folder, *described) and _has(folder, "metrics.jsonl"):
+        hint = "let it finish, or export a checkpoint with `shardplan export`"
+        raise ShardplanError(codes.MODEL_NOT_FOUND.at("", f"the run in {source} has no export yet", hint))
     if not _has(folder, OWN_CONFIG, PEFT_CONFIG):
         if base_model is not None:
             message = f"{source} is not an adapter's folder, so it has no base model"
@@ -158,4 +184,5 @@ def load_served(source: str, revision: str | None = None, base_model: str | None
     except ShardplanError as error:
         reworded = (each.reworded(f"the adapter's base model: {each.message}", hint) for each in error.diagnostics)
         raise ShardplanError(*reworded) from None
+    _require_same_sizes(folder, shape, base_model or trained_on)
     return ServedModel(found, shape, NamedAdapter(_name_for(folder), str(folder), adapter))

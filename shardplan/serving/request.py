@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from shardplan.compiler.serving.adapters import check_adapter
+from shardplan.compiler.serving.adapters import check_adapter, limited_layers
 from shardplan.compiler.serving.engine import Engine
-from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.serving.needs import Needs, pod_size
 from shardplan.compiler.serving.verdicts import diagnostics_for, judge, model_warnings
 from shardplan.schemas.diagnostic import Diagnostics, ShardplanError, has_errors
 from shardplan.schemas.serving import ParallelMapping, Phase
@@ -29,22 +29,14 @@ class DeployRequest:
     adapter: NamedAdapter | None = None
 
     def launch(self, engine: Engine, node_size: int) -> Launch:
-        """All pods are alike, so it takes the fewest nodes that share the GPUs equally and split no group unevenly."""
-        mapping = self.mapping
-        groups = (mapping.tensor_size, mapping.stage_devices)
-        per_pod = max(
-            gpus
-            for gpus in range(1, min(mapping.devices, node_size) + 1)
-            if mapping.devices % gpus == 0 and all(group % gpus == 0 or gpus % group == 0 for group in groups)
-        )
-        return Launch(mapping, self.phase, self.shape, engine.version, mapping.devices // per_pod)
+        nodes = self.mapping.devices // pod_size(self.mapping, node_size)
+        return Launch(self.mapping, self.phase, self.shape, engine.version, nodes)
 
 
 def require_servable(shape: ServingShape, needs: Needs) -> Diagnostics:
     """The warnings about the adapter. Raises if it or the engine's arguments rule out every mapping."""
-    about_adapter = check_adapter(
-        needs.adapter, shape, needs.engines, "serve a merged model (shardplan export --merge)"
-    )
+    how_to_merge = "serve a merged model (shardplan export --merge, or peft's merge_and_unload)"
+    about_adapter = (*check_adapter(needs.adapter, shape, needs.engines, how_to_merge), *limited_layers(needs))
     found = needs.argument_errors or tuple(each.with_path("") for each in about_adapter)
     if has_errors(found):
         raise ShardplanError(*found)

@@ -218,6 +218,11 @@ def _tower(config: ConfigReader) -> tuple[Tower | None, int]:
     merged = hidden * (tower.size("spatial_merge_size") or 0) ** 2
     mergers = 1 + len(as_list(tower.get("deepstack_visual_indexes")))
     parameters = blocks + mergers * merged * (merged + (tower.size("out_hidden_size") or 0))
+    parameters += 2 * (tower.size("position_embedding_size") or 0) * hidden  # a table for rows, and one for columns
+    if inner := config.size("projector_hidden_size"):  # two layers project each patch, and two more may merge some
+        output = config.size("hidden_size") or 0
+        merge = as_size(as_mapping(given.get("img_token_compression_config")).get("spatial_merge_size"))
+        parameters += inner * (hidden + output) + (inner * output * (merge**2 + 1) if merge else 0)
     return Tower(heads=tower.size("num_heads", *_HEADS), width=width), min(parameters, _MAX_PARAMETERS)
 
 

@@ -1,6 +1,8 @@
 """What `deploy` needs to know to write an engine's arguments. Each file in `engines/` fills this in."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from shardplan.compiler.serving.arguments import Arguments, Flag
@@ -44,6 +46,10 @@ class ArgumentWriter:
     model_flag: Flag
     settings_file_flag: Flag
     """Names a file that may hold parallel settings which the flags do not override."""
+    worker_file_flag: Flag
+    """Names the settings file of a Dynamo worker."""
+    with_settings: Callable[[Arguments, Mapping[str, object]], Arguments]
+    """The arguments that have the same effect as these and that file's settings together."""
     limit_flags: tuple[Flag, Flag]
     """The batch and token limits, which a prefill edit sets."""
     has_mapping: Callable[[Arguments, Launch], bool]
@@ -65,12 +71,30 @@ def same_layout(found: ParallelMapping | None, wanted: ParallelMapping) -> bool:
     return found == wanted or wanted.stage_devices == 1
 
 
-def with_listed(arguments: Arguments, flag: Flag, entry: str, is_replaced: Callable[[str], bool]) -> Arguments:
-    """Adds an entry to a flag that takes many, in place of any that it replaces."""
-    entries = arguments.items(flag)
-    if entry in entries:
+def with_leading_flags(arguments: Arguments, settings: Mapping[str, object]) -> Arguments:
+    """For a file whose keys are the names of flags, and which the command line overrides."""
+    words = []
+    for key, value in settings.items():
+        if value is not False and value is not None:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            words += [f"--{key}", *map(str, values)]
+    return Arguments((*words, *arguments.words))
+
+
+def described_adapter(entry: str, name_key: str, path_key: str) -> dict[str, object]:
+    """An entry of a list of adapters, which is JSON, NAME=PATH or a path."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(described := json.loads(entry), dict):
+            return described
+    name, _, path = entry.partition("=")
+    return {name_key: name, path_key: path or name}
+
+
+def with_listed(arguments: Arguments, flag: Flag, entries: list[str]) -> Arguments:
+    """Sets the values of a flag that takes many."""
+    if sorted(entries) == sorted(arguments.items(flag)):
         return arguments
-    return arguments.without(flag).adding(flag, *(each for each in entries if not is_replaced(each)), entry)
+    return arguments.without(flag).adding(flag, *entries)
 
 
 def has_stale_limits(

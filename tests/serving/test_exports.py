@@ -77,7 +77,9 @@ def peft_folder(parent, model=configs.LLAMA_8B, layers=("self_attn.q_proj",), **
     config = {"peft_type": "LORA", "r": 24, "lora_alpha": 48, "base_model_name_or_path": str(base)} | settings
     (folder / "adapter_config.json").write_text(json.dumps(config))
     names = [f"base_model.model.model.layers.0.{layer}.lora_{side}.weight" for layer in layers for side in "AB"]
-    save_file({name: np.zeros((1, 1), np.float32) for name in names}, folder / "adapter_model.safetensors")
+    save_file(
+        {name: np.zeros((1, model["hidden_size"]), np.float32) for name in names}, folder / "adapter_model.safetensors"
+    )
     return folder
 
 
@@ -116,7 +118,13 @@ def test_an_adapter_on_fused_experts_says_so(tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"use_dora": True}, {"modules_to_save": ["norm"]}, {"init_lora_weights": "pissa"}, {"peft_type": "PREFIX_TUNING"}],
+    [
+        {"use_dora": True},
+        {"modules_to_save": ["norm"]},
+        {"init_lora_weights": "pissa"},
+        {"kasa_config": {"beta": 1}},
+        {"peft_type": "PREFIX_TUNING"},
+    ],
 )
 def test_an_adapter_that_the_engine_would_get_wrong_is_refused(tmp_path, settings):
     with pytest.raises(ShardplanError) as raised:
@@ -158,3 +166,60 @@ def test_a_folder_that_cannot_be_served_names_the_cause(tmp_path, text, words):
     with pytest.raises(ShardplanError) as raised:
         load_served(str(tmp_path))
     assert words in " ".join(f"{found.message} {found.hint}" for found in raised.value.diagnostics)
+
+
+def edited_with(folder, base, label="TP=1", path="/a"):
+    served = load_served(str(folder))
+    more = {"adapter": replace(served.adapter, path=path), "needs": Needs(adapter=served.adapter.settings)}
+    return edit(base, label, **more)
+
+
+def test_under_data_parallel_attention_each_adapter_is_listed_once_and_pinned(tmp_path):
+    folder = peft_folder(tmp_path)
+    first = edited_with(folder, document("sglang", ["--lora-paths", "other=/b"]), "DEP=2")[0]
+    words = words_of(edited_with(folder, first, "DEP=2", "/moved")[0])
+    assert [json.loads(each) for each in words[words.index("--lora-paths") + 1 :]] == [
+        {"lora_name": "other", "lora_path": "/b", "pinned": True},
+        {"lora_name": "my-adapter", "lora_path": "/moved", "pinned": True},
+    ]
+
+
+def test_tensorrt_llm_keeps_a_higher_rank_and_never_loses_another_adapter(tmp_path):
+    folder = peft_folder(tmp_path)
+    base = document("trtllm", ["--override-engine-args", '{"lora_config": {"max_lora_rank": 64}}'])
+    text = edited_with(folder, base)[0]
+    assert json.loads(words_of(text)[-1])["lora_config"] == {"max_lora_rank": 64, "lora_dir": ["/a"]}
+    assert edited_with(folder, text)[0] == text
+    with pytest.raises(ShardplanError, match="takes one adapter"):
+        edited_with(folder, text, path="/other")
+
+
+def test_a_scoring_head_changes_what_the_worker_does(tmp_path):
+    folder = peft_folder(tmp_path, modules_to_save=["score"])
+    save_file({"base_model.model.score.weight": np.zeros((3, 4096), np.float32)}, folder / "adapter_model.safetensors")
+    text, deployed = edited_with(folder, document("vllm"))
+    assert "--runner pooling --convert classify --max-lora-cls-labels 3" in " ".join(words_of(text))
+    assert "worker-classifies" in [found.code for found in deployed.diagnostics]
+
+
+def test_an_adapter_on_a_tower_needs_a_class_that_takes_one(tmp_path):
+    model = configs.named(configs.QWEN3_VL, "Qwen3VLForConditionalGeneration") | {"hidden_size": 4096}
+    assert "--enable-tower-connector-lora" in command_for(peft_folder(tmp_path, model, ("visual.attn.qkv",)), "vllm")
+
+
+def test_an_adapter_of_another_model_is_refused(tmp_path):
+    with pytest.raises(ShardplanError, match=r"hidden size of 4096, and .* has 8192"):
+        load_served(str(peft_folder(tmp_path)), base_model=str(write_config(tmp_path / "large", configs.LLAMA_70B)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--enable-lora --max-lora-rank 16", "needs --max-lora-rank 64, and the arguments have 16"),
+        ("--max-lora-rank=16", "needs --max-lora-rank=64"),
+        ("--lora-target-modules o_proj", "other layers"),
+    ],
+)
+def test_check_holds_the_engines_arguments_against_the_adapter(tmp_path, arguments, words):
+    result = checked(tmp_path, "llama", {"rank": 64}, {"engine": "vllm", "engine_args": arguments})
+    assert [words in found.message for found in result.diagnostics if found.code == "adapter-flags"] == [True]

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from shardplan.compiler.serving.engines import ENGINES
 from shardplan.compiler.serving.needs import Needs
-from tests.serving.documents import STYLES, applied, document, edit, pods_of, words_of
+from shardplan.schemas.diagnostic import ShardplanError
+from tests.serving.documents import STYLES, applied, document, edit, mapping_of, pods_of, words_of
 
 DOMAIN = """\
 kind: ComputeDomain
@@ -21,7 +22,7 @@ spec:
 def on_nodes(nodes, gpus, engine="vllm", arguments=(), member="", pod="", container=""):
     """The last three are more lines of YAML."""
     text = document(engine, arguments).replace('gpu: "1"', f'gpu: "{gpus}"')
-    spanning = f"multinode: {{nodeCount: {nodes}}}" if nodes > 1 else ""
+    spanning = f"multinode: {{nodeCount: {nodes!r}}}" if nodes != 1 else ""
     text = text.replace("    podTemplate:", f"    {spanning}\n    {member}\n    podTemplate:")
     text = text.replace("        containers:", f"        {pod}\n        containers:")
     return text.replace("          resources:", f"          {container}\n          resources:")
@@ -39,6 +40,7 @@ def found_by(text, label, **more):
         ("vllm", "--enable-expert-parallel --data-parallel-size=16 --data-parallel-hybrid-lb", "DEP=16"),
         ("vllm", "-pp 2 --seed 1 -tp 8", "TP=8,PP=2"),
         ("sglang", "--enable-dp-attention --dp 16 --tp 16 --ep-size 16", "DEP=16"),
+        ("sglang", "--tp 16 --dp 16 --enable-dp-attention --moe-a2a-backend deepep", "DEP=16"),
         ("trtllm", "--tensor-parallel-size 16 --expert-parallel-size 16", "TEP=16"),
     ],
 )
@@ -67,6 +69,8 @@ def test_nor_does_that_of_an_edited_one(engine, style, label, phase, gpus):
         (on_nodes(4, 8), {}, (2, 8)),
         (on_nodes(8, 4), {"gpus_per_node": 8}, (2, 8)),
         (on_nodes(1, 2, pod="nodeSelector: {nvidia.com/gpu.product: NVIDIA-GB200}"), {}, (4, 4)),
+        (on_nodes(1, 4, pod="resourceClaims: [{name: compute-domain-channel}]"), {}, (4, 4)),
+        (on_nodes("${NODES}", 4), {}, (4, 4)),
         (on_nodes(1, 2), {"needs": Needs(device="gb200-186gb")}, (4, 4)),
     ],
 )
@@ -98,6 +102,9 @@ def test_other_compute_domains_stay():
     ("base", "named"),
     [
         (on_nodes(2, 4, pod=CLAIM), "rack-channel"),
+        (DOMAIN.replace("9", "${NODES}") + on_nodes(2, 4, pod=CLAIM), "a variable"),
+        (DOMAIN + on_nodes("${NODES}", 4, pod=CLAIM), "a variable"),
+        (DOMAIN + on_nodes(2, 4, member="replicas: ${REPLICAS}", pod=CLAIM), "a variable"),
         (on_nodes(2, 4, container="env: [{name: WORLD_SIZE, value: '8'}]"), "WORLD_SIZE"),
         (on_nodes(2, 4, "sglang", ["--node-rank", "0"]), "--node-rank"),
     ],
@@ -116,6 +123,8 @@ PAIR, SINGLE = "--dp-size 4 --enable-dp-attention", "--attn-dp-size 4"
         ("registry.example/sglang-runtime:1.6.1", {}, PAIR, []),
         ("lmsysorg/sglang:v1.0.1-cu130@sha256:00", {}, SINGLE, []),
         ("registry.example:5000/sglang-runtime:1.6.1", {"engine_version": (1, 0, 1)}, SINGLE, []),
+        ("lmsysorg/sglang:v1.0.1-20260101", {}, SINGLE, []),
+        ("registry.example/sglang:25.10-py3", {}, PAIR, ["engine-version"]),
         ("registry.example/sglang-runtime:my-tag", {}, PAIR, ["engine-version"]),
         ("registry.example/sglang-runtime:9.0.0", {}, SINGLE, ["engine-version"]),
     ],
@@ -136,3 +145,37 @@ def test_a_batch_limit_above_the_lowered_token_limit_raises_that():
     words = words_of(applied(base, "DEP=8"))
     assert words[words.index("--max-num-batched-tokens") + 1] == "512"
     assert "--max-num-batched-tokens" not in applied(base, "TP=8")
+
+
+def test_counts_that_are_variables_stay_for_their_own_mapping_and_tell_no_size():
+    base = on_nodes(2, "${GPUS}", "vllm", ["-tp", "8"])
+    assert applied(base, "TP=8") == base
+    with pytest.raises(ShardplanError, match="--gpus-per-node"):
+        applied(base, "TP=16")
+    assert pods_of(applied(base, "TP=16", gpus_per_node=4)) == (4, 4)
+
+
+SETTINGS = {
+    "vllm": ("--config", "{data-parallel-size: 8, enable-expert-parallel: true, max-num-seqs: 512}"),
+    "sglang": (
+        "--config",
+        "{tp-size: 8, dp-size: 8, ep-size: 8, enable-dp-attention: true, max-running-requests: 512}",
+    ),
+    "trtllm": (
+        "--extra-engine-args",
+        "{tensor_parallel_size: 8, moe_expert_parallel_size: 8, enable_attention_dp: true, max_num_tokens: 4608}",
+    ),
+}
+
+
+@pytest.mark.parametrize("engine", SETTINGS)
+def test_a_mapping_in_a_config_map_is_the_workers_own(engine):
+    flag, settings = SETTINGS[engine]
+    volumes = "volumes: [{name: settings, configMap: {name: tuned}}]"
+    worker = on_nodes(2, 4, engine, [flag, "/etc/prefill.yaml", "--disaggregation-mode", "prefill"], pod=volumes)
+    base = f"kind: ConfigMap\nmetadata: {{name: tuned}}\ndata:\n  prefill.yaml: |\n    {settings}\n---\n{worker}"
+    assert (applied(base, "DEP=8", "prefill"), found_by(base, "DEP=8", phase="prefill")) == (base, [])
+    assert mapping_of(applied(base, "TEP=8", "prefill").partition("---")[2], "prefill").label == "TEP=8"
+    unread = applied(worker, "DEP=8", "prefill")
+    assert mapping_of(unread, "prefill").label == "DEP=8"
+    assert "32768" not in unread and "262144" not in unread

@@ -81,7 +81,7 @@ def _deepseek(draw: random.Random) -> Config:
 
 def _mamba_hybrid(draw: random.Random) -> Config:
     config = _dense(draw, "NemotronHForCausalLM", "nemotron_h")
-    return config | {
+    config |= {
         "hybrid_override_pattern": "M-M*-M-M*-M-",
         "num_hidden_layers": 12,
         "mlp_hidden_act": "relu2",
@@ -91,6 +91,7 @@ def _mamba_hybrid(draw: random.Random) -> Config:
         "ssm_state_size": 128,
         "conv_kernel": 4,
     }
+    return config | {"mamba_n_groups": config["n_groups"]}  # SGLang reads only this spelling
 
 
 _FAMILIES: tuple[Callable[[random.Random], Config], ...] = (

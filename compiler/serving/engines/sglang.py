@@ -46,7 +46,7 @@ MEMORY = MemoryFlags(
 
 def _adapter_slots(start: EngineStart) -> AdapterSlots | None:
     """SGLang takes the rank and the layers from the adapters that it starts with, unless flags give them."""
-    rank = start.arguments.number(_LORA_RANK, 0)
+    rank = start.arguments.number(_LORA_RANK, 0) or (start.adapter.rank if start.adapter else 0)
     if not rank or not (start.arguments.has(_LORA) or start.arguments.has(LORA_PATHS)):
         return None
     features = start.adapter.features if start.adapter else ()
@@ -58,10 +58,25 @@ def _adapter_slots(start: EngineStart) -> AdapterSlots | None:
     )
 
 
+def _against_pipelines(arguments: Arguments) -> str | None:
+    is_prefill = arguments.value(option("--disaggregation-mode")) == "prefill"
+    conflicts = {
+        "--speculative-algorithm": arguments.has(option("--speculative-algorithm")) and not is_prefill,
+        "--scheduler-recv-interval": (arguments.number(option("--scheduler-recv-interval"), 1) or 1) > 1,
+        "--min-free-slots-delay": arguments.has(option("--min-free-slots-delay")),
+    }
+    return next((flag for flag, is_set in conflicts.items() if is_set), None)
+
+
 def _refusal(start: EngineStart) -> tuple[str, str] | None:
     mapping, architecture = start.mapping, start.shape.architecture
     if mapping.stages > 1 and has_trait("sglang", start.version, architecture, "no_pipeline"):
         return f"the class for {architecture} has no pipeline parallelism", "leave PP out"
+    if mapping.stages > 1 and (flag := _against_pipelines(start.arguments)):
+        return f"{flag} does not work with pipeline parallelism", "remove that flag, or leave PP out"
+    spans_nodes = mapping.devices > (start.node_size or mapping.devices)
+    if mapping.data_groups > 1 and spans_nodes and not start.shape.experts:
+        return "the copies of a model without experts cannot span nodes", "leave DP out, and run more workers"
     if start.adapter and start.shape.experts and mapping.attention_dp_size > 1 and mapping.tensor_size > 1:
         return (
             "LoRA adapters need one GPU for each data-parallel attention rank",

@@ -108,6 +108,23 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
             """,
         },
         (0, 31, 0): {
+            "all_gpus_divide_experts_width": """
+                GptOssForCausalLM
+            """,
+            "embedding_in_every_stage": """
+                Blip2ForConditionalGeneration Cohere2ForCausalLM Cohere2MoeForCausalLM
+                Cohere2VisionForConditionalGeneration CohereForCausalLM FalconMambaForCausalLM GPT2LMHeadModel
+                GPTJForCausalLM GPTNeoXForCausalLM Gemma2ForCausalLM Gemma3ForCausalLM Gemma3ForConditionalGeneration
+                Gemma4ForCausalLM Gemma4ForConditionalGeneration GemmaForCausalLM GptOssForCausalLM
+                GraniteMoeForCausalLM GraniteMoeHybridForCausalLM GraniteMoeSWAForCausalLM GraniteMoeSharedForCausalLM
+                HYV3ForCausalLM JambaForCausalLM MambaForCausalLM MellumForCausalLM MiniCPM3ForCausalLM
+                MiniCPMV4_6ForConditionalGeneration MixtralForCausalLM MuseGlimmerForConditionalGeneration
+                NemotronHForCausalLM OPTForCausalLM OlmoHybridForCausalLM OlmoeForCausalLM
+                PaliGemmaForConditionalGeneration PhiForCausalLM Qwen2MoeForCausalLM Qwen3MoeForCausalLM
+                Qwen3NextForCausalLM Qwen3_5ForCausalLM Qwen3_5ForConditionalGeneration Qwen3_5MoeForCausalLM
+                Qwen3_5MoeForConditionalGeneration Qwen4ExpForCausalLM Qwen4ExpForConditionalGeneration
+                StableLmForCausalLM
+            """,
             "fp32_router": """
                 Ernie4_5_MoeForCausalLM HYV3ForCausalLM HYV4ForCausalLM MiMoV2FlashForCausalLM MiniMaxM2ForCausalLM
                 MiniMaxM3SparseForConditionalGeneration
@@ -122,6 +139,16 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
             """,
             "fuses_projection_adapters": """
                 GPTBigCodeForCausalLM Phi3ForCausalLM
+            """,
+            "head_in_every_stage": """
+                Blip2ForConditionalGeneration FalconMambaForCausalLM GPT2LMHeadModel GPTJForCausalLM GPTNeoXForCausalLM
+                Gemma3ForCausalLM Gemma3ForConditionalGeneration Gemma4ForCausalLM Gemma4ForConditionalGeneration
+                GemmaForCausalLM GptOssForCausalLM GraniteMoeForCausalLM GraniteMoeHybridForCausalLM
+                GraniteMoeSWAForCausalLM GraniteMoeSharedForCausalLM HYV3ForCausalLM JambaForCausalLM MambaForCausalLM
+                MellumForCausalLM MiniCPM3ForCausalLM MixtralForCausalLM MuseGlimmerForConditionalGeneration
+                NemotronHForCausalLM OPTForCausalLM OlmoHybridForCausalLM OlmoeForCausalLM
+                PaliGemmaForConditionalGeneration PhiForCausalLM Qwen2MoeForCausalLM Qwen3MoeForCausalLM
+                Qwen3NextForCausalLM Qwen4ExpForCausalLM Qwen4ExpForConditionalGeneration StableLmForCausalLM
             """,
             "no_kv_replication": """
                 GptOssForCausalLM
@@ -156,6 +183,10 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
             """,
             "renames_experts": """
                 MiniMaxM2ForCausalLM MixtralForCausalLM
+            """,
+            "shards_shared_expert": """
+                AriaForConditionalGeneration Ernie4_5_MoeForCausalLM GraniteMoeHybridForCausalLM HYV3ForCausalLM
+                HYV4ForCausalLM LagunaForCausalLM MiniMaxM3SparseForConditionalGeneration Qwen2MoeForCausalLM
             """,
             "splits_mlp": """
                 Glm4ForCausalLM GlmForCausalLM

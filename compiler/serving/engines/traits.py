@@ -20,6 +20,7 @@ Trait = Literal[
     "head_in_every_stage",
     "whole_tower",
     "tower_fallback",  # it keeps the vision tower whole where the tower's heads do not divide
+    "adapts_tower",
     "wraps_transformers",
     "renames_experts",  # they have another path than in transformers, and so in an adapter
     "splits_qkv",  # it takes an adapter for each projection that transformers has as one layer

@@ -40,6 +40,7 @@ _BATCHED_BACKENDS = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_b
 BATCHED_BACKEND_TOKENS = 256
 
 EXPERT_BALANCING = switch("--enable-eplb")
+ELASTIC_EXPERTS = switch("--enable-elastic-ep")
 HYBRID_BALANCING = switch("--data-parallel-hybrid-lb", "-dph")
 EXTERNAL_BALANCING = switch("--data-parallel-external-lb", "-dpe")
 TOKENS = option("--max-num-batched-tokens")
@@ -171,6 +172,8 @@ def _refusal(start: EngineStart, balances_experts: bool) -> tuple[str, str] | No
     arguments, mapping, architecture = start.arguments, start.mapping, start.shape.architecture
     if mapping.stages > 1 and _has(start.version, start.shape, "no_pipeline"):
         return f"the class for {architecture} has no pipeline parallelism", "leave PP out"
+    if mapping.stages > 1 and mapping.expert_split > 1 and arguments.has(ELASTIC_EXPERTS):
+        return "--enable-elastic-ep does not work with pipeline parallelism", "remove that flag, or leave PP out"
     width = start.shape.experts.width if start.shape.experts else None
     if width and width % mapping.devices and _has(start.version, start.shape, "all_gpus_divide_experts_width"):
         return (
@@ -240,6 +243,7 @@ def _adapter_limits(version: Version, shape: ServingShape) -> AdapterLimits:
         "rslora": True,
         "embeddings": True,
         "routers": True,
+        "tower": _has(version, shape, "adapts_tower"),
         "fused_qkv": not _has(version, shape, "splits_qkv"),
         "fused_mlp": not _has(version, shape, "splits_mlp"),
         "mixed_ranks": True,
@@ -276,6 +280,8 @@ def _with_adapter(start: EngineStart, adapter: ServedAdapter) -> Arguments:
         arguments = arguments.at_least(_EXPERT_LORA_RANK, rank)
     if "embeddings" in adapter.features and start.version >= _SKIPS_EMBEDDINGS:
         arguments = arguments.enabling(_EMBEDDING_LORA)
+    if "tower" in adapter.features:
+        arguments = arguments.enabling(switch("--enable-tower-connector-lora"))
     if "scoring_head" in adapter.features:
         arguments = arguments.setting(option("--runner"), "pooling").setting(option("--convert"), "classify")
         arguments = arguments.at_least(option("--max-lora-cls-labels"), adapter.labels)

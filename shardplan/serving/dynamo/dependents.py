@@ -30,9 +30,17 @@ class NodeChange:
     after: Pods
 
     @property
+    def _replicas(self) -> int | None:
+        return as_count(self.worker.member.get("replicas", 1))
+
+    @property
+    def is_templated(self) -> bool:
+        """Whether the pods change, and a variable hides by how many nodes."""
+        return self.after != self.before and (self._replicas is None or self.before.has_variable_nodes)
+
+    @property
     def added_nodes(self) -> int:
-        replicas = as_count(self.worker.member.get("replicas"))
-        return (self.after.nodes - self.before.nodes) * (1 if replicas is None else replicas)
+        return 0 if self.is_templated else (self.after.nodes - self.before.nodes) * (self._replicas or 0)
 
     @property
     def claim_templates(self) -> list[str]:
@@ -40,7 +48,7 @@ class NodeChange:
         return [str(claim["resourceClaimTemplateName"]) for _, claim in claims if "resourceClaimTemplateName" in claim]
 
 
-def claim_template_of(domain: Section) -> str:
+def _claim_template_of(domain: Section) -> str:
     return str(section_at(domain, "spec", "channel", "resourceClaimTemplate").get("name"))
 
 
@@ -48,7 +56,7 @@ def resized_domain(domain: Section, change: NodeChange) -> tuple[Section, Diagno
     """A compute domain that the worker claims, with the new number of nodes. One of 0 nodes grows by itself."""
     spec = section_at(domain, "spec")
     nodes = as_count(spec.get("numNodes"))
-    if not (nodes and change.added_nodes and claim_template_of(domain) in change.claim_templates):
+    if not (nodes and change.added_nodes and _claim_template_of(domain) in change.claim_templates):
         return None
     wanted = max(nodes + change.added_nodes, change.after.nodes)
     name = section_at(domain, "metadata").get("name")
@@ -81,10 +89,16 @@ def left_alone(document: Section, change: NodeChange, arguments: Arguments, phas
         yield codes.DEPENDS_ON_GPUS.at(change.worker.path, message + ", ".join(settings), "update them by hand")
 
 
-def unseen_domains(change: NodeChange, seen: list[str]) -> Iterator[Diagnostic]:
-    """`seen` are the claim templates of the compute domains in the file."""
-    for template in change.claim_templates if change.added_nodes else ():
-        if template not in seen:
-            message = f"the worker gets {change.added_nodes:+} nodes, and claims {template}, which is not in this file"
-            hint = f"if that is the channel of a {COMPUTE_DOMAIN}, change its numNodes by as much"
-            yield codes.DEPENDS_ON_GPUS.at(change.worker.path, message, hint)
+def domains_left_alone(change: NodeChange, domains: list[Section]) -> Iterator[Diagnostic]:
+    """Warns of each claim whose compute domain is not among those of the file, or has counts that are variables."""
+    counts = {_claim_template_of(domain): section_at(domain, "spec").get("numNodes", 0) for domain in domains}
+    for template in change.claim_templates if change.after.nodes != change.before.nodes or change.is_templated else ():
+        if template not in counts:
+            cause = "which is not in this file"
+        elif as_count(counts[template]) is None or (change.is_templated and as_count(counts[template])):
+            cause = "whose nodes cannot be counted, since a count is a variable"
+        else:
+            continue
+        message = f"each replica of the worker now has {change.after.nodes} nodes, and it claims {template}, {cause}"
+        hint = f"if that is the channel of a {COMPUTE_DOMAIN}, update its numNodes"
+        yield codes.DEPENDS_ON_GPUS.at(change.worker.path, message, hint)

@@ -12,6 +12,7 @@ from shardplan.schemas.diagnostic import Diagnostic, Diagnostics, ShardplanError
 from shardplan.serving.dynamo.dependents import NodeChange, left_alone
 from shardplan.serving.dynamo.images import release_of
 from shardplan.serving.dynamo.resources import Pods, node_size_in, pods_of, set_resources
+from shardplan.serving.dynamo.settings_files import ConfigMaps, with_settings_file
 from shardplan.serving.dynamo.workers import Section, Worker, find_worker, role_by_flags, section_at, workers_of
 from shardplan.serving.edit_notes import edit_notes, several_nodes, unread_variables
 from shardplan.serving.engines import WRITERS
@@ -71,11 +72,18 @@ def _node_notes(launch: Launch, node_size: int | None, largest_pod: int, path: s
         yield from several_nodes(launch, f"a multiple of {size} GPUs would fill the nodes")
 
 
-def _with_mapping(arguments: Arguments, engine: Engine, launch: Launch, keeps_pods: bool) -> Arguments:
-    """A worker that already runs the mapping stays as it is, unless it is the only one and changes its phase."""
+def _with_mapping(
+    arguments: Arguments, effective: Arguments, engine: Engine, launch: Launch, keeps_pods: bool
+) -> Arguments:
+    """A worker that already runs the mapping stays as it is, unless it is the only one and changes its phase.
+
+    `effective` has the settings of the worker's file too, if that could be read.
+    """
     writer = WRITERS[engine.name]
+    if keeps_pods and effective.has(writer.worker_file_flag):  # the file's limits may be tuned for this very mapping
+        launch = replace(launch, phase="decode", serves_both_phases=False)
     edited = writer.write_for_dynamo(arguments, launch)
-    if not (keeps_pods and writer.has_mapping(arguments, launch)):
+    if not (keeps_pods and writer.has_mapping(effective, launch)):
         return edited
     if not launch.serves_both_phases:
         return arguments
@@ -96,9 +104,12 @@ def _with_adapter(
     return name_adapter(arguments, launch, request.adapter) if name_adapter else arguments
 
 
-def _adapter_notes(request: DeployRequest, engine: Engine, worker: Worker) -> Iterator[Diagnostic]:
+def _adapter_notes(request: DeployRequest, engine: Engine, worker: Worker, before: Arguments) -> Iterator[Diagnostic]:
     if (adapter := request.adapter) is None:
         return
+    if "scoring_head" in adapter.settings.features and before.value(option("--runner")) != "pooling":
+        message = "the adapter has a scoring head, so the worker now classifies, and no longer generates text"
+        yield codes.WORKER_CLASSIFIES.at(worker.path, message, "to go on serving chat, give the adapter its own worker")
     if WRITERS[engine.name].name_adapter_for_dynamo:
         message = f"the worker loads the adapter from {adapter.path}"
         yield codes.LOAD_ADAPTER.at(worker.path, message, "mount it there, or give its place with --adapter-path")
@@ -110,7 +121,19 @@ def _adapter_notes(request: DeployRequest, engine: Engine, worker: Worker) -> It
         yield codes.LOAD_ADAPTER.at(worker.path, message, hint)
 
 
-def edit_deployment(original: Section, request: DeployRequest) -> EditedDeployment:
+def _node_change(worker: Worker, launch: Launch, request: DeployRequest, has_mapping: bool) -> NodeChange:
+    """Pods whose counts are variables stay for their own mapping. Across nodes, they do not tell a node's size."""
+    before = pods_of(worker)
+    if (before.has_variable_nodes or before.has_variable_gpus) and request.gpus_per_node is None:
+        if has_mapping:
+            return NodeChange(worker, before, before)
+        if "multinode" in worker.member and before.has_variable_gpus:
+            message = "the worker spans nodes, and a variable gives their size"
+            raise ShardplanError(codes.CANNOT_EDIT.at(worker.path, message, "give it with --gpus-per-node"))
+    return NodeChange(worker, before, Pods(launch.nodes, launch.gpus_per_pod))
+
+
+def edit_deployment(original: Section, request: DeployRequest, config_maps: ConfigMaps) -> EditedDeployment:
     """A copy in which only the worker's arguments, GPU amounts and node count differ. Raises if it cannot be made."""
     document = section_at(_copy_without_aliases(original))
     worker, workers = find_worker(document, request.phase, request.worker), workers_of(document)
@@ -118,8 +141,9 @@ def edit_deployment(original: Section, request: DeployRequest) -> EditedDeployme
     if request.needs.engine and request.needs.engine.name != call.engine.name:
         message = f"the worker {worker.name} runs {call.engine.name}"
         raise ShardplanError(codes.NO_WORKER.at(worker.path, message, "leave --engine out, or use another base"))
-    given = request.engine_version
-    release, found = (given, ()) if given else release_of(worker, call.engine, call.arguments)
+    writer, given = WRITERS[call.engine.name], request.engine_version
+    effective = with_settings_file(call.arguments, writer, worker, config_maps)
+    release, found = (given, ()) if given else release_of(worker, call.engine, effective)
     engine = call.engine.at(release)
 
     before = pods_of(worker)
@@ -129,23 +153,24 @@ def edit_deployment(original: Section, request: DeployRequest) -> EditedDeployme
     if request.gpus_per_node is None and before.nodes * (before.gpus_each or 0) == request.mapping.devices:
         launch = replace(launch, nodes=before.nodes)
     launch = replace(launch, serves_both_phases=len(workers) == 1 and role_by_flags(worker) is None)
-    change = NodeChange(worker, before, Pods(launch.nodes, launch.gpus_per_pod))
+    change = _node_change(worker, launch, request, writer.has_mapping(effective, launch))
     keeps_pods = change.after == before
 
-    needs = replace(request.needs, engine=engine, arguments=call.arguments, gpus_per_node=node_size)
+    needs = replace(request.needs, engine=engine, arguments=effective, gpus_per_node=node_size)
     found += verify_mapping(request, needs, worker.path)
-    model_flag = WRITERS[engine.name].model_flag
-    edited = _with_mapping(_with_model(call.arguments, model_flag, request.model_path), engine, launch, keeps_pods)
+    edited = _with_model(call.arguments, writer.model_flag, request.model_path)
+    edited = _with_mapping(edited, effective, engine, launch, keeps_pods)
     edited = _with_adapter(edited, engine, launch, request, needs)
     for key, items in call.lists_with(edited).items():
         if items or worker.container.get(key):
             worker.container[key] = items
 
+    is_known_and_kept = edited == call.arguments and not effective.has(writer.worker_file_flag)
     found += (
-        *_other_model(request, edited.value(model_flag), worker.path),
+        *_other_model(request, edited.value(writer.model_flag) or effective.value(writer.model_flag), worker.path),
         *unread_variables(edited, worker.path),
-        *edit_notes(engine, launch, call.arguments, edited, worker.path),
-        *_adapter_notes(request, engine, worker),
+        *(() if is_known_and_kept else edit_notes(engine, launch, call.arguments, edited, worker.path)),
+        *_adapter_notes(request, engine, worker, effective),
     )
     if not keeps_pods:
         set_resources(worker, launch)

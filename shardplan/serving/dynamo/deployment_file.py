@@ -10,8 +10,9 @@ from shardplan.files.document import MAX_CHARACTERS, Document, parse_document
 from shardplan.files.text import error_in
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import ShardplanError
-from shardplan.serving.dynamo.dependents import COMPUTE_DOMAIN, claim_template_of, resized_domain, unseen_domains
+from shardplan.serving.dynamo.dependents import COMPUTE_DOMAIN, domains_left_alone, resized_domain
 from shardplan.serving.dynamo.deployment import EditedDeployment, edit_deployment
+from shardplan.serving.dynamo.settings_files import CONFIG_MAP
 from shardplan.serving.dynamo.workers import KIND, section_at
 from shardplan.serving.dynamo.yaml_patch import patched
 from shardplan.serving.request import DeployRequest
@@ -19,7 +20,7 @@ from shardplan.serving.request import DeployRequest
 
 def _resources_in(file: Path, parts: list[str], kind: str) -> Iterator[tuple[int, Document]]:
     for index, part in enumerate(parts):
-        if kind in part:
+        if re.search(rf"kind\W+{kind}", part):
             # Blank lines replace the earlier parts, so that line numbers are those of the file.
             earlier_lines = "".join(parts[:index]).count("\n")
             document = parse_document(file, "\n" * earlier_lines + part)
@@ -47,13 +48,15 @@ def edit_text(file: Path, text: str, request: DeployRequest) -> tuple[str, Edite
         message = f"{file} holds {len(found) or 'no'} resources of kind {KIND}"
         raise error_in(file, codes.NOT_A_DEPLOYMENT, message, "name a file that holds exactly one")
     index, document = found[0]
+    maps = (each.content for _, each in _resources_in(file, parts, CONFIG_MAP))
+    config_maps = {str(section_at(each, "metadata").get("name")): section_at(each, "data") for each in maps}
     try:
-        edited = edit_deployment(section_at(document.content), request)
+        edited = edit_deployment(section_at(document.content), request, config_maps)
     except ShardplanError as error:
         raise ShardplanError(*map(document.locate, error.diagnostics)) from None
     domains = [(at, section_at(each.content)) for at, each in _resources_in(file, parts, COMPUTE_DOMAIN)]
     parts[index] = _rewritten(file, parts[index], document.content, edited.document, f"the worker {edited.worker}")
-    notes = list(unseen_domains(edited.change, [claim_template_of(domain) for _, domain in domains]))
+    notes = list(domains_left_alone(edited.change, [domain for _, domain in domains]))
     for at, domain in domains:
         if resized := resized_domain(domain, edited.change):
             parts[at] = _rewritten(file, parts[at], domain, resized[0], f"the {COMPUTE_DOMAIN}")

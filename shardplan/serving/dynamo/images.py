@@ -33,7 +33,8 @@ def release_of(worker: Worker, engine: Engine, arguments: Arguments) -> tuple[Ve
         return None, ()
     image = str(worker.container.get("image") or "")
     name, tagged = _name_and_version(image)
-    if tagged and name in _OWN_IMAGES[engine.name]:
+    # A much higher number is a date, as in 25.10.
+    if tagged and name in _OWN_IMAGES[engine.name] and tagged[0] <= engine.newest[0] + 1:
         return tagged, ()
     is_dynamo = name.startswith(f"{engine.name}-runtime")
     if tagged and is_dynamo and (pinned := _PINNED.get(max(tagged[:2], _OLDEST))):

@@ -1,10 +1,11 @@
 """Reads and sets a worker's GPU amounts and node count."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardplan.compiler.serving.needs import node_size_of
+from shardplan.compiler.serving.needs import RACK_SCALE_NODE, node_size_of
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.serving.dynamo.workers import Section, Worker, section_at
@@ -19,6 +20,8 @@ class Pods(NamedTuple):
     nodes: int
     gpus_each: int | None
     """None if the worker asks for no GPUs, or not by a plain number."""
+    has_variable_nodes: bool = False
+    has_variable_gpus: bool = False
 
 
 def as_count(value: object) -> int | None:
@@ -48,8 +51,10 @@ def amounts_of(worker: Worker) -> Iterator[Section]:
 
 
 def pods_of(worker: Worker) -> Pods:
-    gpus = (as_count(amounts[key]) for amounts in amounts_of(worker) for key in amounts if _is_gpu(key))
-    return Pods(as_count(section_at(worker.member, "multinode").get("nodeCount")) or 1, next(gpus, None) or None)
+    gpus = next((amounts[key] for amounts in amounts_of(worker) for key in amounts if _is_gpu(key)), None)
+    nodes = section_at(worker.member, "multinode").get("nodeCount")
+    are_variables = (count is not None and as_count(count) is None for count in (nodes, gpus))
+    return Pods(as_count(nodes) or 1, as_count(gpus) or None, *are_variables)
 
 
 def pod_spec_of(worker: Worker) -> Section:
@@ -57,13 +62,17 @@ def pod_spec_of(worker: Worker) -> Section:
 
 
 def node_size_in(worker: Worker, workers: Sequence[Worker]) -> int | None:
-    """The GPUs in a node, if the deployment tells: a worker that spans nodes fills them, or a selector names them."""
+    """The GPUs in a node, if the deployment tells: a worker that spans nodes fills them, a selector names them,
+    or the worker claims a compute domain, which joins the nodes of a rack.
+    """
     own = pods_of(worker)
-    if own.nodes > 1 and own.gpus_each:
+    if (own.nodes > 1 or own.has_variable_nodes) and own.gpus_each:
         return own.gpus_each
     placement = json.dumps([pod_spec_of(worker).get(key) for key in ("nodeSelector", "affinity")], default=str)
     spanning = [pods.gpus_each for pods in map(pods_of, workers) if pods.nodes > 1 and pods.gpus_each]
-    size = max(spanning, default=node_size_of(placement))
+    claims = json.dumps(pod_spec_of(worker).get("resourceClaims"), default=str)
+    in_a_rack = RACK_SCALE_NODE if re.search("compute.?domain", claims, re.IGNORECASE) else None
+    size = max(spanning, default=node_size_of(placement) or in_a_rack)
     return size and max(size, own.gpus_each or 0)
 
 

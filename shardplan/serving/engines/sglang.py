@@ -1,12 +1,11 @@
 """Writes a mapping and an adapter into the arguments of SGLang."""
 
 import json
+from functools import partial
 
 from shardplan.compiler.serving.arguments import Arguments, option, switch
 from shardplan.compiler.serving.engines.sglang import ALL_TO_ALL, DENSE_TENSOR, LORA_PATHS, REDUNDANT_EXPERTS
 from shardplan.compiler.serving.matrices import round_up
-from shardplan.schemas.codes import serving as codes
-from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.schemas.serving import DEP, TP, ParallelMapping, mapping_of
 from shardplan.schemas.serving.shape import CompressedAttention, ServingShape
 from shardplan.serving.writer import (
@@ -14,8 +13,10 @@ from shardplan.serving.writer import (
     ArgumentWriter,
     Launch,
     NamedAdapter,
+    described_adapter,
     has_stale_limits,
     same_layout,
+    with_leading_flags,
     with_listed,
 )
 
@@ -92,9 +93,6 @@ def _with_data_parallelism(edited: Arguments, launch: Launch, had_the_pair: bool
     if ranks == 1 and not isinstance(mapping, DEP):
         return edited
     if not launch.shape.experts:
-        if launch.nodes > 1:
-            message = f"SGLang cannot spread the {ranks} copies of {mapping.label} over {launch.nodes} nodes"
-            raise ShardplanError(codes.UNSUPPORTED_MAPPING.at("", message, "leave DP out, and run more workers"))
         return edited.adding(DATA, ranks)
     if launch.version < HAS_ATTENTION_DATA or (had_the_pair and launch.version < _LACKS_THE_PAIR):
         return edited.adding(DATA, ranks).adding(DATA_IS_ATTENTION)
@@ -123,9 +121,10 @@ def _write(arguments: Arguments, launch: Launch) -> Arguments:
 def mapping_in(arguments: Arguments, has_experts: bool = True) -> ParallelMapping | None:
     """The mapping that the arguments set, or None if their layout has no label."""
     size, expert, data, stages = (arguments.number(flag, 1) or 0 for flag in (TENSOR, EXPERT, DATA, PIPELINE))
-    if any(arguments.number(axis, 1) != 1 for axis in OTHER_AXES) or expert not in (1, size):
+    has_all_to_all = arguments.value(ALL_TO_ALL) not in (None, "none")  # which spreads the experts over all GPUs
+    if any(arguments.number(axis, 1) != 1 for axis in OTHER_AXES) or not (has_all_to_all or expert in (1, size)):
         return None
-    spreads_experts = arguments.has(EXPERT) and expert == size
+    spreads_experts = has_all_to_all or (arguments.has(EXPERT) and expert == size)
     if not (arguments.has(ATTENTION_DATA) or arguments.has(DATA_IS_ATTENTION)):
         return None if has_experts and data != 1 else mapping_of(size, data, stages, spreads_experts)
     ranks = arguments.number(ATTENTION_DATA, data) or 0
@@ -144,15 +143,19 @@ def _has_mapping(arguments: Arguments, launch: Launch) -> bool:
 
 
 def _name_adapter(arguments: Arguments, launch: Launch, adapter: NamedAdapter) -> Arguments:
-    entry = f"{adapter.name}={adapter.path}"
-    if launch.shape.experts and launch.mapping.attention_dp_size > 1:  # every rank must then keep it loaded
-        entry = json.dumps({"lora_name": adapter.name, "lora_path": adapter.path, "pinned": True})
-    return with_listed(arguments, LORA_PATHS, entry, lambda other: other.startswith(f"{adapter.name}="))
+    described = partial(described_adapter, name_key="lora_name", path_key="lora_path")
+    entries = [each for each in arguments.items(LORA_PATHS) if described(each).get("lora_name") != adapter.name]
+    entries.append(f"{adapter.name}={adapter.path}")
+    if launch.shape.experts and launch.mapping.attention_dp_size > 1:  # every rank must then keep them all loaded
+        entries = [json.dumps(described(each) | {"pinned": True}) for each in entries]
+    return with_listed(arguments, LORA_PATHS, entries)
 
 
 WRITER = ArgumentWriter(
     model_flag=option("--model-path", "--model"),
     settings_file_flag=option("--config"),
+    worker_file_flag=option("--config"),
+    with_settings=with_leading_flags,
     limit_flags=(BATCH, TOKENS),
     has_mapping=_has_mapping,
     write_for_dynamo=_write,

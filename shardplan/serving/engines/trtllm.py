@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from operator import methodcaller
 
-from shardplan.compiler.serving.arguments import Arguments, option, switch
+from shardplan.compiler.serving.arguments import Arguments, as_amount, option, switch
 from shardplan.compiler.serving.engines.trtllm import (
     ATTENTION_DP,
     BATCH,
@@ -67,6 +67,14 @@ def _has_mapping(arguments: Arguments, launch: Launch) -> bool:
     is_certain = launch.mapping.devices == 1 or not arguments.has(WORKER_FILE)
     is_certain |= all(override(arguments, key) is not None for key in sizes)
     return is_certain and same_layout(mapping_in(arguments), launch.mapping)
+
+
+def _with_settings(arguments: Arguments, settings: Mapping[str, object]) -> Arguments:
+    plain = arguments.without(JSON_OVERRIDES, DOTTED_OVERRIDES)
+    overrides = (word for word, kept in zip(arguments.slots, plain.slots, strict=True) if kept is None)
+    return Arguments(
+        (*as_flags(plain.adding(JSON_OVERRIDES, json.dumps(settings, default=str, skipkeys=True))).slots, *overrides)
+    )
 
 
 def _mapping_overrides(mapping: ParallelMapping) -> dict[str, object]:
@@ -131,12 +139,17 @@ def _write_for_server(arguments: Arguments, launch: Launch) -> Arguments:
     return edited.adding(ATTENTION_DP) if isinstance(mapping, DEP) else edited
 
 
-def _lora_settings(adapter: NamedAdapter) -> dict[str, object]:
-    return {"lora_dir": [adapter.path], "max_lora_rank": adapter.settings.rank}
+def _lora_settings(arguments: Arguments, adapter: NamedAdapter) -> dict[str, object]:
+    folders = override(arguments, f"{_LORA}.lora_dir")
+    if folders and folders not in ([adapter.path], json.dumps([adapter.path])):
+        message = f"TensorRT-LLM takes one adapter's folder, and {_LORA}.lora_dir is already {folders}"
+        raise ShardplanError(codes.CANNOT_EDIT.at("", message, "remove that setting to replace the adapter"))
+    given_rank = as_amount(str(override(arguments, f"{_LORA}.max_lora_rank")), {}) or 0
+    return {"lora_dir": [adapter.path], "max_lora_rank": max(given_rank, adapter.settings.rank)}
 
 
 def _name_adapter(arguments: Arguments, launch: Launch, adapter: NamedAdapter) -> Arguments:
-    for key, value in _lora_settings(adapter).items():
+    for key, value in _lora_settings(arguments, adapter).items():
         start = f"{_LORA}.{key}="
         arguments = arguments.without_values(SERVER_OVERRIDES, methodcaller("startswith", start))
         arguments = arguments.adding(SERVER_OVERRIDES, start + json.dumps(value))
@@ -149,13 +162,15 @@ def _name_adapter_for_dynamo(arguments: Arguments, launch: Launch, adapter: Name
         raise ShardplanError(codes.CANNOT_EDIT.at("", message, "move those settings into --override-engine-args"))
     others = override(arguments, _LORA)
     return _with_overrides(
-        arguments, {_LORA: (others if isinstance(others, dict) else {}) | _lora_settings(adapter)}, []
+        arguments, {_LORA: (others if isinstance(others, dict) else {}) | _lora_settings(arguments, adapter)}, []
     )
 
 
 WRITER = ArgumentWriter(
     model_flag=option("--model-path", "--model"),
     settings_file_flag=SERVER_FILE,
+    worker_file_flag=WORKER_FILE,
+    with_settings=_with_settings,
     limit_flags=(BATCH, TOKENS),
     has_mapping=_has_mapping,
     write_for_dynamo=_write_for_dynamo,

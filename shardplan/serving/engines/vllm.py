@@ -5,6 +5,7 @@ import json
 from shardplan.compiler.serving.arguments import Arguments, as_amount, listing, option, switch
 from shardplan.compiler.serving.engines.vllm import (
     BATCHED_BACKEND_TOKENS,
+    ELASTIC_EXPERTS,
     EXPERT_BALANCING,
     EXTERNAL_BALANCING,
     HYBRID_BALANCING,
@@ -20,8 +21,10 @@ from shardplan.serving.writer import (
     ArgumentWriter,
     Launch,
     NamedAdapter,
+    described_adapter,
     has_stale_limits,
     same_layout,
+    with_leading_flags,
     with_listed,
 )
 
@@ -40,7 +43,7 @@ NEED_EXPERT_PARALLEL = (
     EXPERT_BALANCING,
     option("--eplb-config"),
     option("--num-redundant-experts"),
-    switch("--enable-elastic-ep"),
+    ELASTIC_EXPERTS,
 )
 NEED_ATTENTION_DP = (
     EXTERNAL_BALANCING,
@@ -119,12 +122,16 @@ def _name_adapter(arguments: Arguments, launch: Launch, adapter: NamedAdapter) -
     # vLLM reads an entry as JSON if it has a comma.
     is_plain = len(described) == 2 and "," not in adapter.path
     entry = f"{adapter.name}={adapter.path}" if is_plain else json.dumps(described)
-    return with_listed(arguments, ADAPTERS, entry, lambda other: other.startswith(f"{adapter.name}="))
+    listed = arguments.items(ADAPTERS)
+    others = [each for each in listed if described_adapter(each, "name", "path").get("name") != adapter.name]
+    return with_listed(arguments, ADAPTERS, [*others, entry])
 
 
 WRITER = ArgumentWriter(
     model_flag=option("--model"),
     settings_file_flag=option("--config"),
+    worker_file_flag=option("--config"),
+    with_settings=with_leading_flags,
     limit_flags=(BATCH, TOKENS),
     has_mapping=_has_mapping,
     write_for_dynamo=_write,

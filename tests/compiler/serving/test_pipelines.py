@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardplan.compiler.serving.engines import ENGINES
 from shardplan.compiler.serving.needs import Needs
 from shardplan.compiler.serving.stages import depth_of, stages_of, whole_model
 from shardplan.compiler.serving.verdicts import smallest
@@ -50,3 +51,23 @@ def test_a_class_may_build_the_embedding_and_the_head_in_every_stage():
         for name in ("UnheardOfForCausalLM", "MixtralForCausalLM")
     )
     assert repeated - plain == 2 * 32000 * 4096
+
+
+@pytest.mark.parametrize(
+    ("engine", "arguments"),
+    [("sglang", "--speculative-algorithm EAGLE"), ("vllm", "--enable-eplb --enable-elastic-ep")],
+)
+def test_flags_that_rule_out_a_pipeline(engine, arguments):
+    assert [verdict(c.QWEN3_30B, label, engine, arguments).valid for label in ("TEP=4", "TEP=4,PP=2")] == [True, False]
+
+
+def test_sglang_keeps_the_copies_of_a_dense_model_in_one_node():
+    assert [verdict(c.LLAMA_8B, "TP=4,DP=2", "sglang", gpus_per_node=size).valid for size in (8, 4)] == [True, False]
+
+
+def test_the_smallest_mapping_shares_its_nodes_evenly():
+    def labels(**more):
+        needs = Needs(ENGINES["vllm"], memory_bytes=80 * 2**30, **more)
+        return [each.mapping.label for each in smallest(shape_of(c.DEEPSEEK_V3), needs)]
+
+    assert (labels(), labels(gpus_per_node=8)) == (["DEP=11"], ["DEP=12"])

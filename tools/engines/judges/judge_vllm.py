@@ -272,6 +272,7 @@ def _classes() -> Answer:
             found[name] = {
                 "no_pipeline": not info.supports_pp,
                 "no_lora": not supports_lora(loaded),
+                "adapts_tower": getattr(loaded, "supports_tower_connector_lora", False) is True,
                 "wraps_transformers": loaded.__name__.startswith("Transformers"),
                 "fuses_expert_adapters": getattr(loaded, "is_3d_moe_weight", False),
             }
