@@ -20,6 +20,7 @@ StagePart = Literal["embedding", "head", "tower"]
 
 # The share of a GPU that the weights and the KV cache may take. Activations and the engine need the rest.
 USABLE_SHARE = 0.9
+MXFP4_TILE = 64
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,14 @@ class EngineRules:
     """If a shard would split an expert's quantisation block, the engine uses smaller blocks in these formats."""
     pads_blocks: frozenset[Part] = frozenset()
     """The parts whose shards it pads to whole blocks."""
-    vocabulary: Literal["padded_to_64", "padded_in_recent_releases", "padded_to_fit"] = "padded_to_64"
+    vocabulary: Literal["padded_to_64", "padded_to_fit"] = "padded_to_64"
+    head_sharding: MlpSharding = "tensor"
     spares_last_stage: bool = False
     """Whether the last stage, which has the head, gets none of the layers that do not divide."""
     in_every_stage: frozenset[StagePart] = frozenset({"tower"})
     """What it builds in each pipeline stage, though only the first or the last uses it."""
+    mxfp4_tile: int = MXFP4_TILE
+    """It pads each shard of an MXFP4 expert to whole tiles of its kernel."""
     router_bits: int = 16
     usable_share: float = USABLE_SHARE
     """Unless its arguments set another."""

@@ -21,9 +21,6 @@ from shardplan.schemas.serving.shape import (
 # "plain" is any other matrix that is never quantised.
 MatrixRole = Literal[Projection, "embedding", "tower", "router", "plain"]
 
-# Engines pad each shard of an MXFP4 expert to whole tiles of their kernels.
-_MXFP4_TILE = 64
-
 
 @dataclass(frozen=True)
 class LocalMatrices:
@@ -148,7 +145,7 @@ def _experts(shape: ServingShape, experts: ExpertSizes, shards: ShardCounts, lay
     width = known(experts.width) // shards.expert_tensor
     stored = shape.quantization.storage("experts") if shape.quantization else None
     if stored and "mxfp4" in stored.name:
-        width = round_up(width, _MXFP4_TILE)
+        width = round_up(width, shards.mxfp4_tile)
     yield from _mlp(shape, "experts", layers * local_experts, size, width)
     yield from _mlp(shape, "shared", layers, hidden, known(experts.shared_width) // shards.shared)
     yield LocalMatrices("router", layers, hidden, known(experts.count))

@@ -210,16 +210,12 @@ def _expert_count(case: Case) -> Iterator[Diagnostic]:
 
 def _vocabulary(case: Case) -> Iterator[Diagnostic]:
     size = case.shape.vocab_size
-    shards = case.shards.attention
     if size is None or case.rules.vocabulary == "padded_to_fit":
         return
     padded = math.ceil(size / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
     what = "the vocabulary of {}" if padded == size else f"the vocabulary of {size}, padded to {{}},"
     hint = f"a power of two up to {_VOCABULARY_PADDING} always divides it"
-    if case.rules.vocabulary == "padded_to_64":
-        yield from _divides(codes.VOCABULARY, padded, what, shards, hint)
-    else:
-        yield from _divides(codes.NEEDS_RECENT_ENGINE, padded, f"in older releases {what}", shards, hint)
+    yield from _divides(codes.VOCABULARY, padded, what, max(case.shards.head, case.shards.attention), hint)
 
 
 def _recurrent_heads(case: Case) -> Iterator[Diagnostic]:

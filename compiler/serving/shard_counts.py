@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import assert_never
 
-from shardplan.compiler.serving.engine_rules import EngineRules, MlpSharding, TowerSharding
+from shardplan.compiler.serving.engine_rules import MXFP4_TILE, EngineRules, MlpSharding, TowerSharding
 from shardplan.schemas.serving import ParallelMapping
 from shardplan.schemas.serving.shape import ServingShape
 
@@ -25,6 +25,9 @@ class ShardCounts:
     redundant_experts: int = 0
     tower: int = 1
     """0 if the vision tower is not loaded."""
+    head: int = 1
+    """What the vocabulary must divide by."""
+    mxfp4_tile: int = MXFP4_TILE
 
 
 def is_deepseek_style(shape: ServingShape) -> bool:
@@ -68,4 +71,6 @@ def shard_counts(shape: ServingShape, mapping: ParallelMapping, rules: EngineRul
         expert_parallel=mapping.expert_split,
         redundant_experts=rules.redundant_experts,
         tower=_tower_shards(rules.tower_sharding, shape, mapping.tensor_size),
+        head=_mlp_shards(rules.head_sharding, None, shape, mapping),
+        mxfp4_tile=rules.mxfp4_tile,
     )

@@ -112,6 +112,8 @@ def compression_ratios(config: ConfigReader) -> list[int | None]:
 def _is_indexed(config: ConfigReader, depth: int) -> list[bool]:
     if sparse := as_mapping(config.get("sparse_attention_config")):
         return _flags(sparse.get("sparse_attention_freq"), depth)
+    if kinds := as_list(config.get("indexer_types")):  # the others reuse an earlier layer's choice
+        return _flags([kind == "full" for kind in kinds], depth)
     return [config.get("index_head_dim") is not None] * depth
 
 

@@ -49,6 +49,7 @@ _PROJECTIONS: dict[Projection, tuple[str, tuple[str, ...]]] = {
         ),
     ),
 }
+_EXPERTS_BESIDE_AN_MLP = ("experts.0.down_proj", "moe.experts.0.down_proj")
 
 
 class _Format(NamedTuple):
@@ -86,9 +87,9 @@ def _layers_by_glob(entries: Iterable[str]) -> dict[str, set[str]]:
     return numbers
 
 
-def _covered(globs: Mapping[str, set[str]], projection: Projection, layers: set[str]) -> set[str]:
-    """Those of `layers` in which a glob names the projection."""
-    names = [f".layers.#.{name}." for name in _PROJECTIONS[projection][1]]
+def _covered(globs: Mapping[str, set[str]], matrices: Iterable[str], layers: set[str]) -> set[str]:
+    """Those of `layers` in which a glob names one of the matrices."""
+    names = [f".layers.#.{name}." for name in matrices]
     covered: set[str] = set()
     for glob, numbers in globs.items():
         if any(fnmatchcase(name, f"*.{glob.strip('.')}.*") for name in names):
@@ -102,9 +103,9 @@ def _blocks(size: object) -> tuple[int, int]:
     return output, rest[0] if rest else output
 
 
-def _packed(bits: int, group: int | None) -> tuple[float, int, int]:
-    """Integers packed into 32-bit words, with a 16-bit scale and a zero point for each group."""
-    overhead = (16 + bits) / group if group else 0
+def _packed(bits: int, group: int | None, has_zero_point: bool = True) -> tuple[float, int, int]:
+    """Integers packed into 32-bit words, with a 16-bit scale and perhaps a zero point for each group."""
+    overhead = (16 + bits * has_zero_point) / group if group else 0
     per_word = max(1, 32 // bits)
     return bits + overhead, per_word, group or 1
 
@@ -141,7 +142,7 @@ def _scheme_storage(scheme: ConfigReader) -> tuple[float, int, int]:
         return bits, 1, 1
     if scheme.get("type") == "float":  # one 8-bit scale for each group
         return bits + 8 / group, 1, group
-    return _packed(bits, group)
+    return _packed(bits, group, scheme.get("symmetric") is False)
 
 
 def _listed_formats(settings: ConfigReader) -> dict[_Format, list[str]] | None:
@@ -173,12 +174,15 @@ def _storages(
     settings: ConfigReader, usual: _Format, experts: _Format, listed: dict[_Format, list[str]], kinds: Sequence[str]
 ) -> Iterator[Storage]:
     excluded = [str(entry) for key in _EXCLUSION_KEYS for entry in as_list(settings.get(key))]
-    globs = {each: _layers_by_glob(modules) for each, modules in (*listed.items(), (_PLAIN, excluded))}
-    for projection, (letters, _) in _PROJECTIONS.items():
+    formats_named = (*listed.items(), (usual if listed else _PLAIN, excluded))
+    globs = [(each, _layers_by_glob(modules)) for each, modules in formats_named]
+    for projection, (letters, matrices) in _PROJECTIONS.items():
+        if projection == "experts" and any(DENSE + EXPERTS in kind for kind in kinds):
+            matrices = _EXPERTS_BESIDE_AN_MLP
         layers = {str(index) for index, kind in enumerate(kinds) if set(kind) & set(letters)}
         formats = dict.fromkeys(layers, experts if projection == "experts" else usual)
-        for each, named in globs.items():
-            formats |= dict.fromkeys(_covered(named, projection, layers), each)
+        for each, named in globs:
+            formats |= dict.fromkeys(_covered(named, matrices, layers), each)
         yield _mean_storage(projection, list(formats.values()) or [_PLAIN])
     yield _mean_storage("head", [each for each, modules in listed.items() if "lm_head" in modules] or [_PLAIN])
 
@@ -194,7 +198,9 @@ def weight_format(config: ConfigReader, described: Mapping[str, object], kinds: 
     settings = _settings(described, config.unknown)
     method = str(settings.get("quant_algo", "quant_method") or "quantised").lower()
     listed = _listed_formats(settings) if method == "mixed_precision" else None
-    if (usual := _PLAIN if listed else _format(settings, method)) is None:
+    # A list of formats may refine a checkpoint that is otherwise in FP8.
+    unlisted = _format(settings, "fp8") if settings.get("quant_method") == "fp8" else _PLAIN
+    if (usual := unlisted if listed else _format(settings, method)) is None:
         config.unknown.append(f"block or group size for its {method} weights")
         return None
     experts = _MXFP4 if config.get("expert_dtype") == "fp4" else usual

@@ -262,7 +262,7 @@ def shape_of(raw: Mapping[str, object], quantization_file: Mapping[str, object] 
         architecture=str(next(iter(as_list(raw.get("architectures"))), "")),
         layer_kinds=" ".join(layers.kinds) if layers.is_depth_known else "",
         tower=tower,
-        has_fp8_cache=has_fp8_cache(described) or has_fp8_cache(quantization_file or {}),
+        has_fp8_cache=has_fp8_cache(described),
         unknown=tuple(dict.fromkeys(config.unknown)),  # last: the look-ups above fill it
     )
 

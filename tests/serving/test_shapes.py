@@ -107,3 +107,31 @@ def test_any_value_in_a_config_gives_verdicts(data):
     shape = shape_of(config | {data.draw(st.sampled_from(sorted(config))): data.draw(st.sampled_from(JUNK))})
     for found in judge_all(shape, [1, 2], Needs(memory_bytes=80 * GIB, context=100)):
         assert found.capacity is not None or not found.valid or shape.unknown
+
+
+def test_experts_beside_an_mlp_are_not_excluded_with_it():
+    config = c.QWEN3_30B | {"enable_moe_block": True}
+    stored = quantized(config, quant_algo="NVFP4", ignore=["model.layers.*.mlp*"])
+    assert (shape_of(config).dense.layers, stored.parts) == (48, ("attention", "experts"))
+
+
+@pytest.mark.parametrize(("symmetric", "bits"), [(True, 4.5), (False, 4.625)])
+def test_only_asymmetric_integers_have_zero_points(symmetric, bits):
+    weights = {"num_bits": 4, "type": "int", "group_size": 32, "symmetric": symmetric}
+    assert quantized(c.LLAMA_8B, config_groups={"a": {"weights": weights}}).bits == bits
+
+
+def test_layers_that_share_an_index_have_none_of_their_own():
+    assert shape_of(c.GLM5 | {"indexer_types": ["full", "shared", "shared"] * 26}).layer_kinds.count("I") == 26
+
+
+def test_the_configs_own_description_hides_the_file_beside_it():
+    beside = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    assert [shape_of(config, beside).has_fp8_cache for config in (c.LLAMA_8B, c.LLAMA_8B | c.FP8)] == [True, False]
+
+
+def test_listed_formats_may_refine_an_fp8_checkpoint():
+    listed = {f"layers.{index}.ffn.experts": {"quant_algo": "NVFP4"} for index in range(43)}
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed, "ignore": ["*.attn.*"]}
+    stored = quantized(c.DEEPSEEK_V4, **c.FP8["quantization_config"], **settings)
+    assert [stored.storage(part).name for part in ("attention", "shared", "experts")] == ["fp8", "fp8", "nvfp4"]

@@ -82,6 +82,10 @@ def _excuse(errors: Sequence[Diagnostic]) -> str | None:
             return "a GPU without an expert"
         if error.code == codes.QUANTIZATION_BLOCK.slug and error.message.startswith(("the query", "the key/value")):
             return "query, key or value split a block of scales"
+        if error.code == codes.QUANTIZATION_BLOCK.slug and "nvfp4 block" in error.message:
+            return "a shard loses part of an NVFP4 block's scales"
+        if error.code == codes.QUERY_HEADS.slug and "output groups" in error.message:
+            return "a GPU without an output group"
         return None
 
     excuses = [of(error) for error in errors]

@@ -94,7 +94,8 @@ def _probe_vllm(oracle: Oracle, config: Config) -> Mapping[str, bool]:
 def _probe_sglang(oracle: Oracle, config: Config) -> Mapping[str, bool]:
     is_old = oracle.release.version.startswith("0.")
     attention = ("--dp-size", "2", "--enable-dp-attention") if is_old else ("--attn-dp-size", "2")
-    return _described(oracle, config, "--tp-size", "2", *attention).traits
+    tower = _described(oracle, config, "--tp-size", "2").traits
+    return tower and tower | _described(oracle, config, "--tp-size", "2", *attention).traits
 
 
 def _observed(oracle: Oracle, folders: Sequence[Path]) -> dict[str, dict[str, bool]]:

@@ -11,7 +11,7 @@ from shardplan.schemas.serving.shape import ServingShape
 from shardplan.schemas.serving.versions import Version
 
 # The first release with each behaviour.
-_PADS_VOCABULARY = (0, 5, 21)
+_PADS_VOCABULARY = (0, 5, 23)
 _REFINES_FP8_BLOCKS = (1, 0, 0)
 
 _DEFAULT_LORA_SLOTS = 8
@@ -91,6 +91,7 @@ def _rules(start: EngineStart) -> EngineRules:
         arguments = arguments.without(ALL_TO_ALL, REDUNDANT_EXPERTS)
     is_deepseek = is_deepseek_style(shape)
     has_all_to_all = arguments.value(ALL_TO_ALL) not in (None, "none")
+    has_whole_tower = has_trait("sglang", start.version, shape.architecture, "whole_tower")
     state_type = arguments.value(option("--mamba-ssm-dtype"))
     return EngineRules(
         refusal=_refusal(start),
@@ -100,12 +101,13 @@ def _rules(start: EngineStart) -> EngineRules:
         dense_sharding="replicated" if is_deepseek and arguments.value(DENSE_TENSOR) == "1" else "all",
         shared_sharding="replicated" if is_deepseek and has_all_to_all else "all",
         replicate_mlp_hint=_REPLICATE_MLP if is_deepseek else "",
-        tower_sharding="replicated" if arguments.has(switch("--mm-enable-dp-encoder")) else "tensor",
+        tower_sharding="replicated" if has_whole_tower or arguments.has(switch("--mm-enable-dp-encoder")) else "tensor",
         replicate_tower_hint="the engine argument --mm-enable-dp-encoder keeps it whole",
         redundant_experts=arguments.number(REDUNDANT_EXPERTS, 0) or 0,
         tensor_within_experts=frozenset({"qwen", "deepseek", "deepseek_v4"}),
         refines_blocks=frozenset({"fp8"} if start.version >= _REFINES_FP8_BLOCKS else ()),
-        vocabulary="padded_to_fit" if start.version >= _PADS_VOCABULARY else "padded_in_recent_releases",
+        vocabulary="padded_to_fit" if start.version >= _PADS_VOCABULARY else "padded_to_64",
+        head_sharding="tensor" if arguments.has(switch("--enable-dp-lm-head")) else "all",
         cache=CacheLayout(state_element_bytes={"float32": 4, "float16": 2, "bfloat16": 2}.get(state_type or "")),
         adapter_slots=_adapter_slots(start),
     )

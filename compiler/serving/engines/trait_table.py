@@ -5,6 +5,25 @@ from shardplan.schemas.serving.versions import Version
 TRAITS: dict[str, dict[Version, dict[str, str]]] = {
     "vllm": {
         (0, 36, 0): {
+            "adapts_tower": """
+                Alpamayo2Super Blip2ForConditionalGeneration ClefFlashForJointSchema ClefOmniForJointSchema
+                ColPaliForRetrieval ColQwen3 ColQwen3_5 Cosmos3ForConditionalGeneration
+                DeepseekV4ForConditionalGeneration DotsOCRForCausalLM Exaone4_5_ForConditionalGeneration
+                Gemma3ForConditionalGeneration Gemma4ForConditionalGeneration Gemma4ForSlotDecision
+                Gemma4UnifiedForConditionalGeneration Glm4vForConditionalGeneration Glm4vMoeForConditionalGeneration
+                Glm5NextForConditionalGeneration GlmOcrForConditionalGeneration H2OVLChatModel
+                Idefics3ForConditionalGeneration InternS1ProForConditionalGeneration
+                InternS2MobiusForConditionalGeneration InternS2PreviewForConditionalGeneration InternVLChatModel
+                JinaVLForRanking Lfm2VlForConditionalGeneration Llama4ForConditionalGeneration
+                LlavaForConditionalGeneration LlavaNextForConditionalGeneration LlavaNextVideoForConditionalGeneration
+                Mistral3ForConditionalGeneration NVLM_D OmniEVIEBackbone OpenCUAForConditionalGeneration
+                PaddleOCRVLForConditionalGeneration PaliGemmaForConditionalGeneration PixtralForConditionalGeneration
+                QianfanOCRForConditionalGeneration Qwen2VLForConditionalGeneration Qwen2_5_VLForConditionalGeneration
+                Qwen3ASRForConditionalGeneration Qwen3ASRRealtimeGeneration Qwen3OmniMoeThinkerForConditionalGeneration
+                Qwen3VLForConditionalGeneration Qwen3VLMoeForConditionalGeneration Qwen3_5ForConditionalGeneration
+                Qwen3_5ForSlotDecision Qwen3_5MoeForConditionalGeneration Qwen4ExpForConditionalGeneration
+                Qwen4MoeForConditionalGeneration SmolVLMForConditionalGeneration
+            """,
             "all_gpus_divide_experts_width": """
                 GptOssForCausalLM
             """,
@@ -77,6 +96,9 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
             "renames_experts": """
                 DeepseekV4ForCausalLM MiniMaxM2ForCausalLM MixtralForCausalLM
             """,
+            "replicates_dense_mlp": """
+                GlmMoeDsaForCausalLM
+            """,
             "shards_shared_expert": """
                 AXK1ForCausalLM Ernie4_5_MoeForCausalLM ExaoneMoeForCausalLM Glm4MoeForCausalLM
                 GraniteMoeHybridForCausalLM HYV4ForCausalLM HYV4VLForConditionalGeneration Kolibri1ForCausalLM
@@ -108,6 +130,22 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
             """,
         },
         (0, 31, 0): {
+            "adapts_tower": """
+                Blip2ForConditionalGeneration ColPaliForRetrieval ColQwen3 ColQwen3_5 Cosmos3ForConditionalGeneration
+                DeepseekV4ForConditionalGeneration DotsOCRForCausalLM Exaone4_5_ForConditionalGeneration
+                Gemma3ForConditionalGeneration Gemma4ForConditionalGeneration Gemma4UnifiedForConditionalGeneration
+                Glm4vForConditionalGeneration Glm4vMoeForConditionalGeneration Glm5NextForConditionalGeneration
+                GlmOcrForConditionalGeneration H2OVLChatModel Idefics3ForConditionalGeneration
+                InternS1ProForConditionalGeneration InternS2MobiusForConditionalGeneration
+                InternS2PreviewForConditionalGeneration InternVLChatModel JinaVLForRanking KeyeForConditionalGeneration
+                KeyeVL1_5ForConditionalGeneration Lfm2VlForConditionalGeneration Llama4ForConditionalGeneration
+                LlavaForConditionalGeneration LlavaNextForConditionalGeneration LlavaNextVideoForConditionalGeneration
+                NVLM_D OpenCUAForConditionalGeneration PaliGemmaForConditionalGeneration PixtralForConditionalGeneration
+                QianfanOCRForConditionalGeneration Qwen2VLForConditionalGeneration Qwen2_5_VLForConditionalGeneration
+                Qwen3ASRForConditionalGeneration Qwen3ASRRealtimeGeneration Qwen3OmniMoeForConditionalGeneration
+                Qwen3VLForConditionalGeneration Qwen3VLMoeForConditionalGeneration Qwen3_5ForConditionalGeneration
+                Qwen3_5MoeForConditionalGeneration Qwen4ExpForConditionalGeneration SmolVLMForConditionalGeneration
+            """,
             "all_gpus_divide_experts_width": """
                 GptOssForCausalLM
             """,
@@ -121,9 +159,9 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 MiniCPMV4_6ForConditionalGeneration MixtralForCausalLM MuseGlimmerForConditionalGeneration
                 NemotronHForCausalLM OPTForCausalLM OlmoHybridForCausalLM OlmoeForCausalLM
                 PaliGemmaForConditionalGeneration PhiForCausalLM Qwen2MoeForCausalLM Qwen3MoeForCausalLM
-                Qwen3NextForCausalLM Qwen3_5ForCausalLM Qwen3_5ForConditionalGeneration Qwen3_5MoeForCausalLM
-                Qwen3_5MoeForConditionalGeneration Qwen4ExpForCausalLM Qwen4ExpForConditionalGeneration
-                StableLmForCausalLM
+                Qwen3NextForCausalLM Qwen3VLMoeForConditionalGeneration Qwen3_5ForCausalLM
+                Qwen3_5ForConditionalGeneration Qwen3_5MoeForCausalLM Qwen3_5MoeForConditionalGeneration
+                Qwen4ExpForCausalLM Qwen4ExpForConditionalGeneration StableLmForCausalLM
             """,
             "fp32_router": """
                 Ernie4_5_MoeForCausalLM HYV3ForCausalLM HYV4ForCausalLM MiMoV2FlashForCausalLM MiniMaxM2ForCausalLM
@@ -148,7 +186,8 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 MellumForCausalLM MiniCPM3ForCausalLM MixtralForCausalLM MuseGlimmerForConditionalGeneration
                 NemotronHForCausalLM OPTForCausalLM OlmoHybridForCausalLM OlmoeForCausalLM
                 PaliGemmaForConditionalGeneration PhiForCausalLM Qwen2MoeForCausalLM Qwen3MoeForCausalLM
-                Qwen3NextForCausalLM Qwen4ExpForCausalLM Qwen4ExpForConditionalGeneration StableLmForCausalLM
+                Qwen3NextForCausalLM Qwen3VLMoeForConditionalGeneration Qwen4ExpForCausalLM
+                Qwen4ExpForConditionalGeneration StableLmForCausalLM
             """,
             "no_kv_replication": """
                 GptOssForCausalLM
@@ -183,6 +222,9 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
             """,
             "renames_experts": """
                 MiniMaxM2ForCausalLM MixtralForCausalLM
+            """,
+            "replicates_dense_mlp": """
+                GlmMoeDsaForCausalLM
             """,
             "shards_shared_expert": """
                 AriaForConditionalGeneration Ernie4_5_MoeForCausalLM GraniteMoeHybridForCausalLM HYV3ForCausalLM

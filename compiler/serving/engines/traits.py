@@ -12,6 +12,7 @@ Trait = Literal[
     "no_kv_replication",
     "no_dp_attention",  # it shards the heads over all GPUs, whatever the flags say
     "shards_shared_expert",  # also where other classes split the tokens and keep it whole
+    "replicates_dense_mlp",  # where it splits the tokens
     "even_experts",  # each GPU must have as many
     "all_gpus_divide_experts_width",  # it asserts that, though it does not split the width so
     "fp32_router",

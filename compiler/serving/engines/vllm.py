@@ -5,6 +5,7 @@ import re
 from shardplan.compiler.serving.arguments import Arguments, as_amount, option, switch
 from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
 from shardplan.compiler.serving.engine_rules import (
+    MXFP4_TILE,
     USABLE_SHARE,
     AdapterSlots,
     CacheLayout,
@@ -29,7 +30,10 @@ _READS_RANK_PATTERN = (0, 32, 0)
 _MEASURES_FREE_MEMORY = (0, 34, 0)
 _SKIPS_EMBEDDINGS = (0, 35, 0)
 _RESTRICTS_ADAPTERS = (0, 36, 0)
+# These came after 0.31 and by 0.36. The releases in between get the larger estimate.
+_CHECKPOINTS_STATE = (0, 32, 0)
 _HAS_ONE_TOWER = (0, 36, 0)
+_HAS_SMALL_TILES = (0, 36, 0)
 
 # An allowance for the activations, CUDA graphs and context that vLLM measures and leaves room for.
 _MEASURED_BYTES = 2 * GIB
@@ -110,13 +114,14 @@ def _cache_layout(start: EngineStart) -> CacheLayout:
     state_bytes = 4 if _has(start.version, shape, "fp32_state") else None
     # Each stage runs a batch, and the scheduler prepares one more.
     batches = start.mapping.stages + (not arguments.has(switch("--no-async-scheduling")))
+    # Prefix caching keeps the last state beside the running one, and newer releases a checkpoint too.
+    cached_states = 3 if start.version >= _CHECKPOINTS_STATE else 2
     return CacheLayout(
         dtype="fp8" if isinstance(shape.attention, CompressedAttention) else None,
         block_tokens=arguments.number(option("--block-size"), 0) or _BLOCK_TOKENS,
         batch_tokens=batches * _batch_tokens(start),
         state_element_bytes={"float32": 4, "float16": 2, "bfloat16": 2}.get(state_type or "", state_bytes),
-        # Prefix caching keeps the last state and a checkpoint beside the running one.
-        state_copies=1 if arguments.has(switch("--no-enable-prefix-caching")) else 3,
+        state_copies=1 if arguments.has(switch("--no-enable-prefix-caching")) else cached_states,
         pads_state=True,
     )
 
@@ -208,10 +213,11 @@ def _rules(start: EngineStart) -> EngineRules:
     # The count is a flag, a dotted flag or a key in a JSON value.
     redundant = re.findall(r"num.redundant.experts\W+([0-9]{1,9})", " ".join(arguments.words)) if balances else []
     attention = shape.attention
+    is_compressed = isinstance(attention, CompressedAttention)
     padded: dict[Part, bool] = {
         # Keys and values of different sizes have a loader of their own, which pads them.
         "attention": isinstance(attention, GroupedAttention) and attention.head_size != attention.value_size,
-        "shared": isinstance(attention, CompressedAttention),
+        "shared": is_compressed,
     }
     # The tokens of an attention group are then split among its GPUs, and each runs the whole shared expert.
     splits_tokens = mapping.expert_split > 1 and mapping.attention_dp_size > 1
@@ -219,6 +225,9 @@ def _rules(start: EngineStart) -> EngineRules:
     return EngineRules(
         refusal=_refusal(start, balances),
         replicates_kv_heads=not _has(start.version, shape, "no_kv_replication"),
+        dense_sharding="replicated"
+        if splits_tokens and _has(start.version, shape, "replicates_dense_mlp")
+        else "tensor",
         shared_sharding="replicated"
         if splits_tokens and not _has(start.version, shape, "shards_shared_expert")
         else "tensor",
@@ -231,6 +240,7 @@ def _rules(start: EngineStart) -> EngineRules:
         pads_blocks=frozenset(part for part, is_padded in padded.items() if is_padded),
         spares_last_stage=True,
         in_every_stage=_in_every_stage(start),
+        mxfp4_tile=2 * MXFP4_TILE if is_compressed and start.version < _HAS_SMALL_TILES else MXFP4_TILE,
         router_bits=32 if _has(start.version, shape, "fp32_router") else 16,
         usable_share=_usable_share(start),
         cache=_cache_layout(start),

@@ -65,3 +65,10 @@ def test_a_class_may_lack_what_others_have(config, architecture, label, engine, 
 @pytest.mark.parametrize("flag", ["--mm-encoder-tp-mode data", "--language-model-only"])
 def test_a_tower_that_is_not_sharded_need_not_divide(flag):
     assert verdict(c.QWEN3_VL, "TP=32", "vllm", flag).valid
+
+
+def test_older_sglang_splits_an_unpadded_head_over_all_gpus():
+    config = c.QWEN3_30B | {"num_experts": 96}
+    assert codes(verdict(config, "DEP=3", "sglang 0.5.21")) == {"vocabulary"}
+    assert verdict(config, "DEP=3", "sglang 0.5.21", "--enable-dp-lm-head").valid
+    assert verdict(config, "DEP=3", "sglang 1.0").valid

@@ -6,6 +6,7 @@ Its GPU libraries are mocks, so it takes the code paths that hold for any platfo
 import argparse
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -172,16 +173,22 @@ def _build_stage(words: list[str], stage: int) -> Answer:
 
 
 def _describe(words: list[str]) -> Answer:
-    """The command line asks for data-parallel attention, which only a model with experts is given."""
+    """Which traits show depends on whether the command line asks for data-parallel attention."""
     from sglang.srt.layers.linear import QKVParallelLinear
 
     with _built(_configure(words), 0) as (model, _, _):
         layers = dict(model.named_modules())
-    heads = [each for path, each in layers.items() if isinstance(each, QKVParallelLinear) and "vis" not in path]
-    has_experts = any(path.endswith(".experts") for path in layers)
-    return {
-        "no_dp_attention": has_experts and bool(heads) and all(each.num_heads < each.total_num_heads for each in heads)
+    is_sharded = {
+        path: isinstance(each, QKVParallelLinear) and each.num_heads < each.total_num_heads
+        for path, each in layers.items()
+        if re.search(r"(qkv|qkv_proj|q_proj)$", path)
     }
+    in_tower = [flag for path, flag in is_sharded.items() if "vis" in path]
+    in_model = [flag for path, flag in is_sharded.items() if "vis" not in path]
+    if not any("dp-size" in word for word in words):
+        return {"whole_tower": bool(in_tower) and not any(in_tower)}
+    has_experts = any(path.endswith(".experts") for path in layers)  # only such a model is given DP attention
+    return {"no_dp_attention": has_experts and bool(in_model) and all(in_model)}
 
 
 def _classes() -> Answer:

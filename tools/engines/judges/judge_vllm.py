@@ -235,7 +235,11 @@ def _describe(words: list[str]) -> Answer:
         layers, packed = dict(model.named_modules()), get_packed_modules_mapping(model)
     if config.parallel_config.data_parallel_size > 1:
         shared = [layer for path, layer in layers.items() if re.search(r"\.shared?_(expert|mlp)", path)]
-        return {"shards_shared_expert": any(map(_is_sharded, shared))}
+        dense = [layer for path, layer in layers.items() if re.search(r"layers\.\d+\.mlp\.gate_up_proj$", path)]
+        return {
+            "shards_shared_expert": any(map(_is_sharded, shared)),
+            "replicates_dense_mlp": bool(dense) and not any(map(_is_sharded, dense)),
+        }
     tower_heads = [layer for path, layer in layers.items() if _TOWER_QUERIES.search(path)]
     shards_tower = any(map(_is_sharded, tower_heads))
     routers = [value for path, value in model.named_parameters() if re.search(r"\.(gate|router)\.weight$", path)]
