@@ -5,6 +5,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +60,10 @@ def _described(oracle: Oracle, config: Config, *flags: str) -> EngineAnswer:
     start = (
         ("vllm", "serve") if oracle.release.engine == "vllm" else ("python3", "-m", "sglang.launch_server", "--model")
     )
-    # The newest GPU takes every checkpoint's format.
-    return oracle.ask("describe", [*start, str(folder), *flags], [folder], "b200-180gb")
+    ask = partial(oracle.ask, "describe", [*start, str(folder), *flags], [folder])
+    # Some formats need the newer GPU, and on that some classes need a library that is left out.
+    answer = ask("b200-180gb")
+    return ask("h100-80gb") if answer.refusal else answer
 
 
 def _tensor_traits(oracle: Oracle, config: Config) -> dict[str, bool]:
