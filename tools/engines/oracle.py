@@ -63,28 +63,30 @@ class Oracle(ExitStack):
         self.release = release
         self.log = release.folder / "log.txt"
         self._script = _JUDGES / f"judge_{release.engine}.py"
-        self._process: subprocess.Popen[str] | None = None
+        self._processes: dict[str, subprocess.Popen[str]] = {}
         judge = hashlib.sha256(self._script.read_bytes() + (_JUDGES / "no_gpu.py").read_bytes()).hexdigest()
         self._file = release.folder / f"answers-{judge[:12]}.jsonl"
         self._file.touch()
+        self.log.unlink(missing_ok=True)
         self._answers = dict(map(json.loads, self._file.read_text().splitlines()))
 
     def __enter__(self) -> Self:
         return self
 
-    def _started(self) -> subprocess.Popen[str]:
-        if self._process is None:
-            self._process = self.enter_context(
+    def _started(self, device: str) -> subprocess.Popen[str]:
+        """One process for each device, since an engine remembers what it has learnt of its GPU."""
+        if device not in self._processes:
+            self._processes[device] = self.enter_context(
                 subprocess.Popen(
                     [self.release.python, self._script],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    stderr=self.enter_context(self.log.open("w")),
+                    stderr=self.enter_context(self.log.open("a")),
                     env=os.environ | _SETTINGS,
                     text=True,
                 )
             )
-        return self._process
+        return self._processes[device]
 
     def ask(
         self,
@@ -100,7 +102,7 @@ class Oracle(ExitStack):
             digest.update(_fingerprint(file))
         key = digest.hexdigest()
         if key not in self._answers:
-            process = self._started()
+            process = self._started(device)
             assert process.stdin is not None and process.stdout is not None
             print(question, file=process.stdin, flush=True)
             if not (line := process.stdout.readline()):

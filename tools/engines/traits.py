@@ -90,6 +90,7 @@ def _probe_vllm(oracle: Oracle, config: Config) -> Mapping[str, bool]:
     has_experts = not spread.refusal
     counts_all_gpus = has_experts and bool(stages.refusal) and not even_stages.refusal
     is_even = has_experts and not counts_all_gpus and bool(_described(oracle, config, "-dp", "7", "-ep").refusal)
+    is_even = is_even and not _described(oracle, config, "-dp", "2", "-ep").refusal
     sizes = {"all_gpus_divide_experts_width": counts_all_gpus, "even_experts": is_even}
     return traits | even_stages.traits | spread.traits | sizes
 

@@ -34,6 +34,9 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 GraniteMoeSharedForCausalLM MiniCPM3ForCausalLM MixtralForCausalLM MuseGlimmerForConditionalGeneration
                 OPTForCausalLM OlmoHybridForCausalLM
             """,
+            "even_experts": """
+                DeepseekV32ForCausalLM
+            """,
             "fp32_router": """
                 AXK1ForCausalLM BeamForCausalLM Ernie4_5_MoeForCausalLM Glm4MoeForCausalLM HYV4ForCausalLM
                 HYV4VLForConditionalGeneration MiMoV2FlashForCausalLM MiniMaxM2ForCausalLM
@@ -97,7 +100,7 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 DeepseekV4ForCausalLM MiniMaxM2ForCausalLM MixtralForCausalLM
             """,
             "replicates_dense_mlp": """
-                GlmMoeDsaForCausalLM
+                DeepseekV32ForCausalLM GlmMoeDsaForCausalLM
             """,
             "shards_shared_expert": """
                 AXK1ForCausalLM Ernie4_5_MoeForCausalLM ExaoneMoeForCausalLM Glm4MoeForCausalLM
@@ -162,6 +165,9 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 Qwen3NextForCausalLM Qwen3VLMoeForConditionalGeneration Qwen3_5ForCausalLM
                 Qwen3_5ForConditionalGeneration Qwen3_5MoeForCausalLM Qwen3_5MoeForConditionalGeneration
                 Qwen4ExpForCausalLM Qwen4ExpForConditionalGeneration StableLmForCausalLM
+            """,
+            "even_experts": """
+                GlmMoeDsaForCausalLM
             """,
             "fp32_router": """
                 Ernie4_5_MoeForCausalLM HYV3ForCausalLM HYV4ForCausalLM MiMoV2FlashForCausalLM MiniMaxM2ForCausalLM
@@ -289,6 +295,9 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 UnlimitedOCRForCausalLM UnlimitedOCRV2ForCausalLM VoxtralForConditionalGeneration
                 WhisperForConditionalGeneration XverseForCausalLM XverseMoeForCausalLM YiVLForCausalLM
             """,
+            "whole_tower": """
+                KimiK3ForConditionalGeneration
+            """,
         },
         (0, 5, 21): {
             "no_dp_attention": """
@@ -325,6 +334,9 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 TorchNativeLlamaForCausalLM TorchNativePhi3ForCausalLM UnlimitedOCRForCausalLM
                 VoxtralForConditionalGeneration WhisperForConditionalGeneration XverseForCausalLM XverseMoeForCausalLM
                 YiVLForCausalLM
+            """,
+            "whole_tower": """
+                KimiK3ForConditionalGeneration
             """,
         },
     },
