@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from shardplan.compiler.serving.engine import Engine
-from shardplan.compiler.serving.footprints import capacity_of, footprints_of
+from shardplan.compiler.serving.footprints import GpuFootprint, capacity_of, footprints_of
 from shardplan.compiler.serving.memory_rules import check_memory
 from shardplan.compiler.serving.memory_settings import read_memory_settings
 from shardplan.compiler.serving.needs import Needs, pod_size
@@ -88,21 +88,23 @@ def _shape_findings(cases: list[tuple[Engine, Case]]) -> Iterator[Diagnostic]:
             yield found
 
 
+def _footprints(engine: Engine, case: Case, needs: Needs) -> list[GpuFootprint]:
+    arguments = engine.as_flags(needs.arguments)
+    settings = read_memory_settings(engine.memory_flags, arguments, case.shape, case.rules.usable_share)
+    return list(footprints_of(engine, case, settings, needs))
+
+
 def _memory(cases: list[tuple[Engine, Case]], needs: Needs) -> tuple[Capacity, Diagnostic | None]:
     """The least room and the lowest rates of any of the engines, and what does not fit."""
-    gpus, rates = [], []
-    for engine, case in cases:
-        arguments = engine.as_flags(needs.arguments)
-        settings = read_memory_settings(engine.memory_flags, arguments, case.shape, case.rules.usable_share)
-        stages = list(footprints_of(engine, case, settings, needs))
-        gpus += stages
-        rates += [found] if (found := rates_of(case, stages, needs)) else []
-    lowest = (min(prefill for prefill, _ in rates), min(decode for _, decode in rates)) if rates else None
-    capacity = capacity_of(gpus, cases[0][1].mapping.attention_dp_size, needs, lowest)
+    stages = [(case, _footprints(engine, case, needs)) for engine, case in cases]
+    gpus, ranks = [gpu for _, each in stages for gpu in each], cases[0][1].mapping.attention_dp_size
+    capacity = capacity_of(gpus, ranks, needs, None)
     problem = check_memory(capacity, gpus, needs)
     if problem and problem.severity == "error":
-        capacity = Capacity(**capacity.fields_except("prefill_rate", "decode_rate"))
-    return capacity, problem
+        return capacity, problem
+    rates = [found for case, each in stages if (found := rates_of(case, each, needs))]
+    lowest = (min(prefill for prefill, _ in rates), min(decode for _, decode in rates)) if rates else None
+    return capacity_of(gpus, ranks, needs, lowest), problem
 
 
 def judge(shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Verdict:
@@ -128,9 +130,12 @@ def judge_all(shape: ServingShape, counts: Iterable[int], needs: Needs) -> tuple
 
 
 def _valid_on(shape: ServingShape, gpus: int, needs: Needs) -> tuple[Verdict, ...]:
-    def passes_shape_rules(mapping: ParallelMapping) -> bool:
-        # Most counts break the first rule, and stopping there keeps a search short.
-        return not any(has_errors(check_shape(case)) for _, case in _cases(shape, mapping, needs))
+    def may_be_valid(mapping: ParallelMapping) -> bool:
+        """Most counts break the first rule, or do not fit on the first engine. Stopping there keeps a search short."""
+        if any(has_errors(check_shape(case)) for _, case in _cases(shape, mapping, needs)):
+            return False
+        problem = None if shape.unknown else _memory([next(_cases(shape, mapping, needs))], needs)[1]
+        return problem is None or problem.severity != "error"
 
     def fills_its_nodes(mapping: ParallelMapping) -> bool:
         """11 GPUs, say, would take 11 nodes."""
@@ -140,7 +145,7 @@ def _valid_on(shape: ServingShape, gpus: int, needs: Needs) -> tuple[Verdict, ..
     verdicts = (
         judge(shape, mapping, needs)
         for mapping in candidates(shape, gpus, needs.gpus_per_node)
-        if fills_its_nodes(mapping) and passes_shape_rules(mapping)
+        if fills_its_nodes(mapping) and may_be_valid(mapping)
     )
     return tuple(verdict for verdict in verdicts if verdict.valid)
 

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from shardplan.compiler.serving.engines import ENGINES
 from shardplan.compiler.serving.needs import Needs
 from shardplan.schemas.diagnostic import ShardplanError
+from shardplan.schemas.serving.adapter import ServedAdapter
+from shardplan.serving.writer import NamedAdapter
 from tests.serving.documents import STYLES, applied, document, edit, mapping_of, pods_of, words_of
 
 DOMAIN = """\
@@ -179,3 +181,12 @@ def test_a_mapping_in_a_config_map_is_the_workers_own(engine):
     unread = applied(worker, "DEP=8", "prefill")
     assert mapping_of(unread, "prefill").label == "DEP=8"
     assert "32768" not in unread and "262144" not in unread
+
+
+def test_adapters_in_a_config_map_are_not_overridden():
+    worker = on_nodes(1, 1, "sglang", ["--config", "a.yaml"], pod="volumes: [{configMap: {name: tuned}}]")
+    base = f"kind: ConfigMap\nmetadata: {{name: tuned}}\ndata: {{a.yaml: 'lora-paths: [old=/old]'}}\n---\n{worker}"
+    with pytest.raises(ShardplanError, match="would override"):
+        applied(
+            base, "TP=1", adapter=NamedAdapter("new", "/new", ServedAdapter()), needs=Needs(adapter=ServedAdapter())
+        )

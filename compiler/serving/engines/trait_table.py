@@ -34,9 +34,6 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 GraniteMoeSharedForCausalLM MiniCPM3ForCausalLM MixtralForCausalLM MuseGlimmerForConditionalGeneration
                 OPTForCausalLM OlmoHybridForCausalLM
             """,
-            "even_experts": """
-                DeepseekV32ForCausalLM
-            """,
             "fp32_router": """
                 AXK1ForCausalLM BeamForCausalLM Ernie4_5_MoeForCausalLM Glm4MoeForCausalLM HYV4ForCausalLM
                 HYV4VLForConditionalGeneration MiMoV2FlashForCausalLM MiniMaxM2ForCausalLM
@@ -166,9 +163,6 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 Qwen3_5ForConditionalGeneration Qwen3_5MoeForCausalLM Qwen3_5MoeForConditionalGeneration
                 Qwen4ExpForCausalLM Qwen4ExpForConditionalGeneration StableLmForCausalLM
             """,
-            "even_experts": """
-                GlmMoeDsaForCausalLM
-            """,
             "fp32_router": """
                 Ernie4_5_MoeForCausalLM HYV3ForCausalLM HYV4ForCausalLM MiMoV2FlashForCausalLM MiniMaxM2ForCausalLM
                 MiniMaxM3SparseForConditionalGeneration
@@ -230,7 +224,7 @@ TRAITS: dict[str, dict[Version, dict[str, str]]] = {
                 MiniMaxM2ForCausalLM MixtralForCausalLM
             """,
             "replicates_dense_mlp": """
-                GlmMoeDsaForCausalLM
+                DeepseekV32ForCausalLM GlmMoeDsaForCausalLM
             """,
             "shards_shared_expert": """
                 AriaForConditionalGeneration Ernie4_5_MoeForCausalLM GraniteMoeHybridForCausalLM HYV3ForCausalLM

@@ -1,34 +1,36 @@
-"""The sharding rules, memory flags and adapters of vLLM. tools/engines holds them against 0.31 and 0.36."""
+"""The sharding rules and memory flags of vLLM. tools/engines holds them against 0.31 and 0.36."""
 
 import re
 
 from shardplan.compiler.serving.arguments import Arguments, as_amount, option, switch
-from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
+from shardplan.compiler.serving.engine import Engine, EngineStart
 from shardplan.compiler.serving.engine_rules import (
     MXFP4_TILE,
     USABLE_SHARE,
-    AdapterSlots,
     CacheLayout,
     EngineRules,
     StagePart,
     TowerSharding,
 )
-from shardplan.compiler.serving.engines.traits import Trait, has_trait
+from shardplan.compiler.serving.engines.vllm_adapters import (
+    LORA,
+    LORA_RANK,
+    LORA_SLOTS,
+    adapter_limits,
+    adapter_slots,
+    adapts_experts,
+    class_has,
+    with_adapter,
+)
 from shardplan.compiler.serving.memory_settings import ALL_PARTS, EXPERTS, LINEAR_PARTS, MemoryFlags
 from shardplan.compiler.serving.stages import stages_of
 from shardplan.schemas.base import GIB
-from shardplan.schemas.serving.adapter import AdapterFeature, ServedAdapter
-from shardplan.schemas.serving.shape import CompressedAttention, GroupedAttention, Part, ServingShape
-from shardplan.schemas.serving.versions import Version
+from shardplan.schemas.serving.shape import CompressedAttention, GroupedAttention, Part
 
 # The first release with each behaviour.
 _TAKES_92_PERCENT = (0, 20, 0)
-_MIXES_EXPERT_FORMATS = (0, 22, 0)
 _REFINES_FP8_BLOCKS = (0, 29, 0)
-_SERVES_SCORING_HEADS = (0, 31, 0)
-_READS_RANK_PATTERN = (0, 32, 0)
 _MEASURES_FREE_MEMORY = (0, 34, 0)
-_SKIPS_EMBEDDINGS = (0, 35, 0)
 _RESTRICTS_ADAPTERS = (0, 36, 0)
 # These came after 0.31 and by 0.36. The releases in between get the larger estimate.
 _CHECKPOINTS_STATE = (0, 32, 0)
@@ -38,8 +40,6 @@ _HAS_SMALL_TILES = (0, 36, 0)
 # An allowance for the activations, CUDA graphs and context that vLLM measures and leaves room for.
 _MEASURED_BYTES = 2 * GIB
 _BLOCK_TOKENS = 64
-_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-_DEFAULT_LORA_RANK = 16
 _BATCHED_BACKENDS = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 BATCHED_BACKEND_TOKENS = 256
 
@@ -49,12 +49,6 @@ HYBRID_BALANCING = switch("--data-parallel-hybrid-lb", "-dph")
 EXTERNAL_BALANCING = switch("--data-parallel-external-lb", "-dpe")
 TOKENS = option("--max-num-batched-tokens")
 WITHOUT_CHUNKS = switch("--no-enable-chunked-prefill")
-MIXED_EXPERT_FORMATS = switch("--enable-mixed-moe-lora-format")
-_LORA = switch("--enable-lora")
-_LORA_SLOTS = option("--max-loras")
-_LORA_RANK = option("--max-lora-rank")
-_EXPERT_LORA_RANK = option("--max-expert-lora-rank")
-_EMBEDDING_LORA = switch("--enable-lora-embedding-modules")
 
 MEMORY = MemoryFlags(
     context=option("--max-model-len"),
@@ -75,7 +69,7 @@ MEMORY = MemoryFlags(
         "nvfp4_per_token": (4.5, EXPERTS),
         "nvfp4_weight_only": (4.5, LINEAR_PARTS),
     },
-    counts=(_LORA_SLOTS, _LORA_RANK),
+    counts=(LORA_SLOTS, LORA_RANK),
     unmodelled=(
         option("--lora-target-modules"),
         option("--quantization-config"),
@@ -83,10 +77,6 @@ MEMORY = MemoryFlags(
         option("--config"),
     ),
 )
-
-
-def _has(release: Version, shape: ServingShape, trait: Trait) -> bool:
-    return has_trait("vllm", release, shape.architecture, trait)
 
 
 def uses_batched_backend(arguments: Arguments, spreads_experts: bool, attention_ranks: int) -> bool:
@@ -111,7 +101,7 @@ def _batch_tokens(start: EngineStart) -> int:
 def _cache_layout(start: EngineStart) -> CacheLayout:
     arguments, shape = start.arguments, start.shape
     state_type = arguments.value(option("--mamba-ssm-cache-dtype"))
-    state_bytes = 4 if _has(start.version, shape, "fp32_state") else None
+    state_bytes = 4 if class_has(start.version, shape, "fp32_state") else None
     # Each stage runs a batch, and the scheduler prepares one more.
     batches = start.mapping.stages + (not arguments.has(switch("--no-async-scheduling")))
     # Prefix caching keeps the last state beside the running one, and newer releases a checkpoint too.
@@ -134,64 +124,41 @@ def _usable_share(start: EngineStart) -> float:
     return max(0.92, 1 - _MEASURED_BYTES / start.memory_bytes)
 
 
-def _adapter_slots(start: EngineStart) -> AdapterSlots | None:
-    arguments = start.arguments
-    if not arguments.has(_LORA):
-        return None
-    rank = arguments.number(_LORA_RANK, 0) or _DEFAULT_LORA_RANK
-    return AdapterSlots(
-        count=arguments.number(_LORA_SLOTS, 0) or 1,
-        rank=rank,
-        expert_rank=arguments.number(_EXPERT_LORA_RANK, 0) or rank,
-        on_embeddings=start.version < _SKIPS_EMBEDDINGS or arguments.has(_EMBEDDING_LORA),
-        fully_sharded=arguments.has(switch("--fully-sharded-loras")),
-        fuses_projections=_has(start.version, start.shape, "fuses_projection_adapters"),
-        fuses_experts=_has(start.version, start.shape, "fuses_expert_adapters")
-        and not arguments.has(MIXED_EXPERT_FORMATS),
-    )
-
-
 def _tower_sharding(start: EngineStart) -> TowerSharding:
     if start.arguments.has(switch("--language-model-only")):
         return "absent"
     is_asked = start.arguments.value(option("--mm-encoder-tp-mode")) == "data"
-    if is_asked or _has(start.version, start.shape, "whole_tower"):
+    if is_asked or class_has(start.version, start.shape, "whole_tower"):
         return "replicated"
-    return "if_even" if _has(start.version, start.shape, "tower_fallback") else "tensor"
+    return "if_even" if class_has(start.version, start.shape, "tower_fallback") else "tensor"
 
 
 def _in_every_stage(start: EngineStart) -> frozenset[StagePart]:
     repeated: dict[StagePart, bool] = {
-        "embedding": _has(start.version, start.shape, "embedding_in_every_stage"),
-        "head": _has(start.version, start.shape, "head_in_every_stage"),
+        "embedding": class_has(start.version, start.shape, "embedding_in_every_stage"),
+        "head": class_has(start.version, start.shape, "head_in_every_stage"),
         "tower": start.version < _HAS_ONE_TOWER,
     }
     return frozenset(part for part, is_repeated in repeated.items() if is_repeated)
 
 
-def _adapts_experts(adapter: ServedAdapter | None) -> bool:
-    return adapter is not None and not {"fused_experts", "separate_experts"}.isdisjoint(adapter.features)
-
-
 def _refusal(start: EngineStart, balances_experts: bool) -> tuple[str, str] | None:
     arguments, mapping, architecture = start.arguments, start.mapping, start.shape.architecture
-    if mapping.stages > 1 and _has(start.version, start.shape, "no_pipeline"):
+    if mapping.stages > 1 and class_has(start.version, start.shape, "no_pipeline"):
         return f"the class for {architecture} has no pipeline parallelism", "leave PP out"
     if mapping.stages > 1 and mapping.expert_split > 1 and arguments.has(ELASTIC_EXPERTS):
         return "--enable-elastic-ep does not work with pipeline parallelism", "remove that flag, or leave PP out"
     width = start.shape.experts.width if start.shape.experts else None
-    if width and width % mapping.devices and _has(start.version, start.shape, "all_gpus_divide_experts_width"):
+    if width and width % mapping.devices and class_has(start.version, start.shape, "all_gpus_divide_experts_width"):
         return (
             f"the class for {architecture} wants all its GPUs to divide the expert width of {width}",
             "use another count",
         )
-    if not arguments.has(_LORA):
+    if not arguments.has(LORA):
         return None
-    if _has(start.version, start.shape, "no_lora"):
+    if class_has(start.version, start.shape, "no_lora"):
         return f"the class for {architecture} takes no LoRA adapters", "remove --enable-lora"
-    if _adapts_experts(start.adapter) and not all(
-        each.experts for each in stages_of(start.shape, mapping.stages, True)
-    ):
+    if adapts_experts(start.adapter) and not all(each.experts for each in stages_of(start.shape, mapping.stages, True)):
         return "a stage without experts refuses an adapter that has some", "use fewer stages"
     if start.version >= _RESTRICTS_ADAPTERS and balances_experts:
         return "LoRA adapters cannot be served with --enable-eplb", "remove that flag, or merge the adapter"
@@ -224,16 +191,16 @@ def _rules(start: EngineStart) -> EngineRules:
     has_even_backend = "mega_moe" in (arguments.value(option("--moe-backend")) or "")
     return EngineRules(
         refusal=_refusal(start, balances),
-        replicates_kv_heads=not _has(start.version, shape, "no_kv_replication"),
+        replicates_kv_heads=not class_has(start.version, shape, "no_kv_replication"),
         dense_sharding="replicated"
-        if splits_tokens and _has(start.version, shape, "replicates_dense_mlp")
+        if splits_tokens and class_has(start.version, shape, "replicates_dense_mlp")
         else "tensor",
         shared_sharding="replicated"
-        if splits_tokens and not _has(start.version, shape, "shards_shared_expert")
+        if splits_tokens and not class_has(start.version, shape, "shards_shared_expert")
         else "tensor",
         tower_sharding=_tower_sharding(start),
         replicate_tower_hint="the engine arguments --mm-encoder-tp-mode data keep it whole",
-        uneven_experts=not (balances or has_even_backend or _has(start.version, shape, "even_experts")),
+        uneven_experts=not (balances or has_even_backend or class_has(start.version, shape, "even_experts")),
         redundant_experts=int(redundant[-1]) if redundant else 0,
         tensor_within_experts=frozenset({"qwen"}),
         refines_blocks=frozenset({"fp8", "integer"} if start.version >= _REFINES_FP8_BLOCKS else {"integer"}),
@@ -241,61 +208,11 @@ def _rules(start: EngineStart) -> EngineRules:
         spares_last_stage=True,
         in_every_stage=_in_every_stage(start),
         mxfp4_tile=2 * MXFP4_TILE if is_compressed and start.version < _HAS_SMALL_TILES else MXFP4_TILE,
-        router_bits=32 if _has(start.version, shape, "fp32_router") else 16,
+        router_bits=32 if class_has(start.version, shape, "fp32_router") else 16,
         usable_share=_usable_share(start),
         cache=_cache_layout(start),
-        adapter_slots=_adapter_slots(start),
+        adapter_slots=adapter_slots(start),
     )
-
-
-def _adapter_limits(version: Version, shape: ServingShape) -> AdapterLimits:
-    served: dict[AdapterFeature, bool] = {
-        "rslora": True,
-        "embeddings": True,
-        "routers": True,
-        "tower": _has(version, shape, "adapts_tower"),
-        "fused_qkv": not _has(version, shape, "splits_qkv"),
-        "fused_mlp": not _has(version, shape, "splits_mlp"),
-        "mixed_ranks": True,
-        "mixed_scales": version >= _READS_RANK_PATTERN,
-        "scoring_head": version >= _SERVES_SCORING_HEADS,
-    }
-    is_fused = _has(version, shape, "fuses_expert_adapters")
-    served["fused_experts"] = is_fused or version >= _MIXES_EXPERT_FORMATS
-    served["separate_experts"] = not is_fused or version >= _MIXES_EXPERT_FORMATS
-    skipped: dict[AdapterFeature, bool] = {
-        # The class that wraps any transformers model adapts only the projections that it has fused itself.
-        "fused_qkv": _has(version, shape, "wraps_transformers"),
-        # vLLM has these under the names of the checkpoint, and peft under those of transformers.
-        "fused_experts": _has(version, shape, "renames_experts"),
-    }
-    return AdapterLimits(
-        features=frozenset(feature for feature, is_served in served.items() if is_served),
-        skipped=frozenset(feature for feature, is_skipped in skipped.items() if is_skipped),
-        most_rank=_LORA_RANKS[-1],
-        takes_lora=not _has(version, shape, "no_lora"),
-    )
-
-
-def _with_adapter(start: EngineStart, adapter: ServedAdapter) -> Arguments:
-    rank = next((rank for rank in _LORA_RANKS if rank >= adapter.rank), adapter.rank)
-    arguments = start.arguments.without(switch("--no-enable-lora"))
-    if arguments.has(_LORA) and not arguments.has(_LORA_RANK):  # its other adapters rely on the default
-        rank = max(rank, _DEFAULT_LORA_RANK)
-    arguments = arguments.enabling(_LORA).at_least(_LORA_RANK, rank)
-    is_fused = _has(start.version, start.shape, "fuses_expert_adapters")
-    if ("separate_experts" if is_fused else "fused_experts") in adapter.features:
-        arguments = arguments.enabling(MIXED_EXPERT_FORMATS)
-    if arguments.has(_EXPERT_LORA_RANK) and _adapts_experts(adapter):
-        arguments = arguments.at_least(_EXPERT_LORA_RANK, rank)
-    if "embeddings" in adapter.features and start.version >= _SKIPS_EMBEDDINGS:
-        arguments = arguments.enabling(_EMBEDDING_LORA)
-    if "tower" in adapter.features:
-        arguments = arguments.enabling(switch("--enable-tower-connector-lora"))
-    if "scoring_head" in adapter.features:
-        arguments = arguments.setting(option("--runner"), "pooling").setting(option("--convert"), "classify")
-        arguments = arguments.at_least(option("--max-lora-cls-labels"), adapter.labels)
-    return arguments
 
 
 ENGINE = Engine(
@@ -304,6 +221,6 @@ ENGINE = Engine(
     newest=(0, 36, 0),
     memory_flags=MEMORY,
     rules=_rules,
-    adapter_limits=_adapter_limits,
-    with_adapter=_with_adapter,
+    adapter_limits=adapter_limits,
+    with_adapter=with_adapter,
 )

@@ -19,6 +19,7 @@ from shardplan.serving.engines import WRITERS
 from shardplan.serving.request import DeployRequest, verify_mapping
 from shardplan.serving.writer import Launch
 
+_ADAPTER_FLAG = re.compile(r"--[\w-]*lora")
 _SERVED_NAME = option("--served-model-name")
 
 
@@ -99,6 +100,9 @@ def _with_adapter(
 ) -> Arguments:
     if request.adapter is None:
         return arguments
+    if any(_ADAPTER_FLAG.match(word) and word not in arguments.words for word in needs.arguments.words):
+        message = "the worker's settings file has adapters' settings, which new flags would override"
+        raise ShardplanError(codes.CANNOT_EDIT.at("", message, "add the adapter there, or make those settings flags"))
     arguments = replace(needs, arguments=arguments).start(engine, launch.shape, launch.mapping).arguments
     name_adapter = WRITERS[engine.name].name_adapter_for_dynamo
     return name_adapter(arguments, launch, request.adapter) if name_adapter else arguments

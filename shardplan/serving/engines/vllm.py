@@ -10,11 +10,11 @@ from shardplan.compiler.serving.engines.vllm import (
     EXTERNAL_BALANCING,
     HYBRID_BALANCING,
     MEMORY,
-    MIXED_EXPERT_FORMATS,
     TOKENS,
     WITHOUT_CHUNKS,
     uses_batched_backend,
 )
+from shardplan.compiler.serving.engines.vllm_adapters import MIXED_EXPERT_FORMATS
 from shardplan.schemas.serving import DEP, TP, ParallelMapping, mapping_of
 from shardplan.serving.writer import (
     PREFILL_TOKENS_PER_RANK,
