@@ -23,7 +23,7 @@ STATE_HEADS = Code(
 TOWER_HEADS = Code(
     "vision-tower", "error", "The tensor-parallel size does not divide the vision tower's heads or width."
 )
-PIPELINE_STAGES = Code("pipeline-stages", "error", "There are more pipeline stages than layers.")
+PIPELINE_STAGES = Code("too-many-stages", "error", "There are more pipeline stages than layers.")
 UNSUPPORTED_MAPPING = Code("unsupported-mapping", "error", "The engine has no such layout for this model or adapter.")
 NO_DP_ATTENTION = Code("no-dp-attention", "warning", "The engine's class for the model has no data-parallel attention.")
 NEEDS_RECENT_ENGINE = Code("needs-recent-engine", "warning", "Older releases of the engine refuse this mapping.")

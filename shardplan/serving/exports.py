@@ -139,8 +139,12 @@ def _require_same_sizes(folder: Path, shape: ServingShape, base: str) -> None:
     for name, tensor in read_header(folder / PEFT_WEIGHTS).items():
         if len(tensor.shape) != 2 or "tower" in features_of_modules([name]):
             continue
-        if re.search(r"\.self_attn\.(q|qkv)_proj\.lora_A\.", name):
+        if re.search(r"\.(self_attn\.(q|k|v|qkv)|mlp\.(gate|up|gate_up))_proj\.lora_A\.", name):
             what, found, wanted = "hidden size", tensor.shape[1], shape.hidden_size
+        elif re.search(r"\.(self_attn\.o|mlp\.down)_proj\.lora_B\.", name):
+            what, found, wanted = "hidden size", tensor.shape[0], shape.hidden_size
+        elif name.endswith("embed_tokens.lora_embedding_A"):
+            what, found, wanted = "vocabulary", tensor.shape[1], shape.vocab_size
         elif re.search(r"lm_head\.lora_B\.|(embed_tokens|lm_head)\.base_layer\.weight$", name):
             what, found, wanted = "vocabulary", tensor.shape[0], shape.vocab_size
         else:

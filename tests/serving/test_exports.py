@@ -223,3 +223,9 @@ def test_an_adapter_of_another_model_is_refused(tmp_path):
 def test_check_holds_the_engines_arguments_against_the_adapter(tmp_path, arguments, words):
     result = checked(tmp_path, "llama", {"rank": 64}, {"engine": "vllm", "engine_args": arguments})
     assert [words in found.message for found in result.diagnostics if found.code == "adapter-flags"] == [True]
+
+
+def test_sglangs_limits_rise_to_hold_its_adapters(tmp_path):
+    limits = ["--max-loras-per-batch", "2", "--max-loaded-loras", "2"]
+    text = edited_with(peft_folder(tmp_path), document("sglang", [*limits, "--lora-paths", "other=/b"]), "DEP=2")[0]
+    assert words_of(text)[:4] == ["--max-loras-per-batch", "3", "--max-loaded-loras", "3"]

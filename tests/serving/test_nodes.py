@@ -128,7 +128,8 @@ PAIR, SINGLE = "--dp-size 4 --enable-dp-attention", "--attn-dp-size 4"
         ("lmsysorg/sglang:v1.0.1-20260101", {}, SINGLE, []),
         ("registry.example/sglang:25.10-py3", {}, PAIR, ["engine-version"]),
         ("registry.example/sglang-runtime:my-tag", {}, PAIR, ["engine-version"]),
-        ("registry.example/sglang-runtime:9.0.0", {}, SINGLE, ["engine-version"]),
+        ("registry.example/sglang-runtime:2.0.0", {}, SINGLE, ["engine-version"]),
+        ("registry.example/sglang-runtime:25.10", {}, PAIR, ["engine-version"]),
     ],
 )
 def test_the_image_tells_which_flags_to_write(image, more, flags, notes):
@@ -170,23 +171,43 @@ SETTINGS = {
 }
 
 
+def with_config_map(engine, settings, path="/etc/prefill.yaml"):
+    volumes = "volumes: [{name: settings, configMap: {name: tuned}}]"
+    mounts = "volumeMounts: [{name: settings, mountPath: /etc}]"
+    arguments = [SETTINGS[engine][0], path, "--disaggregation-mode", "prefill"]
+    worker = on_nodes(2, 4, engine, arguments, pod=volumes, container=mounts)
+    return f"kind: ConfigMap\nmetadata: {{name: tuned}}\ndata:\n  prefill.yaml: |\n    {settings}\n---\n{worker}"
+
+
 @pytest.mark.parametrize("engine", SETTINGS)
 def test_a_mapping_in_a_config_map_is_the_workers_own(engine):
-    flag, settings = SETTINGS[engine]
-    volumes = "volumes: [{name: settings, configMap: {name: tuned}}]"
-    worker = on_nodes(2, 4, engine, [flag, "/etc/prefill.yaml", "--disaggregation-mode", "prefill"], pod=volumes)
-    base = f"kind: ConfigMap\nmetadata: {{name: tuned}}\ndata:\n  prefill.yaml: |\n    {settings}\n---\n{worker}"
+    base = with_config_map(engine, SETTINGS[engine][1])
     assert (applied(base, "DEP=8", "prefill"), found_by(base, "DEP=8", phase="prefill")) == (base, [])
-    assert mapping_of(applied(base, "TEP=8", "prefill").partition("---")[2], "prefill").label == "TEP=8"
-    unread = applied(worker, "DEP=8", "prefill")
-    assert mapping_of(unread, "prefill").label == "DEP=8"
-    assert "32768" not in unread and "262144" not in unread
+    assert found_by(base, "DEP=16", phase="prefill") == ["limits-changed"]
 
 
-def test_adapters_in_a_config_map_are_not_overridden():
-    worker = on_nodes(1, 1, "sglang", ["--config", "a.yaml"], pod="volumes: [{configMap: {name: tuned}}]")
-    base = f"kind: ConfigMap\nmetadata: {{name: tuned}}\ndata: {{a.yaml: 'lora-paths: [old=/old]'}}\n---\n{worker}"
+@pytest.mark.parametrize("engine", SETTINGS)
+def test_with_a_file_that_cannot_be_read_the_limits_stay(engine):
+    text = applied(with_config_map(engine, SETTINGS[engine][1], "/elsewhere/prefill.yaml"), "DEP=8", "prefill")
+    assert mapping_of(text.partition("---")[2], "prefill").label == "DEP=8"
+    assert "32768" not in text and "262144" not in text
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_config_map_that_would_undo_the_mapping_is_an_error(engine):
+    with pytest.raises(ShardplanError, match="undo TP=8"):
+        applied(with_config_map(engine, SETTINGS[engine][1]), "TP=8", "prefill")
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings"), [("sglang", "lora-paths: [old=/old]"), ("trtllm", "lora_config: {lora_dir: [/old]}")]
+)
+def test_adapters_in_a_config_map_are_not_overridden(engine, settings):
+    more = {"adapter": NamedAdapter("new", "/new", ServedAdapter()), "needs": Needs(adapter=ServedAdapter())}
     with pytest.raises(ShardplanError, match="would override"):
-        applied(
-            base, "TP=1", adapter=NamedAdapter("new", "/new", ServedAdapter()), needs=Needs(adapter=ServedAdapter())
-        )
+        applied(with_config_map(engine, settings), "TP=8", "prefill", **more)
+
+
+def test_a_config_map_that_is_a_template_is_passed_over():
+    template = "kind: ConfigMap\nmetadata:\n  name: {{ .Release.Name }}-dashboard\n---\n"
+    assert applied(template + document(), "TP=2") == template + applied(document(), "TP=2")

@@ -19,7 +19,7 @@ _REPLICATE_MLP = "the engine arguments --moe-dense-tp-size 1 --moe-a2a-backend d
 
 LORA_PATHS = listing("--lora-paths")
 _LORA = switch("--enable-lora")
-_LORA_SLOTS = option("--max-device-loras", "--max-loras-per-batch")
+LORA_SLOTS = option("--max-device-loras", "--max-loras-per-batch")
 _LORA_RANK = option("--max-lora-rank")
 ALL_TO_ALL = option("--moe-a2a-backend")
 DENSE_TENSOR = option("--moe-dense-tp-size")
@@ -39,7 +39,7 @@ MEMORY = MemoryFlags(
         "mxfp4": (4.25, EXPERTS),
         "quark_mxfp4": (4.25, ALL_PARTS),
     },
-    counts=(_LORA_SLOTS, _LORA_RANK),
+    counts=(LORA_SLOTS, _LORA_RANK),
     unmodelled=(option("--max-total-tokens"), option("--config")),
 )
 
@@ -51,7 +51,7 @@ def _adapter_slots(start: EngineStart) -> AdapterSlots | None:
         return None
     features = start.adapter.features if start.adapter else ()
     return AdapterSlots(
-        count=start.arguments.number(_LORA_SLOTS, 0) or _DEFAULT_LORA_SLOTS,
+        count=start.arguments.number(LORA_SLOTS, 0) or _DEFAULT_LORA_SLOTS,
         rank=rank,
         expert_rank=rank if start.adapter is None or "separate_experts" in features else 0,
         on_embeddings="embeddings" in features,

@@ -55,26 +55,35 @@ def dotted(key: str) -> Flag:
     return option(f"--trtllm.{key}")
 
 
-def json_overrides(arguments: Arguments) -> dict[str, object] | None:
-    """The object in `--override-engine-args`: empty without that flag, and None if its value is not a JSON object."""
+def _json_object(text: str) -> dict[str, object] | None:
     try:
-        overrides = json.loads(arguments.value(JSON_OVERRIDES) or "{}")
+        parsed = json.loads(text)
     except (ValueError, RecursionError):
         return None
-    return overrides if isinstance(overrides, dict) else None
+    return parsed if isinstance(parsed, dict) else None
+
+
+def json_overrides(arguments: Arguments) -> dict[str, object] | None:
+    """The object in `--override-engine-args`: empty without that flag, and None if its value is not a JSON object."""
+    return _json_object(arguments.value(JSON_OVERRIDES) or "{}")
+
+
+def _nested(settings: object, key: str) -> object:
+    for name in key.split("."):
+        settings = settings.get(name) if isinstance(settings, dict) else None
+    return settings
 
 
 def override(arguments: Arguments, key: str) -> object:
     """The value that an override in any form gives to `key`, or None. Dots in `key` lead into nested settings."""
-    found: object = json_overrides(arguments)
-    for name in key.split("."):
-        found = found.get(name) if isinstance(found, dict) else None
-    if found is not None:
+    if (found := _nested(json_overrides(arguments), key)) is not None:
         return found
     for assignment in reversed(arguments.values(SERVER_OVERRIDES)):
         name, _, value = assignment.partition("=")
         if name == key:
             return value
+        if key.startswith(f"{name}.") and (found := _nested({name: _json_object(value)}, key)) is not None:
+            return found
     return arguments.value(dotted(key))
 
 

@@ -19,7 +19,7 @@ from shardplan.serving.engines import WRITERS
 from shardplan.serving.request import DeployRequest, verify_mapping
 from shardplan.serving.writer import Launch
 
-_ADAPTER_FLAG = re.compile(r"--[\w-]*lora")
+_ADAPTER_FLAG = re.compile(r"--[\w-]*lora|lora_config")
 _SERVED_NAME = option("--served-model-name")
 
 
@@ -169,11 +169,14 @@ def edit_deployment(original: Section, request: DeployRequest, config_maps: Conf
         if items or worker.container.get(key):
             worker.container[key] = items
 
-    is_known_and_kept = edited == call.arguments and not effective.has(writer.worker_file_flag)
+    outcome = with_settings_file(edited, writer, worker, config_maps)
+    if outcome != edited and not writer.has_mapping(outcome, launch):
+        message = f"{edited.value(writer.worker_file_flag)} has parallel settings that undo {request.mapping.label}"
+        raise ShardplanError(codes.CANNOT_EDIT.at(worker.path, message, "remove them from its ConfigMap"))
     found += (
-        *_other_model(request, edited.value(writer.model_flag) or effective.value(writer.model_flag), worker.path),
+        *_other_model(request, outcome.value(writer.model_flag), worker.path),
         *unread_variables(edited, worker.path),
-        *(() if is_known_and_kept else edit_notes(engine, launch, call.arguments, edited, worker.path)),
+        *edit_notes(engine, launch, effective, outcome, worker.path),
         *_adapter_notes(request, engine, worker, effective),
     )
     if not keeps_pods:

@@ -13,7 +13,7 @@ from shardplan.schemas.diagnostic import ShardplanError
 from shardplan.serving.dynamo.dependents import COMPUTE_DOMAIN, domains_left_alone, resized_domain
 from shardplan.serving.dynamo.deployment import EditedDeployment, edit_deployment
 from shardplan.serving.dynamo.settings_files import CONFIG_MAP
-from shardplan.serving.dynamo.workers import KIND, section_at
+from shardplan.serving.dynamo.workers import KIND, Section, section_at
 from shardplan.serving.dynamo.yaml_patch import patched
 from shardplan.serving.request import DeployRequest
 
@@ -26,6 +26,14 @@ def _resources_in(file: Path, parts: list[str], kind: str) -> Iterator[tuple[int
             document = parse_document(file, "\n" * earlier_lines + part)
             if section_at(document.content).get("kind") == kind:
                 yield index, document
+
+
+def _config_maps_in(file: Path, parts: list[str]) -> Iterator[tuple[str, Section]]:
+    """The name and the files of each. One that does not parse, such as a Helm template, is passed over."""
+    for part in parts:
+        with suppress(ShardplanError):
+            for _, each in _resources_in(file, [part], CONFIG_MAP):
+                yield str(section_at(each.content, "metadata").get("name")), section_at(each.content, "data")
 
 
 def _rewritten(file: Path, text: str, old: object, new: object, subject: str) -> str:
@@ -48,8 +56,7 @@ def edit_text(file: Path, text: str, request: DeployRequest) -> tuple[str, Edite
         message = f"{file} holds {len(found) or 'no'} resources of kind {KIND}"
         raise error_in(file, codes.NOT_A_DEPLOYMENT, message, "name a file that holds exactly one")
     index, document = found[0]
-    maps = (each.content for _, each in _resources_in(file, parts, CONFIG_MAP))
-    config_maps = {str(section_at(each, "metadata").get("name")): section_at(each, "data") for each in maps}
+    config_maps = dict(_config_maps_in(file, parts))
     try:
         edited = edit_deployment(section_at(document.content), request, config_maps)
     except ShardplanError as error:

@@ -40,7 +40,7 @@ def release_of(worker: Worker, engine: Engine, arguments: Arguments) -> tuple[Ve
     if tagged and is_dynamo and (pinned := _PINNED.get(max(tagged[:2], _OLDEST))):
         return pinned[engine.name], ()
     assumed = _PINNED[_NEWEST][engine.name]
-    if tagged and is_dynamo:  # it is newer than the table
+    if tagged and is_dynamo and tagged[0] <= _NEWEST[0] + 1:  # it is newer than the table
         assumed = engine.newest
     elif engine.name == "sglang" and arguments.has(ATTENTION_DATA):
         assumed = max(assumed, HAS_ATTENTION_DATA)

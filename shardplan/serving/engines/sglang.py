@@ -4,7 +4,13 @@ import json
 from functools import partial
 
 from shardplan.compiler.serving.arguments import Arguments, option, switch
-from shardplan.compiler.serving.engines.sglang import ALL_TO_ALL, DENSE_TENSOR, LORA_PATHS, REDUNDANT_EXPERTS
+from shardplan.compiler.serving.engines.sglang import (
+    ALL_TO_ALL,
+    DENSE_TENSOR,
+    LORA_PATHS,
+    LORA_SLOTS,
+    REDUNDANT_EXPERTS,
+)
 from shardplan.compiler.serving.matrices import round_up
 from shardplan.schemas.serving import DEP, TP, ParallelMapping, mapping_of
 from shardplan.schemas.serving.shape import CompressedAttention, ServingShape
@@ -47,6 +53,7 @@ NEED_EXPERT_PARALLEL = (
     switch("--enable-two-batch-overlap"),
 )
 NEED_ATTENTION_DP = (switch("--enable-dp-lm-head"), switch("--enable-tp-lm-head-all-to-all"))
+LOADED_ADAPTERS = option("--max-loaded-loras")
 BATCH = option("--max-running-requests")
 TOKENS = option("--chunked-prefill-size")
 
@@ -148,6 +155,10 @@ def _name_adapter(arguments: Arguments, launch: Launch, adapter: NamedAdapter) -
     entries.append(f"{adapter.name}={adapter.path}")
     if launch.shape.experts and launch.mapping.attention_dp_size > 1:  # every rank must then keep them all loaded
         entries = [json.dumps(described(each) | {"pinned": True}) for each in entries]
+        if arguments.has(LORA_SLOTS):  # one slot must stay free
+            arguments = arguments.at_least(LORA_SLOTS, len(entries) + 1)
+    if arguments.has(LOADED_ADAPTERS):
+        arguments = arguments.at_least(LOADED_ADAPTERS, max(len(entries), arguments.number(LORA_SLOTS, 0) or 0))
     return with_listed(arguments, LORA_PATHS, entries)
 
 

@@ -7,6 +7,7 @@ take effect, so the mapping is written there, with every size spelled out.
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from operator import methodcaller
 
 from shardplan.compiler.serving.arguments import Arguments, as_amount, option, switch
@@ -70,11 +71,11 @@ def _has_mapping(arguments: Arguments, launch: Launch) -> bool:
 
 
 def _with_settings(arguments: Arguments, settings: Mapping[str, object]) -> Arguments:
+    as_json = partial(json.dumps, default=str, skipkeys=True)
     plain = arguments.without(JSON_OVERRIDES, DOTTED_OVERRIDES)
     overrides = (word for word, kept in zip(arguments.slots, plain.slots, strict=True) if kept is None)
-    return Arguments(
-        (*as_flags(plain.adding(JSON_OVERRIDES, json.dumps(settings, default=str, skipkeys=True))).slots, *overrides)
-    )
+    combined = Arguments((*as_flags(plain.adding(JSON_OVERRIDES, as_json(settings))).slots, *overrides))
+    return combined.adding(SERVER_OVERRIDES, f"{_LORA}={as_json(settings[_LORA])}") if _LORA in settings else combined
 
 
 def _mapping_overrides(mapping: ParallelMapping) -> dict[str, object]:

@@ -107,7 +107,7 @@ BLOCK = "quantization-block"
         pytest.param(c.QWEN35 | {"linear_num_key_heads": 4}, "TP=8", None, "state-space-groups", "4 delta", id="delta"),
         pytest.param(c.DEEPSEEK_V4, "TEP=16", "trtllm", "query-heads", "8 output groups", id="output groups"),
         pytest.param(c.QWEN3_VL, "TP=32", "vllm", "vision-tower", "16 heads", id="vision tower"),
-        pytest.param(c.LLAMA_8B, "TP=1,PP=33", None, "pipeline-stages", "32 layers", id="a stage without a layer"),
+        pytest.param(c.LLAMA_8B, "TP=1,PP=33", None, "too-many-stages", "32 layers", id="a stage without a layer"),
         pytest.param(c.QWEN3_30B, "TP=2,DP=2", "trtllm", "unsupported-mapping", "all of a stage", id="partly DP"),
         pytest.param(c.LLAMA_8B, "TEP=2", None, "no-experts", "no experts", id="dense model"),
         pytest.param(c.MIXTRAL, "DEP=16", "vllm", "expert-count", "8 experts", id="a GPU without an expert"),
