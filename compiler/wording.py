@@ -10,10 +10,19 @@ _KIB = 2**10
 _MIB = 2**20
 
 
+def _listed(items: Iterable[object], conjunction: str) -> str:
+    *most, last = map(str, items)
+    return f"{', '.join(most)} {conjunction} {last}" if most else last
+
+
 def either(options: Iterable[object]) -> str:
     """`1, 2 or 4`."""
-    *most, last = map(str, options)
-    return f"{', '.join(most)} or {last}" if most else last
+    return _listed(options, "or")
+
+
+def all_of(items: Iterable[object]) -> str:
+    """`1, 2 and 4`."""
+    return _listed(items, "and")
 
 
 def suggest(given: str, known: Iterable[str], otherwise: str) -> str:

@@ -8,6 +8,7 @@ from shardplan.compiler.adapters.merging import MERGEABLE_SCHEMES
 from shardplan.compiler.serving.arguments import listing
 from shardplan.compiler.serving.engine import Engine
 from shardplan.compiler.serving.needs import Needs
+from shardplan.compiler.wording import all_of
 from shardplan.schemas.codes import serving as codes
 from shardplan.schemas.diagnostic import Code, Diagnostic
 from shardplan.schemas.names import leaf_of
@@ -138,10 +139,6 @@ def _problems(adapter: ServedAdapter, shape: ServingShape, engine: Engine) -> It
             yield refused, f"cannot serve an adapter with {what}", instead
 
 
-def _all_of(titles: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(titles[:-1]), titles[-1])))
-
-
 def limited_layers(needs: Needs) -> Iterator[Diagnostic]:
     if needs.adapter and needs.arguments.has(_TARGETS):
         message = f"with {_TARGETS.spellings[0]}, the engine leaves out or refuses the adapter's other layers"
@@ -175,4 +172,4 @@ def check_adapter(
         if len(titles) < len(engines):
             fixes.append("name an engine that serves it")
         hint = ", or ".join(fixes) or "load it with shardplan.load_adapted instead"
-        yield code.at("adapter", f"{_all_of(titles)} {effect}", hint)
+        yield code.at("adapter", f"{all_of(titles)} {effect}", hint)

@@ -1,5 +1,6 @@
 """An engine's command-line arguments. An edit returns a copy in which all other words keep their places."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -129,6 +130,14 @@ def as_amount(text: str, units: Mapping[str, int]) -> int | None:
     if unit and unit not in units:
         return None
     return round(float(number) * units.get(unit, 1))
+
+
+def as_json_object(text: str) -> dict[str, object] | None:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return parsed if isinstance(parsed, dict) else None
 
 
 def _is_value(word: str | None) -> bool:

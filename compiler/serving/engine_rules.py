@@ -21,6 +21,8 @@ StagePart = Literal["embedding", "head", "tower"]
 # The share of a GPU that the weights and the KV cache may take. Activations and the engine need the rest.
 USABLE_SHARE = 0.9
 MXFP4_TILE = 64
+# For each type that an engine's flag can give to recurrent state.
+STATE_ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
 @dataclass(frozen=True)

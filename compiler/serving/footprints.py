@@ -66,7 +66,7 @@ def footprints_of(engine: Engine, case: Case, settings: MemorySettings, needs: N
         )
 
 
-def capacity_of(gpus: Sequence[GpuFootprint], ranks: int, needs: Needs, rates: tuple[int, int] | None) -> Capacity:
+def capacity_of(gpus: Sequence[GpuFootprint], ranks: int, needs: Needs) -> Capacity:
     """Each of the `ranks` attention ranks has a KV cache of its own, and a request needs room in every stage."""
 
     def most(sizes: Iterator[int]) -> int:
@@ -78,7 +78,6 @@ def capacity_of(gpus: Sequence[GpuFootprint], ranks: int, needs: Needs, rates: t
     rooms = [(gpu.cache, gpu.room(needs.memory_bytes)) for gpu in gpus] if needs.memory_bytes is not None else []
     context = needs.context
     fullest = max(gpus, key=lambda gpu: gpu.cache.request_bytes(gpu.settings.context or 1))
-    prefill_rate, decode_rate = (min(rate, _MAX_RECORDED) for rate in rates) if rates else (None, None)
     return Capacity(
         weight_bytes=most(gpu.weight_bytes for gpu in gpus),
         adapter_bytes=most(gpu.adapter_bytes for gpu in gpus),
@@ -86,6 +85,12 @@ def capacity_of(gpus: Sequence[GpuFootprint], ranks: int, needs: Needs, rates: t
         cache_bytes_per_request=min(fullest.cache.per_request(fullest.settings.context), _MAX_RECORDED),
         tokens=fewest([room // cache.per_token for cache, room in rooms if cache.per_token]),
         requests=fewest([cache.requests_in(room, context) for cache, room in rooms] if context else []),
-        prefill_rate=prefill_rate,
-        decode_rate=decode_rate,
     )
+
+
+def with_rates(capacity: Capacity, rates: Sequence[tuple[int, int]]) -> Capacity:
+    """With the lowest prefill rate and the lowest decode rate, if there are any."""
+    if not rates:
+        return capacity
+    prefill, decode = (min(*each, _MAX_RECORDED) for each in zip(*rates, strict=True))
+    return Capacity(**capacity.fields_except("prefill_rate", "decode_rate"), prefill_rate=prefill, decode_rate=decode)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from shardplan.compiler.serving.engine import Engine
-from shardplan.compiler.serving.footprints import GpuFootprint, capacity_of, footprints_of
+from shardplan.compiler.serving.footprints import GpuFootprint, capacity_of, footprints_of, with_rates
 from shardplan.compiler.serving.memory_rules import check_memory
 from shardplan.compiler.serving.memory_settings import read_memory_settings
 from shardplan.compiler.serving.needs import Needs, pod_size
@@ -94,17 +94,20 @@ def _footprints(engine: Engine, case: Case, needs: Needs) -> list[GpuFootprint]:
     return list(footprints_of(engine, case, settings, needs))
 
 
-def _memory(cases: list[tuple[Engine, Case]], needs: Needs) -> tuple[Capacity, Diagnostic | None]:
+def _room(gpus: list[GpuFootprint], mapping: ParallelMapping, needs: Needs) -> tuple[Capacity, Diagnostics]:
+    """The least room on any of these GPUs, and what does not fit."""
+    capacity = capacity_of(gpus, mapping.attention_dp_size, needs)
+    problem = check_memory(capacity, gpus, needs)
+    return capacity, (problem,) if problem else ()
+
+
+def _memory(cases: list[tuple[Engine, Case]], needs: Needs) -> tuple[Capacity, Diagnostics]:
     """The least room and the lowest rates of any of the engines, and what does not fit."""
     stages = [(case, _footprints(engine, case, needs)) for engine, case in cases]
-    gpus, ranks = [gpu for _, each in stages for gpu in each], cases[0][1].mapping.attention_dp_size
-    capacity = capacity_of(gpus, ranks, needs, None)
-    problem = check_memory(capacity, gpus, needs)
-    if problem and problem.severity == "error":
-        return capacity, problem
-    rates = [found for case, each in stages if (found := rates_of(case, each, needs))]
-    lowest = (min(prefill for prefill, _ in rates), min(decode for _, decode in rates)) if rates else None
-    return capacity_of(gpus, ranks, needs, lowest), problem
+    capacity, problems = _room([gpu for _, each in stages for gpu in each], cases[0][1].mapping, needs)
+    if has_errors(problems):
+        return capacity, problems
+    return with_rates(capacity, [found for case, each in stages if (found := rates_of(case, each, needs))]), problems
 
 
 def judge(shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Verdict:
@@ -116,8 +119,8 @@ def judge(shape: ServingShape, mapping: ParallelMapping, needs: Needs) -> Verdic
     if not has_errors(findings):
         findings += unknown_memory(shape, needs)
         if not shape.unknown:
-            capacity, problem = _memory(cases, needs)
-            findings += (problem,) if problem else ()
+            capacity, problems = _memory(cases, needs)
+            findings += problems
     if has_errors(findings):  # notes about a rejected mapping would only distract
         findings = tuple(found for found in findings if found.severity == "error")
     return Verdict(mapping=mapping, capacity=capacity, diagnostics=(*findings, *model_warnings(shape, needs)))
@@ -134,8 +137,11 @@ def _valid_on(shape: ServingShape, gpus: int, needs: Needs) -> tuple[Verdict, ..
         """Most counts break the first rule, or do not fit on the first engine. Stopping there keeps a search short."""
         if any(has_errors(check_shape(case)) for _, case in _cases(shape, mapping, needs)):
             return False
-        problem = None if shape.unknown else _memory([next(_cases(shape, mapping, needs))], needs)[1]
-        return problem is None or problem.severity != "error"
+        if shape.unknown:
+            return True
+        engine, case = next(_cases(shape, mapping, needs))
+        _, problems = _room(_footprints(engine, case, needs), mapping, needs)
+        return not has_errors(problems)
 
     def fills_its_nodes(mapping: ParallelMapping) -> bool:
         """11 GPUs, say, would take 11 nodes."""

@@ -24,8 +24,15 @@ from shardplan.serving.writer import NamedAdapter
 _EXPORT = "model"
 _HEADS = ("score", "classifier")
 # peft's settings that make the result differ from the base model plus B A, and its initialisers that do not.
-_VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_bdlora", "use_qalora")
-_VARIANT_CONFIGS = ("arrow_config", "kasa_config", "monteclora_config")
+_VARIANTS = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_bdlora",
+    "use_qalora",
+    "arrow_config",
+    "kasa_config",
+    "monteclora_config",
+)
 _PLAIN_INITIALIZERS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
 
 
@@ -97,8 +104,7 @@ def _peft_adapter(folder: Path, config: ConfigReader) -> ServedAdapter:
         "rslora": config.get("use_rslora"),
         "mixed_ranks": len(ranks) > 1,
         "mixed_scales": _has_mixed_scales(config, rank),
-        "variant": any(config.get(key) for key in _VARIANTS + _VARIANT_CONFIGS)
-        or initializer not in _PLAIN_INITIALIZERS,
+        "variant": any(config.get(key) for key in _VARIANTS) or initializer not in _PLAIN_INITIALIZERS,
     }
     features = [feature for feature, is_used in flags.items() if is_used]
     labels = 1

@@ -1,11 +1,9 @@
 """What `deploy` needs to know to write an engine's arguments. Each file in `engines/` fills this in."""
 
-import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
-from shardplan.compiler.serving.arguments import Arguments, Flag
+from shardplan.compiler.serving.arguments import Arguments, Flag, as_json_object
 from shardplan.schemas.serving import ParallelMapping, Phase
 from shardplan.schemas.serving.adapter import ServedAdapter
 from shardplan.schemas.serving.shape import ServingShape
@@ -83,9 +81,8 @@ def with_leading_flags(arguments: Arguments, settings: Mapping[str, object]) -> 
 
 def described_adapter(entry: str, name_key: str, path_key: str) -> dict[str, object]:
     """An entry of a list of adapters, which is JSON, NAME=PATH or a path."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(described := json.loads(entry), dict):
-            return described
+    if (described := as_json_object(entry)) is not None:
+        return described
     name, _, path = entry.partition("=")
     return {name_key: name, path_key: path or name}
 

@@ -132,14 +132,19 @@ def test_an_adapter_that_the_engine_would_get_wrong_is_refused(tmp_path, setting
     assert [found.code for found in raised.value.diagnostics] == ["adapter-not-served"]
 
 
+def edited_with(folder, base, label="TP=1", path="/a"):
+    served = load_served(str(folder))
+    more = {"adapter": replace(served.adapter, path=path), "needs": Needs(adapter=served.adapter.settings)}
+    return edit(base, label, **more)
+
+
 def test_a_worker_keeps_its_other_adapters_and_a_second_edit_changes_nothing(tmp_path):
-    served = load_served(str(peft_folder(tmp_path)))
-    more = {"adapter": replace(served.adapter, path="/a"), "needs": Needs(adapter=served.adapter.settings)}
+    folder = peft_folder(tmp_path)
     base = document("sglang", ["--max-lora-rank", "64", "--lora-paths", "other=/b"])
-    text, deployed = edit(base, "TP=1", **more)
+    text, deployed = edited_with(folder, base)
     assert " ".join(words_of(text)) == "--max-lora-rank 64 --enable-lora --lora-paths other=/b my-adapter=/a"
     assert [found.code for found in deployed.diagnostics] == ["load-adapter"]
-    assert edit(text, "TP=1", **more)[0] == text
+    assert edited_with(folder, text)[0] == text
 
 
 @pytest.mark.parametrize("place", ["out", "out/model", "out/model/shardplan_adapter.json"])
@@ -166,12 +171,6 @@ def test_a_folder_that_cannot_be_served_names_the_cause(tmp_path, text, words):
     with pytest.raises(ShardplanError) as raised:
         load_served(str(tmp_path))
     assert words in " ".join(f"{found.message} {found.hint}" for found in raised.value.diagnostics)
-
-
-def edited_with(folder, base, label="TP=1", path="/a"):
-    served = load_served(str(folder))
-    more = {"adapter": replace(served.adapter, path=path), "needs": Needs(adapter=served.adapter.settings)}
-    return edit(base, label, **more)
 
 
 def test_under_data_parallel_attention_each_adapter_is_listed_once_and_pinned(tmp_path):

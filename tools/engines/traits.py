@@ -13,8 +13,11 @@ from transformers.models.auto import modeling_auto
 
 from shardplan.compiler.serving.engines.trait_table import TRAITS
 from shardplan.schemas.serving.versions import parse_version
+from shardplan.serving.engines import WRITERS
+from shardplan.serving.engines.sglang import HAS_ATTENTION_DATA
 from tools.engines.configs import Config, written
 from tools.engines.environments import ENVIRONMENTS, Release
+from tools.engines.mappings import engine_of
 from tools.engines.oracle import EngineAnswer, Oracle
 from tools.engines.tally import Tally
 
@@ -57,9 +60,7 @@ def _with_one_tower_head(config: Any) -> Config:
 def _described(oracle: Oracle, config: Config, *flags: str) -> EngineAnswer:
     name = hashlib.sha256(json.dumps(config).encode()).hexdigest()[:16]  # SGLang remembers a config by its path
     folder = written(ENVIRONMENTS / "inputs" / "probes" / name, config)
-    start = (
-        ("vllm", "serve") if oracle.release.engine == "vllm" else ("python3", "-m", "sglang.launch_server", "--model")
-    )
+    start = WRITERS[oracle.release.engine].server_command
     ask = partial(oracle.ask, "describe", [*start, str(folder), *flags], [folder])
     # Some formats need the newer GPU, and on that some classes need a library that is left out.
     answer = ask("b200-180gb")
@@ -96,7 +97,7 @@ def _probe_vllm(oracle: Oracle, config: Config) -> Mapping[str, bool]:
 
 
 def _probe_sglang(oracle: Oracle, config: Config) -> Mapping[str, bool]:
-    is_old = oracle.release.version.startswith("0.")
+    is_old = engine_of(oracle).version < HAS_ATTENTION_DATA
     attention = ("--dp-size", "2", "--enable-dp-attention") if is_old else ("--attn-dp-size", "2")
     tower = _described(oracle, config, "--tp-size", "2").traits
     return tower and tower | _described(oracle, config, "--tp-size", "2", *attention).traits

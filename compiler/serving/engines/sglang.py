@@ -2,7 +2,7 @@
 
 from shardplan.compiler.serving.arguments import Arguments, listing, option, switch
 from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
-from shardplan.compiler.serving.engine_rules import AdapterSlots, CacheLayout, EngineRules
+from shardplan.compiler.serving.engine_rules import STATE_ELEMENT_BYTES, AdapterSlots, CacheLayout, EngineRules
 from shardplan.compiler.serving.engines.traits import has_trait
 from shardplan.compiler.serving.memory_settings import ALL_PARTS, EXPERTS, MemoryFlags
 from shardplan.compiler.serving.shard_counts import is_deepseek_style
@@ -42,6 +42,10 @@ MEMORY = MemoryFlags(
     counts=(LORA_SLOTS, _LORA_RANK),
     unmodelled=(option("--max-total-tokens"), option("--config")),
 )
+
+
+def uses_all_to_all(arguments: Arguments) -> bool:
+    return arguments.value(ALL_TO_ALL) not in (None, "none")
 
 
 def _adapter_slots(start: EngineStart) -> AdapterSlots | None:
@@ -90,7 +94,6 @@ def _rules(start: EngineStart) -> EngineRules:
     if start.mapping.expert_split == 1:  # without expert parallelism, `deploy` removes these flags
         arguments = arguments.without(ALL_TO_ALL, REDUNDANT_EXPERTS)
     is_deepseek = is_deepseek_style(shape)
-    has_all_to_all = arguments.value(ALL_TO_ALL) not in (None, "none")
     has_whole_tower = has_trait("sglang", start.version, shape.architecture, "whole_tower")
     state_type = arguments.value(option("--mamba-ssm-dtype"))
     return EngineRules(
@@ -99,7 +102,7 @@ def _rules(start: EngineStart) -> EngineRules:
             shape.experts and has_trait("sglang", start.version, shape.architecture, "no_dp_attention")
         ),
         dense_sharding="replicated" if is_deepseek and arguments.value(DENSE_TENSOR) == "1" else "all",
-        shared_sharding="replicated" if is_deepseek and has_all_to_all else "all",
+        shared_sharding="replicated" if is_deepseek and uses_all_to_all(arguments) else "all",
         replicate_mlp_hint=_REPLICATE_MLP if is_deepseek else "",
         tower_sharding="replicated" if has_whole_tower or arguments.has(switch("--mm-enable-dp-encoder")) else "tensor",
         replicate_tower_hint="the engine argument --mm-enable-dp-encoder keeps it whole",
@@ -108,7 +111,7 @@ def _rules(start: EngineStart) -> EngineRules:
         refines_blocks=frozenset({"fp8"} if start.version >= _REFINES_FP8_BLOCKS else ()),
         vocabulary="padded_to_fit" if start.version >= _PADS_VOCABULARY else "padded_to_64",
         head_sharding="tensor" if arguments.has(switch("--enable-dp-lm-head")) else "all",
-        cache=CacheLayout(state_element_bytes={"float32": 4, "float16": 2, "bfloat16": 2}.get(state_type or "")),
+        cache=CacheLayout(state_element_bytes=STATE_ELEMENT_BYTES.get(state_type or "")),
         adapter_slots=_adapter_slots(start),
     )
 

@@ -4,9 +4,7 @@ A setting can be given as a plain flag or as an override, and the override wins.
 JSON in `--override-engine-args` or as `--trtllm.KEY` flags. `trtllm-serve` takes them as `--set KEY=VALUE`.
 """
 
-import json
-
-from shardplan.compiler.serving.arguments import Arguments, Flag, as_amount, option, switch
+from shardplan.compiler.serving.arguments import Arguments, Flag, as_amount, as_json_object, option, switch
 from shardplan.compiler.serving.engine import AdapterLimits, Engine, EngineStart
 from shardplan.compiler.serving.engine_rules import AdapterSlots, EngineRules, MlpSharding
 from shardplan.compiler.serving.memory_settings import MemoryFlags
@@ -55,17 +53,9 @@ def dotted(key: str) -> Flag:
     return option(f"--trtllm.{key}")
 
 
-def _json_object(text: str) -> dict[str, object] | None:
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return parsed if isinstance(parsed, dict) else None
-
-
 def json_overrides(arguments: Arguments) -> dict[str, object] | None:
     """The object in `--override-engine-args`: empty without that flag, and None if its value is not a JSON object."""
-    return _json_object(arguments.value(JSON_OVERRIDES) or "{}")
+    return as_json_object(arguments.value(JSON_OVERRIDES) or "{}")
 
 
 def _nested(settings: object, key: str) -> object:
@@ -82,7 +72,7 @@ def override(arguments: Arguments, key: str) -> object:
         name, _, value = assignment.partition("=")
         if name == key:
             return value
-        if key.startswith(f"{name}.") and (found := _nested({name: _json_object(value)}, key)) is not None:
+        if key.startswith(f"{name}.") and (found := _nested({name: as_json_object(value)}, key)) is not None:
             return found
     return arguments.value(dotted(key))
 

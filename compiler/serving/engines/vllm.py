@@ -6,6 +6,7 @@ from shardplan.compiler.serving.arguments import Arguments, as_amount, option, s
 from shardplan.compiler.serving.engine import Engine, EngineStart
 from shardplan.compiler.serving.engine_rules import (
     MXFP4_TILE,
+    STATE_ELEMENT_BYTES,
     USABLE_SHARE,
     CacheLayout,
     EngineRules,
@@ -110,7 +111,7 @@ def _cache_layout(start: EngineStart) -> CacheLayout:
         dtype="fp8" if isinstance(shape.attention, CompressedAttention) else None,
         block_tokens=arguments.number(option("--block-size"), 0) or _BLOCK_TOKENS,
         batch_tokens=batches * _batch_tokens(start),
-        state_element_bytes={"float32": 4, "float16": 2, "bfloat16": 2}.get(state_type or "", state_bytes),
+        state_element_bytes=STATE_ELEMENT_BYTES.get(state_type or "", state_bytes),
         state_copies=1 if arguments.has(switch("--no-enable-prefix-caching")) else cached_states,
         pads_state=True,
     )

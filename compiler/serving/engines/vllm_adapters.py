@@ -2,9 +2,7 @@
 
 from shardplan.compiler.serving.arguments import Arguments, option, switch
 from shardplan.compiler.serving.engine import AdapterLimits, EngineStart
-from shardplan.compiler.serving.engine_rules import (
-    AdapterSlots,
-)
+from shardplan.compiler.serving.engine_rules import AdapterSlots
 from shardplan.compiler.serving.engines.traits import Trait, has_trait
 from shardplan.schemas.serving.adapter import AdapterFeature, ServedAdapter
 from shardplan.schemas.serving.shape import ServingShape

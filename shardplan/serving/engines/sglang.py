@@ -10,6 +10,7 @@ from shardplan.compiler.serving.engines.sglang import (
     LORA_PATHS,
     LORA_SLOTS,
     REDUNDANT_EXPERTS,
+    uses_all_to_all,
 )
 from shardplan.compiler.serving.matrices import round_up
 from shardplan.schemas.serving import DEP, TP, ParallelMapping, mapping_of
@@ -128,7 +129,7 @@ def _write(arguments: Arguments, launch: Launch) -> Arguments:
 def mapping_in(arguments: Arguments, has_experts: bool = True) -> ParallelMapping | None:
     """The mapping that the arguments set, or None if their layout has no label."""
     size, expert, data, stages = (arguments.number(flag, 1) or 0 for flag in (TENSOR, EXPERT, DATA, PIPELINE))
-    has_all_to_all = arguments.value(ALL_TO_ALL) not in (None, "none")  # which spreads the experts over all GPUs
+    has_all_to_all = uses_all_to_all(arguments)  # which spreads the experts over all GPUs
     if any(arguments.number(axis, 1) != 1 for axis in OTHER_AXES) or not (has_all_to_all or expert in (1, size)):
         return None
     spreads_experts = has_all_to_all or (arguments.has(EXPERT) and expert == size)
